@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.20)
+project(forerun LANGUAGES CXX)
+
+option(FORERUN_EMULATED_AVX512 "Also build the AVX-512 kernels in plain C++, for tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB host_sources CONFIGURE_DEPENDS
+  csrc/bindings/*.cpp csrc/core/*.cpp csrc/ops/*.cpp csrc/sampling/*.cpp csrc/weights/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${host_sources})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The compiler must not fuse or reorder arithmetic on its own: results would then depend on how
+# it happened to compile each row count.
+function(use_project_flags target)
+  target_include_directories(${target} PRIVATE csrc)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+endfunction()
+use_project_flags(_native)
+
+# Only these objects are compiled for a particular processor. One is chosen at run time.
+function(add_kernels name folder)
+  add_library(${name} OBJECT csrc/kernels/${folder}/kernels.cpp)
+  use_project_flags(${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_kernels(portable portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
+    -mavx512vnni -mavx512bf16)
+endif()
+if(FORERUN_EMULATED_AVX512)
+  add_kernels(emulated_avx512 avx512 -O0 -DFORERUN_EMULATING)
+  target_compile_definitions(_native PRIVATE FORERUN_EMULATED_AVX512)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION forerun)

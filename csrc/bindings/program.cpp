@@ -1,0 +1,83 @@
+// Recording and running programs.
+#include "bindings/bindings.h"
+#include "ops/ops.h"
+
+namespace forerun {
+namespace {
+
+using Rows = Array<float, 2>;
+using SpanFields =
+    std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::vector<int32_t>>;
+
+std::vector<float*> memory_of(const std::vector<Rows>& arrays, const std::vector<Value>& values,
+                              int rows) {
+  check(arrays.size() == values.size(), "the program takes another number of arrays");
+  std::vector<float*> memory;
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    check(arrays[i].shape(0) == static_cast<size_t>(rows) &&
+              arrays[i].shape(1) == static_cast<size_t>(values[i].stride()),
+          "an array must be [rows, stride]");
+    memory.push_back(arrays[i].data());
+  }
+  return memory;
+}
+
+void run(Program& program, int rows, std::vector<SpanFields> spans, const std::vector<Rows>& inputs,
+         const std::vector<Rows>& outputs) {
+  check(rows >= 1, "a pass needs at least one row");
+  Batch batch;
+  for (auto& [tokens, start, block_table, parents] : spans) {
+    batch.add(tokens, start, std::move(parents), std::move(block_table));
+  }
+  const std::vector<float*> input_memory = memory_of(inputs, program.inputs, rows);
+  const std::vector<float*> output_memory = memory_of(outputs, program.outputs, rows);
+  const nb::gil_scoped_release without_gil;
+  program.run(batch, rows, input_memory, output_memory);
+}
+
+std::vector<Value> record_linears(Program& program, Value x,
+                                  std::vector<std::pair<Matrix, std::vector<float>>> pairs,
+                                  bool exact) {
+  std::vector<Linear> layers;
+  for (auto& [matrix, bias] : pairs) layers.push_back({matrix, std::move(bias)});
+  return linears(program, x, std::move(layers), exact);
+}
+
+Value record_attention(Program& program, Value queries, Value keys, Value values,
+                       const KvCache& cache, int layer, float scale, int window, float softcap) {
+  return attention(program, queries, keys, values, cache, {layer, scale, window, softcap});
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("relu", Activation::relu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("tanh", Activation::tanh);
+  nb::class_<Value>(module, "Value")
+      .def_ro("width", &Value::width)
+      .def_prop_ro("stride", &Value::stride);
+  // A program keeps alive the device, matrices and caches that its operations point into.
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
+      .def("input", &Program::input)
+      .def("linears", record_linears, nb::keep_alive<1, 3>())
+      .def("attention", record_attention, nb::keep_alive<1, 5>())
+      .def("embed", embed, nb::keep_alive<1, 2>())
+      .def("rotary_angles", rotary_angles)
+      .def("rotate", rotate)
+      .def("normalize", normalize)
+      .def("activate", activate)
+      .def("gate", gate)
+      .def("add", add)
+      .def("scale", scale)
+      .def("concatenate", concatenate)
+      .def("finish", &Program::finish)
+      .def("run", run)
+      .def("take_profile", &Program::take_profile, WithoutGil());
+}
+
+}  // namespace forerun

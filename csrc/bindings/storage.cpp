@@ -1,0 +1,88 @@
+// Packed matrices and KV caches, as views of arrays that Python allocates.
+#include "bindings/bindings.h"
+#include "core/kv_cache.h"
+#include "weights/pack.h"
+
+namespace forerun {
+namespace {
+
+using namespace nb::literals;
+using Bytes = Array<uint8_t, 1>;
+
+void init_matrix(Matrix* self, const Layout& layout, Bytes memory,
+                 std::optional<Array<const int32_t, 1>> permutation) {
+  check(memory.size() == layout.bytes, "the memory differs in size from the layout");
+  if (permutation) {
+    check(permutation->size() == static_cast<size_t>(layout.inputs),
+          "a permutation needs one entry an input");
+    for (int32_t input : std::span(permutation->data(), permutation->size())) {
+      check(input >= 0 && input < layout.inputs, "a permutation names an input out of range");
+    }
+  }
+  new (self) Matrix{layout, memory.data(), permutation ? permutation->data() : nullptr};
+}
+
+template <class T>
+bool has_shape(const Array<T, 2>& array, size_t rows, size_t columns) {
+  return array.shape(0) == rows && array.shape(1) == columns;
+}
+
+void pack_float_bytes(const Matrix& matrix, Device& device, Array<const uint8_t, 2> source,
+                      Format format) {
+  const Layout& layout = matrix.layout;
+  check(has_shape(source, layout.outputs, size_t{1} * layout.inputs * bits_of(format) / 8),
+        "the weights differ in shape from the layout");
+  pack_floats(device, matrix, source.data(), format);
+}
+
+void pack_code_arrays(const Matrix& matrix, Device& device, Array<const uint8_t, 2> codes,
+                      Array<const float, 2> scales, std::optional<Array<const float, 2>> offsets) {
+  const Layout& layout = matrix.layout;
+  const int groups = ceil_div(layout.inputs, layout.group);
+  check(has_shape(codes, layout.outputs, layout.inputs), "the codes differ from the layout");
+  check(has_shape(scales, layout.outputs, groups), "the scales differ from the layout");
+  check(offsets ? layout.has_offsets && has_shape(*offsets, layout.outputs, groups)
+                : !layout.has_offsets,
+        "the offsets differ from the layout");
+  pack_codes(device, matrix, codes.data(), scales.data(), offsets ? offsets->data() : nullptr);
+}
+
+void init_cache(KvCache* self, const KvLayout& layout, int blocks, Bytes memory) {
+  check(memory.size() == layout.bytes(blocks), "the memory differs in size from the layout");
+  new (self) KvCache{layout, blocks, memory.data()};
+}
+
+}  // namespace
+
+void bind_storage(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("float32", Format::f32)
+      .value("float16", Format::f16)
+      .value("bfloat16", Format::bf16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+  nb::class_<Layout>(module, "Layout")
+      .def(nb::init<Format, int, int, int, bool, bool>(), "format"_a, "outputs"_a, "inputs"_a,
+           "group"_a = kBlock, "wide_scales"_a = false, "has_offsets"_a = false)
+      .def_ro("bytes", &Layout::bytes);
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", init_matrix, "layout"_a, "memory"_a.noconvert(),
+           "permutation"_a.noconvert() = nb::none(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def("pack_floats", pack_float_bytes, WithoutGil())
+      .def("pack_codes", pack_code_arrays, "device"_a, "codes"_a, "scales"_a,
+           "offsets"_a = nb::none(), WithoutGil());
+
+  nb::enum_<KvType>(module, "KvType").value("float32", KvType::f32).value("float16", KvType::f16);
+  nb::class_<KvLayout>(module, "KvLayout")
+      .def(nb::init<KvType, int, int, int, int>())
+      .def_ro("block_bytes", &KvLayout::block_bytes)
+      .def("bytes", &KvLayout::bytes);
+  nb::class_<KvCache>(module, "KvCache")
+      .def("__init__", init_cache, "layout"_a, "blocks"_a, "memory"_a.noconvert(),
+           nb::keep_alive<1, 4>())
+      .def("gather", [](const KvCache& cache, const std::vector<int32_t>& block_table,
+                        const std::vector<int32_t>& sources,
+                        int start) { cache.gather(block_table, sources, start); });
+}
+
+}  // namespace forerun

@@ -1,0 +1,36 @@
+// The rows of one pass. A prompt chunk, a chain and a tree are all spans.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace forerun {
+
+// Consecutive rows of one sequence. Row i keeps its key and value at index start + i.
+//
+// Indices below `trunk` form a chain, and there index and position are equal. Each index from
+// `trunk` on names its parent, and a row attends to its ancestors and itself.
+struct Span {
+  int first_row;
+  int rows;
+  int start;
+  int trunk;
+  std::vector<int32_t> parents;  // [start + rows - trunk]
+  std::vector<int32_t> block_table;
+
+  int end() const { return start + rows; }
+  int parent(int index) const { return parents[index - trunk]; }
+};
+
+struct Batch {
+  // `parents` belong to the span's last indices, those of earlier passes included.
+  void add(const std::vector<int32_t>& new_tokens, int start, std::vector<int32_t> parents,
+           std::vector<int32_t> block_table);
+  int rows() const { return static_cast<int>(tokens.size()); }
+
+  std::vector<Span> spans;
+  std::vector<int32_t> tokens;     // [rows]
+  std::vector<int32_t> positions;  // [rows]
+};
+
+}  // namespace forerun

@@ -1,0 +1,69 @@
+// Paged keys and values. Python owns the memory and the block tables.
+//
+// Memory is [slab][layer][head][keys | values][block in slab][page]. A slab is 16 blocks: blocks
+// with low ids touch only the first slabs, and one head's consecutive blocks are contiguous.
+// A page of keys is [tile][dim][16 slots], so that scores need no horizontal sum.
+// A page of values is [slot][dim].
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/kernels.h"
+
+namespace forerun {
+
+struct KvLayout {
+  KvLayout(KvType type, int layers, int heads, int head_dim, int block_size);
+  size_t bytes(int blocks) const;
+
+  KvType type;
+  int layers;
+  int heads;
+  int head_dim;
+  int block_size;
+
+  int padded_dim;  // a multiple of 16; the padding holds zeros
+  int element_bytes;
+  size_t slot_bytes;  // one head's key, or value, for one token
+  size_t page_bytes;
+  size_t block_bytes;  // all layers and heads
+};
+
+// One head's pages in one sequence, addressed by index in that sequence.
+class HeadPages {
+ public:
+  HeadPages(const KvLayout& layout, uint8_t* first_page, const int32_t* block_table);
+
+  uint8_t* key_tile(int index) const;
+  int key_lane(int index) const { return index % layout_.block_size % kKeyTile; }
+  uint8_t* value(int index) const;
+  // How many indices from this one on lie in the same tile.
+  int rest_of_tile(int index) const;
+
+  void write(int index, const void* key, const void* value) const;  // each [padded_dim]
+  void copy(int from, int to) const;
+
+ private:
+  uint8_t* key_page(int index) const;
+  uint8_t* key(int index) const;
+
+  const KvLayout& layout_;
+  uint8_t* first_page_;
+  const int32_t* block_table_;
+};
+
+struct KvCache {
+  KvLayout layout;
+  int blocks;
+  uint8_t* data;
+
+  HeadPages pages(int layer, int head, const int32_t* block_table) const;
+  void check_table(std::span<const int32_t> block_table, int length) const;
+  // Copies index sources[i] to start + i, in order: an accepted path becomes a chain.
+  void gather(std::span<const int32_t> block_table, std::span<const int32_t> sources,
+              int start) const;
+};
+
+}  // namespace forerun

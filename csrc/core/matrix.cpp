@@ -1,0 +1,34 @@
+#include "core/matrix.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace forerun {
+
+Layout::Layout(Format format, int outputs, int inputs, int group, bool wide_scales,
+               bool has_offsets)
+    : format(format),
+      outputs(outputs),
+      inputs(inputs),
+      group(group),
+      wide_scales(wide_scales),
+      has_offsets(has_offsets) {
+  constexpr int kLargestSide = 1 << 24;
+  check(outputs > 0 && outputs <= kLargestSide, "a matrix needs 1 to 2^24 outputs");
+  check(inputs > 0 && inputs <= kLargestSide, "a matrix needs 1 to 2^24 inputs");
+  check(group == kBlock / 2 || (group > 0 && group <= kLargestSide && group % kBlock == 0),
+        "the group size must be 16 or a multiple of 32");
+  check(is_integer(format) || (group == kBlock && !wide_scales && !has_offsets),
+        "only integer formats have groups, scales and offsets");
+
+  padded_inputs = round_up(inputs, std::max(group, kBlock));
+  panels = round_up(outputs, kOutputUnit) / kPanel;
+  scale_bytes = is_integer(format) ? kPanel * (wide_scales ? 4 : 2) : 0;
+  header_bytes = scale_bytes + (has_offsets ? kPanel * 4 : 0);
+  group_bytes = header_bytes + size_t{kPanel} * group * bits_of(format) / 8;
+  panel_bytes = group_bytes * (padded_inputs / group);
+  bytes = panel_bytes * panels;
+}
+
+}  // namespace forerun

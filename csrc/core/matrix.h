@@ -1,0 +1,64 @@
+// The one packed layout of a weight matrix, the same on every instruction set.
+//
+// Outputs are interleaved in panels of 16, so that a vector holds one lane for each output and
+// no horizontal sum is needed. A panel is a run of 64-byte lines, each with 4 bytes an output:
+//
+//   f32   [16 outputs]                  1 input a line
+//   f16   [2 inputs][16 outputs]        2
+//   bf16  [16 outputs][2 inputs]        2
+//   int8  [16 outputs][4 inputs]        4
+//   int4  [16 outputs][4 bytes]         8: byte i holds inputs i (low nibble) and i + 4
+//
+// In the integer formats each group of inputs starts with 16 scales (f16, or f32 when
+// `wide_scales`), then 16 f32 offsets if `has_offsets`, then its lines. Codes are unsigned:
+//
+//   weight = scale * (code - centre) + offset,   centre = 2^(bits - 1)
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/numbers.h"
+
+namespace forerun {
+
+enum class Format { f32, f16, bf16, int8, int4 };
+
+constexpr int kPanel = 16;       // outputs a panel
+constexpr int kOutputUnit = 32;  // outputs are padded to two panels, the widest kernel's strip
+constexpr int kBlock = 32;       // inputs that share one activation scale
+
+static constexpr bool is_integer(Format format) { return format >= Format::int8; }
+
+static constexpr int bits_of(Format format) {
+  constexpr int kBits[] = {32, 16, 16, 8, 4};
+  return kBits[static_cast<int>(format)];
+}
+
+struct Layout {
+  Layout(Format format, int outputs, int inputs, int group, bool wide_scales, bool has_offsets);
+
+  Format format;
+  int outputs;
+  int inputs;
+  int group;  // inputs that share a weight scale: 16, or a multiple of 32
+  bool wide_scales;
+  bool has_offsets;
+
+  int padded_inputs;
+  int panels;
+  int scale_bytes;   // a group's scales
+  int header_bytes;  // a group's scales and offsets
+  size_t group_bytes;
+  size_t panel_bytes;
+  size_t bytes;
+};
+
+// A view of packed weights. Python owns the memory.
+struct Matrix {
+  Layout layout;
+  uint8_t* data;
+  const int32_t* permutation;  // packed input i reads activation permutation[i]; may be null
+};
+
+}  // namespace forerun

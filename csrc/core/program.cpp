@@ -1,0 +1,106 @@
+#include "core/program.h"
+
+#include <chrono>
+#include <utility>
+
+#include "core/check.h"
+
+namespace forerun {
+
+Value Program::new_value(int width) {
+  check(!finished_, "the program is already finished");
+  check(width >= 1 && width <= 1 << 24, "a value's width must be 1 to 2^24");
+  return values_.emplace_back(Value{static_cast<int>(values_.size()), width});
+}
+
+Value Program::input(int width) { return inputs.emplace_back(new_value(width)); }
+
+void Program::check_known(const std::vector<Value>& values) const {
+  for (Value value : values) {
+    check(static_cast<size_t>(value.id) < values_.size() && values_[value.id].width == value.width,
+          "a value belongs to another program");
+  }
+}
+
+void Program::append(const char* name, std::vector<Value> reads, std::vector<Value> writes,
+                     Action action) {
+  check_known(reads);
+  operations_.push_back({name, std::move(reads), std::move(writes), std::move(action)});
+}
+
+void Program::finish(std::vector<Value> results) {
+  check(!finished_, "the program is already finished");
+  check_known(results);
+  std::vector<int> slot_starts(values_.size(), 0);
+  for (Value value : inputs) slot_starts[value.id] = kCallerOwned;
+  for (Value value : results) {
+    check(slot_starts[value.id] != kCallerOwned, "each result must be a new, distinct value");
+    slot_starts[value.id] = kCallerOwned;
+  }
+  slot_starts_ = std::move(slot_starts);
+  outputs = std::move(results);
+  assign_slots();
+  finished_ = true;
+}
+
+// A value's memory is reused after its last reader, so the workspace is a few layers' worth.
+void Program::assign_slots() {
+  std::vector<size_t> last_use(values_.size(), 0);
+  for (size_t step = 0; step < operations_.size(); ++step) {
+    for (Value value : operations_[step].writes) last_use[value.id] = step;
+    for (Value value : operations_[step].reads) last_use[value.id] = step;
+  }
+  std::vector<std::vector<Value>> dying(operations_.size());
+  std::map<int, std::vector<int>> free_by_stride;
+  for (size_t step = 0; step < operations_.size(); ++step) {
+    for (Value value : operations_[step].writes) {
+      if (slot_starts_[value.id] == kCallerOwned) continue;
+      std::vector<int>& free = free_by_stride[value.stride()];
+      if (free.empty()) {
+        free.push_back(static_cast<int>(floats_per_row_));
+        floats_per_row_ += value.stride();
+      }
+      slot_starts_[value.id] = free.back();
+      free.pop_back();
+      dying[last_use[value.id]].push_back(value);
+    }
+    for (Value value : dying[step]) {
+      free_by_stride[value.stride()].push_back(slot_starts_[value.id]);
+    }
+  }
+}
+
+void Program::run(const Batch& batch, int rows, const std::vector<float*>& input_arrays,
+                  const std::vector<float*>& output_arrays) {
+  using Clock = std::chrono::steady_clock;
+  check(finished_, "the program is not finished");
+  const auto turn = device.acquire();
+
+  float* workspace = workspace_.reserve<float>(floats_per_row_ * rows);
+  Pass pass{device, batch, rows, std::vector<float*>(values_.size())};
+  for (Value value : values_) {
+    if (slot_starts_[value.id] == kCallerOwned) continue;
+    pass.memory[value.id] = workspace + static_cast<size_t>(slot_starts_[value.id]) * rows;
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) pass.memory[inputs[i].id] = input_arrays[i];
+  for (size_t i = 0; i < outputs.size(); ++i) pass.memory[outputs[i].id] = output_arrays[i];
+
+  auto started = Clock::now();
+  for (Operation& operation : operations_) {
+    operation.action(pass);
+    const auto ended = Clock::now();
+    operation.seconds += std::chrono::duration<double>(ended - started).count();
+    started = ended;
+  }
+}
+
+std::map<std::string, double> Program::take_profile() {
+  const auto turn = device.acquire();
+  std::map<std::string, double> seconds;
+  for (Operation& operation : operations_) {
+    seconds[operation.name] += std::exchange(operation.seconds, 0);
+  }
+  return seconds;
+}
+
+}  // namespace forerun

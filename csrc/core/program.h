@@ -1,0 +1,89 @@
+// A model's forward pass as a list of operations: recorded once, replayed for any row count.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/batch.h"
+#include "core/buffer.h"
+#include "core/device.h"
+
+namespace forerun {
+
+// Names a [rows, width] array of floats.
+struct Value {
+  int id;
+  int width;
+
+  // Floats from one row to the next. Kernels may overwrite the padding, and never rely on it.
+  int stride() const { return round_up(width, kOutputUnit); }
+};
+
+// What an operation sees while a program runs.
+struct Pass {
+  Device& device;
+  const Batch& batch;
+  int rows;
+  std::vector<float*> memory;  // by value id
+
+  float* row(Value value, int index) const {
+    return memory[value.id] + static_cast<size_t>(index) * value.stride();
+  }
+
+  // Calls work(row) for every row: on this thread alone when that beats handing rows out.
+  template <class Work>
+  void each_row(int width, const Work& work) const {
+    constexpr int kFloatsPerTask = 8192;
+    const int step = ceil_div(kFloatsPerTask, width);
+    device.pool().run(ceil_div(rows, step), [&](int task, int) {
+      for (int row = task * step; row < smaller(rows, (task + 1) * step); ++row) work(row);
+    });
+  }
+};
+
+class Program {
+ public:
+  using Action = std::function<void(const Pass&)>;
+
+  explicit Program(Device& device) : device(device) {}
+
+  Value input(int width);
+  Value new_value(int width);
+  void append(const char* name, std::vector<Value> reads, std::vector<Value> writes, Action action);
+  void finish(std::vector<Value> results);
+
+  // Each array is [rows, stride] of the matching input or output.
+  void run(const Batch& batch, int rows, const std::vector<float*>& input_arrays,
+           const std::vector<float*>& output_arrays);
+
+  // Seconds by operation name since the last call.
+  std::map<std::string, double> take_profile();
+
+  Device& device;
+  std::vector<Value> inputs;
+  std::vector<Value> outputs;
+
+ private:
+  struct Operation {
+    const char* name;
+    std::vector<Value> reads;
+    std::vector<Value> writes;
+    Action action;
+    double seconds = 0;
+  };
+  static constexpr int kCallerOwned = -1;
+
+  void check_known(const std::vector<Value>& values) const;
+  void assign_slots();
+
+  bool finished_ = false;
+  std::vector<Value> values_;
+  std::vector<Operation> operations_;
+  std::vector<int> slot_starts_;  // by value id, in floats a row; or kCallerOwned
+  size_t floats_per_row_ = 0;
+  Buffer workspace_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,67 @@
+// AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#define FORERUN_VECTOR_BYTES 32
+#include "kernels/generic/table.h"
+
+namespace forerun {
+namespace {
+
+FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
+  return _mm256_fmadd_ps(a, b, addend);
+}
+
+FORERUN_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+FORERUN_INLINE void store_halves(void* to, Floats values) {
+  store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
+  return _mm256_movemask_ps(Floats(values > threshold)) != 0;
+}
+
+// Integer addition is associative, and a compiler that regroups a long sum runs out of
+// registers. This keeps each addition where it is written.
+FORERUN_INLINE Ints pinned(Ints sum) {
+  __asm__ volatile("" : "+x"(sum));
+  return sum;
+}
+
+// vpmaddubsw would saturate on full bytes, so weights widen to 16 bits, as do the activations.
+struct Bytes : IntegerDot<Format::int8, int16_t, 2, 5> {
+  static FORERUN_INLINE Ints unpack(const uint8_t* line, int part, int vector) {
+    const __m256i bytes = load<__m256i>(line + vector * kVectorBytes);
+    return part == 0 ? Ints(bytes) & 0x00ff00ff : Ints(_mm256_srli_epi16(bytes, 8));
+  }
+
+  static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int16_t* x) {
+    return pinned(sum + Ints(_mm256_madd_epi16(__m256i(weights), __m256i(splat_word(x)))));
+  }
+};
+
+// A block's sums stay in 16 bits: each lane takes 16 products of at most 15 * 127.
+struct Nibbles : IntegerDot<Format::int4, int8_t, 2, 5> {
+  static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(splat_word(x)));
+    return pinned(Ints(_mm256_add_epi16(__m256i(sum), pairs)));
+  }
+
+  static FORERUN_INLINE Floats widen(Ints sum) {
+    return to_floats(Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))));
+  }
+};
+
+struct Avx2 {
+  static constexpr int kStripPanels = 1;
+  static constexpr int kFloatRows = 6;  // 12 sums, 2 weights and an activation in 16 registers
+  using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
+  using Int8Dot = Bytes;
+  using Int4Dot = Nibbles;
+};
+
+}  // namespace
+
+constinit const Kernels avx2_kernels = make_kernels<Avx2>("avx2");
+
+}  // namespace forerun

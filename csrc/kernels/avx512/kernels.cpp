@@ -1,0 +1,68 @@
+// AVX-512 with VNNI and BF16. Tests also compile this file against plain C++ stand-ins for its
+// intrinsics, so that it is checked on processors that lack them.
+#if defined(FORERUN_EMULATING)
+#include "kernels/avx512/emulation.h"
+#else
+#include <immintrin.h>
+#endif
+
+#define FORERUN_VECTOR_BYTES 64
+#include "kernels/generic/table.h"
+
+namespace forerun {
+namespace {
+
+FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
+  return _mm512_fmadd_ps(a, b, addend);
+}
+
+FORERUN_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+FORERUN_INLINE void store_halves(void* to, Floats values) {
+  store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
+  return _mm512_cmp_ps_mask(values, threshold, _CMP_GT_OQ) != 0;
+}
+
+struct BfloatPairs {
+  using Input = Bfloat;
+  using Sum = Floats;
+  static constexpr Format kFormat = Format::bf16;
+  static constexpr int kParts = 1;
+  static constexpr int kRows = 12;
+
+  static FORERUN_INLINE Ints unpack(const uint8_t* line, int, int) { return load<Ints>(line); }
+
+  static FORERUN_INLINE Floats add(Floats sum, Ints weights, const Bfloat* x) {
+    return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(splat_word(x)));
+  }
+};
+
+// Six rows keep both their 12 integer sums and their 12 totals in the 32 registers. Up to two
+// more spill totals once a block, which costs less than a second tile.
+template <Format kFormat>
+struct ByteQuads : IntegerDot<kFormat, int8_t, 8 / bits_of(kFormat), 8> {
+  static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(splat_word(x))));
+  }
+};
+
+struct Avx512 {
+  static constexpr int kStripPanels = 2;  // each broadcast activation serves two products
+  static constexpr int kFloatRows = 12;   // 24 sums in 32 registers
+  using Bf16Dot = BfloatPairs;
+  using Int8Dot = ByteQuads<Format::int8>;
+  using Int4Dot = ByteQuads<Format::int4>;
+};
+
+}  // namespace
+
+#if defined(FORERUN_EMULATING)
+constinit const Kernels emulated_avx512_kernels = make_kernels<Avx512>("emulated-avx512");
+#else
+constinit const Kernels avx512_kernels = make_kernels<Avx512>("avx512");
+#endif
+
+}  // namespace forerun

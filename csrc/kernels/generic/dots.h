@@ -1,0 +1,76 @@
+// A "dot" says how one weight format meets one activation type. The matrix kernel is written
+// once against it:
+//
+//   Input     the activations' type: float, Bfloat, int16_t or int8_t
+//   Sum       the accumulator, one lane an output
+//   kFormat   the weights' format
+//   kParts    how many operands a packed line unpacks into
+//   kRows     the most rows that fit the registers
+//   unpack    one vector of outputs of one part of a line
+//   add       sum += operand . this part's activations
+//   widen     a Sum as floats
+//
+// The dots here compute in fp32 and serve every instruction set.
+#pragma once
+
+#include "kernels/generic/vectors.h"
+
+namespace forerun {
+namespace {
+
+struct Bfloat {
+  uint16_t bits;
+};
+
+template <Format kWeights, int kMostRows>
+struct FloatDot {
+  using Input = float;
+  using Sum = Floats;
+  static constexpr Format kFormat = kWeights;
+  static constexpr int kParts = 32 / bits_of(kFormat);
+  static constexpr int kRows = kMostRows;
+
+  static FORERUN_INLINE Floats unpack(const uint8_t* line, int part, int vector) {
+    if constexpr (kFormat == Format::f16) {
+      return load_halves(line + (part * kPanel + vector * kLanes) * 2);
+    }
+    const Words words = load<Words>(line + vector * kVectorBytes);
+    if constexpr (kFormat == Format::bf16) {
+      return Floats(part == 0 ? words << 16 : words & 0xffff0000u);
+    } else if constexpr (kFormat == Format::int8) {
+      return to_floats(Ints((words >> (8 * part)) & 0xffu)) - 128.f;
+    } else if constexpr (kFormat == Format::int4) {
+      return to_floats(Ints((words >> (8 * (part % 4) + 4 * (part / 4))) & 0xfu)) - 8.f;
+    } else {
+      return Floats(words);
+    }
+  }
+
+  static FORERUN_INLINE Floats add(Floats sum, Floats weights, const float* x) {
+    return multiply_add(weights, splat(*x), sum);
+  }
+
+  static FORERUN_INLINE Floats widen(Floats sum) { return sum; }
+};
+
+// The common part of dots over unsigned codes and integer activations.
+template <Format kWeights, class Activation, int kPartCount, int kMostRows>
+struct IntegerDot {
+  using Input = Activation;
+  using Sum = Ints;
+  static constexpr Format kFormat = kWeights;
+  static constexpr int kParts = kPartCount;
+  static constexpr int kRows = kMostRows;
+
+  // Bytes as they lie, or the low and then the high nibbles.
+  static FORERUN_INLINE Ints unpack(const uint8_t* line, int part, int vector) {
+    const Words words = load<Words>(line + vector * kVectorBytes);
+    if constexpr (kFormat == Format::int8) return Ints(words);
+    return Ints((words >> (4 * part)) & 0x0f0f0f0fu);
+  }
+
+  static FORERUN_INLINE Floats widen(Ints sum) { return to_floats(sum); }
+};
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,102 @@
+// Activations, converted once for each matrix product into the form that its dot reads.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/generic/dots.h"
+
+namespace forerun {
+namespace {
+
+template <class Dot>
+constexpr bool kRoundsInputs = std::is_integral_v<typename Dot::Input>;
+
+// kStep consecutive activations of one row.
+template <class Dot, int kStep, bool kScaled = is_integer(Dot::kFormat)>
+struct Record {
+  typename Dot::Input values[kStep];
+};
+
+template <class Dot, int kStep>
+struct Record<Dot, kStep, true> {
+  typename Dot::Input values[kStep];
+  float scale;       // activation = scale * value
+  float total;       // the sum of the activations, which the weights' offset multiplies
+  float correction;  // -centre * total: integer dots multiply codes that are not centred
+  float padding;
+};
+
+template <class Input>
+using InputVector __attribute__((vector_size(kLanes * sizeof(Input)))) = Input;
+
+// A dot of 16-bit activations takes a line's even bytes, then its odd ones: 0 2 1 3.
+FORERUN_INLINE void pair_even_and_odd(int16_t* values, int count) {
+  for (int i = 0; i < count; i += 4) {
+    const uint64_t four = load<uint64_t>(values + i);
+    const uint64_t swapped = (four ^ (four >> 16)) & 0xffff0000u;
+    store(values + i, four ^ swapped ^ (swapped << 16));
+  }
+}
+
+template <class Dot, int kStep>
+FORERUN_INLINE void round_record(const float* x, float largest, Record<Dot, kStep>& record) {
+  using Input = typename Dot::Input;
+  constexpr float kLimit = sizeof(Input) == 1 ? 127.f : 32767.f;
+  constexpr float kCentre = 1 << (bits_of(Dot::kFormat) - 1);
+  const float inverse = largest > 1e-30f ? kLimit / largest : 0.f;
+  Floats total{};
+  for (int i = 0; i < kStep; i += kLanes) {
+    const Floats rounded = round(clamp(load<Floats>(x + i) * inverse, -kLimit, kLimit));
+    store(record.values + i, __builtin_convertvector(to_ints(rounded), InputVector<Input>));
+    total += rounded;
+  }
+  if constexpr (sizeof(Input) == 2) pair_even_and_odd(record.values, kStep);
+  record.scale = largest / kLimit;
+  record.total = sum_lanes(total) * record.scale;
+  record.correction = -kCentre * record.total;
+}
+
+template <class Dot, int kStep>
+FORERUN_INLINE void copy_record(const float* x, Record<Dot, kStep>& record) {
+  if constexpr (std::is_same_v<typename Dot::Input, Bfloat>) {
+    for (int i = 0; i < kStep; ++i) record.values[i].bits = to_bfloat(x[i]);
+  } else {
+    std::memcpy(record.values, x, sizeof(record.values));
+  }
+  if constexpr (is_integer(Dot::kFormat)) {
+    Floats total{};
+    for (int i = 0; i < kStep; i += kLanes) total += load<Floats>(x + i);
+    record.total = sum_lanes(total);
+  }
+}
+
+template <class Dot, int kStep>
+void prepare(const float* row, const Matrix& matrix, void* records, int stride) {
+  const int inputs = matrix.layout.inputs;
+  auto* record = static_cast<Record<Dot, kStep>*>(records);
+  for (int start = 0; start < matrix.layout.padded_inputs; start += kBlock) {
+    const float* block = row + start;
+    float gathered[kBlock];
+    if (matrix.permutation || start + kBlock > inputs) {
+      for (int i = start; i < start + kBlock; ++i) {
+        const bool padding = i >= inputs;
+        gathered[i - start] = padding ? 0.f : row[matrix.permutation ? matrix.permutation[i] : i];
+      }
+      block = gathered;
+    }
+    Floats magnitudes{};
+    for (int i = 0; i < kBlock; i += kLanes) {
+      magnitudes = max(magnitudes, abs(load<Floats>(block + i)));
+    }
+    for (int i = 0; i < kBlock; i += kStep, record += stride) {
+      if constexpr (kRoundsInputs<Dot>) {
+        round_record<Dot, kStep>(block + i, max_lanes(magnitudes), *record);
+      } else {
+        copy_record<Dot, kStep>(block + i, *record);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,106 @@
+// Kernels over one row of any length: norms, activations, and the parts of a softmax.
+#pragma once
+
+#include "kernels/generic/vectors.h"
+
+namespace forerun {
+namespace {
+
+void normalize(const float* x, int count, float epsilon, bool centred, const float* gain,
+               const float* bias, float* out) {
+  float mean = 0;
+  if (centred) {
+    Floats total{};
+    for (int i = 0; i < count; i += kLanes) total += load_some(x + i, count - i, 0);
+    mean = sum_lanes(total) / count;
+  }
+  Floats squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats deviation = load_some(x + i, count - i, mean) - mean;
+    squares = multiply_add(deviation, deviation, squares);
+  }
+  const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / count + epsilon);
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    Floats result = (load_some(x + i, left, 0) - mean) * scale * load_some(gain + i, left, 0);
+    if (bias) result += load_some(bias + i, left, 0);
+    store_some(out + i, left, result);
+  }
+}
+
+FORERUN_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+
+// The standard normal distribution function, within 1e-7 (Abramowitz and Stegun, 26.2.17).
+FORERUN_INLINE Floats normal_cdf(Floats x) {
+  constexpr float kSeries[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f,
+                               0.319381530f};
+  const Floats t = 1.f / (1.f + 0.2316419f * abs(x));
+  Floats series{};
+  for (float coefficient : kSeries) series = (series + coefficient) * t;
+  const Floats tail = 0.39894228f * exp(-0.5f * x * x) * series;
+  return x > 0.f ? 1.f - tail : tail;
+}
+
+FORERUN_INLINE Floats activated(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::silu:
+      return x / (1.f + exp(-x));
+    case Activation::relu:
+      return max(x, Floats{});
+    case Activation::gelu:
+      return x * normal_cdf(x);
+    case Activation::gelu_tanh:
+      return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case Activation::tanh:
+      return 2.f * sigmoid(2.f * x) - 1.f;
+  }
+  __builtin_unreachable();
+}
+
+void activate(Activation activation, const float* x, const float* factor, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    Floats result = activated(activation, load_some(x + i, count - i, 0));
+    if (factor) result *= load_some(factor + i, count - i, 0);
+    store_some(out + i, count - i, result);
+  }
+}
+
+// Skips NaN.
+float maximum(const float* x, int count) {
+  Floats most = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes) most = max(load_some(x + i, count - i, -kInfinity), most);
+  return max_lanes(most);
+}
+
+float exponentiate(const float* x, int count, float shift, float scale, float* out) {
+  Floats total{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats result = exp((load_some(x + i, count - i, -kInfinity) - shift) * scale);
+    store_some(out + i, count - i, result);
+    total += result;
+  }
+  return sum_lanes(total);
+}
+
+int next_above(const float* x, int start, int count, float threshold) {
+  int i = start;
+  while (i + kLanes <= count && !any_above(load<Floats>(x + i), splat(threshold))) i += kLanes;
+  while (i < count && !(x[i] > threshold)) ++i;
+  return i;
+}
+
+uint32_t stream(const uint8_t* data, size_t bytes, bool prefetch) {
+  constexpr size_t kAhead = 2048;
+  Words seen{};
+  for (size_t line = 0; line < bytes; line += kCacheLine) {
+    if (prefetch) __builtin_prefetch(data + line + kAhead, 0, 2);
+    FORERUN_UNROLL
+    for (int i = 0; i < kCacheLine; i += kVectorBytes) seen ^= load<Words>(data + line + i);
+  }
+  uint32_t folded = 0;
+  for (int lane = 0; lane < kLanes; ++lane) folded ^= seen[lane];
+  return folded;
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,30 @@
+// Fills in the kernel table for one instruction set.
+#pragma once
+
+#include "kernels/generic/attention.h"
+#include "kernels/generic/matmul.h"
+#include "kernels/generic/quantize.h"
+#include "kernels/generic/rowwise.h"
+
+namespace forerun {
+namespace {
+
+template <class Isa>
+constexpr Kernels make_kernels(const char* name) {
+  constexpr int kSums = Isa::kFloatRows * Isa::kStripPanels * kPanelVectors;
+  return {
+      .name = name,
+      .matmul = choose_matmul<Isa>,
+      .quantize = quantize,
+      .attention = {Attention<float, kSums>::kernel(), Attention<uint16_t, kSums>::kernel()},
+      .normalize = normalize,
+      .activate = activate,
+      .maximum = maximum,
+      .exponentiate = exponentiate,
+      .next_above = next_above,
+      .stream = stream,
+  };
+}
+
+}  // namespace
+}  // namespace forerun

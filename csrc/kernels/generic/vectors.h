@@ -1,0 +1,97 @@
+// Vector types and arithmetic at the width of the including instruction set.
+//
+// Each instruction set's kernels.cpp defines FORERUN_VECTOR_BYTES, includes this file, and then
+// defines the primitives declared here. All of generic/ has internal linkage and uses nothing
+// from the standard library that the linker could share between instruction sets.
+#pragma once
+
+#include "kernels/kernels.h"
+
+#define FORERUN_INLINE inline __attribute__((always_inline))
+#define FORERUN_UNROLL _Pragma("GCC unroll 16")
+
+namespace forerun {
+namespace {
+
+using Floats = float __attribute__((vector_size(FORERUN_VECTOR_BYTES)));
+using Ints = int32_t __attribute__((vector_size(FORERUN_VECTOR_BYTES)));
+using Words = uint32_t __attribute__((vector_size(FORERUN_VECTOR_BYTES)));
+
+constexpr int kVectorBytes = FORERUN_VECTOR_BYTES;
+constexpr int kLanes = kVectorBytes / 4;
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr float kInfinity = __builtin_inff();
+
+// The primitives.
+FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend);
+FORERUN_INLINE Floats load_halves(const void* from);
+FORERUN_INLINE void store_halves(void* to, Floats values);
+FORERUN_INLINE bool any_above(Floats values, Floats threshold);
+
+// Subtracting zero keeps every bit, so the compiler emits a bare broadcast.
+FORERUN_INLINE Floats splat(float value) { return value - Floats{}; }
+FORERUN_INLINE Ints splat_word(const void* from) { return load<int32_t>(from) - Ints{}; }
+
+FORERUN_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+FORERUN_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+// NaN becomes `low`.
+FORERUN_INLINE Floats clamp(Floats x, float low, float high) {
+  return min(max(x, splat(low)), splat(high));
+}
+FORERUN_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffffu); }
+FORERUN_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+FORERUN_INLINE Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
+
+// Adding 1.5 * 2^23 pushes the fraction out of a float, for |x| below 2^22.
+constexpr float kRounder = 0x1.8p23f;
+FORERUN_INLINE Floats round(Floats x) { return (x + kRounder) - kRounder; }
+
+FORERUN_INLINE float sum_lanes(Floats x) {
+  FORERUN_UNROLL
+  for (int width = kLanes / 2; width > 0; width /= 2) {
+    FORERUN_UNROLL
+    for (int lane = 0; lane < width; ++lane) x[lane] += x[lane + width];
+  }
+  return x[0];
+}
+
+FORERUN_INLINE float max_lanes(Floats x) {
+  float most = x[0];
+  FORERUN_UNROLL
+  for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
+  return most;
+}
+
+// Loads up to a vector's worth of `available` floats; the other lanes hold `fill`.
+FORERUN_INLINE Floats load_some(const float* from, int available, float fill) {
+  if (available >= kLanes) return load<Floats>(from);
+  Floats values = splat(fill);
+  for (int lane = 0; lane < available; ++lane) values[lane] = from[lane];
+  return values;
+}
+
+FORERUN_INLINE void store_some(float* to, int available, Floats values) {
+  if (available >= kLanes) return store(to, values);
+  for (int lane = 0; lane < available; ++lane) to[lane] = values[lane];
+}
+
+// Within 2 units in the last place. Exactly 0 below -87, so that masked logits weigh nothing.
+FORERUN_INLINE Floats exp(Floats x) {
+  constexpr float kLog2E = 1.44269504f;
+  constexpr float kLn2High = 0.693359375f;  // few bits, so that its multiples are exact
+  constexpr float kLn2Low = -2.12194440e-4f;
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+
+  const Floats bounded = clamp(x, -87.f, 88.f);
+  const Floats twos = round(bounded * kLog2E);
+  Floats rest = multiply_add(twos, splat(-kLn2High), bounded);
+  rest = multiply_add(twos, splat(-kLn2Low), rest);
+  Floats series = splat(1.f / 5040);
+  FORERUN_UNROLL
+  for (float coefficient : kTaylor) series = multiply_add(series, rest, splat(coefficient));
+  const Floats result = series * Floats((to_ints(twos) + 127) << 23);
+  return x < -87.f ? Floats{} : result;
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,93 @@
+// The table of kernels that each instruction set fills in, from the templates in generic/.
+//
+// Every kernel gives each output one summation order, whatever the number of rows or queries
+// beside it. That is what makes a row's result independent of its batch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/matrix.h"
+
+namespace forerun {
+
+// One tile of a matrix product: a few rows against one strip of panels.
+struct TileTask {
+  const Layout* layout;
+  const uint8_t* strip;
+  const void* prepared;  // the tile's rows, from MatmulKernel::prepare
+  const float* bias;     // the strip's part, or null
+  float* out;            // the first row's part of the strip
+  size_t out_stride;
+  size_t prefetch_start;  // bytes past the start of the strip's panels
+  int prefetch_divisor;   // prefetches advance this many times slower than the reads
+};
+
+constexpr int kMostTileRows = 12;
+
+struct MatmulKernel {
+  int strip_panels;
+  int most_rows;
+  int step;          // inputs a record
+  int record_bytes;  // prepared rows are [padded_inputs / step][rows in the tile] records
+  // Converts one row [inputs], zero-filled to padded_inputs, to records `stride` apart.
+  void (*prepare)(const float* row, const Matrix& matrix, void* records, int stride);
+  void (*tile[kMostTileRows])(const TileTask&);  // by row count - 1
+};
+
+enum class KvType { f32, f16 };
+
+constexpr int kKeyTile = 16;
+constexpr int kLargestHead = 1024;
+
+struct KeyTile {
+  const void* keys;    // [dim][16]
+  const void* values;  // the same slots' values, which scoring prefetches
+  int column;          // where its 16 scores go
+};
+
+struct AttentionKernel {
+  // Rounds [count] floats, a multiple of 16, to the cache's type.
+  void (*narrow)(const float* from, void* to, int count);
+  // scores[query * stride + column + lane] = queries[query] . key. Later tiles overwrite earlier.
+  void (*score)(const float* queries, int query_count, int dim, const KeyTile* tiles,
+                int tile_count, float* scores, int stride);
+  // sums[query] += weights[query * stride + key] * values[key], one key after another.
+  void (*mix)(const float* weights, int stride, int query_count, int dim, const void* const* values,
+              int key_count, float* sums);
+};
+
+enum class Activation { silu, relu, gelu, gelu_tanh, tanh };
+
+struct Kernels {
+  const char* name;
+
+  // With `exact`, activations stay in fp32; otherwise they take the fastest type.
+  const MatmulKernel& (*matmul)(const Layout& layout, bool exact);
+  // Quantises [32 inputs][16 outputs] to one packed group with f16 scales.
+  void (*quantize)(const float* weights, Format format, uint8_t* group);
+
+  AttentionKernel attention[2];  // by KvType
+
+  // out = (x - mean) / sqrt(mean square + epsilon) * gain + bias. The mean is 0 unless `centred`.
+  void (*normalize)(const float* x, int count, float epsilon, bool centred, const float* gain,
+                    const float* bias, float* out);
+  // out = activation(x), times `factor` unless that is null.
+  void (*activate)(Activation activation, const float* x, const float* factor, int count,
+                   float* out);
+
+  float (*maximum)(const float* x, int count);
+  // out = exp((x - shift) * scale). Returns the sum.
+  float (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
+  // The first index from `start` on whose value exceeds `threshold`, or `count`.
+  int (*next_above)(const float* x, int start, int count, float threshold);
+  // Reads `bytes`, a multiple of 256, as fast as memory allows.
+  uint32_t (*stream)(const uint8_t* data, size_t bytes, bool prefetch);
+};
+
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+extern const Kernels emulated_avx512_kernels;
+
+}  // namespace forerun

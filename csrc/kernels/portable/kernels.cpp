@@ -1,0 +1,39 @@
+// Any processor: the compiler maps 16-byte vectors onto SSE2, NEON or scalars.
+#define FORERUN_VECTOR_BYTES 16
+#include "kernels/generic/table.h"
+
+namespace forerun {
+namespace {
+
+FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) { return a * b + addend; }
+
+FORERUN_INLINE Floats load_halves(const void* from) {
+  const Words bits = __builtin_convertvector(load<InputVector<uint16_t>>(from), Words);
+  const Floats magnitude = Floats((bits & 0x7fffu) << 13) * 0x1p112f;  // as in from_half
+  return Floats(Words(magnitude) | (bits & 0x8000u) << 16);
+}
+
+FORERUN_INLINE void store_halves(void* to, Floats values) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    store(static_cast<uint16_t*>(to) + lane, to_half(values[lane]));
+  }
+}
+
+FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
+  const Ints above = values > threshold;
+  return above[0] | above[1] | above[2] | above[3];
+}
+
+struct Portable {
+  static constexpr int kStripPanels = 1;
+  static constexpr int kFloatRows = 2;  // 8 sums, 4 weights and a product in 16 registers
+  using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
+  using Int8Dot = FloatDot<Format::int8, kFloatRows>;
+  using Int4Dot = FloatDot<Format::int4, kFloatRows>;
+};
+
+}  // namespace
+
+constinit const Kernels portable_kernels = make_kernels<Portable>("portable");
+
+}  // namespace forerun

@@ -1,0 +1,46 @@
+// The operations that a program is recorded from. Each checks its shapes when it is recorded.
+#pragma once
+
+#include <vector>
+
+#include "core/kv_cache.h"
+#include "core/program.h"
+
+namespace forerun {
+
+struct Linear {
+  Matrix matrix;
+  std::vector<float> bias;  // [outputs], or empty
+};
+
+// Several layers that read the same input share its preparation and one round of the threads.
+std::vector<Value> linears(Program& program, Value x, std::vector<Linear> layers, bool exact);
+
+struct AttentionOptions {
+  int layer;
+  float scale;
+  int window;     // how many positions a row sees, itself included; 0 for all
+  float softcap;  // scores become softcap * tanh(score / softcap); 0 for none
+};
+
+// Stores the rows' keys and values in the cache, then attends to each row's ancestors there.
+Value attention(Program& program, Value queries, Value keys, Value values, KvCache cache,
+                AttentionOptions options);
+
+// The table's row for each token.
+Value embed(Program& program, Matrix table);
+// [cosines | sines] of each row's position times each frequency, times `scale`.
+Value rotary_angles(Program& program, std::vector<float> frequencies, float scale);
+// Rotates the two halves of each head's leading dimensions.
+Value rotate(Program& program, Value x, Value angles, int head_dim);
+// Normalises each run of gain.size() values: the whole row, or each head.
+Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<float> bias,
+                float epsilon, bool centred);
+Value activate(Program& program, Value x, Activation activation);
+// activation(gate) * x
+Value gate(Program& program, Value gates, Value x, Activation activation);
+Value add(Program& program, Value a, Value b);
+Value scale(Program& program, Value x, float factor);
+Value concatenate(Program& program, std::vector<Value> parts);
+
+}  // namespace forerun

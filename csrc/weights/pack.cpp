@@ -1,0 +1,184 @@
+#include "weights/pack.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace forerun {
+namespace {
+
+using Block = float[kBlock][kPanel];
+
+// Where, in the lines of its group, an output's weight for an input lies. Nibbles share a byte.
+template <Format kFormat>
+constexpr int byte_of(int lane, int input) {
+  switch (kFormat) {
+    case Format::f32:
+      return input * kCacheLine + lane * 4;
+    case Format::f16:
+      return (input * kPanel + lane) * 2;
+    case Format::bf16:
+      return input / 2 * kCacheLine + lane * 4 + input % 2 * 2;
+    case Format::int8:
+      return input / 4 * kCacheLine + lane * 4 + input % 4;
+    case Format::int4:
+      return input / 8 * kCacheLine + lane * 4 + input % 4;
+  }
+}
+
+constexpr int nibble_shift(int input) { return input / 4 % 2 * 4; }
+
+template <Format kFormat>
+float read_float(const uint8_t* from) {
+  if (kFormat == Format::f32) return load<float>(from);
+  const auto bits = load<uint16_t>(from);
+  return kFormat == Format::f16 ? from_half(bits) : from_bfloat(bits);
+}
+
+template <Format kFormat>
+void write_float(uint8_t* to, float value) {
+  if (kFormat == Format::f32) return store(to, value);
+  if (kFormat == Format::bf16) return store(to, to_bfloat(value));
+  store(to, to_half(std::clamp(value, -kLargestHalf, kLargestHalf)));
+}
+
+// Calls work with the format as a compile-time constant.
+template <class Work>
+void with_format(Format format, const Work& work) {
+  switch (format) {
+    case Format::f32:
+      return work(std::integral_constant<Format, Format::f32>());
+    case Format::f16:
+      return work(std::integral_constant<Format, Format::f16>());
+    case Format::bf16:
+      return work(std::integral_constant<Format, Format::bf16>());
+    case Format::int8:
+      return work(std::integral_constant<Format, Format::int8>());
+    case Format::int4:
+      return work(std::integral_constant<Format, Format::int4>());
+  }
+}
+
+// Reads 32 inputs of one panel, with zeros beyond the matrix.
+template <Format kSource>
+void read_block(const Layout& layout, const uint8_t* source, int panel, int start, Block& block) {
+  constexpr size_t kSize = bits_of(kSource) / 8;
+  const int lanes = std::min(kPanel, layout.outputs - panel * kPanel);
+  const int inputs = std::min(kBlock, layout.inputs - start);
+  if (lanes < kPanel || inputs < kBlock) std::memset(block, 0, sizeof(Block));
+  for (int lane = 0; lane < lanes; ++lane) {
+    const size_t output = panel * kPanel + lane;
+    const uint8_t* row = source + (output * layout.inputs + start) * kSize;
+    for (int i = 0; i < inputs; ++i) block[i][lane] = read_float<kSource>(row + i * kSize);
+  }
+}
+
+template <Format kFormat>
+void write_block(const Kernels& kernels, const Block& block, uint8_t* group) {
+  if constexpr (is_integer(kFormat)) {
+    kernels.quantize(block[0], kFormat, group);
+  } else {
+    for (int i = 0; i < kBlock; ++i) {
+      for (int lane = 0; lane < kPanel; ++lane) {
+        write_float<kFormat>(group + byte_of<kFormat>(lane, i), block[i][lane]);
+      }
+    }
+  }
+}
+
+uint8_t* group_of(const Matrix& matrix, int output, int group) {
+  const Layout& layout = matrix.layout;
+  return matrix.data + output / kPanel * layout.panel_bytes + group * layout.group_bytes;
+}
+
+template <Format kFormat>
+void pack_row_codes(const Matrix& matrix, int output, const uint8_t* codes, const float* scales,
+                    const float* offsets) {
+  const Layout& layout = matrix.layout;
+  const int lane = output % kPanel;
+  const int groups = ceil_div(layout.inputs, layout.group);
+  for (int group = 0; group < groups; ++group) {
+    uint8_t* header = group_of(matrix, output, group);
+    const size_t cell = size_t{1} * output * groups + group;
+    if (layout.wide_scales) {
+      write_float<Format::f32>(header + lane * 4, scales[cell]);
+    } else {
+      write_float<Format::f16>(header + lane * 2, scales[cell]);
+    }
+    if (layout.has_offsets) store(header + layout.scale_bytes + lane * 4, offsets[cell]);
+
+    const int start = group * layout.group;
+    const uint8_t* row = codes + size_t{1} * output * layout.inputs + start;
+    for (int i = 0; i < std::min(layout.group, layout.inputs - start); ++i) {
+      uint8_t& byte = header[layout.header_bytes + byte_of<kFormat>(lane, i)];
+      byte |= kFormat == Format::int4 ? (row[i] & 0xf) << nibble_shift(i) : row[i];
+    }
+  }
+}
+
+template <Format kFormat>
+float read_weight(const Layout& layout, const uint8_t* header, int lane, int input) {
+  const uint8_t* at = header + layout.header_bytes + byte_of<kFormat>(lane, input);
+  if constexpr (is_integer(kFormat)) {
+    const int centred =
+        kFormat == Format::int4 ? (*at >> nibble_shift(input) & 0xf) - 8 : *at - 128;
+    const float scale = layout.wide_scales ? read_float<Format::f32>(header + lane * 4)
+                                           : read_float<Format::f16>(header + lane * 2);
+    const uint8_t* offsets = header + layout.scale_bytes;
+    return scale * centred + (layout.has_offsets ? load<float>(offsets + lane * 4) : 0.f);
+  } else {
+    return read_float<kFormat>(at);
+  }
+}
+
+}  // namespace
+
+void pack_floats(Device& device, const Matrix& matrix, const void* source, Format source_format) {
+  const Layout& layout = matrix.layout;
+  check(!is_integer(source_format), "the source must hold floats");
+  check(layout.group == kBlock && !layout.wide_scales && !layout.has_offsets && !matrix.permutation,
+        "floats are packed in plain groups of 32");
+  const auto turn = device.acquire();
+  device.pool().run(layout.panels, [&](int panel, int) {
+    for (int start = 0; start < layout.padded_inputs; start += kBlock) {
+      Block block;
+      with_format(source_format, [&](auto format) {
+        read_block<format()>(layout, static_cast<const uint8_t*>(source), panel, start, block);
+      });
+      uint8_t* group = group_of(matrix, panel * kPanel, start / kBlock);
+      with_format(layout.format,
+                  [&](auto format) { write_block<format()>(device.kernels, block, group); });
+    }
+  });
+}
+
+void pack_codes(Device& device, const Matrix& matrix, const uint8_t* codes, const float* scales,
+                const float* offsets) {
+  const Layout& layout = matrix.layout;
+  check(is_integer(layout.format), "codes need an integer format");
+  const auto pack_row =
+      layout.format == Format::int4 ? pack_row_codes<Format::int4> : pack_row_codes<Format::int8>;
+  const auto turn = device.acquire();
+  device.pool().run(layout.panels, [&](int panel, int) {
+    std::memset(matrix.data + panel * layout.panel_bytes, 0, layout.panel_bytes);
+    const int end = std::min(layout.outputs, (panel + 1) * kPanel);
+    for (int output = panel * kPanel; output < end; ++output) {
+      pack_row(matrix, output, codes, scales, offsets);
+    }
+  });
+}
+
+void unpack_row(const Matrix& matrix, int output, float* out) {
+  const Layout& layout = matrix.layout;
+  with_format(layout.format, [&](auto format) {
+    for (int start = 0; start < layout.inputs; start += layout.group) {
+      const uint8_t* header = group_of(matrix, output, start / layout.group);
+      for (int i = start; i < std::min(layout.inputs, start + layout.group); ++i) {
+        const float weight = read_weight<format()>(layout, header, output % kPanel, i - start);
+        out[matrix.permutation ? matrix.permutation[i] : i] = weight;
+      }
+    }
+  });
+}
+
+}  // namespace forerun
