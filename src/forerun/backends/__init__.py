@@ -1,0 +1,1 @@
+"""What runs a model: the `Ops` that models are written against, and their implementations."""

@@ -1,0 +1,107 @@
+"""What the engine asks of a backend."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.ops import Matrix, Tensor
+from forerun.backends.sampling import Draw
+
+# The backend's own [rows, width] array. Callers only pick rows: by number, slice or list.
+Rows = Any
+# The backend's own handle to matrices that it has loaded.
+Weights = Any
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one sequence: a prompt chunk, a chain or a tree.
+
+    Row i keeps its KV at index start + i of the block table. `parents` gives the parent's index
+    for each of the last len(parents) indices, which may reach back into earlier passes. Any other
+    index follows the one before it. A row's position is its parent's plus one.
+    """
+
+    tokens: Sequence[int]
+    start: int
+    block_table: Sequence[int]
+    parents: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Precision:
+    float_type: str | None = None  # converts float weights to this; None keeps them as stored
+    quantization: str | None = None  # int8 or int4
+    exact: bool = False  # activations and KV stay in fp32
+
+    def format_of(self, matrix: Matrix) -> str:
+        if self.quantization:
+            return "int8" if matrix.sensitive else self.quantization
+        return self.float_type or matrix.stored_type
+
+
+@dataclass(frozen=True)
+class KvShape:
+    layers: int
+    heads: int
+    head_dim: int
+
+
+class KvCache(Protocol):
+    def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
+        """Moves the KV at index sources[i] to start + i: an accepted path becomes a chain."""
+
+
+class Program(Protocol):
+    def __call__(self, spans: Sequence[Span], *inputs: Rows) -> list[Rows]:
+        """A program that neither embeds, rotates nor attends needs no spans."""
+
+    def take_profile(self) -> dict[str, float]:
+        """Seconds by kind of operation since the last call."""
+
+
+class Backend(Protocol):
+    description: str
+
+    def free_memory(self) -> int:
+        """Bytes that weights and KV may still take."""
+
+    def bandwidth(self) -> float:
+        """Measures the bytes a second at which memory can be read."""
+
+    def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int: ...
+
+    def load(
+        self, matrices: Sequence[Matrix], precision: Precision, on_loaded: Callable[[Matrix], None]
+    ) -> Weights: ...
+
+    def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int: ...
+
+    def new_cache(
+        self, shape: KvShape, block_size: int, precision: Precision, blocks: int
+    ) -> KvCache: ...
+
+    def compile(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        weights: Weights,
+        cache: KvCache | None = None,
+        input_widths: Sequence[int] = (),
+    ) -> Program:
+        """Makes a program of function(ops, *inputs)."""
+
+    def sample(self, logits: Rows, draw: Draw, count: int = 1) -> list[tuple[int, float]]:
+        """The best tokens of one row, the sample first; none if the edits leave none.
+
+        When count > 1, each comes with its share of the draw, from 0 to 1.
+        """
+
+    def probabilities(self, logits: Rows, draw: Draw) -> NDArray[np.float32]:
+        """The distribution that `sample` draws from."""
+
+    def logprobs(
+        self, logits: Rows, token: int, count: int
+    ) -> tuple[float, int, list[tuple[int, float]]]:
+        """One row's unedited log-probability and rank of a token, and its top tokens."""

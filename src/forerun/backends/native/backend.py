@@ -1,0 +1,87 @@
+"""Implements `Backend` on the CPU."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.backends.backend import KvShape, Precision
+from forerun.backends.native import machine
+from forerun.backends.native.program import NativeProgram
+from forerun.backends.native.weights import PackedWeights, layout_of, pack
+from forerun.backends.ops import Matrix, Tensor
+from forerun.backends.sampling import Draw
+
+# Several times the largest processor caches.
+_BANDWIDTH_PROBE_BYTES = 1 << 30
+
+
+class NativeBackend:
+    def __init__(self, threads: int | None = None) -> None:
+        isa = machine.choose_isa()
+        threads = threads or machine.usable_cores()
+        self._device = _native.Device(isa, threads)
+        self.description = f"native ({isa}, {threads} thread{'s' if threads > 1 else ''})"
+
+    def free_memory(self) -> int:
+        return machine.free_memory()
+
+    def bandwidth(self) -> float:
+        memory = machine.allocate(_BANDWIDTH_PROBE_BYTES)
+        memory.fill(1)
+        seconds = []
+        for prefetch in (True, False) * 2:
+            started = time.perf_counter()
+            self._device.stream(memory, prefetch)
+            seconds.append(time.perf_counter() - started)
+        return len(memory) / min(seconds)
+
+    def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int:
+        return sum(layout_of(matrix, precision).bytes for matrix in matrices)
+
+    def load(
+        self, matrices: Sequence[Matrix], precision: Precision, on_loaded: Callable[[Matrix], None]
+    ) -> PackedWeights:
+        return pack(self._device, matrices, precision, on_loaded)
+
+    def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int:
+        return _kv_layout(shape, block_size, precision).block_bytes
+
+    def new_cache(
+        self, shape: KvShape, block_size: int, precision: Precision, blocks: int
+    ) -> _native.KvCache:
+        layout = _kv_layout(shape, block_size, precision)
+        return _native.KvCache(layout, blocks, machine.allocate(layout.bytes(blocks)))
+
+    def compile(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        weights: PackedWeights,
+        cache: Any = None,
+        input_widths: Sequence[int] = (),
+    ) -> NativeProgram:
+        return NativeProgram(self._device, function, weights, cache, input_widths)
+
+    def sample(
+        self, logits: NDArray[np.float32], draw: Draw, count: int = 1
+    ) -> list[tuple[int, float]]:
+        return _native.sample(self._device, logits, *draw, count)
+
+    def probabilities(self, logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
+        out = np.empty(len(logits), np.float32)
+        _native.probabilities(self._device, logits, draw.edits, draw.shaping, out)
+        return out
+
+    def logprobs(
+        self, logits: NDArray[np.float32], token: int, count: int
+    ) -> tuple[float, int, list[tuple[int, float]]]:
+        return _native.logprobs(self._device, logits, token, count)
+
+
+def _kv_layout(shape: KvShape, block_size: int, precision: Precision) -> _native.KvLayout:
+    # float16 rather than bfloat16: keys and values need its three extra bits more than the range.
+    kv_type = _native.KvType["float32" if precision.exact else "float16"]
+    return _native.KvLayout(kv_type, shape.layers, shape.heads, shape.head_dim, block_size)

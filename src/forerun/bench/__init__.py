@@ -1,0 +1,1 @@
+"""Benchmarks. Each returns a `Report`, which prints as a table and saves as JSON."""

@@ -1,0 +1,57 @@
+"""Time to the first token and for each later one, on random prompts of a set length."""
+
+import random
+from typing import Any
+
+import numpy as np
+
+from forerun.bench.report import Report, setup_of
+from forerun.bench.timing import Timing, time_batch
+from forerun.engine.engine import Engine
+from forerun.errors import OptionError
+from forerun.sampling.params import SamplingParams
+
+
+def bench_latency(
+    engine: Engine,
+    sampling: dict[str, Any],
+    *,
+    input_length: int,
+    output_length: int,
+    batch_size: int,
+    iterations: int,
+    warmups: int,
+) -> Report:
+    intake = engine.intake
+    if input_length + output_length > intake.max_model_len:
+        raise OptionError(
+            f"--input-len plus --output-len exceed the context of {intake.max_model_len} tokens."
+        )
+    params = SamplingParams(**{"ignore_eos": True, "max_tokens": output_length, **sampling})
+    tokens = random.Random(0)
+
+    def run_once() -> Timing:
+        engine.reset()
+        prompts = [
+            tokens.choices(range(intake.vocab_size), k=input_length) for _ in range(batch_size)
+        ]
+        return time_batch(
+            engine, [intake.request({"prompt_token_ids": p}, params) for p in prompts]
+        )
+
+    timings = [run_once() for _ in range(warmups + iterations)][warmups:]
+    measures = {"time to first token": [timing.first_token_seconds for timing in timings]}
+    if all(timing.decode_tokens for timing in timings):
+        answers = batch_size * (params.best_of or params.n)
+        measures["time per token"] = [t.decode_seconds * answers / t.decode_tokens for t in timings]
+    rows = [
+        {
+            "measure": name,
+            "mean_ms": 1000 * float(np.mean(seconds)),
+            **{f"p{p}_ms": 1000 * float(np.percentile(seconds, p)) for p in (10, 50, 90)},
+        }
+        for name, seconds in measures.items()
+    ]
+    shape = f"{batch_size} x ({input_length} tokens in, {output_length} out)"
+    notes = ["Random prompts say little about acceptance; `bench speculation` uses real ones."]
+    return Report(setup_of(engine) | {"batch": shape}, rows, notes)

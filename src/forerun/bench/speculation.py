@@ -1,0 +1,117 @@
+"""Decoding speed with speculation against without, over a file of prompts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from forerun.bench.report import Report, setup_of
+from forerun.bench.timing import Timing, time_batch
+from forerun.engine.engine import Engine
+from forerun.errors import OptionError
+from forerun.progress import progress_bar
+from forerun.prompt_files import PromptRecord
+
+_OFF = 0
+
+
+@dataclass
+class _Tally:
+    prompts: int = 0
+    identical: int = 0
+    plain_tokens: int = 0
+    plain_seconds: float = 0.0
+    tokens: int = 0
+    seconds: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+
+    def add(self, plain: Timing, drafted: Timing) -> None:
+        self.plain_tokens += plain.decode_tokens
+        self.plain_seconds += plain.decode_seconds
+        self.tokens += drafted.decode_tokens
+        self.seconds += drafted.decode_seconds
+        for off, on in zip(plain.outputs, drafted.outputs, strict=True):
+            self.prompts += 1
+            self.identical += [a.token_ids for a in off.outputs] == [
+                a.token_ids for a in on.outputs
+            ]
+            for answer in on.outputs:
+                self.drafted += answer.spec_decode_metrics.num_draft_tokens
+                self.accepted += answer.spec_decode_metrics.num_accepted_draft_tokens
+
+    def columns(self) -> dict[str, Any]:
+        plain_rate = _ratio(self.plain_tokens, self.plain_seconds)
+        rate = _ratio(self.tokens, self.seconds)
+        return {
+            "prompts": self.prompts,
+            "identical": self.identical,
+            "plain_tokens_per_s": plain_rate,
+            "tokens_per_s": rate,
+            "speedup": _ratio(rate or 0, plain_rate or 0),
+            "tokens_per_step": _ratio(self.tokens, self.tokens - self.accepted),
+            "acceptance_rate": _ratio(self.accepted, self.drafted),
+        }
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole > 0 else None
+
+
+def bench_speculation(
+    engine: Engine,
+    records: list[PromptRecord],
+    sampling: dict[str, Any],
+    lengths: Sequence[int | None],
+    concurrency: int = 1,
+    raw: bool = False,
+) -> Report:
+    """`lengths` are the draft lengths to try; None is the engine's own setting.
+
+    The settings take each batch in turn, in rotating order. The target reads a prompt once for
+    all of them. Drafters start each run empty, so their reading counts as decoding time.
+    """
+    defaults = {"temperature": 0.0, "max_tokens": 96, "seed": 0} | sampling
+    for record in records:
+        record.request(engine.intake, defaults, raw)
+    records = list(islice(cycle(records), max(len(records), concurrency)))
+    settings = [_OFF, *dict.fromkeys(lengths)]
+    if _OFF in settings[1:] or not engine.speculator.lineup.all():
+        raise OptionError("This benchmark compares with speculation off by itself; leave it on.")
+
+    def run(batch: list[PromptRecord], **changes: Any) -> Timing:
+        engine.scheduler.pool.forget_drafters()
+        changed = [PromptRecord(record.place, record.fields | changes) for record in batch]
+        return time_batch(
+            engine, [record.request(engine.intake, defaults, raw) for record in changed]
+        )
+
+    tallies: dict[tuple[int | None, str], _Tally] = defaultdict(_Tally)
+    starts = range(0, len(records), concurrency)
+    with progress_bar("Timing", len(starts) * len(settings)) as advance:
+        for turn, start in enumerate(starts):
+            batch = records[start : start + concurrency]
+            engine.reset()
+            run(batch, max_tokens=1, min_tokens=0)
+            timings = {}
+            for length in islice(cycle(settings), turn, turn + len(settings)):
+                timings[length] = run(batch, num_speculative_tokens=length)
+                advance(1)
+            category = str(batch[0].fields.get("category", "all")) if concurrency == 1 else "all"
+            for length in settings[1:]:
+                for name in {category, "all"}:
+                    tallies[length, name].add(timings[_OFF], timings[length])
+
+    order = sorted(tallies, key=lambda key: (settings.index(key[0]), key[1] == "all", key[1]))
+    own_length = engine.config.num_speculative_tokens or "auto"
+    rows = [
+        {"draft": str(length or own_length), "category": name, **tallies[length, name].columns()}
+        for length, name in order
+    ]
+    stats = engine.speculator.review.stats
+    acceptance = {
+        name: d.acceptance_by_position() for name, d in stats.drafters.items() if d.proposed
+    }
+    setup = setup_of(engine) | {"drafter": engine.config.speculative_model or "default drafters"}
+    return Report(setup, rows, stats.describe_drafters(), {"acceptance": acceptance})

@@ -1,0 +1,104 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ModelError, first_line
+from forerun.log import logger
+from forerun.textfiles import read_json_object
+
+
+class Repository:
+    """Downloads only the files that are asked for, and never asks the hub about a cached one."""
+
+    def __init__(
+        self, name: str, revision: str | None = None, download_dir: str | None = None
+    ) -> None:
+        self.name = name
+        self._revision = revision
+        self._download_dir = download_dir
+        self._reached = False  # a file has been found, so the model exists
+        self._offline = False
+        path = Path(name).expanduser()
+        self.folder = path if path.is_dir() else None
+        if path.is_file():
+            raise ModelError(f"{name} is a file; give the folder that holds the model.")
+        if self.folder is None and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+            raise ModelError(f"The model folder {name} does not exist; check the path.")
+
+    def same_as(self, other: "Repository") -> bool:
+        if self.folder and other.folder:
+            return self.folder.samefile(other.folder)
+        return self.name == other.name and self._revision in (None, other._revision)
+
+    def find(self, filename: str) -> Path | None:
+        """The file's path on this machine, or None if the model has no such file."""
+        if Path(filename).is_absolute() or ".." in Path(filename).parts:
+            raise ModelError(f"{self.name} names the file {filename}, outside its own folder.")
+        if self.folder:
+            path = self.folder / filename
+            return path if path.is_file() else None
+        found = self._from_hub(filename)
+        if found and not self._reached:
+            self._reached = True
+            # Later files come from the same commit as this one.
+            self._revision = found.parents[len(Path(filename).parts) - 1].name
+        return found
+
+    def require(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise self.missing(filename)
+        return path
+
+    def missing(self, what: str) -> ModelError:
+        if self._offline:
+            return ModelError(
+                f"{self.name} is not fully downloaded ({what} is missing) and the hub cannot be "
+                "reached; connect and try again."
+            )
+        return ModelError(f"{self.name} has no {what}; check that it is a complete model.")
+
+    def json(self, filename: str) -> dict[str, Any]:
+        """An optional JSON file's contents; empty if there is no such file."""
+        path = self.find(filename)
+        return read_json_object(path) if path else {}
+
+    def _from_hub(self, filename: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._download_dir}
+        try:
+            cached = hub.try_to_load_from_cache(self.name, filename, **where)
+            if cached is not None or self._offline:
+                # The cache also remembers files that do not exist.
+                return Path(cached) if isinstance(cached, str) else None
+            logger.debug("Asking the hub for %s of %s.", filename, self.name)
+            return Path(hub.hf_hub_download(self.name, filename, **where))
+        except errors.LocalEntryNotFoundError as error:
+            if self._reached:
+                self._offline = True
+                return None
+            raise ModelError(
+                f"{self.name} is not a folder, is not downloaded, and the hub did not provide it "
+                f"({first_line(error.__cause__ or error)}); check the name and the connection."
+            ) from None
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise ModelError(
+                f"{self.name} is gated; accept its terms on the hub and run `hf auth login`."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise ModelError(f"{self.name} has no revision {self._revision}; check it.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise ModelError(
+                f"{self.name} is neither a folder nor a model on the hub; check the name, or run "
+                "`hf auth login` if it is private."
+            ) from None
+        except Exception as error:  # the HTTP client's errors share no base class with OSError
+            raise ModelError(
+                f"Could not download {filename} of {self.name} ({first_line(error)}); check the "
+                "name, the connection and the disk, and try again."
+            ) from None

@@ -1,0 +1,97 @@
+"""Text to token ids and back.
+
+This reads tokenizer.json with the tokenizers library alone. Importing transformers takes
+seconds, and imports torch where that is installed.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from forerun.checkpoints.chat_template import ChatTemplate, find_chat_template
+from forerun.checkpoints.repository import Repository
+from forerun.errors import ModelError, RequestError, first_line
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
+
+
+class Tokenizer:
+    def __init__(self, repository: Repository) -> None:
+        self.name = repository.name
+        self._path = repository.require("tokenizer.json")
+        try:
+            self._core = tokenizers.Tokenizer.from_str(self._path.read_text("utf-8-sig"))
+        except Exception as error:  # the library raises no narrower type
+            raise ModelError(
+                f"{self._path} is damaged ({first_line(error)}); download it again."
+            ) from None
+        self._core.no_truncation()
+        self._core.no_padding()
+
+        config = repository.json("special_tokens_map.json") | repository.json(
+            "tokenizer_config.json"
+        )
+        named = {role: _text_of(config[role]) for role in _ROLES if config.get(role)}
+        self._mark_special([token for token in named.values() if token in self.vocabulary])
+        self.eos_token_id: int | None = self.vocabulary.get(named.get("eos_token", ""))
+        added = self._core.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        source = find_chat_template(repository, config)
+        self.chat_template = ChatTemplate(source, named)
+
+    def _mark_special(self, tokens: list[str]) -> None:
+        added = {token.content for token in self._core.get_added_tokens_decoder().values()}
+        self._core.add_special_tokens([token for token in tokens if token not in added])
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._core.get_vocab())
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters; no token stands for more."""
+        return max(map(len, self.vocabulary))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers whose ids mean the same."""
+        return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.encode_all([text], add_special_tokens)[0]
+
+    def encode_all(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+        """Other threads run meanwhile: only the library's batch call releases the GIL."""
+        for text in texts:
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise RequestError(
+                    f"The text has a lone surrogate at character {error.start}; send valid Unicode."
+                ) from None
+        encodings = self._core.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Ids that only pad the model's vocabulary decode to nothing."""
+        return str(self._core.decode(token_ids, skip_special_tokens=False))
+
+    def token_text(self, token_id: int) -> str:
+        """One token as it reads inside a text. Some decoders strip a text's leading space."""
+        alone = self.decode([token_id])
+        starts_word = (self._core.id_to_token(token_id) or "").startswith("▁")
+        return " " + alone if starts_word and not alone.startswith(" ") else alone
+
+    def as_transformers(self) -> Any:
+        import transformers
+
+        return transformers.AutoTokenizer.from_pretrained(self._path.parent)
+
+
+def _text_of(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)

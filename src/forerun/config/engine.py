@@ -1,0 +1,109 @@
+"""Every option of the engine. Each is a keyword of `LLM` and a flag of every command."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.config.fields import check_options, option
+from forerun.errors import OptionError
+
+MOST_SPECULATIVE_TOKENS = 64
+
+_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+
+
+@dataclass
+class EngineConfig:
+    model: str = option(None, str, "a Hugging Face name or a folder")
+    tokenizer: str | None = option(None, str, "take the tokenizer from this name or folder")
+    revision: str | None = option(None, str, "the model's branch, tag or commit")
+    download_dir: str | None = option(None, str, "where downloads are kept")
+    dtype: str = option(
+        "auto",
+        str,
+        "auto keeps weights as stored; float32 keeps activations and KV in fp32",
+        choices=("auto", "float32", "bfloat16", "float16", *_DTYPE_SPELLINGS),
+    )
+    quantization: str | None = option(
+        None, str, "quantise the weights at load", choices=("int8", "int4", "none")
+    )
+    threads: int | None = option(
+        None, int, "CPU threads (default: the cores that this process may use)", low=1, high=1024
+    )
+    seed: int | None = option(None, int, "seeds the requests that have no seed of their own")
+
+    max_model_len: int | None = option(
+        None, int, "the longest prompt plus answer, in tokens (default: the model's)", low=2
+    )
+    max_num_seqs: int = option(256, int, "the most sequences that run at once", low=1)
+    max_num_batched_tokens: int | None = option(
+        None, int, "the most tokens a step, drafts aside (default: sized by time)", low=1
+    )
+    max_logprobs: int = option(20, int, "the most logprobs a token that a request may ask", low=0)
+    block_size: int = option(16, int, "tokens a KV block", low=1, high=1024)
+    kv_cache_memory_bytes: int | None = option(
+        None, int, "the KV budget of target and drafter together (default: about 4 GiB)", low=1
+    )
+    num_gpu_blocks_override: int | None = option(
+        None, int, "the KV budget in blocks", low=1, high=2**24
+    )
+    enable_prefix_caching: bool = option(True, bool, "reuse the KV of prompts that start alike")
+    disable_log_stats: bool = option(False, bool, "leave out the periodic log of statistics")
+
+    speculative_model: str | None = option(
+        None, str, "the drafter: a model's name or folder, [ngram], [self] or [layerskip]"
+    )
+    num_speculative_tokens: int | None = option(
+        None,
+        int,
+        "draft a chain of this length; 0 turns speculation off (default: automatic)",
+        low=0,
+        high=MOST_SPECULATIVE_TOKENS,
+    )
+    speculative_model_quantization: str | None = option(
+        None, str, "the drafter's weights (default: int8)", choices=("int8", "int4", "none")
+    )
+    speculative_model_revision: str | None = option(None, str, "the drafter's branch or commit")
+    speculative_max_model_len: int | None = option(
+        None, int, "longer sequences go on without drafts", low=1
+    )
+    speculative_disable_by_batch_size: int | None = option(
+        None, int, "make no drafts while this many sequences, or more, are decoding", low=2
+    )
+    default_drafters: bool = option(
+        True, bool, "run prompt lookup and token recycling when the draft size is automatic"
+    )
+    share_drafts: bool = option(
+        False, bool, "let the default drafters learn across requests (timing can then leak text)"
+    )
+    datastore: str | None = option(None, str, "draft from this folder, made by `forerun index`")
+    ngram_prompt_lookup_min: int = option(1, int, "the shortest match that lookup uses", low=1)
+    ngram_prompt_lookup_max: int | None = option(
+        None, int, "lookup ranks all longer matches as this long", low=1
+    )
+    spec_decoding_acceptance_method: str = option(
+        "exact",
+        str,
+        "exact keeps the tokens of plain decoding; typical acceptance is lossy",
+        choices=("exact", "rejection_sampler", "typical_acceptance_sampler"),
+    )
+    typical_acceptance_sampler_posterior_threshold: float = option(
+        0.09, float, "typical acceptance takes any draft more likely than this", low=0, high=1
+    )
+    typical_acceptance_sampler_posterior_alpha: float = option(
+        0.3, float, "scales typical acceptance's bar where the target is unsure", low=0
+    )
+    # The user's own `Drafter` objects. There is no flag for them.
+    drafters: Any = ()
+
+    def __post_init__(self) -> None:
+        # Scripts pass torch.bfloat16 and the like.
+        self.dtype = str(self.dtype or "auto").removeprefix("torch.")
+        check_options(self)
+        self.dtype = _DTYPE_SPELLINGS.get(self.dtype, self.dtype)
+        if not self.model:
+            raise OptionError("No model was given; name a Hugging Face model or a folder.")
+        longest = self.ngram_prompt_lookup_max
+        if longest is not None and longest < self.ngram_prompt_lookup_min:
+            raise OptionError("ngram_prompt_lookup_min exceeds ngram_prompt_lookup_max; lower it.")
+        if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
+            raise OptionError("Give kv_cache_memory_bytes or num_gpu_blocks_override, not both.")

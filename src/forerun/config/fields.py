@@ -1,0 +1,101 @@
+"""Declares options as dataclass fields, from which checks and command-line flags both follow."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from forerun.errors import OptionError
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    help: str
+    kind: type  # bool, int, float, str; or list or dict, which their owner checks further
+    low: float | None = None
+    high: float | None = None
+    choices: tuple[str, ...] = ()
+    item: type = str  # of a list
+
+    def describe(self) -> str:
+        if self.choices:
+            return "one of " + ", ".join(self.choices)
+        noun = _NOUNS[self.kind]
+        if self.low is not None and self.high is not None:
+            return f"{noun} from {self.low} to {self.high}"
+        return noun if self.low is None else f"{noun} of at least {self.low}"
+
+    def checked(self, name: str, value: Any) -> Any:
+        """The value as the option's own type."""
+        if self.kind is str and isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if not self._admits(value):
+            raise OptionError(f"{name} must be {self.describe()}, not {reprlib.repr(value)}.")
+        if self.kind is list:
+            return [Option("", self.item).checked(f"Each of {name}", item) for item in value]
+        return self.kind(value)
+
+    def _admits(self, value: Any) -> bool:
+        if not isinstance(value, _ACCEPTED.get(self.kind, self.kind)):
+            return False
+        if self.kind not in (int, float):
+            return not self.choices or value in self.choices
+        low = -math.inf if self.low is None else self.low
+        high = math.inf if self.high is None else self.high
+        return not isinstance(value, bool) and abs(value) < 1e38 and low <= value <= high
+
+
+_NOUNS: dict[type, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a mapping",
+}
+_ACCEPTED: dict[type, Any] = {
+    int: numbers.Integral,
+    float: numbers.Real,
+    list: (list, tuple, set, range),
+    dict: Mapping,
+}
+
+
+def option(default: Any, kind: type, help: str, **limits: Any) -> Any:
+    """A dataclass field that `check_options` validates. None always stands for the default."""
+    return dataclasses.field(default=default, metadata={"option": Option(help, kind, **limits)})
+
+
+def options_of(owner: Any) -> dict[str, tuple[Option, Any]]:
+    """Each declared option of a dataclass, with its default."""
+    return {
+        field.name: (field.metadata["option"], field.default)
+        for field in dataclasses.fields(owner)
+        if "option" in field.metadata
+    }
+
+
+def check_options(owner: Any) -> None:
+    for name, (spec, default) in options_of(owner).items():
+        value = getattr(owner, name)
+        setattr(owner, name, default if value is None else spec.checked(name, value))
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> OptionError:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    remedy = f"did you mean {nearest[0]!r}?" if nearest else "remove it."
+    return OptionError(f"There is no {what} {reprlib.repr(name)}; {remedy}")
+
+
+def drop_defaults(given: dict[str, Any], only_at: Mapping[str, tuple[Any, ...]]) -> None:
+    """Removes the unsupported options that stand at a harmless value, and refuses the others."""
+    for name in [name for name in given if name in only_at]:
+        value = given.pop(name)
+        if value is not None and value not in only_at[name]:
+            raise OptionError(
+                f"{name}={reprlib.repr(value)} is not supported by forerun; leave it out."
+            )

@@ -1,0 +1,261 @@
+"""The one loop: schedule, draft, run, commit. Plain decoding is a step whose drafts are empty."""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import NamedTuple, cast
+
+from forerun.backends.backend import Rows, Span
+from forerun.engine.budget import token_budget
+from forerun.engine.choice import Choice
+from forerun.engine.intake import Intake
+from forerun.engine.request import Request
+from forerun.engine.scheduler import Chunk, Scheduler
+from forerun.engine.sequence import Sequence
+from forerun.engine.stats import StatsLog, Totals
+from forerun.errors import ForerunError
+from forerun.log import logger
+from forerun.models.runner import Runner
+from forerun.outputs import Logprob
+from forerun.speculation.context import Context
+from forerun.speculation.costs import Work
+from forerun.speculation.draft import DraftTree
+from forerun.speculation.drafter import Outcome
+from forerun.speculation.planner import Load
+from forerun.speculation.recipe import Target
+from forerun.speculation.speculator import Reserve, Speculator
+
+# Bounds the memory for a prompt's logits.
+_SCORED_ROWS_AT_ONCE = 64
+
+
+class _Result(NamedTuple):
+    """One chunk's part of a pass."""
+
+    chunk: Chunk
+    tree: DraftTree | None  # None if the chunk stops short of the sequence's end
+    hidden: Rows
+    logits: Rows  # of tree.rows
+
+
+class Engine:
+    """Not safe for several threads at once; only `intake` is."""
+
+    def __init__(
+        self,
+        target: Target,
+        runner: Runner,
+        intake: Intake,
+        scheduler: Scheduler,
+        speculator: Speculator,
+    ) -> None:
+        self.target = target
+        self.config = target.config
+        self.runner = runner
+        self.intake = intake
+        self.scheduler = scheduler
+        self.speculator = speculator
+        self.totals = Totals()
+        self._log = StatsLog(self.totals, scheduler, speculator.review.stats)
+        self._owners: dict[Context, tuple[Request, Choice]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._owners)
+
+    def add(self, request: Request) -> None:
+        if not self.busy:
+            self._log.restart()
+        self.speculator.warn_of_idle_options(request.choices[0].sequence)
+        for choice in request.choices:
+            self._owners[choice.sequence] = request, choice
+            self.scheduler.add(choice.sequence)
+
+    def abort(self, request: Request) -> None:
+        for choice in request.choices:
+            if self._owners.pop(choice.sequence, None):
+                self.scheduler.remove(choice.sequence)
+
+    def reset(self) -> None:
+        """Drops every request and the prefix cache. This mends any half-finished step."""
+        self._owners.clear()
+        self.scheduler.clear()
+
+    def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
+        """Steps until the requests are done, and yields what each step returns."""
+        try:
+            for request in requests:
+                self.add(request)
+            while self.busy:
+                news = self.step()
+                for request in news:
+                    if request.error:
+                        raise request.error
+                yield news
+        except GeneratorExit:
+            for request in requests:
+                self.abort(request)
+            raise
+        except BaseException:  # Ctrl-C can land between any two lines of the bookkeeping
+            self.reset()
+            raise
+
+    def step(self) -> list[Request]:
+        """Returns the requests that gained tokens, ended or failed."""
+        clock, costs = self.speculator.clock, self.speculator.planner.costs
+        started = clock()
+        budget = token_budget(self.config.max_num_batched_tokens, self.scheduler, costs)
+        chunks = self.scheduler.schedule(budget)
+        if not chunks:
+            return []
+        requests = [self._owners[chunk.sequence][0] for chunk in chunks]
+        for request in requests:
+            request.metrics.first_scheduled_time = (
+                request.metrics.first_scheduled_time or time.time()
+            )
+
+        load, drafts = self._draft(chunks)
+        work, results = self._run(chunks, drafts)
+
+        outcomes = []
+        for request, result in zip(requests, results, strict=True):
+            with self._failing_alone(request):
+                outcome = None if request.error else self._commit(result)
+                if outcome and result.chunk.sequence in drafts:
+                    outcomes.append(outcome)
+        self.speculator.learn(outcomes, load, work, clock() - started)
+        for request, result in zip(requests, results, strict=True):
+            self._settle(request, result)
+        if not self.config.disable_log_stats:
+            self._log.write_if_due()
+        news = (r for r, result in zip(requests, results, strict=True) if result.tree or r.error)
+        return list(dict.fromkeys(news))
+
+    def _draft(self, chunks: list[Chunk]) -> tuple[Load, dict[Context, DraftTree]]:
+        scheduler = self.scheduler
+        decoding: list[Context] = [c.sequence for c in chunks if c.sequence.is_decoding]
+        upcoming = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_sequences)
+        work = Work.of(map(_span_of, chunks))
+        # Sequences that wait for a full batch to drain will not join it.
+        load = Load(work, len(decoding), upcoming if work.rows > len(decoding) else len(decoding))
+        reserve = cast(Reserve, scheduler.reserve_draft_rows)
+        return load, dict(
+            zip(decoding, self.speculator.draft(decoding, load, reserve), strict=True)
+        )
+
+    def _run(
+        self, chunks: list[Chunk], drafts: dict[Context, DraftTree]
+    ) -> tuple[Work, list[_Result]]:
+        """One pass over all chunks. Only rows that can give a next token get logits."""
+        spans, trees = [], []
+        for chunk in chunks:
+            tree = drafts.get(chunk.sequence)
+            spans.append(tree.span() if tree else _span_of(chunk))
+            if chunk.reaches_end:
+                tree = tree or self.speculator.empty_tree(chunk.sequence)
+            trees.append(tree)
+        ends = list(accumulate(len(span.tokens) for span in spans))
+        counts = [len(tree.rows) if tree else 0 for tree in trees]
+        scored = [row for end, n in zip(ends, counts, strict=True) for row in range(end - n, end)]
+
+        started = self.speculator.clock()
+        hidden = self.runner.forward(spans).hidden
+        logits = self.runner.logits(hidden[scored]) if scored else hidden[:0]
+        work = Work.of(spans)
+        self.speculator.planner.costs.record(work, self.speculator.clock() - started)
+
+        results = []
+        for i, logits_end in enumerate(accumulate(counts)):
+            own_hidden = hidden[ends[i] - len(spans[i].tokens) : ends[i]]
+            own_logits = logits[logits_end - counts[i] : logits_end]
+            results.append(_Result(chunks[i], trees[i], own_hidden, own_logits))
+        return work, results
+
+    def _commit(self, result: _Result) -> Outcome | None:
+        chunk, tree, _, logits = result
+        sequence = chunk.sequence
+        request, choice = self._owners[sequence]
+        if not sequence.reads_cache:
+            self._score_prompt(request, result)
+        if tree is None:
+            return None
+        if sequence.generated == 0 and sequence.leader is None:
+            self.totals.prompt_tokens += sequence.prompt_length
+            self.totals.cached_prompt_tokens += sequence.cached_tokens or 0
+        if len(sequence.tokens) >= sequence.max_length:  # only the prompt's logprobs were wanted
+            choice.finish_reason = "length"
+            return None
+
+        verdict = self.speculator.rule.verify(tree, logits)
+        top = request.params.logprobs
+        for node, token in zip(verdict.path, verdict.tokens, strict=True):
+            needs_logprobs = top is not None or request.picks_best
+            logprobs = self._logprobs(logits[node.row], token, top or 0) if needs_logprobs else None
+            child = node.children.get(token)
+            choice.append(
+                token, child.drafter if child in verdict.path and child else None, logprobs
+            )
+            self.totals.generated_tokens += 1
+            if choice.finish_reason:
+                break
+        sources = [tree.start + (node.row or 0) for node in verdict.path]
+        self.runner.cache.gather(sequence.block_table, sources, tree.start)
+
+        request.metrics.last_token_time = time.time()
+        request.metrics.first_token_time = request.metrics.first_token_time or time.time()
+        return Outcome(tree, verdict, logits)
+
+    def _settle(self, request: Request, result: _Result) -> None:
+        """Records what is now in the cache, and lets go of what has ended."""
+        sequence: Sequence = result.chunk.sequence
+        if request.error:
+            self.abort(request)
+            return
+        computed = (
+            max(result.chunk.end, len(sequence.tokens) - 1) if result.tree else result.chunk.end
+        )
+        self.scheduler.advance(sequence, computed)
+        if self._owners[sequence][1].finish_reason:
+            del self._owners[sequence]
+            self.scheduler.remove(sequence)
+            self.speculator.finish(sequence)
+            sequence.drafter_states.clear()
+        if request.finished:
+            request.metrics.finished_time = time.time()
+
+    def _score_prompt(self, request: Request, result: _Result) -> None:
+        """Row i gives the logprobs of prompt token i + 1. A preempted prompt skips those it has."""
+        prompt, scores, chunk = request.prompt_token_ids, request.prompt_logprobs, result.chunk
+        end = min(chunk.end, len(prompt) - 1)
+        top = request.params.prompt_logprobs or 0
+        for first in range(len(scores) - 1, end, _SCORED_ROWS_AT_ONCE):
+            last = min(end, first + _SCORED_ROWS_AT_ONCE)
+            for logits in self.runner.logits(
+                result.hidden[first - chunk.start : last - chunk.start]
+            ):
+                scores.append(self._logprobs(logits, prompt[len(scores)], top))
+        chunk.sequence.reads_cache = len(scores) == len(prompt)
+
+    def _logprobs(self, logits: Rows, token: int, count: int) -> dict[int, Logprob]:
+        """The token itself first, then the top ones."""
+        logprob, rank, top = self.runner.backend.logprobs(logits, token, count)
+        text_of = self.intake.tokenizer.token_text
+        found = {token: Logprob(logprob, rank, text_of(token))}
+        for place, (other, other_logprob) in enumerate(top, 1):
+            found.setdefault(other, Logprob(other_logprob, place, text_of(other)))
+        return found
+
+    @contextmanager
+    def _failing_alone(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            request.error = error
+            if not isinstance(error, ForerunError):
+                logger.exception("Request %s failed.", request.id)
+
+
+def _span_of(chunk: Chunk) -> Span:
+    sequence = chunk.sequence
+    return Span(sequence.tokens[chunk.start : chunk.end], chunk.start, sequence.block_table)

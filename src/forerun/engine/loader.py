@@ -1,0 +1,70 @@
+"""Builds an engine from its options. Whatever can be refused is refused before the long work."""
+
+import time
+
+from forerun.backends.native.backend import NativeBackend
+from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.config.engine import EngineConfig
+from forerun.engine.blocks import BlockPool
+from forerun.engine.engine import Engine
+from forerun.engine.intake import Intake
+from forerun.engine.memory import plan_memory
+from forerun.engine.scheduler import Scheduler
+from forerun.log import logger
+from forerun.models.runner import Runner
+from forerun.models.source import ModelSource
+from forerun.speculation.acceptance import acceptance_rule
+from forerun.speculation.drafters.catalog import Selection
+from forerun.speculation.recipe import Footprint, Target, Workshop
+from forerun.speculation.speculator import Speculator
+
+
+def open_target(config: EngineConfig) -> Target:
+    backend = NativeBackend(config.threads)
+    repository = Repository(config.model, config.revision, config.download_dir)
+    source = ModelSource(repository)
+    if config.tokenizer:
+        repository = Repository(config.tokenizer, None, config.download_dir)
+    precision = source.precision(config.dtype, config.quantization)
+    return Target(config, backend, source, precision, Tokenizer(repository))
+
+
+def load_engine(config: EngineConfig) -> Engine:
+    started = time.perf_counter()
+    target = open_target(config)
+    backend, source, precision = target.backend, target.source, target.precision
+    selection = Selection(target)
+    footprint = target.footprint(source, precision)
+    drafter_footprint = selection.named.footprint if selection.named else Footprint()
+    blocks, max_model_len = plan_memory(
+        config, [footprint, drafter_footprint], backend.free_memory(), source.outline.max_length
+    )
+    generation_config = source.generation_config
+
+    if selection.named:
+        selection.named.prepare()
+    model = source.open()
+    cache = backend.new_cache(model.kv_shape, config.block_size, precision, blocks)
+    runner = Runner(backend, model, source.load(backend, precision), cache)
+    pool = BlockPool(blocks, config.block_size)
+    lineup = selection.build(Workshop(runner, blocks, pool.new_ledger))
+    rule = acceptance_rule(config, backend)
+
+    logger.info(
+        "Loaded %s (%s, %.2f GB) in %.1f s. Backend: %s. KV cache: %d tokens.",
+        source.name,
+        target.weight_format,
+        footprint.weight_bytes / 1e9,
+        time.perf_counter() - started,
+        backend.description,
+        blocks * config.block_size,
+    )
+    logger.info("Drafters: %s. Acceptance rule: %s.", selection.describe(lineup), rule.description)
+    return Engine(
+        target,
+        runner,
+        Intake(config, target.tokenizer, generation_config, model.vocab_size, max_model_len),
+        Scheduler(pool, config.max_num_seqs, config.enable_prefix_caching),
+        Speculator(config, lineup, rule, target.cost_model(footprint), model.vocab_size),
+    )

@@ -1,0 +1,48 @@
+"""A prompt with its choices."""
+
+import copy
+import time
+from dataclasses import dataclass, field
+
+from forerun.engine.choice import Choice
+from forerun.outputs import Logprob, RequestMetrics, RequestOutput
+from forerun.sampling.params import SamplingParams
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    choices: list[Choice]
+    # One entry for each prompt token so far. The first token has no logprob.
+    prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
+    metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.time()))
+    error: Exception | None = None  # ends this request alone
+
+    @property
+    def finished(self) -> bool:
+        return self.error is not None or all(choice.finish_reason for choice in self.choices)
+
+    @property
+    def picks_best(self) -> bool:
+        return len(self.choices) > self.params.n
+
+    def output(self) -> RequestOutput:
+        """Everything so far. With `best_of`, no choice is shown before the end."""
+        choices = self.choices
+        if self.picks_best:
+            ranked = sorted(choices, key=lambda choice: -choice.cumulative_logprob)
+            choices = ranked[: self.params.n] if self.finished else []
+        has_prompt_logprobs = self.params.prompt_logprobs is not None
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=self.prompt_logprobs.copy() if has_prompt_logprobs else None,
+            outputs=[choice.output(index) for index, choice in enumerate(choices)],
+            finished=self.finished,
+            metrics=copy.copy(self.metrics),
+            num_cached_tokens=self.choices[0].sequence.cached_tokens or 0,
+        )

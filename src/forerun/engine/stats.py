@@ -1,0 +1,47 @@
+"""Totals since the engine started, and the periodic log line."""
+
+import dataclasses
+import time
+
+from forerun.engine.scheduler import Scheduler
+from forerun.log import logger
+from forerun.speculation.stats import SpeculationStats
+
+_LOG_SECONDS = 10.0
+
+
+@dataclasses.dataclass
+class Totals:
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class StatsLog:
+    def __init__(self, totals: Totals, scheduler: Scheduler, speculation: SpeculationStats) -> None:
+        self._totals = totals
+        self._scheduler = scheduler
+        self._speculation = speculation
+        self.restart()
+
+    def restart(self) -> None:
+        """Call when work starts after a pause, so that the rates leave the pause out."""
+        self._since = time.monotonic()
+        self._before = dataclasses.replace(self._totals)
+
+    def write_if_due(self) -> None:
+        seconds = time.monotonic() - self._since
+        if seconds < _LOG_SECONDS:
+            return
+        pool = self._scheduler.pool
+        logger.info(
+            "Prompts %.1f tokens/s, answers %.1f tokens/s; %d running, %d waiting; KV %.1f%% used.",
+            (self._totals.prompt_tokens - self._before.prompt_tokens) / seconds,
+            (self._totals.generated_tokens - self._before.generated_tokens) / seconds,
+            len(self._scheduler.running),
+            len(self._scheduler.waiting),
+            100 * (1 - pool.available / pool.count),
+        )
+        for line in self._speculation.describe_drafters():
+            logger.info("  %s", line)
+        self.restart()

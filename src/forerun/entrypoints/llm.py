@@ -1,0 +1,5 @@
+"""Where vLLM scripts look for `LLM`."""
+
+from forerun.llm import LLM
+
+__all__ = ["LLM"]

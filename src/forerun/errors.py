@@ -1,0 +1,23 @@
+"""Errors whose message is meant for the user: one sentence with the cause and the remedy."""
+
+
+class ForerunError(ValueError):
+    """Something that the user gave cannot be used. Commands print it without a traceback."""
+
+
+class OptionError(ForerunError):
+    """An engine or sampling option is unknown, out of range or in conflict with another."""
+
+
+class ModelError(ForerunError):
+    """A model, drafter or datastore is missing, damaged, unsupported or too large."""
+
+
+class RequestError(ForerunError):
+    """One request cannot be served. The engine and other requests are unharmed."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's reason, short enough to quote inside our own sentence."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".")[:300] if lines else type(error).__name__

@@ -1,0 +1,64 @@
+"""A loaded model with its KV cache."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from forerun.backends.backend import Backend, KvCache, Rows, Span, Weights
+from forerun.backends.ops import Ops, Tensor
+from forerun.models.model import Model
+
+
+class States(NamedTuple):
+    hidden: Rows  # [rows, hidden], after the final norm
+    taps: list[Rows]  # the residual stream entering each tapped layer
+
+
+class Runner:
+    """The body and the LM head are separate programs, so that only chosen rows get logits."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        weights: Weights,
+        cache: KvCache,
+        skipped_layers: Collection[int] = (),
+        tapped_layers: Collection[int] = (),
+    ) -> None:
+        self.backend = backend
+        self.model = model
+        self.weights = weights
+        self.cache = cache
+
+        def body(ops: Ops) -> list[Tensor]:
+            x = model.embed(ops)
+            taps = []
+            for index, layer in enumerate(model.layers):
+                if index in tapped_layers:
+                    taps.append(x)
+                if index not in skipped_layers:
+                    x = layer(ops, x)
+            return [model.finish(ops, x), *taps]
+
+        def head(ops: Ops, hidden: Tensor) -> list[Tensor]:
+            return [model.logits(ops, hidden)]
+
+        self._body = backend.compile(body, weights, cache)
+        self._head = backend.compile(head, weights, input_widths=[model.hidden_size])
+
+    def forward(self, spans: Sequence[Span]) -> States:
+        """Also writes the rows' KV."""
+        hidden, *taps = self._body(spans)
+        return States(hidden, taps)
+
+    def logits(self, hidden: Rows) -> Rows:
+        """[rows, vocabulary]"""
+        return self._head((), hidden)[0]
+
+    def take_profile(self) -> dict[str, float]:
+        """Seconds by kind of operation since the last call."""
+        seconds: Counter[str] = Counter()
+        seconds.update(self._body.take_profile())
+        seconds.update({"LM head": sum(self._head.take_profile().values())})
+        return dict(seconds)

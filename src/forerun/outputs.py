@@ -1,0 +1,75 @@
+"""What a request returns. The names are vLLM's."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model, before penalties, bias and temperature."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass
+class SpecDecodeMetrics:
+    """What speculation did for one completion. A step counts only if it verified a draft."""
+
+    num_spec_steps: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
+    # Entry i counts the steps that accepted exactly i draft tokens.
+    acceptance_histogram: list[int] = field(default_factory=list)
+    draft_tokens_by_drafter: dict[str, int] = field(default_factory=dict)
+    accepted_tokens_by_drafter: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def mean_acceptance_length(self) -> float:
+        """Tokens a speculative step, the target's own included."""
+        return 1 + self.num_accepted_draft_tokens / max(1, self.num_spec_steps)
+
+    @property
+    def draft_acceptance_rate(self) -> float:
+        return self.num_accepted_draft_tokens / max(1, self.num_draft_tokens)
+
+
+@dataclass
+class RequestMetrics:
+    """Moments in a request's life, in seconds since the epoch."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None  # "stop" or "length"; None while it is running
+    stop_reason: int | str | None  # the stop token or string; None for the end-of-text token
+    spec_decode_metrics: SpecDecodeMetrics
+    # For each token: where its text starts, and the drafter that supplied it (None: the target).
+    text_offsets: list[int] = field(repr=False)
+    token_drafters: list[str | None] = field(repr=False)
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+    num_cached_tokens: int

@@ -1,0 +1,110 @@
+"""Says how to draw a sequence's next token after any path of draft tokens.
+
+The target and the drafters ask the same sampler, so they see the same penalties, bans and noise.
+"""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.sampling import Draw, LogitEdits, Shaping
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.sampling.params import SamplingParams
+
+# Below this, 1 / temperature is too large to compute with, and the answer is greedy anyway.
+_LEAST_TEMPERATURE = 1e-5
+_NO_IDS = np.zeros(0, np.int32)
+
+
+class SamplingRules:
+    """What the choices of one request share."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+    ) -> None:
+        self.params = params
+        self.greedy = params.temperature < _LEAST_TEMPERATURE
+        top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+        temperature = 0.0 if self.greedy else params.temperature
+        self.shaping = Shaping(temperature, top_k, params.top_p, params.min_p)
+
+        stop_token_ids = set(params.stop_token_ids or ())
+        self.eos_token_ids = set() if params.ignore_eos else set(eos_token_ids)
+        self.ending_tokens = stop_token_ids | self.eos_token_ids
+        self.held_back = sorted(stop_token_ids | set(eos_token_ids))  # until min_tokens
+        self.bad_phrases = _spellings(params.bad_words or [], tokenizer)
+
+        self.penalizes = bool(
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
+        bias = params.logit_bias or {}
+        self.always_edits = bool(self.penalizes or bias or params.allowed_token_ids)
+        self.fixed_edits = LogitEdits(
+            allowed=_bitmask(params.allowed_token_ids or [], vocab_size),
+            banned=_NO_IDS,
+            bias_tokens=np.array(list(bias), np.int32),
+            bias_values=np.array(list(bias.values()), np.float32),
+            history=_NO_IDS,
+            prompt_length=0,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+        )
+
+
+class Sampler:
+    """`tokens` is the sequence's own list: the prompt now, and the answer as it grows."""
+
+    def __init__(self, rules: SamplingRules, tokens: list[int], seed: int) -> None:
+        self.rules = rules
+        self.seed = seed
+        self._tokens = tokens
+        self._prompt_length = len(tokens)
+        self._history = _NO_IDS  # `tokens` as an array, when penalties need it
+
+    def draw(self, path: Sequence[int] = ()) -> Draw:
+        position = len(self._tokens) + len(path) - self._prompt_length
+        return Draw(self._edits(path, position), self.rules.shaping, self.seed, position)
+
+    def _edits(self, path: Sequence[int], position: int) -> LogitEdits | None:
+        rules = self.rules
+        banned = self._bad_endings(path, position)
+        if position < rules.params.min_tokens:
+            banned += rules.held_back
+        if not banned and not rules.always_edits:
+            return None
+        edits = rules.fixed_edits._replace(banned=np.array(banned, np.int32))
+        if not rules.penalizes:
+            return edits
+        if news := self._tokens[len(self._history) :]:
+            self._history = np.concatenate([self._history, np.array(news, np.int32)])
+        history = np.concatenate([self._history, np.array(path, np.int32)])
+        return edits._replace(history=history, prompt_length=self._prompt_length)
+
+    def _bad_endings(self, path: Sequence[int], position: int) -> list[int]:
+        """The tokens that would complete a bad word in the answer."""
+        banned = []
+        for *beginning, last in self.rules.bad_phrases:
+            length = len(beginning)
+            if length > position:
+                continue
+            if not length or [*self._tokens[-length:], *path][-length:] == beginning:
+                banned.append(last)
+        return banned
+
+
+def _spellings(words: list[str], tokenizer: Tokenizer) -> list[list[int]]:
+    """A word has other tokens at the start of a text than after a space."""
+    texts = [space + word.lstrip() for word in words for space in ("", " ")]
+    return [ids for ids in tokenizer.encode_all(texts, False) if ids] if texts else []
+
+
+def _bitmask(token_ids: list[int], vocab_size: int) -> NDArray[np.uint32]:
+    bits = np.zeros(-(-vocab_size // 32) * 32 if token_ids else 0, np.bool_)
+    bits[token_ids] = True
+    return np.packbits(bits, bitorder="little").view(np.uint32)

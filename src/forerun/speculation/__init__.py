@@ -1,0 +1,1 @@
+"""Guessing the next tokens, choosing how many guesses to check, and checking them."""

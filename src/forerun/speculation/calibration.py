@@ -1,0 +1,77 @@
+"""Turns a drafter's confidence into a chance of acceptance, from what was accepted so far."""
+
+from bisect import bisect
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_BUCKET_EDGES = (0.04, 0.08, 0.15, 0.24, 0.35, 0.48, 0.6, 0.72, 0.82, 0.9, 0.96)
+# A belief counts as much as this many outcomes.
+_PRIOR_WEIGHT = 4.0
+# Under 1, so that a child is always less likely than its parent.
+_HIGHEST_CHANCE = 0.995
+# What a model drafter is taken to be worth until it has been tried.
+_UNTRIED_FIRST_CHOICE = 0.6
+
+
+class Kind(NamedTuple):
+    """Offers of one kind are alike in how far their confidence can be trusted."""
+
+    drafter: str
+    greedy: bool
+    first_choice: bool
+    others: str  # what earlier drafters offered here: "nothing", "same" or "different"
+
+
+class Claim(NamedTuple):
+    kind: Kind
+    confidence: float
+
+
+@dataclass(slots=True)
+class _Tally:
+    """Sums in which old outcomes fade."""
+
+    trials: float = 0.0
+    hits: float = 0.0
+    claimed: float = 0.0
+
+    def add(self, claim: Claim, hit: bool, memory: int) -> None:
+        keep = 1 - 1 / memory
+        self.trials = self.trials * keep + 1
+        self.hits = self.hits * keep + hit
+        self.claimed = self.claimed * keep + claim.confidence
+
+
+class Calibration:
+    """Holds counts, never tokens, so it is safe to share between requests."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[tuple[Kind, int], _Tally] = defaultdict(_Tally)
+        self._kinds: dict[Kind, _Tally] = defaultdict(_Tally)
+        self._first_choices: dict[tuple[str, bool], _Tally] = defaultdict(_Tally)
+
+    def chance(self, claim: Claim) -> float:
+        """The hit rate at this confidence. While that rests on little, the claim itself stands
+        in, scaled by how claims of its kind have fared."""
+        kind = self._kinds[claim.kind]
+        belief = min(1.0, claim.confidence * (kind.hits + 2) / (kind.claimed + 2))
+        bucket = self._bucket(claim)
+        rate = (bucket.hits + _PRIOR_WEIGHT * belief) / (bucket.trials + _PRIOR_WEIGHT)
+        return min(rate, _HIGHEST_CHANCE)
+
+    def first_choice_rate(self, drafter: str, greedy: bool) -> float:
+        """How often the drafter's best guess is right: what one more of its passes can bring."""
+        tally = self._first_choices[drafter, greedy]
+        weight = _PRIOR_WEIGHT / (1 + tally.trials / 8)
+        return (tally.hits + weight * _UNTRIED_FIRST_CHOICE) / (tally.trials + weight)
+
+    def learn(self, claim: Claim, hit: bool) -> None:
+        kind = claim.kind
+        self._bucket(claim).add(claim, hit, memory=128)
+        self._kinds[kind].add(claim, hit, memory=256)
+        if kind.first_choice:
+            self._first_choices[kind.drafter, kind.greedy].add(claim, hit, memory=48)
+
+    def _bucket(self, claim: Claim) -> _Tally:
+        return self._buckets[claim.kind, bisect(_BUCKET_EDGES, claim.confidence)]

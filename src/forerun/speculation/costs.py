@@ -1,0 +1,107 @@
+"""What a pass of a model costs on this machine, learnt from the passes that run anyway.
+
+    seconds = stream(rows) + per_key * keys + per_pair * pairs
+
+`stream` is a free curve over row counts, since real costs climb in steps. A Kalman filter holds
+the logarithms of all these terms. Its prior ties the row counts together, so one measurement
+says something about each of them. Its noise has one part that they share, for a machine that
+speeds up or slows down, and one that they do not, through which old measurements fade.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.backend import Span
+
+_KNOTS = np.array([*range(1, 17), 18, 20, 24, 28, 32, 40, 48, 64, 96, 128, 256, 512, 8192, 2**20])
+_LOG_KNOTS = np.log(_KNOTS)
+_CURVE = len(_KNOTS)  # the state is the curve, then per_key and per_pair
+
+# The prior: this many rows hide under the weight stream. The rest are standard deviations.
+_FREE_ROWS = 5.0
+_MEASUREMENT_NOISE = 0.06
+_SHARED_DRIFT = 0.02  # a measurement
+_OWN_DRIFT = 0.002
+# Row counts that are little known are priced this many deviations low, so that they get tried.
+_OPTIMISM = 0.7
+_MOST_DISCOUNT = 0.15
+
+
+class Work(NamedTuple):
+    rows: int
+    keys: int = 0  # read from the cache: once for each sequence
+    pairs: int = 0  # of a row and a key
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "Work":
+        rows = keys = pairs = 0
+        for span in spans:
+            rows += len(span.tokens)
+            keys += span.start + len(span.tokens)
+            pairs += len(span.tokens) * (span.start + len(span.tokens) // 2)
+        return cls(rows, keys, pairs)
+
+
+class CostModel:
+    def __init__(self, keys_per_stream: float) -> None:
+        """`keys_per_stream` is how many tokens' KV weighs as much as the weights."""
+        self.measured = False
+        excess = (_KNOTS / _FREE_ROWS) ** 3
+        per_key = 1 / keys_per_stream
+        self._mean = np.append(np.log1p(excess) / 3, np.log([per_key, per_key / _FREE_ROWS]))
+
+        bend = np.append(excess / (1 + excess), [0, 0])  # how the curve moves with _FREE_ROWS
+        self._covariance = 0.6**2 * np.outer(bend, bend) + 0.1**2
+        nearness = np.exp(-np.abs(_LOG_KNOTS[:, None] - _LOG_KNOTS))
+        self._covariance[:_CURVE, :_CURVE] += 0.12**2 * nearness + 0.04**2 * np.eye(_CURVE)
+        self._covariance[_CURVE:, _CURVE:] += 0.6**2 * np.eye(2)
+        self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * np.eye(_CURVE + 2)
+
+    def seconds(self, work: Work) -> float:
+        """Zero until something has been measured."""
+        if not self.measured:
+            return 0.0
+        return float(self._terms(work).sum())
+
+    def hopeful_seconds(self, work: Work, most_extra_rows: int) -> NDArray[np.float64]:
+        """The cost of the work with 0, 1, ... more rows, leaning low where little is known."""
+        variance = np.diag(self._covariance)[:_CURVE]
+        discount = np.minimum(_OPTIMISM * np.sqrt(variance - variance.min()), _MOST_DISCOUNT)
+        extra = np.arange(most_extra_rows + 1)
+        curve = np.interp(np.log(work.rows + extra), _LOG_KNOTS, self._mean[:_CURVE] - discount)
+        per_key, per_pair = np.exp(self._mean[_CURVE:])
+        attention = per_key * work.keys + per_pair * work.pairs * (1 + extra / work.rows)
+        return np.maximum.accumulate(np.exp(curve) + attention)
+
+    def record(self, work: Work, seconds: float) -> None:
+        terms = self._terms(work)
+        surprise = math.log(max(seconds, 1e-9) / terms.sum())
+        if not self.measured:
+            self.measured = True
+            self._mean += surprise
+            surprise = 0.0
+            self._covariance += 1.0  # the overall level was unknown until now
+
+        # How the logarithm of the total moves with each part of the state.
+        shares = terms / terms.sum()
+        slope = np.zeros(_CURVE + 2)
+        place = float(np.interp(math.log(work.rows), _LOG_KNOTS, range(_CURVE)))
+        below = min(int(place), _CURVE - 2)
+        slope[below : below + 2] = shares[0] * (below + 1 - place), shares[0] * (place - below)
+        slope[_CURVE:] = shares[1:]
+
+        self._covariance += self._drift
+        spread = self._covariance @ slope
+        variance = float(slope @ spread) + _MEASUREMENT_NOISE**2
+        limit = 2.5 * math.sqrt(variance)  # a hiccup of the machine must not teach too much
+        self._mean += spread * (min(max(surprise, -limit), limit) / variance)
+        self._covariance -= np.outer(spread, spread) / variance
+
+    def _terms(self, work: Work) -> NDArray[np.float64]:
+        stream = np.interp(math.log(work.rows), _LOG_KNOTS, self._mean[:_CURVE])
+        per_key, per_pair = self._mean[_CURVE:]
+        return np.asarray(np.exp([stream, per_key, per_pair]) * (1, work.keys, work.pairs))

@@ -1,0 +1,100 @@
+"""Picks the drafters that the options call for."""
+
+from pathlib import Path
+
+from forerun.checkpoints.repository import Repository
+from forerun.errors import OptionError
+from forerun.log import logger
+from forerun.speculation.datastore import Datastore
+from forerun.speculation.drafter import BatchDrafter, Drafter, UserDrafter
+from forerun.speculation.drafters.draft_model import draft_model
+from forerun.speculation.drafters.layer_skip import layer_skip
+from forerun.speculation.drafters.lookup import Lookup
+from forerun.speculation.drafters.prediction import Prediction
+from forerun.speculation.drafters.quantised_self import quantised_self
+from forerun.speculation.drafters.recycling import Recycling
+from forerun.speculation.drafters.retrieval import Retrieval
+from forerun.speculation.recipe import Recipe, Target, Workshop
+from forerun.speculation.speculator import Lineup
+
+_BUILT_IN_NAMES = {"lookup", "prediction", "recycling", "datastore", "model", "self", "layerskip"}
+
+
+class Selection:
+    """Everything that can be refused is refused here, before any weights are read."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        config = target.config
+        self._lookup = Lookup(
+            config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max, config.share_drafts
+        )
+        self._is_off = config.num_speculative_tokens == 0
+        self.named: Recipe | None = None
+        self._extras: list[BatchDrafter] = []
+        if self._is_off:
+            return
+        self.named = self._named_recipe()
+        self._extras += _user_drafters(config.drafters or ())
+        if config.datastore:
+            datastore = Datastore(Path(config.datastore).expanduser(), target.tokenizer)
+            self._extras.append(Retrieval(datastore))
+        if config.num_speculative_tokens and self.named and self._extras:
+            logger.warning(
+                "With num_speculative_tokens fixed, only the speculative model drafts; unset it "
+                "to use %s too.",
+                ", ".join(drafter.name for drafter in self._extras),
+            )
+
+    def build(self, workshop: Workshop) -> Lineup:
+        if self._is_off:
+            return Lineup()
+        config = self._target.config
+        named = [self.named.build(workshop)] if self.named else []
+        prediction = Prediction()
+        lookup: list[BatchDrafter] = [self._lookup] if config.default_drafters else []
+        planned = [prediction, *lookup, *self._extras, *named]
+        if config.default_drafters:
+            planned.append(Recycling(self._target.backend, config.share_drafts))
+        fixed = named or [prediction, *(self._extras or lookup)]
+        return Lineup(list(dict.fromkeys(planned)), fixed, chosen=self._extras + named)
+
+    def describe(self, lineup: Lineup) -> str:
+        length = self._target.config.num_speculative_tokens
+        if self._is_off:
+            return "off"
+        names = [
+            self.named.description if self.named and drafter is lineup.chosen[-1] else drafter.name
+            for drafter in (lineup.fixed if length else lineup.planned)
+            if not isinstance(drafter, Prediction)
+        ]
+        size = f"chains of {length}" if length else "sized automatically"
+        return f"{', '.join(names) or 'only from predictions'}; {size}"
+
+    def _named_recipe(self) -> Recipe | None:
+        config = self._target.config
+        name = config.speculative_model
+        if name is None:
+            if config.speculative_model_quantization or config.speculative_model_revision:
+                raise OptionError("A drafter's options are set, but no speculative_model is.")
+            return None
+        if name == "[ngram]":
+            return Recipe("lookup", lambda workshop: self._lookup)
+        if name == "[self]":
+            return quantised_self(self._target)
+        if name == "[layerskip]":
+            return layer_skip(self._target)
+        if name.startswith("["):
+            raise OptionError(f"There is no drafter {name}; use [ngram], [self] or [layerskip].")
+        repository = Repository(name, config.speculative_model_revision, config.download_dir)
+        return draft_model(self._target, repository)
+
+
+def _user_drafters(drafters: object) -> list[BatchDrafter]:
+    if not isinstance(drafters, list | tuple) or not all(isinstance(d, Drafter) for d in drafters):
+        raise OptionError("drafters must be a list of instances of forerun.Drafter.")
+    names = [str(drafter.name) for drafter in drafters]
+    for name in names:
+        if name in _BUILT_IN_NAMES or names.count(name) > 1:
+            raise OptionError(f"Another drafter is already called {name!r}; set a different name.")
+    return list(map(UserDrafter, drafters, names))

@@ -1,0 +1,76 @@
+"""A second, smaller model of the same vocabulary."""
+
+from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.errors import ModelError
+from forerun.log import logger
+from forerun.models.runner import Runner
+from forerun.models.source import ModelSource
+from forerun.speculation.drafters.model import ModelDrafter
+from forerun.speculation.recipe import Footprint, Recipe, Target, Workshop
+
+
+def draft_model(target: Target, repository: Repository) -> Recipe:
+    config, backend = target.config, target.backend
+    quantization = config.speculative_model_quantization
+    is_target = repository.same_as(target.source.repository)
+    if is_target and quantization in (None, target.precision.quantization or "none"):
+        return _target_itself(target)
+
+    source = ModelSource(repository)
+    if not is_target:
+        check_same_tokens(target, source)
+    # The answer never depends on the drafter's precision, so a quantised one takes the fast path.
+    dtype = config.dtype if quantization == "none" else "auto"
+    precision = source.precision(dtype, quantization or "int8")
+    footprint = target.footprint(source, precision)
+
+    def build(workshop: Workshop) -> ModelDrafter:
+        model = source.open()
+        cache = backend.new_cache(model.kv_shape, config.block_size, precision, workshop.blocks)
+        runner = Runner(backend, model, source.load(backend, precision), cache)
+        costs = target.cost_model(footprint)
+        vocab_size = workshop.runner.model.vocab_size
+        return ModelDrafter("model", runner, costs, vocab_size, workshop.new_ledger())
+
+    description = f"{source.name} ({precision.quantization or 'unquantised'})"
+    return Recipe(description, build, footprint, prepare=source.open)
+
+
+def _target_itself(target: Target) -> Recipe:
+    """Shares the weights but keeps its own KV, as any draft model does. Every draft must be
+    accepted, which makes this the test of a drafter's bookkeeping."""
+    footprint = target.footprint(target.source, target.precision)
+
+    def build(workshop: Workshop) -> ModelDrafter:
+        backend, model = target.backend, workshop.runner.model
+        block_size = target.config.block_size
+        cache = backend.new_cache(model.kv_shape, block_size, target.precision, workshop.blocks)
+        runner = Runner(backend, model, workshop.runner.weights, cache)
+        costs = target.cost_model(footprint)
+        return ModelDrafter("model", runner, costs, model.vocab_size, workshop.new_ledger())
+
+    return Recipe("the target itself", build, Footprint(0, footprint.block_bytes))
+
+
+def check_same_tokens(target: Target, drafter: ModelSource) -> None:
+    """Either side may have extra ids at the end, but no id may mean two things."""
+    if not drafter.repository.find("tokenizer.json"):
+        sizes = drafter.outline.vocab_size, target.source.outline.vocab_size
+        if sizes[0] != sizes[1]:
+            raise ModelError(
+                f"The drafter {drafter.name} has no tokenizer, and {sizes[0]} token ids to the "
+                f"model's {sizes[1]}; use a drafter of the same family."
+            )
+        logger.warning("The drafter %s has no tokenizer to check its tokens by.", drafter.name)
+        return
+    theirs = {index: token for token, index in Tokenizer(drafter.repository).vocabulary.items()}
+    ours = target.tokenizer.vocabulary
+    clashes = [(index, token) for token, index in ours.items() if theirs.get(index, token) != token]
+    if clashes:
+        index, token = min(clashes)
+        raise ModelError(
+            f"The drafter {drafter.name} has a different vocabulary: token {index} is "
+            f"{theirs[index]!r} there and {token!r} in {target.source.name}; use a drafter of the "
+            "same family, or [ngram] or [self]."
+        )

@@ -1,0 +1,29 @@
+"""[self]: the target in int4 drafts for the target, reading the target's KV."""
+
+import dataclasses
+
+from forerun.errors import OptionError
+from forerun.models.runner import Runner
+from forerun.speculation.drafters.model import ModelDrafter
+from forerun.speculation.recipe import Footprint, Recipe, Target, Workshop
+
+
+def quantised_self(target: Target) -> Recipe:
+    quantization = target.config.speculative_model_quantization or "int4"
+    if quantization == "none":
+        raise OptionError("[self] drafts with quantised weights; choose int4 or int8 for them.")
+    precision = dataclasses.replace(target.precision, quantization=quantization, exact=False)
+    # Where the target is already in this format, a second copy would only take memory.
+    shares_weights = precision == target.precision
+    footprint = target.footprint(target.source, precision)
+
+    def build(workshop: Workshop) -> ModelDrafter:
+        runner = workshop.runner
+        if not shares_weights:
+            weights = target.source.load(target.backend, precision)
+            runner = Runner(target.backend, runner.model, weights, runner.cache)
+        costs = target.cost_model(footprint)
+        return ModelDrafter("self", runner, costs, runner.model.vocab_size, ledger=None)
+
+    weight_bytes = 0 if shares_weights else footprint.weight_bytes
+    return Recipe(f"the target in {quantization}", build, Footprint(weight_bytes))

@@ -1,0 +1,148 @@
+"""Decides when a costly drafter runs: its next pass, a probe, or a rest."""
+
+from collections import deque
+from collections.abc import Callable
+
+from forerun.speculation.costs import CostModel, Work
+from forerun.speculation.draft import DraftTree
+from forerun.speculation.drafter import Round
+from forerun.speculation.tree import Node
+
+# Nodes for a drafter to look beyond, by tree.
+Frontier = dict[DraftTree, list[Node]]
+
+_PROBING_SHARE = 0.01
+# An answer is expected to run this much longer, or as long again as it is, if that is more.
+_EXPECTED_TOKENS = 128
+_WIDTHS = (1, 2, 4, 8)  # nodes a tree that one pass may expand
+
+
+class ProbeAllowance:
+    """A resting drafter teaches nothing, so it may use a small share of the time to try again."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def allows(self, now: float, seconds: float) -> bool:
+        """Call at each step of a rest. True means that the probe should be made now."""
+        if self._since is None:
+            self._since = now
+        if (now - self._since) * _PROBING_SHARE < seconds:
+            return False
+        self.reset()
+        return True
+
+    def reset(self) -> None:
+        self._since = None
+
+
+class Brake:
+    """Suspends a drafter on a fixed length whose first token is hardly ever accepted."""
+
+    WINDOW = 64
+    LEAST_RATE = 0.05
+    # A failed retry is followed by at least this many steps without drafts.
+    _LEAST_REST = 32
+
+    def __init__(self) -> None:
+        self.engaged = False
+        self._outcomes: deque[bool] = deque(maxlen=self.WINDOW)
+        self._allowance = ProbeAllowance()
+        self._retry_seconds = 0.0
+        self._rested = 0
+
+    def allows(self, now: float) -> bool:
+        if not self.engaged or self._outcomes[-1]:
+            return True
+        self._rested += 1
+        return self._rested > self._LEAST_REST and self._allowance.allows(now, self._retry_seconds)
+
+    def record(self, accepted: bool, seconds: float) -> None:
+        """`seconds` is what the step took: a retry is expected to cost as much."""
+        self._outcomes.append(accepted)
+        hits = sum(self._outcomes)
+        self.engaged = len(self._outcomes) == self.WINDOW and hits < self.LEAST_RATE * self.WINDOW
+        self._retry_seconds = seconds
+        self._rested = 0
+
+
+class Pacer:
+    """Weighs what a drafter's next pass could add to the planned trees against its time."""
+
+    def __init__(self, drafter: str, costs: CostModel) -> None:
+        self._drafter = drafter
+        self._costs = costs
+        self._allowance = ProbeAllowance()
+
+    def admit(self, round: Round, backlogs: dict[DraftTree, int]) -> list[DraftTree]:
+        """The trees to draft for, given the tokens of each that the drafter has yet to read."""
+        if not backlogs:
+            return []
+        catch_up = {tree: self._catch_up_seconds(count) for tree, count in backlogs.items()}
+        spread = {tree: catch_up[tree] / _tokens_to_come(tree) for tree in backlogs}
+        trees = sorted(backlogs, key=spread.__getitem__)
+        for count in dict.fromkeys((len(trees), (len(trees) + 1) // 2, 1)):
+            roots = {tree: [tree.root] for tree in trees[:count]}
+            if self._surplus(round, roots, sum(spread[tree] for tree in roots)) > 0:
+                self._allowance.reset()
+                return trees[:count]
+        probe_seconds = catch_up[trees[0]] + self._costs.seconds(Work(1))
+        return trees[:1] if self._allowance.allows(round.clock(), probe_seconds) else []
+
+    def next_frontier(
+        self, round: Round, expanded: Frontier, can_expand: Callable[[DraftTree, Node], bool]
+    ) -> Frontier:
+        """The nodes that the next pass should expand; none if it would not pay."""
+        waiting = {}
+        for tree, done in expanded.items():
+            nodes = [
+                node
+                for node in tree.best_candidates()
+                if node not in done and tree.is_open(node) and can_expand(tree, node)
+            ]
+            if nodes := nodes[: tree.limits.rows + 1 - len(done)]:
+                waiting[tree] = nodes
+        # Likeliest first, so that a node's parent is expanded with it, if not before.
+        ranked = [(tree, node) for tree, nodes in waiting.items() for node in nodes]
+        ranked.sort(key=lambda entry: -entry[1].reach)
+
+        best: Frontier = {}
+        best_surplus = 0.0
+        counts = (1, *(width * len(waiting) for width in _WIDTHS)) if ranked else ()
+        for count in {min(count, len(ranked)) for count in counts}:
+            frontier: Frontier = {}
+            for tree, node in ranked[:count]:
+                frontier.setdefault(tree, []).append(node)
+            if (surplus := self._surplus(round, frontier)) > best_surplus:
+                best, best_surplus = frontier, surplus
+        return best
+
+    def _surplus(self, round: Round, frontier: Frontier, extra_seconds: float = 0.0) -> float:
+        """Expected tokens from one pass over the frontier, less the price of its time."""
+        present = [node.reach for tree in round.planned for node in tree.candidates]
+        hoped = []
+        rows = keys = pairs = 0
+        for tree, nodes in frontier.items():
+            greedy = tree.context.sampler.rules.greedy
+            rate = round.calibration.first_choice_rate(self._drafter, greedy)
+            for node in nodes:
+                unclaimed = node.unclaimed
+                # A second choice is right in about half as large a share of what is left.
+                hoped += [unclaimed * rate, unclaimed * (1 - rate) * rate / 2]
+            rows += len(nodes)
+            keys += tree.start
+            pairs += tree.start * len(nodes)
+        gain = round.prices.best(present + hoped)[0] - round.prices.best(present)[0]
+        seconds = self._costs.seconds(Work(rows, keys, pairs)) + extra_seconds
+        return gain - seconds * round.prices.tokens_per_second
+
+    def _catch_up_seconds(self, tokens: int) -> float:
+        """Beyond the pass that they share with the root."""
+        if not tokens:
+            return 0.0
+        return max(0.0, self._costs.seconds(Work(tokens + 1)) - self._costs.seconds(Work(1)))
+
+
+def _tokens_to_come(tree: DraftTree) -> int:
+    context = tree.context
+    return min(context.max_length - len(context.tokens), max(_EXPECTED_TOKENS, context.generated))

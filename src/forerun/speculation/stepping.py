@@ -1,0 +1,68 @@
+"""The loop of a drafter that runs a network: each pass looks one token beyond some nodes."""
+
+from forerun.backends.backend import Backend, Rows
+from forerun.speculation.costs import CostModel, Work
+from forerun.speculation.draft import DraftTree
+from forerun.speculation.drafter import BatchDrafter, Round
+from forerun.speculation.pacing import Frontier, Pacer
+from forerun.speculation.tree import Node
+
+_BRANCHES = 4
+
+
+class SteppingDrafter(BatchDrafter):
+    """A fixed chain gets one pass a token. A planned tree gets passes for as long as they pay,
+    each over its likeliest nodes, whichever drafter offered them."""
+
+    def __init__(self, name: str, backend: Backend, costs: CostModel) -> None:
+        self.name = name
+        self.backend = backend
+        self.costs = costs
+        self.expanded: Frontier = {}  # this step's, in the order of their passes
+        self._pacer = Pacer(name, costs)
+
+    def backlog(self, tree: DraftTree) -> int:
+        """Tokens before the root that the network must read first."""
+        return 0
+
+    def catch_up(self, round: Round, trees: list[DraftTree]) -> None:
+        """Reads as much of the backlog as should not share the first pass."""
+
+    def run(self, frontier: Frontier) -> tuple[Rows, Work]:
+        """Logits over the target's ids after each node, in order. `expanded` includes them."""
+        raise NotImplementedError
+
+    def can_expand(self, tree: DraftTree, node: Node) -> bool:
+        return True
+
+    def propose(self, round: Round) -> None:
+        backlogs = {tree: self.backlog(tree) for tree in round.trees if not tree.limits.fixed}
+        fixed = [tree for tree in round.trees if tree.limits.fixed]
+        trees = fixed + self._pacer.admit(round, backlogs)
+        self.expanded = {tree: [] for tree in trees}
+        self.catch_up(round, trees)
+
+        frontier = {tree: [tree.root] for tree in trees}
+        while frontier:
+            self._expand(round, frontier)
+            planned = {tree: self.expanded[tree] for tree in trees[len(fixed) :]}
+            frontier = self._pacer.next_frontier(round, planned, self.can_expand)
+            for tree in fixed:
+                for tip in self.expanded[tree][-1].children.values():
+                    if tree.is_open(tip) and self.can_expand(tree, tip):
+                        frontier[tree] = [tip]
+
+    def _expand(self, round: Round, frontier: Frontier) -> None:
+        started = round.clock()
+        for tree, nodes in frontier.items():
+            self.expanded[tree] += nodes
+        logits, work = self.run(frontier)
+        parents = [(tree, node) for tree, nodes in frontier.items() for node in nodes]
+        for row, (tree, parent) in enumerate(parents):
+            draw = tree.context.sampler.draw(parent.path)
+            ranked = self.backend.sample(logits[row], draw, _BRANCHES)
+            for token, share in ranked[:1] if tree.limits.fixed else ranked:
+                child = tree.add(self.name, parent, token, share)
+                if child and tree.limits.fixed and round.keeps_distributions:
+                    child.drawn_from = self.backend.probabilities(logits[row], draw)
+        self.costs.record(work, round.clock() - started)

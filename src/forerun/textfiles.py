@@ -1,0 +1,85 @@
+"""Reads text and JSON files as people save them: with a byte-order mark, in UTF-16, with CRLF."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ForerunError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """The text, with every line ending turned into a newline."""
+    encoding = next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ForerunError(f"{name}, line {line}, is not UTF-8 text; save it as UTF-8.") from None
+    if "\0" in text:
+        raise ForerunError(f"{name} holds NUL bytes, so it is not text; save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ForerunError(f"Cannot read {path} ({error.strerror}); check the path.") from None
+    return decode_text(data, str(path))
+
+
+def _json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each top-level value with the line that it starts on, however the values are laid out."""
+    decoder = json.JSONDecoder()
+    position, line = 0, 1
+    while True:
+        # Joining files with `cat` leaves byte-order marks between values.
+        while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
+            line += text[position] == "\n"
+            position += 1
+        if position == len(text):
+            return
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            where = getattr(error, "lineno", line)
+            reason = getattr(error, "msg", "a value is too large or too deep")
+            raise ForerunError(f"{name}, line {where}, is not valid JSON ({reason}).") from None
+        yield line, value
+        line += text.count("\n", position, end)
+        position = end
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    values = [value for _, value in _json_values(read_text(path), str(path))]
+    if len(values) != 1 or not isinstance(values[0], dict):
+        raise ForerunError(f"{path} must hold one JSON object; restore or download it again.")
+    return values[0]
+
+
+def parse_records(text: str, name: str) -> list[tuple[str, Any]]:
+    """The records of JSON Lines text or of one JSON array, each with its place for messages."""
+    values = list(_json_values(text, name))
+    if len(values) == 1 and isinstance(values[0][1], list):
+        return [(f"{name}, item {number}", item) for number, item in enumerate(values[0][1], 1)]
+    return [(f"{name}, line {line}", value) for line, value in values]
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """For finding out before the long work, without touching a file that is already there."""
+    if path.exists() and any(given.exists() and given.samefile(path) for given in inputs):
+        raise ForerunError(f"{path} is also the input, which would be lost; choose another file.")
+    writable = os.access(path if path.exists() else path.parent, os.W_OK)
+    if path.is_dir() or not path.parent.is_dir() or not writable:
+        raise ForerunError(f"Cannot write the file {path}; check its folder and permissions.")
