@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from forerun import _native
+from support.models import load_oracle, write_llama
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The target of most tests."""
+    return write_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_oracle(tiny):
+    return load_oracle(tiny)
+
+
+@pytest.fixture(scope="session")
+def bad(tmp_path_factory):
+    """Unrelated weights with the same tokens: nearly every draft is rolled back."""
+    return write_llama(tmp_path_factory.mktemp("bad"), seed=1, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def near(tmp_path_factory, tiny):
+    """The target with noise on its weights: some drafts are accepted and some are not."""
+    folder = write_llama(tmp_path_factory.mktemp("near"))
+    model = load_oracle(tiny)
+    torch.manual_seed(2)
+    for parameter in model.parameters():
+        parameter.data += 0.012 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(params=_native.supported_isas())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("FORERUN_ISA", request.param)
+    return request.param
