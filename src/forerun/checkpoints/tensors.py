@@ -2,8 +2,6 @@
 
 import json
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +9,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import safetensors
-from numpy.typing import NDArray
 
+from forerun.checkpoints.pickles import open_pickle
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.stored import StoredTensor as StoredTensor
+from forerun.checkpoints.stored import damaged, leading_bytes
 from forerun.errors import ModelError, first_line
 
 _TYPES: dict[str, Any] = {
@@ -32,38 +32,41 @@ _TYPES: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    shape: tuple[int, ...]
-    dtype: str  # numpy's name
-    read: Callable[[], NDArray[Any]]
-
-
 def open_tensors(repository: Repository) -> dict[str, StoredTensor]:
     """Downloads the weights if need be, and checks that each file is whole."""
-    if single := repository.find("model.safetensors"):
-        return open_safetensors(single)
-    weight_map = repository.json("model.safetensors.index.json").get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise repository.missing("model.safetensors")
     tensors: dict[str, StoredTensor] = {}
-    for shard in sorted(set(map(str, weight_map.values()))):
-        tensors |= open_safetensors(repository.require(shard))
+    for path in weight_files(repository):
+        tensors |= open_file(path)
     return tensors
+
+
+def weight_files(repository: Repository) -> list[Path]:
+    """Safetensors are preferred to pickles, and only one of the two is downloaded."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if single := repository.find(name):
+            return [single]
+        weight_map = repository.json(f"{name}.index.json").get("weight_map")
+        if isinstance(weight_map, dict):
+            shards = sorted(set(map(str, weight_map.values())))
+            return [repository.require(shard) for shard in shards]
+    raise repository.missing("model.safetensors or pytorch_model.bin")
+
+
+def open_file(path: Path) -> dict[str, StoredTensor]:
+    """A .safetensors file, or a pickle (.bin, .pt) in either of torch's formats."""
+    return open_safetensors(path) if path.suffix == ".safetensors" else open_pickle(path)
 
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
     """The library checks the file. Each tensor is then mapped alone, and unmapped after use:
     reading through the library would copy it and keep the whole file resident."""
+    leading_bytes(path)
     try:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
             (header_bytes,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(header_bytes))
     except (safetensors.SafetensorError, OSError) as error:
-        raise ModelError(
-            f"{path} is truncated or damaged ({first_line(error)}); delete it and download it "
-            "again."
-        ) from None
+        raise damaged(path, first_line(error)) from None
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():

@@ -1,0 +1,189 @@
+"""Reads what torch.save writes, without torch.
+
+A pickle is a program that may call anything it can name. Here it can name only the few things
+that rebuild tensors, and each of those is our own stand-in, so no code from a checkpoint runs.
+"""
+
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.stored import StoredTensor, damaged, leading_bytes
+from forerun.errors import ModelError, first_line
+
+_STORAGE_TYPES: dict[str, type] = {
+    "DoubleStorage": np.float64,
+    "FloatStorage": np.float32,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": ml_dtypes.bfloat16,
+    "LongStorage": np.int64,
+    "IntStorage": np.int32,
+    "ShortStorage": np.int16,
+    "CharStorage": np.int8,
+    "ByteStorage": np.uint8,
+    "BoolStorage": np.bool_,
+}
+_OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
+# Training scripts save the weights under one of these keys, beside the optimiser's state.
+_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
+
+
+class _Storage(NamedTuple):
+    key: str
+    type_name: str
+    elements: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_STORAGE_TYPES[self.type_name])
+
+
+class _View(NamedTuple):
+    """Offset and strides count elements."""
+
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Bytes(NamedTuple):
+    size: int
+    read: Callable[[], NDArray[np.uint8]]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        super().__init__(file, encoding="utf-8")
+        self._path = path
+        self.storages: dict[str, _Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Each function is made anew, because a pickle can set attributes on what it is given.
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if module in ("torch", "torch.cuda") and name in _STORAGE_TYPES:
+            return name
+        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+            return lambda *arguments: _View(*arguments[:4])
+        if module == "torch._utils" and name.startswith("_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        raise ModelError(
+            f"{self._path} calls for {module}.{name}, and no code from a checkpoint is run; save "
+            "only its state_dict, or convert it to safetensors."
+        )
+
+    def persistent_load(self, reference: Any) -> _Storage:
+        _, type_name, key, _device, count, *view = reference
+        if any(view):
+            raise ValueError("it uses views of storages, which torch dropped in version 0.4")
+        return self.storages.setdefault(key, _Storage(key, type_name, count))
+
+
+def open_pickle(path: Path) -> dict[str, StoredTensor]:
+    """Names in nested dictionaries are joined with dots. Anything but tensors is left out."""
+    read_index = _read_zip if leading_bytes(path).startswith(b"PK") else _read_old_format
+    try:
+        contents, data = read_index(path)
+        for key in _WRAPPER_KEYS:
+            if isinstance(contents.get(key), Mapping):
+                contents = contents[key]
+        return {name: _stored(view, data) for name, view in _views(contents).items()}
+    except ModelError:
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        raise damaged(path, first_line(error)) from None
+
+
+def _load_dictionary(unpickler: _Unpickler) -> Mapping[str, Any]:
+    contents = unpickler.load()
+    if not isinstance(contents, Mapping):
+        raise ValueError("it holds no dictionary of tensors")
+    return contents
+
+
+def _mapped(path: Path, start: int, size: int) -> _Bytes:
+    if start + size > path.stat().st_size:
+        raise ValueError("a tensor lies beyond its end")
+    return _Bytes(size, partial(np.memmap, path, np.uint8, "r", start, size))
+
+
+def _unzipped(path: Path, name: str) -> NDArray[np.uint8]:
+    with zipfile.ZipFile(path) as archive:
+        return np.frombuffer(archive.read(name), np.uint8)
+
+
+def _read_zip(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
+    """One folder holds data.pkl, and each storage as data/KEY."""
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        folder = archive.namelist()[0].partition("/")[0]
+        order = f"{folder}/byteorder"
+        if order in archive.namelist() and archive.read(order) != b"little":
+            raise ModelError(f"{path} is big-endian; convert it to safetensors.")
+        with archive.open(f"{folder}/data.pkl") as index:
+            unpickler = _Unpickler(index, path)
+            contents = _load_dictionary(unpickler)
+        data = {}
+        for key in unpickler.storages:
+            entry = archive.getinfo(f"{folder}/data/{key}")
+            if entry.compress_type == zipfile.ZIP_STORED:
+                # A local header is 30 bytes, ending in the lengths of the two fields after it.
+                file.seek(entry.header_offset + 26)
+                start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+                data[key] = _mapped(path, start, entry.file_size)
+            else:
+                data[key] = _Bytes(entry.file_size, partial(_unzipped, path, entry.filename))
+    return contents, data
+
+
+def _read_old_format(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
+    """Five pickles, then each storage as its 8-byte count and its elements."""
+    with path.open("rb") as file:
+        if _Unpickler(file, path).load() != _OLD_FORMAT_MAGIC:
+            raise ValueError("torch.save did not write it")
+        _version, _system = _Unpickler(file, path).load(), _Unpickler(file, path).load()
+        unpickler = _Unpickler(file, path)
+        contents = _load_dictionary(unpickler)
+        keys = _Unpickler(file, path).load()
+        end = file.tell()
+    data = {}
+    for key in keys:
+        storage = unpickler.storages[key]
+        data[key] = _mapped(path, end + 8, storage.elements * storage.dtype.itemsize)
+        end += 8 + data[key].size
+    return contents, data
+
+
+def _views(contents: Mapping[str, Any], prefix: str = "") -> dict[str, _View]:
+    found = {}
+    for name, value in contents.items():
+        if isinstance(value, _View):
+            found[f"{prefix}{name}"] = value
+        elif isinstance(value, Mapping):
+            found |= _views(value, f"{prefix}{name}.")
+    return found
+
+
+def _stored(view: _View, data: Mapping[str, _Bytes]) -> StoredTensor:
+    dtype, source = view.storage.dtype, data[view.storage.key]
+    offset, shape, strides = int(view.offset), tuple(map(int, view.shape)), tuple(view.strides)
+    if 0 in shape:
+        return StoredTensor(shape, dtype.name, partial(np.empty, shape, dtype))
+    last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    if min((offset, *shape, *strides)) < 0 or (last + 1) * dtype.itemsize > source.size:
+        raise ValueError("a tensor lies outside its storage")
+    byte_strides = [int(step) * dtype.itemsize for step in strides]
+
+    def read() -> NDArray[Any]:
+        return np.ndarray(shape, dtype, source.read(), offset * dtype.itemsize, byte_strides)
+
+    return StoredTensor(shape, dtype.name, read)

@@ -1,0 +1,39 @@
+"""A tensor that lies in a file and has not been read yet."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from forerun.errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: str  # numpy's name
+    read: Callable[[], NDArray[Any]]
+
+
+def leading_bytes(path: Path) -> bytes:
+    """The start of a file of weights. A clone made without Git LFS has only a pointer there."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path} ({error.strerror}); check the path.") from None
+    if start == _LFS_POINTER:
+        raise ModelError(
+            f"{path} is a Git LFS pointer, not the data itself; run `git lfs pull` in its folder."
+        )
+    return start
+
+
+def damaged(path: Path, reason: str) -> ModelError:
+    return ModelError(
+        f"{path} is truncated or damaged ({reason}); delete it and download it again."
+    )
