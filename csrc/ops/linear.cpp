@@ -127,25 +127,39 @@ class SharedInput {
 
 }  // namespace
 
-std::vector<Value> linears(Program& program, Value x, std::vector<Linear> layers, bool exact) {
-  std::vector<Value> results;
+std::vector<LinearStep> plan_linears(const Kernels& kernels, Value x, std::vector<Linear> layers,
+                                     const std::vector<Value>& results, bool exact) {
   std::vector<SharedInput> groups;
-  for (Linear& layer : layers) {
+  for (size_t index = 0; index < layers.size(); ++index) {
+    Linear& layer = layers[index];
     const Matrix matrix = layer.matrix;
     check(matrix.layout.inputs == x.width, "a matrix's inputs differ from its input's width");
     check(layer.bias.empty() || std::ssize(layer.bias) == matrix.layout.outputs,
           "a bias differs in size from its matrix's outputs");
-    const Value out = results.emplace_back(program.new_value(matrix.layout.outputs));
+    const Value out = results[index];
+    check(matrix.layout.outputs == out.width, "a matrix's outputs differ from its result's width");
     if (!layer.bias.empty()) layer.bias.resize(out.stride());
 
-    const MatmulKernel& kernel = program.device.kernels.matmul(matrix.layout, exact);
+    const MatmulKernel& kernel = kernels.matmul(matrix.layout, exact);
     if (!groups.empty() && groups.back().suits(matrix, kernel)) {
       groups.back().add({std::move(layer), out});
     } else {
       groups.emplace_back(x, kernel, Product{std::move(layer), out});
     }
   }
-  for (const SharedInput& group : groups) program.append("linear", {x}, group.outputs(), group);
+  std::vector<LinearStep> steps;
+  for (const SharedInput& group : groups) steps.push_back({group.outputs(), group});
+  return steps;
+}
+
+std::vector<Value> linears(Program& program, Value x, std::vector<Linear> layers, bool exact) {
+  std::vector<Value> results;
+  for (const Linear& layer : layers)
+    results.push_back(program.new_value(layer.matrix.layout.outputs));
+  for (LinearStep& step :
+       plan_linears(program.device.kernels, x, std::move(layers), results, exact)) {
+    program.append("linear", {x}, std::move(step.writes), std::move(step.action));
+  }
   return results;
 }
 

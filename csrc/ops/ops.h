@@ -16,6 +16,15 @@ struct Linear {
 // Several layers that read the same input share its preparation and one round of the threads.
 std::vector<Value> linears(Program& program, Value x, std::vector<Linear> layers, bool exact);
 
+struct LinearStep {
+  std::vector<Value> writes;
+  Program::Action action;
+};
+
+// What `linears` would record, for an operation that runs the products itself, on rows it picks.
+std::vector<LinearStep> plan_linears(const Kernels& kernels, Value x, std::vector<Linear> layers,
+                                     const std::vector<Value>& results, bool exact);
+
 struct AttentionOptions {
   int layer;
   float scale;
