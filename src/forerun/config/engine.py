@@ -92,6 +92,8 @@ class EngineConfig:
     typical_acceptance_sampler_posterior_alpha: float = option(
         0.3, float, "scales typical acceptance's bar where the target is unsure", low=0
     )
+    # The `method` of speculative_config. The drafter's tensors decide; this is checked by them.
+    speculative_method: str | None = None
     # The user's own `Drafter` objects. There is no flag for them.
     drafters: Any = ()
 

@@ -112,7 +112,7 @@ _SPECULATIVE_ONLY_AT: dict[str, tuple[Any, ...]] = {
 }
 
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix", "[ngram]")
-_MODEL_METHODS = ("draft_model",)
+_MODEL_METHODS = ("draft_model", "medusa", "eagle", "eagle3", "mlp_speculator")
 
 
 def engine_config(options: Mapping[str, Any]) -> EngineConfig:
@@ -167,6 +167,7 @@ def _apply_method(given: dict[str, Any]) -> None:
     elif method in _MODEL_METHODS:
         if "speculative_model" not in given:
             raise OptionError(f"The method {method!r} needs a drafter; name it as `model`.")
+        _set(given, "speculative_method", method)
     elif method is not None:
         supported = ", ".join(("ngram", "suffix", *_MODEL_METHODS))
         raise OptionError(f"The method {method!r} is not supported; use one of {supported}.")

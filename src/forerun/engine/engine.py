@@ -16,7 +16,7 @@ from forerun.engine.sequence import Sequence
 from forerun.engine.stats import StatsLog, Totals
 from forerun.errors import ForerunError
 from forerun.log import logger
-from forerun.models.runner import Runner
+from forerun.models.runner import Runner, States
 from forerun.outputs import Logprob
 from forerun.speculation.context import Context
 from forerun.speculation.costs import Work
@@ -35,7 +35,7 @@ class _Result(NamedTuple):
 
     chunk: Chunk
     tree: DraftTree | None  # None if the chunk stops short of the sequence's end
-    hidden: Rows
+    states: States
     logits: Rows  # of tree.rows
 
 
@@ -122,6 +122,7 @@ class Engine:
         for request, result in zip(requests, results, strict=True):
             with self._failing_alone(request):
                 outcome = None if request.error else self._commit(result)
+                self._share_states(result, outcome)
                 if outcome and result.chunk.sequence in drafts:
                     outcomes.append(outcome)
         self.speculator.learn(outcomes, load, work, clock() - started)
@@ -160,16 +161,17 @@ class Engine:
         scored = [row for end, n in zip(ends, counts, strict=True) for row in range(end - n, end)]
 
         started = self.speculator.clock()
-        hidden = self.runner.forward(spans).hidden
+        states = self.runner.forward(spans)
+        hidden = states.hidden
         logits = self.runner.logits(hidden[scored]) if scored else hidden[:0]
         work = Work.of(spans)
         self.speculator.planner.costs.record(work, self.speculator.clock() - started)
 
         results = []
         for i, logits_end in enumerate(accumulate(counts)):
-            own_hidden = hidden[ends[i] - len(spans[i].tokens) : ends[i]]
+            own_states = states.pick(slice(ends[i] - len(spans[i].tokens), ends[i]))
             own_logits = logits[logits_end - counts[i] : logits_end]
-            results.append(_Result(chunks[i], trees[i], own_hidden, own_logits))
+            results.append(_Result(chunks[i], trees[i], own_states, own_logits))
         return work, results
 
     def _commit(self, result: _Result) -> Outcome | None:
@@ -206,6 +208,13 @@ class Engine:
         request.metrics.first_token_time = request.metrics.first_token_time or time.time()
         return Outcome(tree, verdict, logits)
 
+    def _share_states(self, result: _Result, outcome: Outcome | None) -> None:
+        """Drafters see the rows that stay in the cache: the chunk's, then the accepted drafts'."""
+        chunk = result.chunk
+        accepted = outcome.verdict.path[1:] if outcome else []
+        rows = [*range(chunk.end - chunk.start), *(node.row or 0 for node in accepted)]
+        self.speculator.observe(chunk.sequence, chunk.start, result.states, rows)
+
     def _settle(self, request: Request, result: _Result) -> None:
         """Records what is now in the cache, and lets go of what has ended."""
         sequence: Sequence = result.chunk.sequence
@@ -232,7 +241,7 @@ class Engine:
         for first in range(len(scores) - 1, end, _SCORED_ROWS_AT_ONCE):
             last = min(end, first + _SCORED_ROWS_AT_ONCE)
             for logits in self.runner.logits(
-                result.hidden[first - chunk.start : last - chunk.start]
+                result.states.hidden[first - chunk.start : last - chunk.start]
             ):
                 scores.append(self._logprobs(logits, prompt[len(scores)], top))
         chunk.sequence.reads_cache = len(scores) == len(prompt)

@@ -13,6 +13,9 @@ class States(NamedTuple):
     hidden: Rows  # [rows, hidden], after the final norm
     taps: list[Rows]  # the residual stream entering each tapped layer
 
+    def pick(self, rows: slice | list[int]) -> "States":
+        return States(self.hidden[rows], [tap[rows] for tap in self.taps])
+
 
 class Runner:
     """The body and the LM head are separate programs, so that only chosen rows get logits."""
@@ -39,6 +42,8 @@ class Runner:
                     taps.append(x)
                 if index not in skipped_layers:
                     x = layer(ops, x)
+            if len(model.layers) in tapped_layers:  # what enters the final norm
+                taps.append(x)
             return [model.finish(ops, x), *taps]
 
         def head(ops: Ops, hidden: Tensor) -> list[Tensor]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forerun.backends.backend import Rows
+from forerun.models.runner import States
 from forerun.speculation.acceptance import Verdict
 from forerun.speculation.calibration import Calibration
 from forerun.speculation.context import Context
@@ -48,6 +49,7 @@ class BatchDrafter:
     name: str
     # What to suggest when the drafter's guesses are wrong too often.
     advice = "It does not suit this model or this text"
+    reads_states = False  # whether `observe` is called
 
     def takes(self, tree: DraftTree) -> bool:
         """Whether this drafter can draft for the sequence at all."""
@@ -59,6 +61,9 @@ class BatchDrafter:
 
     def propose_for(self, tree: DraftTree) -> None:
         raise NotImplementedError
+
+    def observe(self, context: Context, start: int, states: States) -> None:
+        """Gets the target's states for the tokens from `start` on, as they enter its cache."""
 
     def learn(self, outcome: Outcome) -> None:
         """Called for each tree that this drafter was shown."""

@@ -62,3 +62,4 @@ class Recipe:
     footprint: Footprint = Footprint()
     # Downloads and checks the drafter's files, before the target's weights are read.
     prepare: Callable[[], object] = lambda: None
+    tapped_layers: tuple[int, ...] = ()  # of the target, for `BatchDrafter.observe`

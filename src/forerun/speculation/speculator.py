@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from forerun.config.engine import EngineConfig
 from forerun.errors import first_line
 from forerun.log import logger
+from forerun.models.runner import States
 from forerun.speculation.acceptance import Exact
 from forerun.speculation.calibration import Calibration
 from forerun.speculation.context import Context
@@ -92,6 +93,13 @@ class Speculator:
         if prices:
             self.planner.prune(planned, prices)
         return [trees.get(context) or self.empty_tree(context) for context in contexts]
+
+    def observe(self, context: Context, start: int, states: States, rows: list[int]) -> None:
+        """These rows of a pass are now the sequence's tokens from `start` on."""
+        for drafter in self.lineup.all():
+            if drafter.reads_states:
+                with self._guard(drafter):
+                    drafter.observe(context, start, states.pick(rows))
 
     def learn(self, outcomes: list[Outcome], load: Load, work: Work, step_seconds: float) -> None:
         """`work` is the pass as it ran, drafts included."""

@@ -44,7 +44,7 @@ class SteppingDrafter(BatchDrafter):
 
         frontier = {tree: [tree.root] for tree in trees}
         while frontier:
-            self._expand(round, frontier)
+            self.expand(round, frontier)
             planned = {tree: self.expanded[tree] for tree in trees[len(fixed) :]}
             frontier = self._pacer.next_frontier(round, planned, self.can_expand)
             for tree in fixed:
@@ -52,17 +52,20 @@ class SteppingDrafter(BatchDrafter):
                     if tree.is_open(tip) and self.can_expand(tree, tip):
                         frontier[tree] = [tip]
 
-    def _expand(self, round: Round, frontier: Frontier) -> None:
+    def expand(self, round: Round, frontier: Frontier) -> None:
         started = round.clock()
         for tree, nodes in frontier.items():
             self.expanded[tree] += nodes
         logits, work = self.run(frontier)
         parents = [(tree, node) for tree, nodes in frontier.items() for node in nodes]
         for row, (tree, parent) in enumerate(parents):
-            draw = tree.context.sampler.draw(parent.path)
-            ranked = self.backend.sample(logits[row], draw, _BRANCHES)
-            for token, share in ranked[:1] if tree.limits.fixed else ranked:
-                child = tree.add(self.name, parent, token, share)
-                if child and tree.limits.fixed and round.keeps_distributions:
-                    child.drawn_from = self.backend.probabilities(logits[row], draw)
+            self.offer(round, tree, parent, logits[row])
         self.costs.record(work, round.clock() - started)
+
+    def offer(self, round: Round, tree: DraftTree, parent: Node, logits: Rows) -> None:
+        draw = tree.context.sampler.draw(parent.path)
+        ranked = self.backend.sample(logits, draw, _BRANCHES)
+        for token, share in ranked[:1] if tree.limits.fixed else ranked:
+            child = tree.add(self.name, parent, token, share)
+            if child and tree.limits.fixed and round.keeps_distributions:
+                child.drawn_from = self.backend.probabilities(logits, draw)
