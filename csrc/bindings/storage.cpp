@@ -62,8 +62,9 @@ void bind_storage(nb::module_& module) {
       .value("int8", Format::int8)
       .value("int4", Format::int4);
   nb::class_<Layout>(module, "Layout")
-      .def(nb::init<Format, int, int, int, bool, bool>(), "format"_a, "outputs"_a, "inputs"_a,
-           "group"_a = kBlock, "wide_scales"_a = false, "has_offsets"_a = false)
+      .def(nb::init<Format, int, int, int, bool, bool, bool>(), "format"_a, "outputs"_a, "inputs"_a,
+           "group"_a = kBlock, "wide_scales"_a = false, "has_offsets"_a = false,
+           "balanced"_a = false)
       .def_ro("bytes", &Layout::bytes);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", init_matrix, "layout"_a, "memory"_a.noconvert(),

@@ -7,13 +7,14 @@
 namespace forerun {
 
 Layout::Layout(Format format, int outputs, int inputs, int group, bool wide_scales,
-               bool has_offsets)
+               bool has_offsets, bool balanced)
     : format(format),
       outputs(outputs),
       inputs(inputs),
       group(group),
       wide_scales(wide_scales),
-      has_offsets(has_offsets) {
+      has_offsets(has_offsets),
+      balanced(balanced) {
   constexpr int kLargestSide = 1 << 24;
   check(outputs > 0 && outputs <= kLargestSide, "a matrix needs 1 to 2^24 outputs");
   check(inputs > 0 && inputs <= kLargestSide, "a matrix needs 1 to 2^24 inputs");
@@ -28,7 +29,8 @@ Layout::Layout(Format format, int outputs, int inputs, int group, bool wide_scal
   header_bytes = scale_bytes + (has_offsets ? kPanel * 4 : 0);
   group_bytes = header_bytes + size_t{kPanel} * group * bits_of(format) / 8;
   panel_bytes = group_bytes * (padded_inputs / group);
-  bytes = panel_bytes * panels;
+  balance_start = panel_bytes * panels;
+  bytes = balance_start + (balanced ? padded_inputs * sizeof(float) : 0);
 }
 
 }  // namespace forerun

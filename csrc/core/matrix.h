@@ -13,6 +13,10 @@
 // `wide_scales`), then 16 f32 offsets if `has_offsets`, then its lines. Codes are unsigned:
 //
 //   weight = scale * (code - centre) + offset,   centre = 2^(bits - 1)
+//
+// A `balanced` matrix ends with one f32 for each input, by which that input's weights were divided
+// before rounding and by which its activations are multiplied. Inputs with large activations tend
+// to have small weights, which would otherwise drown beside the others of their group.
 #pragma once
 
 #include <cstddef>
@@ -36,7 +40,8 @@ static constexpr int bits_of(Format format) {
 }
 
 struct Layout {
-  Layout(Format format, int outputs, int inputs, int group, bool wide_scales, bool has_offsets);
+  Layout(Format format, int outputs, int inputs, int group, bool wide_scales, bool has_offsets,
+         bool balanced);
 
   Format format;
   int outputs;
@@ -44,6 +49,7 @@ struct Layout {
   int group;  // inputs that share a weight scale: 16, or a multiple of 32
   bool wide_scales;
   bool has_offsets;
+  bool balanced;
 
   int padded_inputs;
   int panels;
@@ -51,6 +57,7 @@ struct Layout {
   int header_bytes;  // a group's scales and offsets
   size_t group_bytes;
   size_t panel_bytes;
+  size_t balance_start;  // where the inputs' factors lie
   size_t bytes;
 };
 

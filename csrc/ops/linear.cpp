@@ -43,7 +43,8 @@ class SharedInput {
   bool suits(const Matrix& matrix, const MatmulKernel& kernel) const {
     const Matrix& first = products_[0].layer.matrix;
     return &kernel == &kernel_ && matrix.permutation == first.permutation &&
-           matrix.layout.padded_inputs == first.layout.padded_inputs;
+           matrix.layout.padded_inputs == first.layout.padded_inputs && !matrix.layout.balanced &&
+           !first.layout.balanced;
   }
 
   void add(Product product) {

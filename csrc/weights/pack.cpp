@@ -1,6 +1,9 @@
 #include "weights/pack.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
 
 #include "core/check.h"
 
@@ -73,6 +76,32 @@ void read_block(const Layout& layout, const uint8_t* source, int panel, int star
   }
 }
 
+// Each input's root mean square weight, relative to the matrix's and kept within bounds.
+template <Format kSource>
+std::vector<float> input_factors(ThreadPool& pool, const Layout& layout, const uint8_t* source) {
+  constexpr size_t kSize = bits_of(kSource) / 8;
+  constexpr int kTaskInputs = 1024;
+  constexpr int kMostSampledOutputs = 1024;
+  constexpr float kLargestFactor = 16;
+  const int stride = ceil_div(layout.outputs, kMostSampledOutputs);
+  std::vector<float> factors(layout.padded_inputs);
+  pool.run(ceil_div(layout.inputs, kTaskInputs), [&](int task, int) {
+    const int end = std::min(layout.inputs, (task + 1) * kTaskInputs);
+    for (size_t output = 0; output < static_cast<size_t>(layout.outputs); output += stride) {
+      for (int input = task * kTaskInputs; input < end; ++input) {
+        const float weight = read_float<kSource>(source + (output * layout.inputs + input) * kSize);
+        factors[input] += weight * weight;
+      }
+    }
+  });
+  const double typical = std::accumulate(factors.begin(), factors.end(), 0.0) / layout.inputs;
+  for (float& factor : factors) {
+    const auto relative = static_cast<float>(std::sqrt(factor / typical));
+    factor = std::isfinite(relative) ? std::clamp(relative, 1 / kLargestFactor, kLargestFactor) : 1;
+  }
+  return factors;
+}
+
 template <Format kFormat>
 void write_block(const Kernels& kernels, const Block& block, uint8_t* group) {
   if constexpr (is_integer(kFormat)) {
@@ -139,12 +168,23 @@ void pack_floats(Device& device, const Matrix& matrix, const void* source, Forma
   check(layout.group == kBlock && !layout.wide_scales && !layout.has_offsets && !matrix.permutation,
         "floats are packed in plain groups of 32");
   const auto turn = device.acquire();
+  const auto* weights = static_cast<const uint8_t*>(source);
+  std::vector<float> factors;
+  if (layout.balanced) {
+    with_format(source_format, [&](auto format) {
+      factors = input_factors<format()>(device.pool(), layout, weights);
+    });
+    std::memcpy(matrix.data + layout.balance_start, factors.data(), factors.size() * sizeof(float));
+  }
   device.pool().run(layout.panels, [&](int panel, int) {
     for (int start = 0; start < layout.padded_inputs; start += kBlock) {
       Block block;
-      with_format(source_format, [&](auto format) {
-        read_block<format()>(layout, static_cast<const uint8_t*>(source), panel, start, block);
-      });
+      with_format(source_format,
+                  [&](auto format) { read_block<format()>(layout, weights, panel, start, block); });
+      for (int i = 0; i < kBlock && layout.balanced; ++i) {
+        const float inverse = 1 / factors[start + i];
+        for (float& weight : block[i]) weight *= inverse;
+      }
       uint8_t* group = group_of(matrix, panel * kPanel, start / kBlock);
       with_format(layout.format,
                   [&](auto format) { write_block<format()>(device.kernels, block, group); });
@@ -155,7 +195,7 @@ void pack_floats(Device& device, const Matrix& matrix, const void* source, Forma
 void pack_codes(Device& device, const Matrix& matrix, const uint8_t* codes, const float* scales,
                 const float* offsets) {
   const Layout& layout = matrix.layout;
-  check(is_integer(layout.format), "codes need an integer format");
+  check(is_integer(layout.format) && !layout.balanced, "codes need a plain integer format");
   const auto pack_row =
       layout.format == Format::int4 ? pack_row_codes<Format::int4> : pack_row_codes<Format::int8>;
   const auto turn = device.acquire();
@@ -174,7 +214,8 @@ void unpack_row(const Matrix& matrix, int output, float* out) {
     for (int start = 0; start < layout.inputs; start += layout.group) {
       const uint8_t* header = group_of(matrix, output, start / layout.group);
       for (int i = start; i < std::min(layout.inputs, start + layout.group); ++i) {
-        const float weight = read_weight<format()>(layout, header, output % kPanel, i - start);
+        float weight = read_weight<format()>(layout, header, output % kPanel, i - start);
+        if (layout.balanced) weight *= load<float>(matrix.data + layout.balance_start + i * 4);
         out[matrix.permutation ? matrix.permutation[i] : i] = weight;
       }
     }

@@ -34,6 +34,7 @@ class Layout:
         group: int = 32,
         wide_scales: bool = False,
         has_offsets: bool = False,
+        balanced: bool = False,
     ) -> None: ...
 
 class Matrix:

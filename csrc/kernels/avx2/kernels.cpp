@@ -17,6 +17,13 @@ FORERUN_INLINE void store_halves(void* to, Floats values) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
+  const __m256i words = __m256i(values);
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
 FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
   return _mm256_movemask_ps(Floats(values > threshold)) != 0;
 }
@@ -28,20 +35,19 @@ FORERUN_INLINE Ints pinned(Ints sum) {
   return sum;
 }
 
-// vpmaddubsw would saturate on full bytes, so weights widen to 16 bits, as do the activations.
-struct Bytes : IntegerDot<Format::int8, int16_t, 2, 5> {
-  static FORERUN_INLINE Ints unpack(const uint8_t* line, int part, int vector) {
-    const __m256i bytes = load<__m256i>(line + vector * kVectorBytes);
-    return part == 0 ? Ints(bytes) & 0x00ff00ff : Ints(_mm256_srli_epi16(bytes, 8));
-  }
+// vpmaddubsw adds two products in 16 bits, and 255 * 2 * 127 would saturate. So activations are
+// scaled until neighbours sum to at most 128, which costs about a third of a bit.
+struct Bytes : IntegerDot<Format::int8, 5> {
+  static constexpr bool kBoundsPairs = true;
 
-  static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int16_t* x) {
-    return pinned(sum + Ints(_mm256_madd_epi16(__m256i(weights), __m256i(splat_word(x)))));
+  static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(splat_word(x)));
+    return pinned(sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
   }
 };
 
 // A block's sums stay in 16 bits: each lane takes 16 products of at most 15 * 127.
-struct Nibbles : IntegerDot<Format::int4, int8_t, 2, 5> {
+struct Nibbles : IntegerDot<Format::int4, 5> {
   static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
     const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(splat_word(x)));
     return pinned(Ints(_mm256_add_epi16(__m256i(sum), pairs)));

@@ -22,6 +22,11 @@ FORERUN_INLINE void store_halves(void* to, Floats values) {
   store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  store(to, __builtin_convertvector(values, Bytes));
+}
+
 FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
   return _mm512_cmp_ps_mask(values, threshold, _CMP_GT_OQ) != 0;
 }
@@ -43,7 +48,7 @@ struct BfloatPairs {
 // Six rows keep both their 12 integer sums and their 12 totals in the 32 registers. Up to two
 // more spill totals once a block, which costs less than a second tile.
 template <Format kFormat>
-struct ByteQuads : IntegerDot<kFormat, int8_t, 8 / bits_of(kFormat), 8> {
+struct ByteQuads : IntegerDot<kFormat, 8> {
   static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(splat_word(x))));
   }

@@ -1,7 +1,7 @@
 // A "dot" says how one weight format meets one activation type. The matrix kernel is written
 // once against it:
 //
-//   Input     the activations' type: float, Bfloat, int16_t or int8_t
+//   Input     the activations' type: float, Bfloat or int8_t
 //   Sum       the accumulator, one lane an output
 //   kFormat   the weights' format
 //   kParts    how many operands a packed line unpacks into
@@ -54,12 +54,13 @@ struct FloatDot {
 };
 
 // The common part of dots over unsigned codes and integer activations.
-template <Format kWeights, class Activation, int kPartCount, int kMostRows>
+template <Format kWeights, int kMostRows>
 struct IntegerDot {
-  using Input = Activation;
+  using Input = int8_t;
   using Sum = Ints;
   static constexpr Format kFormat = kWeights;
-  static constexpr int kParts = kPartCount;
+  static constexpr int kParts = 8 / bits_of(kFormat);
+  static constexpr bool kBoundsPairs = false;  // see largest_in
   static constexpr int kRows = kMostRows;
 
   // Bytes as they lie, or the low and then the high nibbles.

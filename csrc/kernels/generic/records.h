@@ -26,31 +26,32 @@ struct Record<Dot, kStep, true> {
   float padding;
 };
 
-template <class Input>
-using InputVector __attribute__((vector_size(kLanes * sizeof(Input)))) = Input;
-
-// A dot of 16-bit activations takes a line's even bytes, then its odd ones: 0 2 1 3.
-FORERUN_INLINE void pair_even_and_odd(int16_t* values, int count) {
-  for (int i = 0; i < count; i += 4) {
-    const uint64_t four = load<uint64_t>(values + i);
-    const uint64_t swapped = (four ^ (four >> 16)) & 0xffff0000u;
-    store(values + i, four ^ swapped ^ (swapped << 16));
+// What a block's scale must map to 127: its largest magnitude, or that of a pair's sum too.
+template <class Dot>
+FORERUN_INLINE float largest_in(const float* block) {
+  using Pairs = uint64_t __attribute__((vector_size(kVectorBytes)));
+  Floats largest{};
+  for (int i = 0; i < kBlock; i += kLanes) {
+    const Floats x = load<Floats>(block + i);
+    largest = max(largest, abs(x));
+    if constexpr (Dot::kBoundsPairs) {
+      largest = max(largest, abs(x + Floats(Pairs(x) << 32 | Pairs(x) >> 32)));
+    }
   }
+  return max_lanes(largest);
 }
 
 template <class Dot, int kStep>
 FORERUN_INLINE void round_record(const float* x, float largest, Record<Dot, kStep>& record) {
-  using Input = typename Dot::Input;
-  constexpr float kLimit = sizeof(Input) == 1 ? 127.f : 32767.f;
+  constexpr float kLimit = 127;
   constexpr float kCentre = 1 << (bits_of(Dot::kFormat) - 1);
   const float inverse = largest > 1e-30f ? kLimit / largest : 0.f;
   Floats total{};
   for (int i = 0; i < kStep; i += kLanes) {
     const Floats rounded = round(clamp(load<Floats>(x + i) * inverse, -kLimit, kLimit));
-    store(record.values + i, __builtin_convertvector(to_ints(rounded), InputVector<Input>));
+    store_bytes(record.values + i, to_ints(rounded));
     total += rounded;
   }
-  if constexpr (sizeof(Input) == 2) pair_even_and_odd(record.values, kStep);
   record.scale = largest / kLimit;
   record.total = sum_lanes(total) * record.scale;
   record.correction = -kCentre * record.total;
@@ -84,13 +85,16 @@ void prepare(const float* row, const Matrix& matrix, void* records, int stride) 
       }
       block = gathered;
     }
-    Floats magnitudes{};
-    for (int i = 0; i < kBlock; i += kLanes) {
-      magnitudes = max(magnitudes, abs(load<Floats>(block + i)));
+    if (matrix.layout.balanced) {
+      const uint8_t* factors = matrix.data + matrix.layout.balance_start + start * sizeof(float);
+      for (int i = 0; i < kBlock; i += kLanes) {
+        store(gathered + i, load<Floats>(block + i) * load<Floats>(factors + i * sizeof(float)));
+      }
+      block = gathered;
     }
     for (int i = 0; i < kBlock; i += kStep, record += stride) {
       if constexpr (kRoundsInputs<Dot>) {
-        round_record<Dot, kStep>(block + i, max_lanes(magnitudes), *record);
+        round_record<Dot, kStep>(block + i, largest_in<Dot>(block), *record);
       } else {
         copy_record<Dot, kStep>(block + i, *record);
       }

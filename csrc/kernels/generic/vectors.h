@@ -26,6 +26,7 @@ constexpr float kInfinity = __builtin_inff();
 FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend);
 FORERUN_INLINE Floats load_halves(const void* from);
 FORERUN_INLINE void store_halves(void* to, Floats values);
+FORERUN_INLINE void store_bytes(int8_t* to, Ints values);  // each from -127 to 127
 FORERUN_INLINE bool any_above(Floats values, Floats threshold);
 
 // Subtracting zero keeps every bit, so the compiler emits a bare broadcast.

@@ -8,7 +8,8 @@ namespace {
 FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) { return a * b + addend; }
 
 FORERUN_INLINE Floats load_halves(const void* from) {
-  const Words bits = __builtin_convertvector(load<InputVector<uint16_t>>(from), Words);
+  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+  const Words bits = __builtin_convertvector(load<Halves>(from), Words);
   const Floats magnitude = Floats((bits & 0x7fffu) << 13) * 0x1p112f;  // as in from_half
   return Floats(Words(magnitude) | (bits & 0x8000u) << 16);
 }
@@ -17,6 +18,10 @@ FORERUN_INLINE void store_halves(void* to, Floats values) {
   for (int lane = 0; lane < kLanes; ++lane) {
     store(static_cast<uint16_t*>(to) + lane, to_half(values[lane]));
   }
+}
+
+FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<int8_t>(values[lane]);
 }
 
 FORERUN_INLINE bool any_above(Floats values, Floats threshold) {

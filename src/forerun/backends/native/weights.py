@@ -19,7 +19,8 @@ class PackedWeights:
 
 def layout_of(matrix: Matrix, precision: Precision) -> _native.Layout:
     packed_format = _native.Format[precision.format_of(matrix)]
-    return _native.Layout(packed_format, matrix.outputs, matrix.inputs)
+    balanced = packed_format is _native.Format.int4
+    return _native.Layout(packed_format, matrix.outputs, matrix.inputs, balanced=balanced)
 
 
 def pack(
