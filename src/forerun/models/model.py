@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from forerun.backends.backend import KvShape
-from forerun.backends.ops import Activation, Ops, Tensor
+from forerun.backends.ops import Activation, Linear, Matrix, Ops, Tensor
 from forerun.config.fields import Option
 from forerun.errors import ModelError, OptionError
 
@@ -25,6 +25,9 @@ class Model(Protocol):
     hidden_size: int  # the width of what `finish` returns
     max_length: int
     kv_shape: KvShape
+    # Draft heads that have no table or projection of their own borrow these.
+    embedding: Matrix
+    head: Linear
 
     @property
     def layers(self) -> Sequence[Callable[[Ops, Tensor], Tensor]]: ...
