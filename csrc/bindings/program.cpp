@@ -44,8 +44,10 @@ std::vector<Value> record_linears(Program& program, Value x,
 }
 
 Value record_attention(Program& program, Value queries, Value keys, Value values,
-                       const KvCache& cache, int layer, float scale, int window, float softcap) {
-  return attention(program, queries, keys, values, cache, {layer, scale, window, softcap});
+                       const KvCache& cache, int layer, float scale, int window, float softcap,
+                       int first_position) {
+  return attention(program, queries, keys, values, cache,
+                   {layer, scale, window, softcap, first_position});
 }
 
 }  // namespace

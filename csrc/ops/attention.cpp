@@ -27,12 +27,14 @@ struct Reach {
   std::vector<int> branch;  // the indices of positions [in_place, end)
 };
 
-Reach reach_of(const Span& span, int index, int window) {
+Reach reach_of(const Span& span, int index, const AttentionOptions& options) {
   std::vector<int> branch;
   for (; index >= span.trunk; index = span.parent(index)) branch.push_back(index);
   std::reverse(branch.begin(), branch.end());
   const int end = index + 1 + static_cast<int>(branch.size());
-  return {window ? std::max(0, end - window) : 0, index + 1, end, std::move(branch)};
+  const int first = std::max(options.first_position, options.window ? end - options.window : 0);
+  check(first < end, "a row lies before the first position that attention reads");
+  return {first, index + 1, end, std::move(branch)};
 }
 
 // Rows of one span that share their reads of the cache.
@@ -307,7 +309,7 @@ void AttentionOp::operator()(const Pass& pass) const {
     cache.check_table(span.block_table, span.end());
     branches = std::max(branches, span.end() - span.trunk);
     for (int index = span.start; index < span.end(); ++index) {
-      reaches.push_back(reach_of(span, index, options.window));
+      reaches.push_back(reach_of(span, index, options));
     }
   }
   store_rows(pass);
@@ -380,7 +382,7 @@ Value attention(Program& program, Value queries, Value keys, Value values, KvCac
   check(queries.width % key_width == 0 && queries.width / key_width <= kLargestHead,
         "query heads must be a multiple of the KV heads");
   check(options.layer >= 0 && options.layer < cache.layout.layers, "the cache has no such layer");
-  check(options.window >= 0, "a window cannot be negative");
+  check(options.window >= 0 && options.first_position >= 0, "a window cannot be negative");
   const Value out = program.new_value(queries.width);
   program.append(
       "attention", {queries, keys, values}, {out},

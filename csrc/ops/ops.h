@@ -28,8 +28,9 @@ std::vector<LinearStep> plan_linears(const Kernels& kernels, Value x, std::vecto
 struct AttentionOptions {
   int layer;
   float scale;
-  int window;     // how many positions a row sees, itself included; 0 for all
-  float softcap;  // scores become softcap * tanh(score / softcap); 0 for none
+  int window;          // how many positions a row sees, itself included; 0 for all
+  float softcap;       // scores become softcap * tanh(score / softcap); 0 for none
+  int first_position;  // earlier positions hold no row, and are never attended to
 };
 
 // Stores the rows' keys and values in the cache, then attends to each row's ancestors there.

@@ -89,6 +89,7 @@ class Program:
         scale: float,
         window: int,
         softcap: float,
+        first_position: int,
         /,
     ) -> Value: ...
     def rotary_angles(self, frequencies: list[float], scale: float, /) -> Value: ...

@@ -59,6 +59,7 @@ class Attention:
     scale: float
     window: int = 0  # how many positions a row sees, itself included; 0 for all
     softcap: float = 0.0
+    first_position: int = 0  # earlier positions hold no row, and are never attended to
 
 
 class Ops(Protocol):

@@ -1,6 +1,7 @@
 """Records `Ops` calls as a native program, and runs that program on numpy arrays."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ class Recorder:
         return Symbol(self._program.rotate(x.value, self._angles[rotary], rotary.head_dim))
 
     def attend(self, queries: Symbol, keys: Symbol, values: Symbol, attention: Attention) -> Symbol:
-        options = attention.layer, attention.scale, attention.window, attention.softcap
+        options = astuple(attention)
         return Symbol(
             self._program.attention(queries.value, keys.value, values.value, self._cache, *options)
         )
