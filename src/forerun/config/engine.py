@@ -30,6 +30,12 @@ class EngineConfig:
         None, int, "CPU threads (default: the cores that this process may use)", low=1, high=1024
     )
     seed: int | None = option(None, int, "seeds the requests that have no seed of their own")
+    task: str = option(
+        "auto", str, "embed also turns on embeddings", choices=("auto", "generate", "embed")
+    )
+    pooling: str = option(
+        "last", str, "embed the last token's state, or the mean of all", choices=("last", "mean")
+    )
 
     max_model_len: int | None = option(
         None, int, "the longest prompt plus answer, in tokens (default: the model's)", low=2
@@ -104,6 +110,8 @@ class EngineConfig:
         self.dtype = _DTYPE_SPELLINGS.get(self.dtype, self.dtype)
         if not self.model:
             raise OptionError("No model was given; name a Hugging Face model or a folder.")
+        if self.pooling != "last" and self.task != "embed":
+            raise OptionError("pooling applies only to embeddings; also set task to embed.")
         longest = self.ngram_prompt_lookup_max
         if longest is not None and longest < self.ngram_prompt_lookup_min:
             raise OptionError("ngram_prompt_lookup_min exceeds ngram_prompt_lookup_max; lower it.")

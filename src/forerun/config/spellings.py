@@ -40,7 +40,6 @@ ONLY_AT: dict[str, tuple[Any, ...]] = {
     "distributed_executor_backend": (),
     "worker_use_ray": (False,),
     "device": ("auto", "cpu"),
-    "task": ("auto", "generate"),
     "runner": ("auto", "generate"),
     "tokenizer_mode": ("auto",),
     "tokenizer_revision": (),
