@@ -17,6 +17,10 @@ class RequestError(ForerunError):
     """One request cannot be served. The engine and other requests are unharmed."""
 
 
+class EngineError(RuntimeError):
+    """The engine's loop has stopped or stalled. The request is not at fault."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's reason, short enough to quote inside our own sentence."""
     lines = str(error).strip().splitlines()

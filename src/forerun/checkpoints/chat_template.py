@@ -13,7 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from forerun.checkpoints.repository import Repository
-from forerun.errors import RequestError, first_line
+from forerun.errors import OptionError, RequestError, first_line
 from forerun.textfiles import read_text
 
 Message = Mapping[str, Any]
@@ -26,6 +26,15 @@ def find_chat_template(repository: Repository, tokenizer_config: Mapping[str, An
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
     return source if isinstance(source, str) else None
+
+
+def check_syntax(source: str, name: str) -> None:
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise OptionError(
+            f"{name}, line {error.lineno}, is not a valid Jinja template ({first_line(error)})."
+        ) from None
 
 
 class ChatTemplate:

@@ -19,7 +19,7 @@ _SHORT_FLAGS = {
 }
 
 
-def _engine_options() -> dict[str, Option]:
+def engine_options() -> dict[str, Option]:
     own = {name: spec for name, (spec, _) in options_of(EngineConfig).items()}
     hidden = {name: own[real].kind for name, real in ALIASES.items()} | IDLE
     hidden |= {name: type(values[0]) if values else str for name, values in ONLY_AT.items()}
@@ -30,7 +30,7 @@ def _engine_options() -> dict[str, Option]:
 
 def _sampling_options() -> dict[str, Option]:
     """Where the engine has an option of the same name, its flag serves."""
-    taken = _engine_options()
+    taken = engine_options()
     return {
         name: spec for name, (spec, _) in options_of(SamplingParams).items() if name not in taken
     }
@@ -38,15 +38,15 @@ def _sampling_options() -> dict[str, Option]:
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="a hub name or a folder")
-    _add_flags(parser.add_argument_group("engine options"), _engine_options())
+    add_flags(parser.add_argument_group("engine options"), engine_options())
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser.add_argument_group("sampling options"), _sampling_options())
+    add_flags(parser.add_argument_group("sampling options"), _sampling_options())
 
 
 def config_from(args: argparse.Namespace, **overrides: Any) -> EngineConfig:
-    given = _given(args, _engine_options())
+    given = given_options(args, engine_options())
     if (
         args.model_argument
         and given.setdefault("model", args.model_argument) != args.model_argument
@@ -57,7 +57,7 @@ def config_from(args: argparse.Namespace, **overrides: Any) -> EngineConfig:
 
 def sampling_from(args: argparse.Namespace) -> dict[str, Any]:
     """The sampling options that were given, checked before any model is loaded."""
-    given = _given(args, _sampling_options())
+    given = given_options(args, _sampling_options())
     if args.seed is not None:
         given["seed"] = args.seed
     unlimited: dict[str, Any] = {"max_tokens": None}
@@ -65,11 +65,11 @@ def sampling_from(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def _given(args: argparse.Namespace, options: dict[str, Option]) -> dict[str, Any]:
+def given_options(args: argparse.Namespace, options: dict[str, Option]) -> dict[str, Any]:
     return {name: value for name in options if (value := getattr(args, name)) is not None}
 
 
-def _add_flags(group: argparse._ArgumentGroup, options: dict[str, Option]) -> None:
+def add_flags(group: argparse._ArgumentGroup, options: dict[str, Option]) -> None:
     for name, spec in options.items():
         flags = ["--" + name.replace("_", "-"), *filter(None, [_SHORT_FLAGS.get(name)])]
         if name == "n":
