@@ -1,8 +1,11 @@
 """Builds an engine from its options. Whatever can be refused is refused before the long work."""
 
+import dataclasses
 import time
+from typing import Any
 
 from forerun.backends.native.backend import NativeBackend
+from forerun.checkpoints.heads import base_of_heads
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
@@ -11,6 +14,7 @@ from forerun.engine.engine import Engine
 from forerun.engine.intake import Intake
 from forerun.engine.memory import plan_memory
 from forerun.engine.scheduler import Scheduler
+from forerun.errors import OptionError
 from forerun.log import logger
 from forerun.models.runner import Runner
 from forerun.models.source import ModelSource
@@ -23,6 +27,8 @@ from forerun.speculation.speculator import Speculator
 def open_target(config: EngineConfig) -> Target:
     backend = NativeBackend(config.threads)
     repository = Repository(config.model, config.revision, config.download_dir)
+    if base := base_of_heads(repository):
+        return open_target(_with_base(config, base))
     source = ModelSource(repository)
     if config.tokenizer:
         repository = Repository(config.tokenizer, None, config.download_dir)
@@ -30,9 +36,25 @@ def open_target(config: EngineConfig) -> Target:
     return Target(config, backend, source, precision, Tokenizer(repository))
 
 
+def _with_base(config: EngineConfig, base: str) -> EngineConfig:
+    """Heads were given as the model, so they become the drafter of the model that they name."""
+    if config.speculative_model:
+        raise OptionError(
+            f"{config.model} holds draft heads, and so cannot be the model for "
+            f"{config.speculative_model}; give a whole model first."
+        )
+    logger.info("%s holds draft heads for %s, which is loaded as the model.", config.model, base)
+    heads: dict[str, Any] = {
+        "speculative_model": config.model,
+        "speculative_model_revision": config.revision,
+    }
+    return dataclasses.replace(config, model=base, revision=None, **heads)
+
+
 def load_engine(config: EngineConfig) -> Engine:
     started = time.perf_counter()
     target = open_target(config)
+    config = target.config
     backend, source, precision = target.backend, target.source, target.precision
     selection = Selection(target)
     footprint = target.footprint(source, precision)

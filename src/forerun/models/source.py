@@ -6,6 +6,7 @@ from typing import Any
 
 from forerun.backends.backend import Backend, Precision, Weights
 from forerun.backends.ops import Matrix
+from forerun.checkpoints.heads import FULL_MEDUSA_PREFIX, is_full_medusa
 from forerun.checkpoints.reader import FLOAT_TYPES, ShapeReader, WeightReader
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tensors import open_tensors
@@ -62,7 +63,10 @@ class ModelSource:
     def _opened(self) -> tuple[Model, list[Matrix]]:
         weights = WeightReader(self.name, open_tensors(self.repository))
         model = self._architecture(self._config, weights)
-        if unused := weights.unused():
+        unused = weights.unused()
+        if is_full_medusa(self._config.values):  # its heads are a drafter's to read
+            unused = [name for name in unused if not name.startswith(FULL_MEDUSA_PREFIX)]
+        if unused:
             logger.warning(
                 "%s holds %d tensors that its config does not call for, such as %s.",
                 self.name,

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from forerun.checkpoints.heads import find_heads, is_full_medusa
 from forerun.checkpoints.repository import Repository
 from forerun.errors import OptionError
 from forerun.log import logger
 from forerun.speculation.datastore import Datastore
 from forerun.speculation.drafter import BatchDrafter, Drafter, UserDrafter
 from forerun.speculation.drafters.draft_model import draft_model
+from forerun.speculation.drafters.heads_recipe import heads_recipe
 from forerun.speculation.drafters.layer_skip import layer_skip
 from forerun.speculation.drafters.lookup import Lookup
 from forerun.speculation.drafters.prediction import Prediction
@@ -18,6 +20,7 @@ from forerun.speculation.recipe import Recipe, Target, Workshop
 from forerun.speculation.speculator import Lineup
 
 _BUILT_IN_NAMES = {"lookup", "prediction", "recycling", "datastore", "model", "self", "layerskip"}
+_BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator"}
 
 
 class Selection:
@@ -75,9 +78,13 @@ class Selection:
         config = self._target.config
         name = config.speculative_model
         if name is None:
+            if own := self._own_heads():
+                return own
             if config.speculative_model_quantization or config.speculative_model_revision:
                 raise OptionError("A drafter's options are set, but no speculative_model is.")
             return None
+        if name.startswith("["):
+            self._check_method("draft_model")
         if name == "[ngram]":
             return Recipe("lookup", lambda workshop: self._lookup)
         if name == "[self]":
@@ -87,7 +94,33 @@ class Selection:
         if name.startswith("["):
             raise OptionError(f"There is no drafter {name}; use [ngram], [self] or [layerskip].")
         repository = Repository(name, config.speculative_model_revision, config.download_dir)
-        return draft_model(self._target, repository)
+        heads = find_heads(repository)
+        self._check_method(heads.method if heads else "draft_model")
+        return heads_recipe(self._target, heads) if heads else draft_model(self._target, repository)
+
+    def _own_heads(self) -> Recipe | None:
+        """A full Medusa model drafts with its own heads."""
+        repository = self._target.source.repository
+        if not is_full_medusa(repository.json("config.json")):
+            return None
+        if heads := find_heads(repository):
+            return heads_recipe(self._target, heads)
+        logger.warning(
+            "The config of %s speaks of Medusa heads, but its weights hold none; name them as "
+            "speculative_model.",
+            repository.name,
+        )
+        return None
+
+    def _check_method(self, found: str) -> None:
+        config = self._target.config
+        given = config.speculative_method
+        # vLLM takes draft_model for any drafter, and eagle for any version of it.
+        if given not in (None, "draft_model", found, found.removesuffix("3")):
+            raise OptionError(
+                f"The method is given as {given!r}, but that of {config.speculative_model} is "
+                f"{found!r}; correct it, or leave it out."
+            )
 
 
 def _user_drafters(drafters: object) -> list[BatchDrafter]:

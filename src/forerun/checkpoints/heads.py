@@ -1,0 +1,123 @@
+"""Finds draft heads in a repository. Their tensors' names say what they are, whatever the config
+says: a published EAGLE config is that of a one-layer Llama."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.tensors import StoredTensor, open_file, open_tensors
+from forerun.errors import ModelError
+
+# The first of these that any name matches. Each method has several, so that a checkpoint which
+# has lost a tensor is still recognised, and refused for that tensor.
+_SIGNS = {
+    "eagle3": r"midlayer\..*|d2t|t2d|(model\.)?layers\.0\.hidden_norm\.weight",
+    "eagle": r"(model\.)?fc\.(weight|bias)|layers\.0\.post_attention_layernorm\.weight",
+    "mlp_speculator": r"(speculator\.)?(emb|proj|head)\.\d+\.weight",
+    "medusa": r"medusa_heads?\..*|\d+\.\d+\.linear\.weight|blocks\.\d+\.layers\.\d+\.weight",
+}
+_MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+# Trainers and test suites leave these beside the weights.
+_NO_WEIGHTS = re.compile(r"(expected|training_args|optimizer|scheduler|rng_state).*")
+# Heads have no more layers than this, so a deeper model is known without its download.
+_MOST_LAYERS = 4
+_BACKBONE = re.compile(r"model\..*|lm_head\.weight")
+FULL_MEDUSA_PREFIX = "medusa_head."
+
+
+@dataclass(frozen=True)
+class HeadsCheckpoint:
+    repository: Repository
+    method: str  # medusa, eagle, eagle3 or mlp_speculator
+    config: dict[str, Any]  # empty if there is no config.json
+    tensors: dict[str, StoredTensor]  # without the backbone of a full Medusa model
+    has_backbone: bool
+
+    def base_if_other_than(self, target: Repository) -> str | None:
+        """The model that the heads were made for, if they name one and it is not the target."""
+        if self.has_backbone:
+            return None if self.repository.same_as(target) else self.repository.name
+        base = _named_base(self.config)
+        if base is None:
+            return None
+        # A copy may lie anywhere, and the hub's cache keeps org/name in models--org--name.
+        place = target.folder.resolve() if target.folder else Path(target.name)
+        if place.parent.name == "snapshots":
+            place = Path(place.parent.parent.name.rpartition("--")[2])
+        own = {place.name.lower(), Path(target.name).name.lower()}
+        return None if Path(base).name.lower() in own else base
+
+
+def find_heads(repository: Repository) -> HeadsCheckpoint | None:
+    """None if the repository holds an ordinary model."""
+    config = repository.json("config.json")
+    layers = config.get("num_hidden_layers")
+    is_deep = isinstance(layers, int) and layers > _MOST_LAYERS
+    if is_deep and not (repository.folder or is_full_medusa(config)):
+        return None
+    try:
+        tensors = _open_weights(repository)
+    except ModelError:
+        if is_deep and not is_full_medusa(config):
+            return None  # the loader of whole models knows more formats, and has its own words
+        raise
+    for method, sign in _SIGNS.items():
+        if any(re.fullmatch(sign, name) for name in tensors):
+            has_backbone = method == "medusa" and any(name.startswith("model.") for name in tensors)
+            if has_backbone:
+                tensors = {name: t for name, t in tensors.items() if not _BACKBONE.fullmatch(name)}
+            return HeadsCheckpoint(repository, method, config, tensors, has_backbone)
+    if "model_type" not in config or config["model_type"] in _SIGNS:
+        raise ModelError(
+            f"{repository.name} is neither a model nor Medusa, EAGLE or MLP heads: its tensors "
+            f"have unknown names, such as {min(tensors, default='none')}; see docs/heads.md for "
+            "the layouts."
+        )
+    return None
+
+
+def is_full_medusa(config: Mapping[str, Any]) -> bool:
+    return "medusa_num_heads" in config and "num_attention_heads" in config
+
+
+def base_of_heads(repository: Repository) -> str | None:
+    """If the repository holds heads alone, the model to run them with."""
+    config = repository.json("config.json")
+    marks = ("medusa_num_heads", "speculators_config", "n_predict", "draft_vocab_size")
+    only_heads = config.get("model_type") in _SIGNS or any(key in config for key in marks)
+    if not only_heads or is_full_medusa(config):
+        return None
+    base = _named_base(config)
+    if base is None:
+        raise ModelError(
+            f"{repository.name} holds draft heads, and does not name their model; give the model "
+            "first and these as speculative_model."
+        )
+    beside = repository.folder.resolve().parent / base if repository.folder else None
+    return str(beside) if beside and beside.is_dir() else base
+
+
+def _named_base(config: dict[str, Any]) -> str | None:
+    base: Any = config
+    for key in ("speculators_config", "verifier", "name_or_path"):
+        base = base.get(key) if isinstance(base, dict) else None
+    base = base or config.get("base_model_name_or_path")
+    return base if isinstance(base, str) and base else None
+
+
+def _open_weights(repository: Repository) -> dict[str, StoredTensor]:
+    for name in _MEDUSA_FILES:
+        if path := repository.find(name):
+            return open_file(path)
+    files = [
+        path
+        for path in (repository.folder.iterdir() if repository.folder else ())
+        if path.suffix in _WEIGHT_SUFFIXES and not _NO_WEIGHTS.fullmatch(path.name)
+    ]
+    # Heads that were cut out by hand may lie in a file of any name.
+    is_alone = len(files) == 1 and not any(files[0].parent.glob("*.index.json"))
+    return open_file(files[0]) if is_alone else open_tensors(repository)

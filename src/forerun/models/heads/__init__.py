@@ -1,0 +1,1 @@
+"""Networks that draft from a model's hidden states, each written once against `Ops`."""

@@ -1,0 +1,195 @@
+"""EAGLE: a small decoder whose row pairs the state at token t with token t + 1, and guesses t + 2.
+
+That row lies at position t + 1, where the original has it at t. Rotary attention sees only
+distances, so the results are the same, and a KV block depends on no token after it.
+"""
+
+from forerun.backends.backend import KvShape
+from forerun.backends.ops import Attention, Matrix, Norm, Ops, Tensor
+from forerun.errors import ModelError
+from forerun.models.heads.network import Heads
+from forerun.models.heads.reader import HeadsReader
+from forerun.models.model import ModelConfig
+from forerun.models.rotary import rotary_from
+
+
+class _Layer:
+    """A Llama layer whose attention input, which the caller prepares, may be of any width."""
+
+    def __init__(
+        self, config: ModelConfig, weights: HeadsReader, name: str, index: int, inputs: int
+    ) -> None:
+        hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+        heads = config.size("num_attention_heads")
+        self.kv_heads = config.size("num_key_value_heads", heads)
+        if heads % self.kv_heads:
+            raise ModelError(f"{config.name} has {heads} heads, no multiple of its KV heads.")
+        self.head_dim = dim = config.size("head_dim", hidden // heads)
+
+        # Heads for Qwen2 have biases, and those for Qwen3 norms, that a Llama config cannot show.
+        own = f"{name}.self_attn"
+        all_biased = config.flag("attention_bias", False)
+        bias = all_biased or any(weights.has(f"{own}.{part}_proj.bias") for part in "qkv")
+        self.inputs = [
+            weights.linear(f"{own}.{part}_proj", count * dim, inputs, bias)
+            for part, count in (("q", heads), ("k", self.kv_heads), ("v", self.kv_heads))
+        ]
+        self.output = weights.linear(f"{own}.o_proj", hidden, heads * dim, all_biased)
+        self.head_norms = []
+        if any(weights.has(f"{own}.{part}_norm.weight") for part in "qk"):
+            self.head_norms = [_norm(config, weights, f"{own}.{part}_norm", dim) for part in "qk"]
+        weights.ignore(f"{own}.rotary_emb.inv_freq")
+        self.rotary = rotary_from(config, dim)
+        self.attention = Attention(index, dim**-0.5, first_position=1)
+
+        self.mlp_norm = _norm(config, weights, f"{name}.post_attention_layernorm")
+        bias = config.flag("mlp_bias", False)
+        self.gate = weights.linear(f"{name}.mlp.gate_proj", inner, hidden, bias)
+        self.up = weights.linear(f"{name}.mlp.up_proj", inner, hidden, bias)
+        self.down = weights.linear(f"{name}.mlp.down_proj", hidden, inner, bias)
+        self.activation = config.activation("hidden_act", "silu")
+
+    def __call__(self, ops: Ops, x: Tensor, attended: Tensor) -> Tensor:
+        *rotated, values = ops.linears(attended, *self.inputs)
+        if self.head_norms:
+            rotated = list(map(ops.norm, rotated, self.head_norms))
+        queries, keys = (ops.rotate(part, self.rotary) for part in rotated)
+        x = ops.add(x, ops.linear(ops.attend(queries, keys, values, self.attention), self.output))
+        gates, inner = ops.linears(ops.norm(x, self.mlp_norm), self.gate, self.up)
+        return ops.add(x, ops.linear(ops.gate(gates, inner, self.activation), self.down))
+
+
+def _norm(config: ModelConfig, weights: HeadsReader, name: str, size: int | None = None) -> Norm:
+    size = size or config.size("hidden_size")
+    return weights.rms_norm(name, size, config.number("rms_norm_eps", 1e-6))
+
+
+class Eagle(Heads):
+    """Versions 1 and 2, which differ only in their trees."""
+
+    kv_shape: KvShape
+    max_length: int
+
+    def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:
+        prefix = weights.prefix("model.")
+        self.width = hidden = weights.base.hidden_size  # of the state that `step` passes on
+        self._fc = weights.linear(f"{prefix}fc", hidden, 2 * hidden, config.flag("bias", True))
+        config = ModelConfig(config.name, {**config.values, "hidden_size": hidden})
+        self._read_decoder(config, weights, prefix, f"{prefix}layers.0", hidden)
+        self.token_map = weights.token_map()
+        if weights.has("lm_head.weight") or self.token_map is not None:
+            self._head = weights.projection("lm_head", hidden, self.token_map)
+        else:
+            self._head = weights.borrow_head()
+        self.description = "EAGLE heads"
+
+    def read_target(self, ops: Ops, *states: Tensor) -> Tensor:
+        """From the target's last state, or its taps, to the state that `step` takes."""
+        return states[0]
+
+    def step(self, ops: Ops, x: Tensor) -> Tensor:
+        """From the state before each row's token to the state at it."""
+        x = ops.linear(ops.concatenate(ops.embed(self.embedding), x), self._fc)
+        return self._later_layers(ops, self._first(ops, x, x))
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.linear(x, self._head)
+
+    def _read_decoder(
+        self, config: ModelConfig, weights: HeadsReader, prefix: str, first: str, inputs: int
+    ) -> None:
+        table, lent = f"{prefix}embed_tokens", weights.base.embedding
+        self.embedding: Matrix
+        if weights.has(f"{table}.weight") or lent.inputs != self.width:
+            self.embedding = weights.table(table, self.width)
+        else:
+            self.embedding = weights.borrow(lent)
+        self._first = _Layer(config, weights, first, 0, inputs)
+        self._later = []
+        for index in range(1, config.size("num_hidden_layers", 1)):
+            name = f"{prefix}layers.{index}"
+            norm = _norm(config, weights, f"{name}.input_layernorm")
+            self._later.append((norm, _Layer(config, weights, name, index, self.width)))
+        self.kv_shape = KvShape(1 + len(self._later), self._first.kv_heads, self._first.head_dim)
+        self.max_length = config.size("max_position_embeddings", 2048)
+
+    def _later_layers(self, ops: Ops, x: Tensor) -> Tensor:
+        for norm, layer in self._later:
+            x = layer(ops, x, ops.norm(x, norm))
+        return x
+
+
+class Eagle3(Eagle):
+    def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:
+        # The speculators layout nests the decoder's config. The original's is flat.
+        is_nested = "transformer_layer_config" in config.values
+        decoder = config.section("transformer_layer_config") if is_nested else config
+        self.width = hidden = decoder.size("hidden_size")
+        prefix = weights.prefix("model.")
+        self._read_fusion(config, decoder, weights, prefix)
+
+        has_midlayer = weights.prefix(f"{prefix}midlayer.")
+        first = prefix + ("midlayer" if has_midlayer else "layers.0")
+        self._read_decoder(decoder, weights, prefix, first, 2 * hidden)
+        self._token_norm = _norm(decoder, weights, f"{first}.input_layernorm")
+        self._state_norm = _norm(decoder, weights, f"{first}.hidden_norm")
+        self._final_norm = _norm(decoder, weights, f"{prefix}norm")
+        self._norms_residual = config.flag("norm_before_residual", False)
+        self._norms_output = config.flag("norm_output", False)
+        self.token_map = weights.token_map()
+        self._head = weights.projection("lm_head", hidden, self.token_map)
+        layout = "speculators" if is_nested else "original"
+        self.description = f"EAGLE-3 heads in the {layout} layout"
+
+    def read_target(self, ops: Ops, *states: Tensor) -> Tensor:
+        if not self.tapped_layers:
+            return states[0]
+        x = ops.concatenate(
+            *(map(ops.norm, states, self._tap_norms) if self._tap_norms else states)
+        )
+        return ops.linear(ops.norm(x, self._joint_norm) if self._joint_norm else x, self._fc)
+
+    def step(self, ops: Ops, x: Tensor) -> Tensor:
+        normed = ops.norm(x, self._state_norm)
+        both = ops.concatenate(ops.norm(ops.embed(self.embedding), self._token_norm), normed)
+        x = self._later_layers(ops, self._first(ops, normed if self._norms_residual else x, both))
+        return ops.norm(x, self._final_norm) if self._norms_output else x
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.linear(x if self._norms_output else ops.norm(x, self._final_norm), self._head)
+
+    def _read_fusion(
+        self, config: ModelConfig, decoder: ModelConfig, weights: HeadsReader, prefix: str
+    ) -> None:
+        tap_width = weights.base.hidden_size
+        if not config.section("eagle_config").flag("use_aux_hidden_state", True):
+            weights.ignore(f"{prefix}fc.weight")  # its writers keep the layer, and skip it
+            if self.width != tap_width:
+                raise ModelError(
+                    f"{config.name} reads states of size {self.width}, and this model's are of "
+                    f"size {tap_width}; use heads that were made for it."
+                )
+            return
+        self.tapped_layers = _taps(config, len(weights.base.layers))
+        count = len(self.tapped_layers)
+        self._fc = weights.linear(f"{prefix}fc", self.width, count * tap_width)
+        self._tap_norms = [
+            _norm(decoder, weights, f"{prefix}fc_norm.{tap}", tap_width)
+            for tap in range(count if config.flag("fc_norm", False) else 0)
+        ]
+        self._joint_norm = None
+        if config.flag("norm_before_fc", False):
+            self._joint_norm = _norm(decoder, weights, f"{prefix}input_norm", count * tap_width)
+
+
+def _taps(config: ModelConfig, layers: int) -> tuple[int, ...]:
+    key = "eagle_aux_hidden_state_layer_ids"
+    named = config.values.get(key) or config.section("eagle_config").values.get(key)
+    taps = named or [2, layers // 2, layers - 3]
+    fits = isinstance(taps, list) and all(type(tap) is int and 0 <= tap <= layers for tap in taps)
+    if not fits or len(set(taps)) < len(taps):
+        raise ModelError(
+            f"{config.name} reads the inputs of layers {taps!r:.60}, which must be distinct layers "
+            f"among this model's {layers}; use heads that were made for it, or correct {key}."
+        )
+    return tuple(sorted(taps))

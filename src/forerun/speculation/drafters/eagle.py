@@ -1,0 +1,125 @@
+"""Drafts with EAGLE heads.
+
+The row in slot s pairs token s with the state before it, so slot 0 has none. For the sequence's
+own tokens that is the target's state. For a draft it is the heads' guess, so an accepted draft's
+row is not kept, but computed again from the true state.
+"""
+
+from itertools import accumulate
+
+import numpy as np
+
+from forerun.backends.backend import KvCache, Rows, Span, Weights
+from forerun.backends.ops import Ops, Tensor
+from forerun.models.heads.eagle import Eagle, Eagle3
+from forerun.models.runner import States
+from forerun.speculation.context import Context
+from forerun.speculation.costs import CostModel, Work
+from forerun.speculation.draft import DraftTree, span_of
+from forerun.speculation.drafter import Round
+from forerun.speculation.drafters.heads import HeadsDrafter, within
+from forerun.speculation.pacing import Frontier
+from forerun.speculation.recipe import Workshop
+from forerun.speculation.states import StateStore
+from forerun.speculation.tree import Node
+
+_CATCH_UP_ROWS = 256
+# A backlog up to this long rides along with the root's pass.
+_SHORT_BACKLOG = 16
+
+
+def parts_read(network: Eagle) -> int:
+    """How many of the target's states a token the heads read."""
+    return len(network.tapped_layers) or 1
+
+
+class EagleDrafter(HeadsDrafter):
+    network: Eagle
+
+    def __init__(
+        self,
+        network: Eagle,
+        weights: Weights,
+        cache: KvCache,
+        costs: CostModel,
+        store: StateStore,
+        workshop: Workshop,
+    ) -> None:
+        backend, base = workshop.runner.backend, workshop.runner.model
+        name = "eagle3" if isinstance(network, Eagle3) else "eagle"
+        super().__init__(name, backend, costs, network, base.vocab_size)
+
+        def from_target(ops: Ops, *states: Tensor) -> list[Tensor]:
+            return [network.step(ops, network.read_target(ops, *states))]
+
+        def from_own(ops: Ops, x: Tensor) -> list[Tensor]:
+            return [network.step(ops, x)]
+
+        def logits(ops: Ops, x: Tensor) -> list[Tensor]:
+            return [network.logits(ops, x)]
+
+        target_widths = [base.hidden_size] * parts_read(network)
+        self._from_target = backend.compile(from_target, weights, cache, target_widths)
+        self._from_own = backend.compile(from_own, weights, cache, [network.width])
+        self._logits = backend.compile(logits, weights, input_widths=[network.width])
+        self._store = store
+        self._ledger = workshop.new_ledger()
+        self._states: dict[Node | None, Rows] = {}  # this step's
+
+    def observe(self, context: Context, start: int, states: States) -> None:
+        taps = states.taps[: len(self.network.tapped_layers)]
+        self._store.write(context.block_table, start, taps or [states.hidden])
+
+    def takes(self, tree: DraftTree) -> bool:
+        return super().takes(tree) and tree.start <= self.network.max_length
+
+    def can_expand(self, tree: DraftTree, node: Node) -> bool:
+        return node.parent in self._states and tree.start + node.depth <= self.network.max_length
+
+    def backlog(self, tree: DraftTree) -> int:
+        return max(0, tree.start - max(1, self._ledger.valid_length(tree.context.block_table)))
+
+    def catch_up(self, round: Round, trees: list[DraftTree]) -> None:
+        self._states = {}
+        for tree in trees:
+            while (backlog := self.backlog(tree)) > _SHORT_BACKLOG:
+                started = round.clock()
+                spans = [self._span(tree, tree.start - backlog, min(backlog, _CATCH_UP_ROWS))]
+                self._read(spans)
+                self.costs.record(Work.of(spans), round.clock() - started)
+
+    def run(self, frontier: Frontier) -> tuple[Rows, Work]:
+        nodes = [node for nodes in frontier.values() for node in nodes]
+        if nodes[0].parent is None:
+            backlogs = {tree: self.backlog(tree) for tree in frontier}
+            spans = [self._span(tree, tree.start - n, n + 1) for tree, n in backlogs.items()]
+            ends = accumulate(len(span.tokens) for span in spans)
+            states = self._read(spans)[[end - 1 for end in ends]]
+        else:
+            spans = [
+                self._embeddable(span_of(tree, self.expanded[tree], fresh))
+                for tree, fresh in frontier.items()
+            ]
+            states = self._from_own(spans, np.stack([self._states[n.parent] for n in nodes]))[0]
+        self._states.update(zip(nodes, states, strict=True))
+        return self.over_target_ids(self._logits((), states)[0]), Work.of(spans)
+
+    def _span(self, tree: DraftTree, start: int, count: int) -> Span:
+        context = tree.context
+        return self._embeddable(
+            Span(context.tokens[start : start + count], start, context.block_table)
+        )
+
+    def _embeddable(self, span: Span) -> Span:
+        return span._replace(tokens=within(list(span.tokens), self.network.embedding.outputs))
+
+    def _read(self, spans: list[Span]) -> Rows:
+        """Runs the sequences' own tokens, whose rows stay valid."""
+        before = np.concatenate(
+            [self._store.read(span.block_table, span.start - 1, len(span.tokens)) for span in spans]
+        )
+        states = self._from_target(spans, *before.swapaxes(0, 1))[0]
+        for span in spans:
+            # From one slot earlier, so that the empty slot 0 counts as filled.
+            self._ledger.mark(span.block_table, span.start - 1, span.start + len(span.tokens))
+        return states

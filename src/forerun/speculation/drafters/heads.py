@@ -1,0 +1,59 @@
+"""What the drafters that read the target's hidden states share."""
+
+import numpy as np
+
+from forerun.backends.backend import Backend, Rows
+from forerun.models.heads.network import Heads
+from forerun.models.runner import States
+from forerun.speculation.context import Context
+from forerun.speculation.costs import CostModel
+from forerun.speculation.draft import DraftTree
+from forerun.speculation.stepping import SteppingDrafter
+
+# For a cost model: without attention, a pass costs the same after any number of tokens.
+_NO_ATTENTION = 1e12
+
+
+class HeadsDrafter(SteppingDrafter):
+    reads_states = True
+    advice = "Run `forerun doctor` with the same options to find out why"
+
+    def __init__(
+        self, name: str, backend: Backend, costs: CostModel, network: Heads, vocab_size: int
+    ) -> None:
+        super().__init__(name, backend, costs)
+        self.network = network
+        self._vocab_size = vocab_size
+
+    def over_target_ids(self, logits: Rows) -> Rows:
+        """Tokens outside a reduced vocabulary are never offered, nor are ids that only pad it."""
+        token_map = self.network.token_map
+        if token_map is not None:
+            width = max(self._vocab_size, token_map.max() + 1)
+            spread = np.full((len(logits), width), -np.inf, np.float32)
+            for row, reduced in zip(spread, logits, strict=True):
+                row[token_map] = reduced
+            logits = spread
+        return logits[:, : self._vocab_size]
+
+
+class LastStateDrafter(HeadsDrafter):
+    """Reads only the state that gave the newest token, and so never has to catch up."""
+
+    def __init__(self, name: str, backend: Backend, network: Heads, vocab_size: int) -> None:
+        super().__init__(name, backend, CostModel(_NO_ATTENTION), network, vocab_size)
+
+    def observe(self, context: Context, start: int, states: States) -> None:
+        # A preempted sequence may resume from the prefix cache, and compute no row before its
+        # root. So the state stays with the sequence, and rows computed again leave it alone.
+        last = len(states.hidden) - 1
+        if start + last == len(context.tokens) - 2:
+            context.drafter_states[self.name] = {"hidden": states.hidden[[last]]}
+
+    def last_states(self, trees: list[DraftTree]) -> Rows:
+        return np.concatenate([tree.context.drafter_states[self.name]["hidden"] for tree in trees])
+
+
+def within(tokens: list[int], table_rows: int) -> list[int]:
+    """Ids that only pad the target's vocabulary have no embedding in the heads."""
+    return [token if token < table_rows else 0 for token in tokens]

@@ -1,0 +1,34 @@
+"""The target's states, kept for a drafter that has yet to read them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.backend import Rows
+
+
+class StateStore:
+    """Paged by the KV's own block ids, so whatever the prefix cache holds has its states too."""
+
+    def __init__(self, blocks: int, block_size: int, parts: int, width: int) -> None:
+        # Zeroed memory is not touched until it is written.
+        self._slots = np.zeros((blocks * block_size, parts, width), np.float32)
+        self._block_size = block_size
+
+    @staticmethod
+    def block_bytes(block_size: int, parts: int, width: int) -> int:
+        return block_size * parts * width * 4
+
+    def write(self, block_table: Sequence[int], start: int, parts: Sequence[Rows]) -> None:
+        slots = self._slots_of(block_table, start, len(parts[0]))
+        for part, rows in enumerate(parts):
+            self._slots[slots, part] = rows
+
+    def read(self, block_table: Sequence[int], start: int, count: int) -> NDArray[np.float32]:
+        """[count, parts, width]"""
+        return self._slots[self._slots_of(block_table, start, count)]
+
+    def _slots_of(self, block_table: Sequence[int], start: int, count: int) -> list[int]:
+        size = self._block_size
+        return [block_table[at // size] * size + at % size for at in range(start, start + count)]
