@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from forerun.errors import ForerunError
+    from forerun.async_llm import AsyncLLM
+    from forerun.errors import EngineError, ForerunError
     from forerun.llm import LLM
     from forerun.outputs import CompletionOutput, Logprob, RequestOutput, SpecDecodeMetrics
     from forerun.sampling.params import SamplingParams
@@ -18,9 +19,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "Draft",
     "Drafter",
+    "EngineError",
     "ForerunError",
     "Logprob",
     "RequestOutput",
@@ -31,9 +34,11 @@ __all__ = [
 # Imported on first use, so that the command's --help does not wait for numpy.
 _HOMES = {
     "LLM": "llm",
+    "AsyncLLM": "async_llm",
     "CompletionOutput": "outputs",
     "Draft": "speculation.draft",
     "Drafter": "speculation.drafter",
+    "EngineError": "errors",
     "ForerunError": "errors",
     "Logprob": "outputs",
     "RequestOutput": "outputs",

@@ -52,7 +52,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None  # "stop" or "length"; None while it is running
+    finish_reason: str | None  # "stop", "length" or "abort"; None while it is running
     stop_reason: int | str | None  # the stop token or string; None for the end-of-text token
     spec_decode_metrics: SpecDecodeMetrics
     # For each token: where its text starts, and the drafter that supplied it (None: the target).
@@ -73,3 +73,15 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]  # of unit length
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from forerun.cli.bench_serve import add_serve_flags, measure_server
 from forerun.cli.flags import add_engine_flags, add_sampling_flags, config_from, sampling_from
 from forerun.cli.parser import Commands, Parser, positive
 from forerun.errors import OptionError
@@ -49,6 +50,8 @@ def register(commands: Commands) -> None:
     quality.add_argument("--text", type=Path, required=True, metavar="FILE")
     quality.add_argument("--tokens", type=positive, default=2048, metavar="N", help="how many")
     quality.add_argument("--window", type=positive, default=512, metavar="N", help="scored at once")
+
+    add_serve_flags(_add_kind(kinds, "serve", measure_server, "load on any OpenAI server"))
 
     for kind in (rows, on_off):
         kind.add_argument("--plot", type=Path, metavar="FILE", help="draw a PNG, SVG or PDF")

@@ -14,7 +14,7 @@ from forerun.engine.request import Request
 from forerun.engine.scheduler import Chunk, Scheduler
 from forerun.engine.sequence import Sequence
 from forerun.engine.stats import StatsLog, Totals
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, first_line
 from forerun.log import logger
 from forerun.models.runner import Runner, States
 from forerun.outputs import Logprob
@@ -116,7 +116,7 @@ class Engine:
             )
 
         load, drafts = self._draft(chunks)
-        work, results = self._run(chunks, drafts)
+        work, results = self._run_or_isolate(chunks, drafts)
 
         outcomes = []
         for request, result in zip(requests, results, strict=True):
@@ -144,6 +144,21 @@ class Engine:
         return load, dict(
             zip(decoding, self.speculator.draft(decoding, load, reserve), strict=True)
         )
+
+    def _run_or_isolate(
+        self, chunks: list[Chunk], drafts: dict[Context, DraftTree]
+    ) -> tuple[Work, list[_Result]]:
+        """If the pass fails, each chunk runs again alone, so that only the one at fault fails.
+        A pass writes nothing but its own rows' KV, so it can be repeated."""
+        try:
+            return self._run(chunks, drafts)
+        except Exception as error:
+            logger.warning("A pass failed (%s); its requests run one by one.", first_line(error))
+        results = [_Result(chunk, None, States(None, []), None) for chunk in chunks]
+        for index, chunk in enumerate(chunks):
+            with self._failing_alone(self._owners[chunk.sequence][0]):
+                results[index] = self._run([chunk], drafts)[1][0]
+        return Work.of(map(_span_of, chunks)), results
 
     def _run(
         self, chunks: list[Chunk], drafts: dict[Context, DraftTree]
@@ -178,14 +193,16 @@ class Engine:
         chunk, tree, _, logits = result
         sequence = chunk.sequence
         request, choice = self._owners[sequence]
-        if not sequence.reads_cache:
+        if request.pooler:
+            request.pooler.add(result.states.hidden, chunk.start)
+        elif not sequence.reads_cache:
             self._score_prompt(request, result)
         if tree is None:
             return None
         if sequence.generated == 0 and sequence.leader is None:
             self.totals.prompt_tokens += sequence.prompt_length
             self.totals.cached_prompt_tokens += sequence.cached_tokens or 0
-        if len(sequence.tokens) >= sequence.max_length:  # only the prompt's logprobs were wanted
+        if len(sequence.tokens) >= sequence.max_length:  # only the prompt was to be read
             choice.finish_reason = "length"
             return None
 
@@ -262,7 +279,7 @@ class Engine:
         except Exception as error:
             request.error = error
             if not isinstance(error, ForerunError):
-                logger.exception("Request %s failed.", request.id)
+                logger.exception("Request %r failed.", request.id)
 
 
 def _span_of(chunk: Chunk) -> Span:

@@ -11,6 +11,7 @@ from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.engine.choice import Choice
 from forerun.engine.detokenizer import Detokenizer
+from forerun.engine.pooling import Pooler
 from forerun.engine.request import Request
 from forerun.engine.sequence import Sequence
 from forerun.errors import RequestError
@@ -43,6 +44,7 @@ class Intake:
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self._max_logprobs = config.max_logprobs
+        self._pooling = config.pooling if config.task == "embed" else None
         eos = generation_config.get("eos_token_id")
         listed = [*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id]
         self._eos_token_ids = {token for token in listed if isinstance(token, int)}
@@ -78,6 +80,19 @@ class Intake:
             choices.append(Choice(sequence, Detokenizer(self.tokenizer, params, tokens)))
         return Request(str(next(self._ids)), text, tokens, params, choices)
 
+    def embedding_request(
+        self, prompt: Prompt, truncate_to: int | None = None, add_special_tokens: bool = True
+    ) -> Request:
+        if not self._pooling:
+            raise RequestError('Embeddings are off; start with --task embed, or task="embed".')
+        # Like a prompt that is only scored, it generates nothing and reads no cache.
+        params = SamplingParams(
+            max_tokens=0, prompt_logprobs=0, seed=0, truncate_prompt_tokens=truncate_to
+        )
+        request = self.request(prompt, params, add_special_tokens)
+        request.pooler = Pooler(self._pooling, len(request.prompt_token_ids))
+        return request
+
     def _check_params(self, params: SamplingParams) -> None:
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
@@ -85,9 +100,9 @@ class Intake:
                     f"{name} must be at most {self._max_logprobs}; lower it or raise max_logprobs."
                 )
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self._check_ids(name, list(getattr(params, name) or ()))
+            self.check_ids(name, list(getattr(params, name) or ()))
 
-    def _check_ids(self, name: str, token_ids: list[int]) -> None:
+    def check_ids(self, name: str, token_ids: list[int]) -> None:
         for token in token_ids:
             if not isinstance(token, int | np.integer) or not 0 <= token < self.vocab_size:
                 raise RequestError(
@@ -117,7 +132,7 @@ class Intake:
             raise RequestError("The prompt is empty; give at least one token.")
         if len(tokens) > room:
             raise self._too_long(f"{len(tokens):,} tokens")
-        self._check_ids("The prompt", list(tokens))
+        self.check_ids("The prompt", list(tokens))
         return text, list(map(int, tokens))
 
     def _too_long(self, size: str) -> RequestError:

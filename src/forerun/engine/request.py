@@ -5,7 +5,14 @@ import time
 from dataclasses import dataclass, field
 
 from forerun.engine.choice import Choice
-from forerun.outputs import Logprob, RequestMetrics, RequestOutput
+from forerun.engine.pooling import Pooler
+from forerun.outputs import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+)
 from forerun.sampling.params import SamplingParams
 
 
@@ -20,6 +27,7 @@ class Request:
     prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.time()))
     error: Exception | None = None  # ends this request alone
+    pooler: Pooler | None = None  # if it asks for an embedding
 
     @property
     def finished(self) -> bool:
@@ -28,6 +36,11 @@ class Request:
     @property
     def picks_best(self) -> bool:
         return len(self.choices) > self.params.n
+
+    def embedding_output(self) -> EmbeddingRequestOutput:
+        assert self.pooler and self.finished
+        embedding = EmbeddingOutput(self.pooler.embedding())
+        return EmbeddingRequestOutput(self.id, self.prompt_token_ids, embedding)
 
     def output(self) -> RequestOutput:
         """Everything so far. With `best_of`, no choice is shown before the end."""

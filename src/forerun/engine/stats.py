@@ -5,6 +5,7 @@ import time
 
 from forerun.engine.scheduler import Scheduler
 from forerun.log import logger
+from forerun.outputs import SpecDecodeMetrics
 from forerun.speculation.stats import SpeculationStats
 
 _LOG_SECONDS = 10.0
@@ -15,6 +16,16 @@ class Totals:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     generated_tokens: int = 0
+
+
+def emitted_tokens(drafts: SpecDecodeMetrics) -> int:
+    """Each verified draft gives its accepted tokens, and one of the target's own."""
+    return drafts.num_accepted_draft_tokens + drafts.num_spec_steps
+
+
+def system_efficiency(drafts: SpecDecodeMetrics) -> float:
+    """Tokens emitted for each row verified: 1 if every draft is a chain that is accepted whole."""
+    return emitted_tokens(drafts) / max(1, drafts.num_draft_tokens + drafts.num_spec_steps)
 
 
 class StatsLog:
@@ -33,14 +44,21 @@ class StatsLog:
         seconds = time.monotonic() - self._since
         if seconds < _LOG_SECONDS:
             return
-        pool = self._scheduler.pool
+        pool, drafts = self._scheduler.pool, self._speculation.totals
         logger.info(
-            "Prompts %.1f tokens/s, answers %.1f tokens/s; %d running, %d waiting; KV %.1f%% used.",
+            "Prompts %.1f tokens/s, answers %.1f tokens/s; %d running, %d waiting; KV %.1f%% used. "
+            "Draft acceptance rate %.3f, system efficiency %.3f; %d accepted, %d drafted, "
+            "%d emitted.",
             (self._totals.prompt_tokens - self._before.prompt_tokens) / seconds,
             (self._totals.generated_tokens - self._before.generated_tokens) / seconds,
             len(self._scheduler.running),
             len(self._scheduler.waiting),
             100 * (1 - pool.available / pool.count),
+            drafts.draft_acceptance_rate,
+            system_efficiency(drafts),
+            drafts.num_accepted_draft_tokens,
+            drafts.num_draft_tokens,
+            emitted_tokens(drafts),
         )
         for line in self._speculation.describe_drafters():
             logger.info("  %s", line)

@@ -1,0 +1,216 @@
+"""Load on any OpenAI server: throughput, and latencies with their percentiles."""
+
+import json
+import math
+import random
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from itertools import cycle, islice, pairwise
+from typing import Any
+
+import numpy as np
+
+from forerun.bench.report import Report
+from forerun.config.fields import options_of
+from forerun.errors import ForerunError, first_line
+from forerun.progress import progress_bar
+from forerun.prompt_files import PromptRecord
+from forerun.sampling.params import SamplingParams
+
+Json = dict[str, Any]
+
+# Each is one token in common vocabularies, so prompts can be sized without the tokenizer.
+_WORDS = (
+    "time year people way day man thing life child world school state family group country "
+    "problem hand part place case week company system program question work night point home "
+    "water room mother area money story fact month book eye job word side kind head house"
+)
+
+
+@dataclass
+class Trace:
+    """One request. Times are in seconds since it was sent."""
+
+    arrivals: list[float] = field(default_factory=list)  # of the chunks that held tokens
+    text: str = ""
+    usage: Json = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def tokens(self) -> int:
+        return int(self.usage.get("completion_tokens") or len(self.arrivals))
+
+
+@dataclass(frozen=True)
+class Remote:
+    base_url: str
+    api_key: str | None = None
+    timeout: float = 600.0  # of silence
+
+    def first_model(self) -> str:
+        try:
+            with self._open("/v1/models", None) as response:
+                return str(json.load(response)["data"][0]["id"])
+        except _FAILURES as error:
+            raise ForerunError(
+                f"Cannot list the models at {self.base_url} ({_reason(error)}); check the address "
+                "and the key."
+            ) from None
+
+    def stream(self, path: str, body: Json) -> Trace:
+        trace, sent = Trace(), time.perf_counter()
+        body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        try:
+            with self._open(path, body) as response:
+                for event in _events(response):
+                    _record(trace, event, time.perf_counter() - sent)
+            if not trace.arrivals:
+                raise ValueError("the stream held no tokens")
+        except _FAILURES as error:
+            trace.error = _reason(error)
+        return trace
+
+    def _open(self, path: str, body: Json | None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        url = self.base_url.rstrip("/").removesuffix("/v1") + path
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        if self.api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
+        return urllib.request.urlopen(request, timeout=self.timeout)
+
+
+# From the network, or from a reply that does not have OpenAI's shape.
+_FAILURES = (OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError)
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, urllib.error.HTTPError):
+        return first_line(getattr(error, "reason", error))
+    try:
+        return f"status {error.code}: {json.load(error)['error']['message'][:300].rstrip('.')}"
+    except _FAILURES:
+        return f"status {error.code}"
+
+
+def _events(lines: Iterable[bytes]) -> Iterator[Json]:
+    for line in lines:
+        if line.startswith(b"data:"):
+            if (data := line[5:].strip()) == b"[DONE]":
+                return
+            yield json.loads(data)
+    raise ValueError("the stream was cut short")
+
+
+def _record(trace: Trace, event: Json, seconds: float) -> None:
+    if error := event.get("error"):
+        raise ValueError(error.get("message") if isinstance(error, dict) else error)
+    trace.usage = event.get("usage") or trace.usage
+    for choice in event.get("choices") or ():
+        delta = choice.get("delta") or {}
+        text = choice.get("text") or delta.get("content") or ""
+        thinks = delta.get("reasoning") or delta.get("reasoning_content")
+        if text or thinks or (choice.get("finish_reason") and not trace.arrivals):
+            trace.text += text
+            trace.arrivals.append(seconds)
+
+
+def random_records(count: int, words: int, seed: int) -> list[PromptRecord]:
+    choices = random.Random(seed).choices
+    texts = (" ".join(choices(_WORDS.split(), k=words)) for _ in range(count))
+    return [PromptRecord("", {"prompt": text}) for text in texts]
+
+
+def request_bodies(records: list[PromptRecord], count: int, chat: bool, shared: Json) -> list[Json]:
+    """The records repeat if there are too few. A record's own sampling options win."""
+    bodies = []
+    for record in islice(cycle(records), count):
+        fields = record.fields
+        prompt = fields["turns"][0] if "turns" in fields else fields.get("prompt")
+        if chat:
+            messages = [{"role": "user", "content": prompt}] if prompt else fields.get("messages")
+            key, value = "messages", messages
+        else:
+            key, value = "prompt", prompt or fields.get("prompt_token_ids")
+        if value is None:
+            other = "/v1/completions" if chat else "/v1/chat/completions"
+            raise ForerunError(f"{record.place}, needs --endpoint {other}.")
+        own = {name: fields[name] for name in options_of(SamplingParams) if name in fields}
+        bodies.append(shared | own | {key: value})
+    return bodies
+
+
+def send_all(
+    remote: Remote, path: str, bodies: list[Json], rate: float, concurrency: int | None, seed: int
+) -> list[Trace]:
+    """Arrivals are a Poisson process. A request's clock starts when it gets one of the places."""
+    traces = [Trace() for _ in bodies]
+    places = threading.Semaphore(concurrency or len(bodies))
+    gaps, due = random.Random(seed), time.perf_counter()
+    with progress_bar("Requests", len(bodies)) as advance:
+
+        def send(index: int) -> None:
+            try:
+                traces[index] = remote.stream(path, bodies[index])
+                advance(1)
+            finally:
+                places.release()
+
+        # Daemons, so that Ctrl-C does not wait for the server.
+        threads = [threading.Thread(target=send, args=[i], daemon=True) for i in range(len(bodies))]
+        for thread in threads:
+            time.sleep(max(0.0, due - time.perf_counter()))
+            places.acquire()
+            thread.start()
+            due += gaps.expovariate(rate) if rate < math.inf else 0
+        for thread in threads:
+            thread.join()
+    return traces
+
+
+def summarise(traces: list[Trace], seconds: float, setup: Json) -> Report:
+    done = [trace for trace in traces if not trace.error]
+    errors = [trace.error for trace in traces if trace.error]
+    if not done:
+        raise ForerunError(f"Every request failed ({errors[0]}).")
+    measures = {
+        "time to first token": [trace.arrivals[0] for trace in done],
+        "time per token": [
+            (trace.arrivals[-1] - trace.arrivals[0]) / (trace.tokens - 1)
+            for trace in done
+            if trace.tokens > 1
+        ],
+        "time between chunks": [b - a for trace in done for a, b in pairwise(trace.arrivals)],
+        "whole request": [trace.arrivals[-1] for trace in done],
+    }
+    rows = [
+        {
+            "measure": name,
+            "mean_ms": 1000 * float(np.mean(values)),
+            **{f"p{p}_ms": 1000 * float(np.percentile(values, p)) for p in (50, 90, 99)},
+            "max_ms": 1000 * max(values),
+        }
+        for name, values in measures.items()
+        if values
+    ]
+    totals = {
+        "completed": len(done),
+        "failed": len(errors),
+        "seconds": seconds,
+        "prompt_tokens": sum(trace.usage.get("prompt_tokens") or 0 for trace in done),
+        "output_tokens": sum(trace.tokens for trace in done),
+    }
+    notes = [
+        f"{len(done)} of {len(traces)} requests in {seconds:.2f} s: {len(done) / seconds:.2f} "
+        f"requests/s, {totals['output_tokens'] / seconds:.1f} output tokens/s.",
+        "Under speculation a chunk may hold several tokens.",
+    ]
+    if errors:
+        notes.append(f"{len(errors)} failed and are left out. The first: {errors[0]}.")
+    if not all(trace.usage for trace in done):
+        notes.append("The server sent no usage, so each chunk counts as one token.")
+    return Report(setup, rows, notes, curves={"totals": totals})

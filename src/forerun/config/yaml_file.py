@@ -1,0 +1,82 @@
+"""Reads options from a YAML file whose keys are flags, with hyphens or underscores."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from forerun.config.fields import Option, unknown_name
+from forerun.errors import OptionError, first_line
+from forerun.textfiles import read_text
+
+
+def read_options(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
+    loader = _loader_of(path)
+    try:
+        root = loader.get_single_node()
+    except (yaml.YAMLError, RecursionError) as error:
+        raise _invalid(path, error) from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise OptionError(f"{path} must hold one `option: value` a line, such as `port: 8000`.")
+    options: dict[str, Any] = {}
+    for key, node in root.value:
+        try:
+            name, value = _entry(str(key.value), node, loader, known)
+            if name in options:
+                raise OptionError(f"{name} is given twice; keep one.")
+        except OptionError as error:
+            raise OptionError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+        except yaml.YAMLError as error:
+            raise _invalid(path, error) from None
+        options[name] = value
+    return options
+
+
+def _loader_of(path: Path) -> yaml.SafeLoader:
+    try:
+        return yaml.SafeLoader(read_text(path))
+    except yaml.YAMLError as error:
+        raise _invalid(path, error) from None
+
+
+def _invalid(path: Path, error: Exception) -> OptionError:
+    mark = getattr(error, "problem_mark", None)
+    place = f"{path}, line {mark.line + 1}," if mark else path
+    reason = getattr(error, "problem", None) or first_line(error)
+    return OptionError(f"{place} is not valid YAML ({reason}).")
+
+
+def _entry(
+    key: str, node: yaml.Node, loader: yaml.SafeLoader, known: Mapping[str, Option]
+) -> tuple[str, Any]:
+    name = key.lstrip("-").replace("-", "_")
+    opposite = known.get(name.removeprefix("no_"))
+    negated = name not in known and opposite is not None and opposite.kind is bool
+    name = name.removeprefix("no_") if negated else name
+    if name not in known:
+        raise unknown_name("option", name, known)
+    if node.tag.endswith(":null"):
+        return name, None
+    try:
+        value = _value(node, known[name].kind, loader)
+    except ValueError:  # the check then says what was expected
+        value = node.value
+    value = known[name].checked(name, value)
+    return name, not value if negated else value
+
+
+def _value(node: yaml.Node, kind: type, loader: yaml.SafeLoader) -> Any:
+    """A scalar is read as its flag would be. YAML itself would turn the key 0123 into 83."""
+    if isinstance(node, yaml.ScalarNode) and kind is not bool:
+        if kind is dict:
+            return json.loads(node.value)
+        return [node.value] if kind is list else kind(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        items = [item.value for item in node.value]
+        # Without quotes, the drafter [ngram] is a list to YAML.
+        return f"[{items[0]}]" if kind is str and node.flow_style and len(items) == 1 else items
+    return loader.construct_object(node, deep=True)

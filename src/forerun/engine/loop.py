@@ -1,0 +1,184 @@
+"""Steps an engine on a thread of its own, for callers on any asyncio event loop."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from functools import partial
+
+from forerun.engine.engine import Engine
+from forerun.engine.request import Request
+from forerun.errors import EngineError, first_line
+from forerun.log import logger
+from forerun.outputs import RequestOutput
+
+# `stop` waits this long for the step in progress.
+_STOP_SECONDS = 10.0
+
+
+class _Mailbox:
+    """One caller's news. Only each request's latest snapshot is kept, so a slow reader costs no
+    memory and holds nothing up. Only its event loop changes it."""
+
+    def __init__(self, final_only: bool) -> None:
+        self.final_only = final_only
+        self.event_loop = asyncio.get_running_loop()
+        self.filled = asyncio.Event()
+        self.outputs: dict[int, RequestOutput] = {}
+        self.error: Exception | None = None
+
+
+# A mailbox, the request's place in its caller's list, and the news.
+_Letter = tuple[_Mailbox, int, RequestOutput | Exception]
+
+
+def _deliver(letters: list[_Letter]) -> None:
+    for mailbox, index, news in letters:
+        if isinstance(news, Exception):
+            mailbox.error = mailbox.error or news
+        else:
+            mailbox.outputs[index] = news
+        mailbox.filled.set()
+
+
+class EngineLoop:
+    """Other threads may read the engine's counters, but change it only through this."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        # Called on the loop's thread with the requests that gained tokens or ended.
+        self.watchers: list[Callable[[list[Request]], None]] = []
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._readers: dict[Request, tuple[_Mailbox, int]] = {}  # the loop's thread owns this
+        self._busy_since: float | None = None
+        self._ending: str | None = None  # why no more orders are taken
+        self._ending_lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
+        self._thread.start()
+
+    async def stream(
+        self, requests: list[Request], final_only: bool = False
+    ) -> AsyncGenerator[dict[int, RequestOutput], None]:
+        """Yields cumulative outputs by place in the list. Closing it aborts what is unfinished."""
+        mailbox = _Mailbox(final_only)
+        with self._ending_lock:
+            if self._ending:
+                raise EngineError(self._ending)
+            self._orders.put(partial(self._add, requests, mailbox))
+        unfinished = len(requests)
+        try:
+            while unfinished:
+                await mailbox.filled.wait()
+                mailbox.filled.clear()
+                if mailbox.error:
+                    raise mailbox.error
+                outputs, mailbox.outputs = mailbox.outputs, {}
+                unfinished -= sum(output.finished for output in outputs.values())
+                yield outputs
+        finally:
+            if unfinished:
+                self.abort(requests)
+
+    async def complete(self, requests: list[Request]) -> list[RequestOutput]:
+        outputs: dict[int, RequestOutput] = {}
+        async with aclosing(self.stream(requests, final_only=True)) as updates:
+            async for news in updates:
+                outputs |= news
+        return [outputs[index] for index in range(len(requests))]
+
+    def abort(self, requests: list[Request]) -> None:
+        """Takes effect before the next step."""
+        self._orders.put(partial(self._abort, requests))
+
+    def check_health(self, stall_seconds: float) -> None:
+        if self._ending:
+            raise EngineError(self._ending)
+        since = self._busy_since
+        if since is not None and (seconds := time.monotonic() - since) > stall_seconds:
+            raise EngineError(f"The engine has stalled: one step has taken {seconds:.0f} s.")
+
+    def stop(self, wait: bool = True) -> None:
+        """Unfinished requests fail with `EngineError`."""
+        self._end("The engine has been shut down.")
+        if wait and threading.current_thread() is not self._thread:
+            self._thread.join(_STOP_SECONDS)
+
+    def _end(self, reason: str) -> None:
+        with self._ending_lock:
+            self._ending = self._ending or reason
+            self._orders.put(lambda: None)  # wakes the thread
+
+    def _run(self) -> None:
+        try:
+            while not self._ending:
+                self._turn()
+        except BaseException as error:
+            logger.exception("The engine's loop has died.")
+            self._end(f"The engine's loop has died ({first_line(error)}); restart it.")
+        while not self._orders.empty():
+            self._orders.get()()
+        self._fail(list(self._readers), EngineError(self._ending))
+
+    def _turn(self) -> None:
+        if not self.engine.busy:
+            self._busy_since = None
+            self._orders.get()()
+        self._busy_since = time.monotonic()
+        while not self._orders.empty():
+            self._orders.get()()
+        if self._ending or not self.engine.busy:
+            return
+        try:
+            news = self.engine.step()
+        except Exception as error:
+            # No one request is to blame, so all that may have been in the step are given up.
+            logger.exception("A step failed. Its requests fail, and the engine goes on.")
+            started = [r for r in self._readers if r.metrics.first_scheduled_time]
+            self._fail(started or list(self._readers), error)
+            self.engine.reset()
+            for request in self._readers:
+                self.engine.add(request)
+        else:
+            self._report(news)
+
+    def _add(self, requests: list[Request], mailbox: _Mailbox) -> None:
+        for index, request in enumerate(requests):
+            self._readers[request] = mailbox, index
+            if not self._ending:
+                self.engine.add(request)
+
+    def _abort(self, requests: list[Request]) -> None:
+        unfinished = [request for request in requests if request in self._readers]
+        if not self._ending:
+            for request in unfinished:
+                self.engine.abort(request)
+                for choice in request.choices:
+                    choice.finish_reason = choice.finish_reason or "abort"
+            self._report(unfinished)
+
+    def _fail(self, requests: list[Request], error: Exception) -> None:
+        for request in requests:
+            request.error = error
+        self._report(requests)
+
+    def _report(self, requests: list[Request]) -> None:
+        """Wakes each event loop once, however many of its requests have news."""
+        for watcher in self.watchers:
+            watcher(requests)
+        post: dict[asyncio.AbstractEventLoop, list[_Letter]] = defaultdict(list)
+        for request in requests:
+            mailbox, index = self._readers[request]
+            finished = request.finished
+            if finished:
+                del self._readers[request]
+            if finished or not mailbox.final_only:
+                post[mailbox.event_loop].append((mailbox, index, request.error or request.output()))
+        for event_loop, letters in post.items():
+            try:
+                event_loop.call_soon_threadsafe(_deliver, letters)
+            except RuntimeError:  # it is closed, so nobody is left to read
+                readers = self._readers.items()
+                self.abort([r for r, (mailbox, _) in readers if mailbox.event_loop is event_loop])

@@ -1,0 +1,25 @@
+"""Turns a prompt's hidden states into one embedding."""
+
+import numpy as np
+
+from forerun.backends.backend import Rows
+from forerun.errors import RequestError
+
+
+class Pooler:
+    def __init__(self, method: str, prompt_length: int) -> None:
+        self._next = prompt_length - 1 if method == "last" else 0  # the position to add next
+        self._sum = np.zeros(1, np.float64)  # takes its width from the first row
+
+    def add(self, hidden: Rows, start: int) -> None:
+        """Row by row, so that chunk borders change nothing. A preempted prompt repeats rows."""
+        for row in hidden[self._next - start :]:
+            self._sum = self._sum + np.asarray(row, np.float64)
+            self._next += 1
+
+    def embedding(self) -> list[float]:
+        """Of unit length, which also makes a sum into a mean."""
+        length = float(np.linalg.norm(self._sum))
+        if not 0 < length < np.inf:
+            raise RequestError("The model's hidden states for this input are zero or not numbers.")
+        return list((self._sum / length).astype(np.float32).tolist())

@@ -1,0 +1,1 @@
+"""Where launch scripts look for the server."""

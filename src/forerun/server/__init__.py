@@ -1,0 +1,1 @@
+"""The OpenAI protocol over HTTP, with vLLM's extensions."""

@@ -1,0 +1,40 @@
+"""Puts the routes, the error handlers and CORS together."""
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+
+from forerun import __version__
+from forerun.async_llm import AsyncLLM
+from forerun.config.server import ServerConfig
+from forerun.errors import EngineError, ForerunError
+from forerun.server import routes
+from forerun.server.errors import ApiError, handle_error
+from forerun.server.service import Service
+
+# Only what falls through to `Exception` is logged with its traceback.
+_ERRORS = (ApiError, ForerunError, EngineError, RequestValidationError, HTTPException, Exception)
+
+
+def build_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:
+    app = FastAPI(
+        title="forerun",
+        version=__version__,
+        openapi_url=None if config.disable_fastapi_docs else "/openapi.json",
+        root_path=config.root_path,
+        exception_handlers=dict.fromkeys(_ERRORS, handle_error),
+    )
+    app.state.service = Service(llm, config)
+    app.include_router(routes.gated)
+    app.include_router(routes.public)
+    if config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=config.allowed_methods or ["*"],
+            allow_headers=config.allowed_headers or ["*"],
+            allow_credentials=config.allow_credentials,
+            expose_headers=["Retry-After"],
+        )
+    return app

@@ -1,0 +1,82 @@
+"""/v1/capabilities: what this server is and can do, and how its drafters fare just now."""
+
+from forerun import __version__
+from forerun.server.exchange import Json
+from forerun.server.fields import HARMLESS, ONLY_AT
+from forerun.server.schemas import Body, ChatBody, CompletionBody, EmbeddingBody
+from forerun.server.service import Service
+from forerun.speculation.speculator import Speculator
+from forerun.speculation.stats import DrafterStats
+
+_BODIES: dict[str, type[Body]] = {
+    "completions": CompletionBody,
+    "chat": ChatBody,
+    "embeddings": EmbeddingBody,
+}
+_LIMITS = (
+    "max_body_bytes",
+    "max_prompts",
+    "max_n",
+    "max_stop_strings",
+    "max_bad_words",
+    "max_stop_length",
+    "max_queued",
+)
+
+
+def capabilities(service: Service) -> Json:
+    engine = service.engine
+    config, speculator, pool = engine.config, engine.speculator, engine.scheduler.pool
+    names = [drafter.name for drafter in speculator.lineup.all()]
+    # The engine's thread adds to these, so they are copied in one go.
+    stats = dict(speculator.review.stats.drafters)
+    return {
+        "version": __version__,
+        "model": {
+            "names": service.names,
+            "weights": engine.target.weight_format,
+            "vocab_size": service.intake.vocab_size,
+            "chat": service.intake.tokenizer.chat_template.source is not None,
+            "embeddings": config.task == "embed",
+            "sampling_defaults": service.intake.model_defaults(),
+        },
+        "backend": engine.runner.backend.description,
+        "speculation": {
+            "num_speculative_tokens": config.num_speculative_tokens,
+            "acceptance_rule": config.spec_decoding_acceptance_method,
+            "estimated_speedup": 1.0 + sum(_gain(speculator, own) for own in stats.values()),
+            "drafters": [
+                _drafter(speculator, name, stats.get(name) or DrafterStats(), name in names)
+                for name in dict.fromkeys([*names, *stats])
+            ],
+        },
+        "limits": {
+            "max_model_len": service.intake.max_model_len,
+            "max_num_seqs": config.max_num_seqs,
+            "max_logprobs": config.max_logprobs,
+            "kv_cache_tokens": pool.count * pool.block_size,
+            **{name: getattr(service.config, name) for name in _LIMITS},
+        },
+        "fields": {
+            **{route: sorted(body.model_fields) for route, body in _BODIES.items()},
+            "without_effect": sorted(HARMLESS),
+            "unsupported": sorted(ONLY_AT),
+        },
+    }
+
+
+def _gain(speculator: Speculator, stats: DrafterStats) -> float:
+    seconds = speculator.review.stats.seconds
+    return stats.net_seconds / seconds if seconds else 0.0
+
+
+def _drafter(speculator: Speculator, name: str, stats: DrafterStats, in_lineup: bool) -> Json:
+    brake = speculator.review.brakes.get(name)
+    state = "suspended" if brake and brake.engaged else "active"
+    return {
+        "name": name,
+        "state": state if in_lineup else "failed",
+        "num_draft_tokens": stats.proposed,
+        "num_accepted_draft_tokens": stats.accepted,
+        "estimated_speedup": 1.0 + _gain(speculator, stats),
+    }

@@ -1,0 +1,67 @@
+"""Every failure leaves in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from forerun.errors import EngineError, ForerunError
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param  # the request field that is at fault
+        self.headers = headers
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, kind)
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
+        return {"error": error}
+
+    def response(self) -> Response:
+        return Response(json.dumps(self.body()), self.status, self.headers, "application/json")
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ForerunError):
+        return ApiError(400, str(error))
+    if isinstance(error, EngineError):
+        return ApiError(503, str(error))
+    if isinstance(error, RequestValidationError):
+        return _invalid_field(error)
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
+    return ApiError(500, f"This request failed ({type(error).__name__}); see the server's log.")
+
+
+async def handle_error(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response()
+
+
+def _invalid_field(error: RequestValidationError) -> ApiError:
+    """A union has a fault for each of its members. The deepest is nearest to what was meant."""
+    faults = error.errors()
+    same_field = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
+    fault = max(same_field, key=lambda fault: len(fault["loc"]))
+    # A location also names the union's member, such as str or list[int].
+    path = [part for part in map(str, fault["loc"][1:]) if part != "str" and "[" not in part]
+    if not path:
+        return ApiError(400, "The body must be a JSON object.")
+    reason = fault["msg"][0].lower() + fault["msg"][1:]
+    return ApiError(400, f"{'.'.join(path)[:200]} is not valid: {reason}.", path[0])

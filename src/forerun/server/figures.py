@@ -1,0 +1,59 @@
+"""A reply's counts, summed over its prompts and choices."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import asdict
+from itertools import zip_longest
+from typing import Any
+
+from forerun.outputs import RequestOutput, SpecDecodeMetrics
+from forerun.sampling.params import SamplingParams
+
+
+def usage(outputs: Collection[RequestOutput], params: SamplingParams) -> dict[str, Any]:
+    """A prompt counts once, however many choices it has."""
+    prompt = sum(len(output.prompt_token_ids) for output in outputs)
+    completion = sum(len(answer.token_ids) for output in outputs for answer in output.outputs)
+    counts = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(o.num_cached_tokens for o in outputs)},
+    }
+    if params.prediction:
+        total = _total(outputs)
+        accepted = total.accepted_tokens_by_drafter.get("prediction", 0)
+        drafted = total.draft_tokens_by_drafter.get("prediction", 0)
+        counts["completion_tokens_details"] = {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": drafted - accepted,
+        }
+    return counts
+
+
+def speculation_figures(outputs: Collection[RequestOutput], length: int | None) -> dict[str, Any]:
+    """`length` is the fixed draft length, or None where it is automatic."""
+    total = _total(outputs)
+    return asdict(total) | {
+        "mean_acceptance_length": total.mean_acceptance_length,
+        "draft_acceptance_rate": total.draft_acceptance_rate,
+        "num_spec_tokens": length,
+    }
+
+
+def _total(outputs: Collection[RequestOutput]) -> SpecDecodeMetrics:
+    each = [answer.spec_decode_metrics for output in outputs for answer in output.outputs]
+    drafted: Counter[str] = Counter()
+    accepted: Counter[str] = Counter()
+    for metrics in each:
+        drafted.update(metrics.draft_tokens_by_drafter)
+        accepted.update(metrics.accepted_tokens_by_drafter)
+    columns = zip_longest(*(metrics.acceptance_histogram for metrics in each), fillvalue=0)
+    return SpecDecodeMetrics(
+        num_spec_steps=sum(metrics.num_spec_steps for metrics in each),
+        num_draft_tokens=drafted.total(),
+        num_accepted_draft_tokens=accepted.total(),
+        acceptance_histogram=[sum(column) for column in columns],
+        draft_tokens_by_drafter=dict(drafted),
+        accepted_tokens_by_drafter=dict(accepted),
+    )

@@ -1,0 +1,86 @@
+"""What a request passes before its route sees it: the key, the body's size, strict JSON."""
+
+import codecs
+import hmac
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import pydantic_core
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+
+from forerun.config.server import ServerConfig
+from forerun.errors import first_line
+from forerun.server.errors import ApiError
+
+
+class GatedRoute(APIRoute):
+    """The key is checked before any of the body is read."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_if_admitted(request: Request) -> Response:
+            config: ServerConfig = request.app.state.service.config
+            _check_key(request, config.api_key or [])
+            if request.method == "POST":
+                request = _ParsedRequest(request, await _read_body(request, config.max_body_bytes))
+            return await handle(request)
+
+        return handle_if_admitted
+
+
+class _ParsedRequest(Request):
+    """Python's own parser would let NaN and lone surrogates through."""
+
+    def __init__(self, request: Request, data: bytes) -> None:
+        super().__init__(request.scope, request.receive)
+        self._data = data.removeprefix(codecs.BOM_UTF8)
+        try:
+            self._value = pydantic_core.from_json(self._data, allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(
+                400,
+                f"The body is not valid JSON ({first_line(error)}); send UTF-8, without NaN or "
+                "lone surrogates.",
+            ) from None
+
+    async def body(self) -> bytes:
+        return self._data
+
+    async def json(self) -> Any:
+        return self._value
+
+
+def _check_key(request: Request, keys: list[str]) -> None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    matches = [hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys]
+    if keys and not any(matches):
+        raise ApiError(
+            401,
+            "The API key is missing or wrong; send it as `Authorization: Bearer KEY`.",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
+
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    # A web page can post other types to this machine without the browser asking first.
+    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "The body must be JSON; send `Content-Type: application/json`.")
+    too_large = ApiError(
+        413, f"The body is over {limit:,} bytes; send less, or raise --max-body-bytes."
+    )
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "The connection closed before the body's end.") from None
+    return bytes(data)

@@ -1,0 +1,125 @@
+"""Every route. The docstrings appear at /docs."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
+
+from forerun import __version__
+from forerun.server import tokens
+from forerun.server.capabilities import capabilities
+from forerun.server.chat import Chat
+from forerun.server.completions import Completion
+from forerun.server.embeddings import Embeddings
+from forerun.server.exchange import Exchange, Json
+from forerun.server.gate import GatedRoute
+from forerun.server.schemas import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    EmbeddingBody,
+    ErrorReply,
+    TokenizeBody,
+)
+from forerun.server.service import Service
+
+
+async def _service(request: Request) -> Any:
+    return request.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+# For probes and scrapers, which have no key.
+public = APIRouter()
+# HTTPBearer only tells /docs about the key; GatedRoute checks it.
+gated = APIRouter(
+    route_class=GatedRoute,
+    dependencies=[Depends(HTTPBearer(auto_error=False))],
+    responses={"4XX": {"model": ErrorReply}},
+)
+
+
+@gated.post("/v1/completions")
+async def create_completion(body: CompletionBody, service: Served) -> Response:
+    """Continues text or token ids. With `echo` and `max_tokens=0` it scores them."""
+    service.check(body)
+    return Exchange(Completion(service, body).answer)
+
+
+@gated.post("/v1/chat/completions")
+async def create_chat_completion(body: ChatBody, service: Served) -> Response:
+    """Answers a conversation."""
+    service.check(body)
+    return Exchange(Chat(service, body).answer)
+
+
+@gated.post("/v1/embeddings")
+async def create_embeddings(body: EmbeddingBody, service: Served) -> Response:
+    """Pooled hidden states of unit length. The server needs `--task embed`."""
+    service.check(body)
+    return Exchange(Embeddings(service, body).answer)
+
+
+# These two are not async, so FastAPI runs them off the event loop.
+@gated.post("/tokenize")
+def tokenize(body: TokenizeBody, service: Served) -> Response:
+    """The token ids of a prompt or a conversation."""
+    service.check(body)
+    return JSONResponse(tokens.tokenize(service, body))
+
+
+@gated.post("/detokenize")
+def detokenize(body: DetokenizeBody, service: Served) -> Response:
+    """The text of token ids."""
+    service.check(body)
+    return JSONResponse(tokens.detokenize(service, body))
+
+
+@gated.get("/v1/models")
+async def list_models(service: Served) -> Json:
+    """One entry for each of the model's names."""
+    return {"object": "list", "data": [_model_card(service, name) for name in service.names]}
+
+
+@gated.get("/v1/models/{name:path}")
+async def retrieve_model(name: str, service: Served) -> Json:
+    service.check_name(name)
+    return _model_card(service, name)
+
+
+@gated.get("/v1/capabilities")
+async def describe_capabilities(service: Served) -> Json:
+    """The model, the drafters' live state, the limits and the request fields."""
+    return capabilities(service)
+
+
+@public.get("/health", response_class=Response, responses={503: {"model": ErrorReply}})
+async def health(service: Served) -> Response:
+    """Fails when the engine's loop has died or stalled."""
+    await service.llm.check_health(service.config.stall_timeout)
+    return Response()
+
+
+@public.get("/metrics", response_class=Response)
+async def metrics(service: Served) -> Response:
+    """Prometheus metrics under vLLM's names."""
+    return Response(service.metrics.scrape(), media_type="text/plain; version=0.0.4")
+
+
+@public.get("/version")
+async def version() -> Json:
+    return {"version": __version__}
+
+
+def _model_card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "forerun",
+        "root": service.engine.config.model,
+        "parent": None,
+        "max_model_len": service.intake.max_model_len,
+    }

@@ -1,0 +1,71 @@
+"""What the routes share: the model, its names, and the room that is left for requests."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from forerun.async_llm import AsyncLLM
+from forerun.config.server import ServerConfig
+from forerun.engine.request import Request
+from forerun.log import logger
+from forerun.server.errors import ApiError
+from forerun.server.fields import check_undeclared
+from forerun.server.metrics import Metrics
+from forerun.server.schemas import Body
+from forerun.server.spelling import Spelling
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, config: ServerConfig) -> None:
+        self.llm = llm
+        self.config = config
+        self.loop = llm.engine_loop
+        self.engine = self.loop.engine
+        self.intake = self.engine.intake
+        self.names = config.served_model_name or [self.engine.config.model]
+        self.started = int(time.time())
+        self.spelling = Spelling(self.intake.tokenizer)
+        self.metrics = Metrics(self.engine, self.names[0])
+        self.loop.watchers.append(self.metrics.observe)
+        self._seats = self.engine.config.max_num_seqs + config.max_queued
+        self._taken = 0  # only the event loop touches it
+
+    def check(self, body: Body) -> None:
+        if body.model:
+            self.check_name(body.model)
+        check_undeclared(body)
+
+    def check_name(self, name: str) -> None:
+        if name not in self.names:
+            raise ApiError(
+                404, f"The model {name[:200]!r} does not exist; use {self.names[0]!r}.", "model"
+            )
+
+    @contextmanager
+    def seats(self, sequences: int) -> Iterator[None]:
+        """Held from before a request is tokenised until it has been answered."""
+        self.loop.check_health(stall_seconds=math.inf)  # while a stream can still get a status
+        if sequences > self._seats:
+            raise ApiError(
+                400,
+                f"The request makes {sequences:,} sequences, and the server holds {self._seats:,}; "
+                "split it or raise --max-queued.",
+            )
+        if self._taken + sequences > self._seats:
+            raise ApiError(
+                429, "The server's queue is full; try again shortly.", headers={"Retry-After": "1"}
+            )
+        self._taken += sequences
+        try:
+            yield
+        finally:
+            self._taken -= sequences
+
+    def announce(self, requests: list[Request], reply_id: str) -> None:
+        """Names the requests after their reply, and logs them if that was asked for."""
+        for index, request in enumerate(requests):
+            request.id = f"{reply_id}-{index}"
+            if self.config.enable_log_requests:
+                prompt = (request.prompt or request.prompt_token_ids)[: self.config.max_log_len]
+                logger.info("Request %r: prompt %r, %r", request.id, prompt, request.params)

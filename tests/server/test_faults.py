@@ -1,0 +1,139 @@
+"""Clients that leave or lag, a full queue, and failures inside the engine."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from support.runs import answer, greedy
+from support.servers import PATIENCE, serve_thread, wait_until
+
+OFF = {"num_speculative_tokens": 0}
+
+
+def start_request(server, **fields):
+    body = json.dumps({"prompt": "red", "max_tokens": 1000, "ignore_eos": True, **fields}).encode()
+    return server.send_raw(f"Content-Length: {len(body)}", body)
+
+
+def fail_on_token(engine, token):
+    forward = engine.runner.forward
+
+    def failing(spans):
+        if any(list(span.tokens) == [token] * 3 for span in spans):
+            raise RuntimeError("a kernel broke")
+        return forward(spans)
+
+    engine.runner.forward = failing
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_blocks(tiny, stream):
+    with serve_thread(tiny, OFF | {"max_num_seqs": 2}, max_queued=0) as server:
+        server.turnstile.allow(3)
+        with start_request(server, stream=stream, n=2):
+            wait_until(lambda: server.turnstile.steps == 3 and server.turnstile.waiting)
+            assert server.metric("kv_cache_usage_perc") > 0
+        wait_until(lambda: not server.unanswered)
+        server.turnstile.allow(1)
+        wait_until(lambda: server.metric("request_success_total", finished_reason="abort") == 2)
+        assert server.metric("kv_cache_usage_perc") == server.metric("num_requests_running") == 0
+        server.turnstile.allow()
+        assert len(server.complete(prompt="a", n=2)["choices"]) == 2
+
+
+def test_a_reader_that_reads_nothing_stalls_nobody(tiny):
+    with serve_thread(tiny, OFF) as server:
+        server.turnstile.allow()
+        with start_request(server, stream=True, n=2, logprobs=20):
+            wait_until(lambda: server.engine.totals.generated_tokens == 2000)
+            assert server.complete(prompt="a")["usage"]["completion_tokens"] == 16
+            assert server.metric("kv_cache_usage_perc") == 0
+            wait_until(lambda: len(server.unanswered) == 1)
+
+
+def test_a_full_queue_is_a_429(tiny):
+    with serve_thread(tiny, {"max_num_seqs": 1}, max_queued=1) as server:
+        with ThreadPoolExecutor() as pool:
+            held = pool.submit(server.complete, prompt="a", n=2)
+            wait_until(lambda: server.turnstile.waiting)
+            with pytest.raises(openai.RateLimitError) as refusal:
+                server.client().completions.create(model=tiny, prompt="a")
+            server.turnstile.allow()
+        assert refusal.value.response.headers["retry-after"] == "1"
+        assert len(held.result()["choices"]) == 2
+        assert len(server.complete(prompt="a")["choices"]) == 1
+
+
+def test_tokenising_blocks_nobody(tiny, monkeypatch):
+    with serve_thread(tiny) as server, ThreadPoolExecutor() as pool:
+        server.turnstile.allow()
+        tokenizer, entered, done = server.engine.intake.tokenizer, [], threading.Event()
+        encode = tokenizer.encode
+
+        def slow_encode(text, *options):
+            if "slow" in text:
+                entered.append(text)
+                assert done.wait(PATIENCE)
+            return encode(text, *options)
+
+        monkeypatch.setattr(tokenizer, "encode", slow_encode)
+        chat = {"messages": [{"role": "user", "content": "slow"}], "max_tokens": 1}
+        slow = [
+            pool.submit(server.complete, prompt="slow"),
+            pool.submit(server.post, "/tokenize", prompt="slow"),
+            pool.submit(server.post, "/v1/chat/completions", **chat),
+        ]
+        wait_until(lambda: len(entered) == 3)
+        assert server.complete(prompt="a")["usage"]["completion_tokens"] == 16
+        done.set()
+        assert all(future.result() for future in slow)
+
+
+def test_a_failed_pass_fails_only_the_request_at_fault(tiny, offline):
+    options = {"speculative_model": tiny, "num_speculative_tokens": 3}
+    with serve_thread(tiny, options) as server, ThreadPoolExecutor() as pool:
+        fail_on_token(server.engine, 7)
+        server.turnstile.allow(2)
+        innocent = pool.submit(server.complete, prompt="red", max_tokens=32)
+        wait_until(lambda: server.turnstile.steps == 2 and server.turnstile.waiting)
+        # Its headers come as it is queued, so it shares a pass with the other request.
+        stream = server.client().completions.create(model=tiny, prompt=[7] * 3, stream=True)
+        server.turnstile.allow()
+        with pytest.raises(openai.APIError, match="This request failed"):
+            list(stream)
+        reply = innocent.result()
+        assert reply["choices"][0]["text"] == answer(offline, "red", greedy()).text
+        assert reply["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"] > 0
+
+        response = server.http.post("/v1/completions", json={"prompt": [7] * 3})
+        assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+        assert server.http.get("/health").status_code == 200
+        assert server.metric("kv_cache_usage_perc") == 0
+
+
+def test_health_fails_while_a_step_stalls_but_not_while_idle(tiny):
+    with serve_thread(tiny, stall_timeout=0) as server, ThreadPoolExecutor() as pool:
+        assert server.http.get("/health").status_code == 200
+        held = pool.submit(server.complete, prompt="a")
+        wait_until(lambda: server.turnstile.waiting)
+        response = server.http.get("/health")
+        server.turnstile.allow()
+        assert response.status_code == 503 and "stalled" in response.text
+        held.result()
+        wait_until(lambda: server.http.get("/health").status_code == 200)
+
+
+def test_health_and_requests_fail_once_the_loop_has_died(tiny):
+    with serve_thread(tiny) as server:
+        server.engine.step = server.engine.reset = None
+        for response in (
+            server.http.post("/v1/completions", json={"prompt": "a"}),
+            wait_until(lambda: (r := server.http.get("/health")).is_error and r),
+        ):
+            assert response.status_code >= 500
+        for stream in (False, True):
+            response = server.http.post("/v1/completions", json={"prompt": "a", "stream": stream})
+            assert response.status_code == 503 and "died" in response.text

@@ -1,0 +1,123 @@
+"""Bad requests get a 4xx in OpenAI's shape that names the cause, and harm nothing."""
+
+import pytest
+
+COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
+VALID = {
+    COMPLETE: {"prompt": "a"},
+    CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
+    "/v1/embeddings": {"input": "a"},
+    "/tokenize": {},
+    "/detokenize": {},
+}
+JSON = {"content-type": "application/json"}
+TOOL = {"type": "function", "function": {"name": "add"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "picture.png"}}
+
+
+def assert_refused(response, status, words):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert words in error["message"] and len(error["message"]) < 500
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "words"),
+    [
+        (COMPLETE, {"prompt": ""}, "empty"),
+        (COMPLETE, {"prompt": []}, "empty"),
+        (COMPLETE, {"prompt": [[]]}, "empty"),
+        (COMPLETE, {"prompt": None}, "prompt"),
+        (COMPLETE, {"prompt": ["a", 1]}, "prompt"),
+        (COMPLETE, {"prompt": [300]}, "outside the vocabulary"),
+        (COMPLETE, {"prompt": [-1]}, "outside the vocabulary"),
+        (COMPLETE, {"prompt": "a" * 10**6, "stream": True}, "too long"),
+        (COMPLETE, {"prompt": ["a"] * 2049}, "--max-prompts"),
+        (COMPLETE, {"prompt": ["a"] * 100, "n": 100}, "--max-queued"),
+        (COMPLETE, {"n": 129}, "--max-n"),
+        (COMPLETE, {"best_of": 129}, "--max-n"),
+        (COMPLETE, {"n": 0}, "n must be"),
+        (COMPLETE, {"n": 2, "best_of": 1}, "best_of"),
+        (COMPLETE, {"logprobs": 21}, "max_logprobs"),
+        (COMPLETE, {"stop": ["a"] * 65}, "--max-stop-strings"),
+        (COMPLETE, {"stop": "a" * 257}, "--max-stop-length"),
+        (COMPLETE, {"bad_words": ["a"] * 513}, "--max-bad-words"),
+        (COMPLETE, {"temperature": -1}, "temperature"),
+        (COMPLETE, {"temperature": "hot"}, "temperature"),
+        (COMPLETE, {"max_tokens": 10**50}, "max_tokens"),
+        (COMPLETE, {"logit_bias": {"red": 1}}, "logit_bias"),
+        (COMPLETE, {"allowed_token_ids": [0], "min_tokens": 1}, "No token can be sampled"),
+        (COMPLETE, {"temprature": 0}, "did you mean 'temperature'"),
+        (COMPLETE, {"suffix": "b"}, "suffix"),
+        (COMPLETE, {"use_beam_search": True}, "use_beam_search"),
+        (COMPLETE, {"guided_json": {}}, "guided_json"),
+        (COMPLETE, {"structured_outputs": {"regex": "a"}}, "structured_outputs"),
+        (CHAT, {"tools": [TOOL]}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, "--chat-template"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"content": "a"}]}, "messages.0.role"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "'text'"),
+        (CHAT, {"top_logprobs": 2}, "logprobs set to true"),
+        (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "continue_final"),
+        ("/v1/embeddings", {"dimensions": 8}, "dimensions"),
+        ("/v1/embeddings", {"input": [5] * 257}, "too long"),
+        ("/tokenize", {}, "prompt or messages"),
+        ("/detokenize", {"tokens": [2**70]}, "outside the vocabulary"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_fields(server, path, fields, words):
+    assert_refused(server.http.post(path, json=VALID[path] | fields), 400, words)
+    assert server.complete(prompt="a")["usage"]["completion_tokens"] == 16
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"null",
+        b"[]",
+        b'{"prompt": "a"',
+        b'{"prompt": "a", "temperature": NaN}',
+        b'{"prompt": "a", "top_p": -Infinity}',
+        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "a", "stop": "\\udc00"}',
+        b'{"prompt": "\xff"}',
+        b"[" * 100_000,
+        b'{"prompt": "a", "seed": ' + b"9" * 10_000 + b"}",
+    ],
+    ids=lambda body: ascii(body[:40]),
+)
+def test_bad_json(server, body):
+    assert_refused(server.http.post(COMPLETE, content=body, headers=JSON), 400, "JSON")
+
+
+def test_other_statuses(server):
+    http = server.http
+    assert_refused(http.post(COMPLETE, json={"prompt": "a", "model": "gpt"}), 404, "'gpt'")
+    assert_refused(http.get("/v1/nothing"), 404, "Not Found")
+    assert_refused(http.get(COMPLETE), 405, "Not Allowed")
+    assert_refused(http.post(COMPLETE, data={"prompt": "a"}), 415, "application/json")
+    chunks = (b" " * 2**20 for _ in range(9))
+    assert_refused(http.post(COMPLETE, content=chunks, headers=JSON), 413, "--max-body-bytes")
+
+
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    with server.send_raw(f"Content-Length: {10**12}") as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_fields_that_change_nothing_are_accepted(server):
+    idle = {"user": "u", "tools": [], "tool_choice": "none", "response_format": {"type": "text"}}
+    nulls = dict.fromkeys(["stop", "n", "logit_bias", "suffix", "stream", "future_field"])
+    body = VALID[CHAT] | {"seed": 1}
+    assert (
+        server.post(CHAT, **body, **idle, **nulls)["choices"]
+        == server.post(CHAT, **body)["choices"]
+    )
+    marked = server.http.post(COMPLETE, content=b'\xef\xbb\xbf{"prompt": "a"}', headers=JSON)
+    assert marked.status_code == 200

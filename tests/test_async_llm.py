@@ -1,0 +1,140 @@
+import asyncio
+import logging
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+import torch
+
+from forerun import AsyncLLM, EngineError, ForerunError
+from forerun.engine import stats
+from support.models import CYCLE
+from support.runs import answer, assert_all_accepted, essence, greedy, plain, random_prompt
+from support.servers import Turnstile, wait_until
+
+
+@pytest.fixture
+def llm(tiny):
+    made = AsyncLLM(
+        tiny,
+        speculative_model=tiny,
+        speculative_model_quantization="none",
+        num_speculative_tokens=3,
+        max_num_seqs=4,
+    )
+    yield made
+    made.shutdown()
+
+
+async def last_answer(llm, prompt, params):
+    outputs = [output async for output in llm.generate(prompt, params)]
+    assert [output.finished for output in outputs] == [False] * (len(outputs) - 1) + [True]
+    final = outputs[-1].outputs[0]
+    assert all(final.text.startswith(output.outputs[0].text) for output in outputs)
+    return final
+
+
+async def together(*calls):
+    return await asyncio.gather(*calls, return_exceptions=True)
+
+
+def test_concurrent_requests_equal_plain_decoding_on_any_event_loop(llm, tiny):
+    reference, params = plain(tiny), greedy(logprobs=2)
+    for seed in range(2):
+        prompts = [random_prompt(5 + 20 * i, seed) for i in range(8)]
+        answers = asyncio.run(together(*(last_answer(llm, p, params) for p in prompts)))
+        for prompt, found in zip(prompts, answers, strict=True):
+            assert essence(found) == essence(answer(reference, prompt, params))
+            assert_all_accepted(found)
+
+
+def test_abort_ends_the_stream_and_an_id_is_used_once(llm):
+    turnstile = Turnstile(llm.engine_loop.engine)
+
+    async def run():
+        turnstile.allow(1)
+        outputs = llm.generate(CYCLE, greedy(max_tokens=500), "mine")
+        await anext(outputs)
+        with pytest.raises(ForerunError, match="in use"):
+            await anext(llm.generate(CYCLE, greedy(), "mine"))
+        await llm.abort("mine")
+        turnstile.allow()
+        return [output async for output in outputs][-1]
+
+    last = asyncio.run(run())
+    assert (last.request_id, last.finished) == ("mine", True)
+    assert last.outputs[0].finish_reason == "abort" and len(last.outputs[0].token_ids) <= 5
+
+
+def test_closing_the_generator_frees_the_blocks(llm):
+    engine = llm.engine_loop.engine
+    turnstile = Turnstile(engine)
+
+    async def run():
+        turnstile.allow(1)
+        async with aclosing(llm.generate(CYCLE, greedy(max_tokens=500))) as outputs:
+            await anext(outputs)
+
+    asyncio.run(run())
+    turnstile.allow()
+    wait_until(lambda: engine.scheduler.pool.available == engine.scheduler.pool.count)
+    assert turnstile.steps <= 2
+
+
+def test_a_broken_step_spares_the_requests_that_had_not_started(llm, tiny):
+    engine = llm.engine_loop.engine
+    learn = engine.speculator.learn
+
+    def break_once(*arguments):
+        if not engine.scheduler.waiting:
+            return learn(*arguments)
+        engine.speculator.learn = learn
+        raise RuntimeError("broken")
+
+    engine.speculator.learn = break_once
+    turnstile = Turnstile(engine)
+
+    async def run():
+        calls = asyncio.gather(
+            *(last_answer(llm, "red", greedy(max_tokens=300)) for _ in range(6)),
+            return_exceptions=True,
+        )
+        await asyncio.to_thread(wait_until, lambda: len(llm._running) == 6)
+        turnstile.allow()
+        return await calls
+
+    results = asyncio.run(run())
+    spared = [result.text for result in results if not isinstance(result, RuntimeError)]
+    assert spared == [answer(plain(tiny), "red", greedy(max_tokens=300)).text] * 2
+
+
+def test_after_shutdown_calls_raise(llm):
+    llm.shutdown()
+    for result in asyncio.run(together(llm.check_health(), last_answer(llm, "a", greedy()))):
+        assert isinstance(result, EngineError)
+
+
+def test_mean_pooling_is_the_oracles_at_any_chunk_size(tiny, tiny_oracle):
+    prompt = random_prompt(50)
+    small, large = (
+        asyncio.run(
+            AsyncLLM(tiny, task="embed", pooling="mean", max_num_batched_tokens=rows).embed(prompt)
+        ).outputs.embedding
+        for rows in (7, 512)
+    )
+    with torch.no_grad():
+        states = tiny_oracle.model(torch.tensor([prompt["prompt_token_ids"]])).last_hidden_state
+    mean = states[0].mean(0)
+    assert small == large
+    np.testing.assert_allclose(small, mean / mean.norm(), atol=1e-4)
+
+
+def test_the_periodic_log_line(llm, monkeypatch, caplog):
+    monkeypatch.setattr(stats, "_LOG_SECONDS", 0)
+    with caplog.at_level(logging.INFO, "forerun"):
+        asyncio.run(last_answer(llm, CYCLE, greedy(max_tokens=33)))
+    line = [message for message in caplog.messages if "tokens/s" in message][-1]
+    assert line.endswith(
+        "0 running, 0 waiting; KV 0.0% used. Draft acceptance rate 1.000, system efficiency "
+        "1.000; 24 accepted, 24 drafted, 32 emitted."
+    )
