@@ -5,6 +5,14 @@ from forerun import _native
 from support.models import load_oracle, write_llama
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    """Keeps tests, and the processes that they start, out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORERUN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The target of most tests."""

@@ -43,6 +43,14 @@ std::vector<Value> record_linears(Program& program, Value x,
   return linears(program, x, std::move(layers), exact);
 }
 
+Value record_experts(Program& program, Value x, Value scores,
+                     const std::vector<std::tuple<Matrix, Matrix, Matrix>>& triples, int active,
+                     bool renormalize, Activation activation, bool exact) {
+  std::vector<Expert> members;
+  for (const auto& [gate, up, down] : triples) members.push_back({gate, up, down});
+  return experts(program, x, scores, members, {active, renormalize, activation}, exact);
+}
+
 Value record_attention(Program& program, Value queries, Value keys, Value values,
                        const KvCache& cache, int layer, float scale, int window, float softcap,
                        int first_position) {
@@ -69,6 +77,8 @@ void bind_program(nb::module_& module) {
       .def("linears", record_linears, nb::keep_alive<1, 3>())
       .def("attention", record_attention, nb::keep_alive<1, 5>())
       .def("embed", embed, nb::keep_alive<1, 2>())
+      .def("embed_positions", embed_positions, nb::keep_alive<1, 2>())
+      .def("experts", record_experts, nb::keep_alive<1, 4>())
       .def("rotary_angles", rotary_angles)
       .def("rotate", rotate)
       .def("normalize", normalize)
@@ -77,6 +87,7 @@ void bind_program(nb::module_& module) {
       .def("add", add)
       .def("scale", scale)
       .def("concatenate", concatenate)
+      .def("slice", slice)
       .def("finish", &Program::finish)
       .def("run", run)
       .def("take_profile", &Program::take_profile, WithoutGil());

@@ -25,6 +25,23 @@ struct LinearStep {
 std::vector<LinearStep> plan_linears(const Kernels& kernels, Value x, std::vector<Linear> layers,
                                      const std::vector<Value>& results, bool exact);
 
+// down(activation(gate(x)) * up(x))
+struct Expert {
+  Matrix gate;
+  Matrix up;
+  Matrix down;
+};
+
+struct ExpertOptions {
+  int active;        // experts a row
+  bool renormalize;  // their weights sum to one, rather than all the experts' weights
+  Activation activation;
+};
+
+// Sends each row to its best-scoring experts, and sums their answers by the softmax of the scores.
+Value experts(Program& program, Value x, Value scores, const std::vector<Expert>& members,
+              ExpertOptions options, bool exact);
+
 struct AttentionOptions {
   int layer;
   float scale;
@@ -39,6 +56,8 @@ Value attention(Program& program, Value queries, Value keys, Value values, KvCac
 
 // The table's row for each token.
 Value embed(Program& program, Matrix table);
+// The table's row for each position plus `offset`.
+Value embed_positions(Program& program, Matrix table, int offset);
 // [cosines | sines] of each row's position times each frequency, times `scale`.
 Value rotary_angles(Program& program, std::vector<float> frequencies, float scale);
 // Rotates the two halves of each head's leading dimensions.
@@ -52,5 +71,7 @@ Value gate(Program& program, Value gates, Value x, Activation activation);
 Value add(Program& program, Value a, Value b);
 Value scale(Program& program, Value x, float factor);
 Value concatenate(Program& program, std::vector<Value> parts);
+// The `width` columns from `start` on.
+Value slice(Program& program, Value x, int start, int width);
 
 }  // namespace forerun

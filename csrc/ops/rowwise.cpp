@@ -40,6 +40,19 @@ Value embed(Program& program, Matrix table) {
                 });
 }
 
+Value embed_positions(Program& program, Matrix table, int offset) {
+  check(offset >= 0 && offset < table.layout.outputs, "the offset lies outside the table");
+  require_spans(program, "embed");
+  program.append("embed", {}, {}, [=](const Pass& pass) {
+    check(std::ranges::max(pass.batch.positions) < table.layout.outputs - offset,
+          "a position lies beyond the model's context");
+  });
+  return record(program, "embed", {}, table.layout.inputs,
+                [=](const Pass& pass, int row, float* out) {
+                  unpack_row(table, pass.batch.positions[row] + offset, out);
+                });
+}
+
 Value rotary_angles(Program& program, std::vector<float> frequencies, float scale) {
   const int half = static_cast<int>(frequencies.size());
   require_spans(program, "rotate");
@@ -121,6 +134,13 @@ Value concatenate(Program& program, std::vector<Value> parts) {
     for (Value part : parts) out = std::copy_n(pass.row(part, row), part.width, out);
   };
   return record(program, "concatenate", parts, static_cast<int>(width), fill);
+}
+
+Value slice(Program& program, Value x, int start, int width) {
+  check(start >= 0 && width >= 1 && width <= x.width - start, "a slice lies outside its value");
+  return record(program, "split", {x}, width, [=](const Pass& pass, int row, float* out) {
+    std::copy_n(pass.row(x, row) + start, width, out);
+  });
 }
 
 }  // namespace forerun

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from forerun.backends.backend import Span
+from support.logits import our_logits
 from support.models import SMOL, load_oracle, oracle_logits, write_llama
 from support.runs import answer, drafted, greedy, plain, random_prompt
 
@@ -14,14 +15,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-
-
-def our_logits(llm, tokens, prefill):
-    """The first `prefill` tokens in one pass, and the rest one at a time."""
-    runner, blocks = llm._engine.runner, range(64)
-    spans = [Span(tokens[:prefill], 0, blocks)]
-    spans += [Span([tokens[at]], at, blocks) for at in range(prefill, len(tokens))]
-    return np.concatenate([runner.logits(runner.forward([span]).hidden) for span in spans])
 
 
 @pytest.mark.parametrize(

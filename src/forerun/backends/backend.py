@@ -37,6 +37,8 @@ class Precision:
     exact: bool = False  # activations and KV stay in fp32
 
     def format_of(self, matrix: Matrix) -> str:
+        if matrix.coding:
+            return f"int{matrix.coding.bits}"
         if self.quantization:
             return "int8" if matrix.sensitive else self.quantization
         return self.float_type or matrix.stored_type
@@ -74,8 +76,13 @@ class Backend(Protocol):
     def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int: ...
 
     def load(
-        self, matrices: Sequence[Matrix], precision: Precision, on_loaded: Callable[[Matrix], None]
-    ) -> Weights: ...
+        self,
+        matrices: Sequence[Matrix],
+        precision: Precision,
+        on_loaded: Callable[[Matrix], None],
+        origin: str | None = None,
+    ) -> Weights:
+        """`origin` identifies the matrices' contents, and lets the result be cached on disk."""
 
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int: ...
 

@@ -4,12 +4,14 @@ A tensor is [rows, width], and a model may not look inside one: the native backe
 model's Python only once, to record it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from forerun.backends.codes import Coding
 
 Tensor = Any
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh", "tanh"]
@@ -26,6 +28,8 @@ class Matrix:
     read: Callable[[], NDArray[Any]]
     # Embeddings and LM heads lose most from rounding, so they never go below 8 bits.
     sensitive: bool = False
+    # Set where the checkpoint is already quantised. Loading then reads the codes, not the floats.
+    coding: Coding | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,14 +66,36 @@ class Attention:
     first_position: int = 0  # earlier positions hold no row, and are never attended to
 
 
+class Expert(NamedTuple):
+    """down(activation(gate(x)) * up(x))"""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    members: Sequence[Expert]
+    active: int  # how many of them each row goes to
+    renormalize: bool  # the weights of those few sum to one, rather than the weights of all
+    activation: Activation
+
+
 class Ops(Protocol):
     def embed(self, table: Matrix) -> Tensor:
         """The table's row for each token of the batch."""
+
+    def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
+        """The table's row for each row's position plus the offset."""
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
 
     def linears(self, x: Tensor, *layers: Linear) -> list[Tensor]:
         """Several layers over one input, which is faster than one at a time."""
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        """Sums the answers of each row's best-scoring experts, by the softmax of the scores."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
@@ -88,3 +114,5 @@ class Ops(Protocol):
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     def concatenate(self, *parts: Tensor) -> Tensor: ...
+
+    def split(self, x: Tensor, *widths: int) -> list[Tensor]: ...

@@ -1,12 +1,14 @@
 """Hands a model its weights, checking each against the shape that its config implies."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.ops import Linear, Matrix, Norm
-from forerun.checkpoints.tensors import StoredTensor
+from forerun.checkpoints.quantised.scheme import Scheme
+from forerun.checkpoints.stored import StoredTensor
 from forerun.errors import ModelError
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
@@ -15,20 +17,36 @@ FLOAT_TYPES = ("float32", "bfloat16", "float16")
 class WeightReader:
     """Vectors are read at once. Matrices are only listed, for a backend to load."""
 
-    def __init__(self, name: str, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(
+        self, name: str, tensors: Mapping[str, StoredTensor], scheme: Scheme | None = None
+    ) -> None:
         self.matrices: list[Matrix] = []
         self._name = name
         self._tensors = tensors
+        self._scheme = scheme
         self._used: set[str] = set()
 
     def unused(self) -> list[str]:
         return sorted(set(self._tensors) - self._used)
 
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
     def ignore(self, name: str) -> None:
         """Marks a tensor that checkpoints may hold but that adds nothing, such as a tied copy."""
         self._used.add(name)
 
-    def tensor(self, name: str, *shape: int) -> StoredTensor:
+    def ignore_under(self, prefix: str) -> None:
+        self._used.update(name for name in self._tensors if name.startswith(prefix))
+
+    def rename(self, prefix: str, new_prefix: str) -> None:
+        """For architectures whose checkpoints come with and without a wrapper's name."""
+        self._tensors = {
+            new_prefix + name.removeprefix(prefix) if name.startswith(prefix) else name: tensor
+            for name, tensor in self._tensors.items()
+        }
+
+    def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise ModelError(
@@ -40,10 +58,10 @@ class WeightReader:
                 f"{self._name} holds {name} as {list(tensor.shape)} but its config implies "
                 f"{list(shape)}; check that its weights and config.json belong together."
             )
-        if tensor.dtype not in FLOAT_TYPES:
+        if tensor.dtype not in types:
             raise ModelError(
-                f"{self._name} stores {name} as {tensor.dtype}; use a checkpoint in "
-                f"{', '.join(FLOAT_TYPES)}."
+                f"{self._name} stores {name} as {tensor.dtype}; use a checkpoint that has it in "
+                f"{', '.join(types)}."
             )
         self._used.add(name)
         return tensor
@@ -51,25 +69,77 @@ class WeightReader:
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
         return np.array(self.tensor(name, size).read(), np.float32)
 
-    def matrix(self, name: str, outputs: int, inputs: int, sensitive: bool = False) -> Matrix:
-        tensor = self.tensor(f"{name}.weight", outputs, inputs)
-        self.matrices.append(Matrix(name, outputs, inputs, tensor.dtype, tensor.read, sensitive))
-        return self.matrices[-1]
+    def matrix(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        sensitive: bool = False,
+        transposed: bool = False,
+    ) -> Matrix:
+        """`transposed` is for floats that are stored as [inputs, outputs]."""
+        if self._scheme and self._is_quantised(self._scheme, name, sensitive):
+            coding = self._scheme.coding(_Parts(self, name), outputs, inputs)
+            tensor = StoredTensor((outputs, inputs), "float32", coding.read_floats, coding)
+        elif transposed:
+            stored = self.tensor(f"{name}.weight", inputs, outputs)
+            tensor = StoredTensor((outputs, inputs), stored.dtype, lambda: stored.read().T)
+        else:
+            tensor = self.tensor(f"{name}.weight", outputs, inputs)
+        matrix = Matrix(name, outputs, inputs, tensor.dtype, tensor.read, sensitive, tensor.coding)
+        self.matrices.append(matrix)
+        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
+        bias = self._tensors.get(f"{name}.bias")
+        if matrix.coding and bias and not bias.read().any():
+            self.ignore(f"{name}.bias")
+        return matrix
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        matrix = self.matrix(name, outputs, inputs)
+    def linear(
+        self, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False
+    ) -> Linear:
+        matrix = self.matrix(name, outputs, inputs, transposed=transposed)
         return Linear(matrix, self.vector(f"{name}.bias", outputs) if bias else None)
 
     def rms_norm(self, name: str, size: int, epsilon: float) -> Norm:
         return Norm(self.vector(f"{name}.weight", size), epsilon)
 
+    def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
+        gain, bias = self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size)
+        return Norm(gain, epsilon, bias, centred=True)
+
+    def _is_quantised(self, scheme: Scheme, name: str, sensitive: bool) -> bool:
+        return self.has(f"{name}.{scheme.marker}")
+
 
 class ShapeReader(WeightReader):
     """Has every tensor that is asked for, so that a model can be sized before its download."""
 
-    def __init__(self, name: str, dtype: str) -> None:
-        super().__init__(name, {})
+    def __init__(self, name: str, dtype: str, scheme: Scheme | None = None) -> None:
+        super().__init__(name, {}, scheme)
         self._dtype = dtype
 
-    def tensor(self, name: str, *shape: int) -> StoredTensor:
+    def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
         return StoredTensor(shape, self._dtype, lambda: np.zeros(shape, np.float32))
+
+    def _is_quantised(self, scheme: Scheme, name: str, sensitive: bool) -> bool:
+        return scheme.covers(name, by_default=not sensitive)
+
+
+@dataclass
+class _Parts:
+    """Implements `Parts`."""
+
+    reader: WeightReader
+    name: str
+
+    def has(self, part: str) -> bool:
+        return self.reader.has(f"{self.name}.{part}")
+
+    def ignore(self, part: str) -> None:
+        self.reader.ignore(f"{self.name}.{part}")
+
+    def floats(self, part: str, *shape: int) -> StoredTensor:
+        return self.reader.tensor(f"{self.name}.{part}", *shape)
+
+    def words(self, part: str, *shape: int) -> StoredTensor:
+        return self.reader.tensor(f"{self.name}.{part}", *shape, types=("int32",))

@@ -1,5 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,28 +66,60 @@ class Repository:
         path = self.find(filename)
         return read_json_object(path) if path else {}
 
+    def list_files(self, enough: Callable[[list[str]], bool]) -> list[str]:
+        """The names of the model's files. The hub is not asked if those downloaded are `enough`."""
+        if self.folder:
+            return _names_under(self.folder)
+        import huggingface_hub as hub
+
+        downloaded = _names_under(snapshot) if (snapshot := self._snapshot()) else []
+        if enough(downloaded):
+            return downloaded
+        with self._explained("the list of files"):
+            return sorted(hub.list_repo_files(self.name, revision=self._revision))
+
+    def _snapshot(self) -> Path | None:
+        """The hub cache's folder for this revision."""
+        from huggingface_hub import constants
+
+        cache = Path(self._download_dir or constants.HF_HUB_CACHE).expanduser()
+        root = cache / f"models--{self.name.replace('/', '--')}"
+        reference = root / "refs" / (self._revision or "main")
+        commit = reference.read_text().strip() if reference.is_file() else self._revision
+        return root / "snapshots" / commit if commit else None
+
     def _from_hub(self, filename: str) -> Path | None:
         import huggingface_hub as hub
         from huggingface_hub import errors
 
         where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._download_dir}
-        try:
+        with self._explained(filename):
             cached = hub.try_to_load_from_cache(self.name, filename, **where)
             if cached is not None or self._offline:
                 # The cache also remembers files that do not exist.
                 return Path(cached) if isinstance(cached, str) else None
             logger.debug("Asking the hub for %s of %s.", filename, self.name)
-            return Path(hub.hf_hub_download(self.name, filename, **where))
-        except errors.LocalEntryNotFoundError as error:
-            if self._reached:
+            try:
+                return Path(hub.hf_hub_download(self.name, filename, **where))
+            except errors.LocalEntryNotFoundError:
+                if not self._reached:
+                    raise
                 self._offline = True
-                return None
+            except errors.EntryNotFoundError:
+                pass
+            return None
+
+    @contextmanager
+    def _explained(self, wanted: str) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.LocalEntryNotFoundError as error:
             raise ModelError(
                 f"{self.name} is not a folder, is not downloaded, and the hub did not provide it "
                 f"({first_line(error.__cause__ or error)}); check the name and the connection."
             ) from None
-        except errors.EntryNotFoundError:
-            return None
         except errors.GatedRepoError:
             raise ModelError(
                 f"{self.name} is gated; accept its terms on the hub and run `hf auth login`."
@@ -99,6 +133,12 @@ class Repository:
             ) from None
         except Exception as error:  # the HTTP client's errors share no base class with OSError
             raise ModelError(
-                f"Could not download {filename} of {self.name} ({first_line(error)}); check the "
+                f"Could not download {wanted} of {self.name} ({first_line(error)}); check the "
                 "name, the connection and the disk, and try again."
             ) from None
+
+
+def _names_under(folder: Path) -> list[str]:
+    """Large GGUF models have a subfolder for each quantisation; nothing lies deeper."""
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())

@@ -1,5 +1,6 @@
 """The tensors of a checkpoint, by name, read one at a time."""
 
+import fnmatch
 import json
 import struct
 from functools import partial
@@ -40,16 +41,46 @@ def open_tensors(repository: Repository) -> dict[str, StoredTensor]:
     return tensors
 
 
-def weight_files(repository: Repository) -> list[Path]:
-    """Safetensors are preferred to pickles, and only one of the two is downloaded."""
+def weight_files(repository: Repository, any_name: bool = False) -> list[Path]:
+    """Safetensors are preferred to pickles, and only one of the two is downloaded.
+
+    `any_name` is for quantised checkpoints, whose tools name their files as they please.
+    """
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if single := repository.find(name):
-            return [single]
-        weight_map = repository.json(f"{name}.index.json").get("weight_map")
-        if isinstance(weight_map, dict):
-            shards = sorted(set(map(str, weight_map.values())))
-            return [repository.require(shard) for shard in shards]
+        if files := _files_called(repository, name):
+            return files
+    if any_name and (other := _other_name(repository)):
+        return _files_called(repository, other)
     raise repository.missing("model.safetensors or pytorch_model.bin")
+
+
+def _files_called(repository: Repository, name: str) -> list[Path]:
+    if single := repository.find(name):
+        return [single]
+    weight_map = repository.json(f"{name}.index.json").get("weight_map")
+    shards = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else ()
+    return [repository.require(shard) for shard in sorted(shards)]
+
+
+def _holds_tensors(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin", ".pt"))
+
+
+def _other_name(repository: Repository) -> str | None:
+    base = repository.json("quantize_config.json").get("model_file_base_name")
+    available = repository.list_files(enough=lambda names: any(map(_holds_tensors, names)))
+    # The likeliest names come first, since other files of tensors may lie beside the weights.
+    for stem in (*([str(base)] if base else []), "gptq_model*", "*"):
+        for suffix in (".safetensors.index.json", ".safetensors", ".bin", ".pt"):
+            names = fnmatch.filter(available, stem + suffix)
+            if len(names) > 1:
+                raise ModelError(
+                    f"{repository.name} holds both {names[0]} and {names[1]}; name the one to use "
+                    "as model_file_base_name in quantize_config.json."
+                )
+            if names:
+                return names[0].removesuffix(".index.json")
+    return None
 
 
 def open_file(path: Path) -> dict[str, StoredTensor]:

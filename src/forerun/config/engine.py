@@ -8,12 +8,13 @@ from forerun.errors import OptionError
 
 MOST_SPECULATIVE_TOKENS = 64
 
+_QUANTIZATIONS = ("int8", "int4", "none", "gptq", "awq", "compressed-tensors", "gguf")
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 
 
 @dataclass
 class EngineConfig:
-    model: str = option(None, str, "a Hugging Face name or a folder")
+    model: str = option(None, str, "a Hugging Face name, a folder or a GGUF file")
     tokenizer: str | None = option(None, str, "take the tokenizer from this name or folder")
     revision: str | None = option(None, str, "the model's branch, tag or commit")
     download_dir: str | None = option(None, str, "where downloads are kept")
@@ -24,7 +25,13 @@ class EngineConfig:
         choices=("auto", "float32", "bfloat16", "float16", *_DTYPE_SPELLINGS),
     )
     quantization: str | None = option(
-        None, str, "quantise the weights at load", choices=("int8", "int4", "none")
+        None,
+        str,
+        "int8 and int4 quantise at load; a file format only confirms it",
+        choices=_QUANTIZATIONS,
+    )
+    rope_scaling: dict[str, Any] | None = option(
+        None, dict, "replaces the model's own rope_scaling, to stretch its context"
     )
     threads: int | None = option(
         None, int, "CPU threads (default: the cores that this process may use)", low=1, high=1024
@@ -66,7 +73,10 @@ class EngineConfig:
         high=MOST_SPECULATIVE_TOKENS,
     )
     speculative_model_quantization: str | None = option(
-        None, str, "the drafter's weights (default: int8)", choices=("int8", "int4", "none")
+        None,
+        str,
+        "the drafter's weights (default: int8, unless already quantised)",
+        choices=_QUANTIZATIONS,
     )
     speculative_model_revision: str | None = option(None, str, "the drafter's branch or commit")
     speculative_max_model_len: int | None = option(
@@ -106,6 +116,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         # Scripts pass torch.bfloat16 and the like.
         self.dtype = str(self.dtype or "auto").removeprefix("torch.")
+        if isinstance(self.quantization, str):  # vLLM's names may include a GPU kernel's
+            self.quantization = self.quantization.removesuffix("_marlin")
         check_options(self)
         self.dtype = _DTYPE_SPELLINGS.get(self.dtype, self.dtype)
         if not self.model:

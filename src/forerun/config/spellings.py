@@ -50,7 +50,6 @@ ONLY_AT: dict[str, tuple[Any, ...]] = {
     "cpu_offload_gb": (0,),
     "generation_config": ("auto",),
     "hf_overrides": ({},),
-    "rope_scaling": (),
     "rope_theta": (),
     "disable_sliding_window": (False,),
     "enable_lora": (False,),

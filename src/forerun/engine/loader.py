@@ -29,7 +29,8 @@ def open_target(config: EngineConfig) -> Target:
     repository = Repository(config.model, config.revision, config.download_dir)
     if base := base_of_heads(repository):
         return open_target(_with_base(config, base))
-    source = ModelSource(repository)
+    overrides = {"rope_scaling": config.rope_scaling, "max_model_len": config.max_model_len}
+    source = ModelSource(repository, {key: value for key, value in overrides.items() if value})
     if config.tokenizer:
         repository = Repository(config.tokenizer, None, config.download_dir)
     precision = source.precision(config.dtype, config.quantization)

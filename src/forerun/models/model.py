@@ -1,18 +1,18 @@
 """What an architecture provides, and the config that it reads."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from forerun.backends.backend import KvShape
 from forerun.backends.ops import Activation, Linear, Matrix, Ops, Tensor
-from forerun.config.fields import Option
-from forerun.errors import ModelError, OptionError
+from forerun.checkpoints.settings import Settings
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
     "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
@@ -40,31 +40,8 @@ class Model(Protocol):
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor: ...
 
 
-class ModelConfig:
-    """config.json, with errors that name the key. A key without a default is required."""
-
-    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
-        self.name = name
-        self.values = values
-
-    def size(self, key: str, default: int | None = None) -> int:
-        return int(self._get(key, default, Option("", int, low=1, high=2**24)))
-
-    def number(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, default, Option("", float)))
-
-    def flag(self, key: str, default: bool) -> bool:
-        return bool(self._get(key, default, Option("", bool)))
-
-    def section(self, key: str) -> "ModelConfig":
-        return ModelConfig(self.name, self._get(key, {}, Option("", dict)))
+class ModelConfig(Settings):
+    """config.json."""
 
     def activation(self, key: str, default: str) -> Activation:
-        return _ACTIVATIONS[self._get(key, default, Option("", str, choices=tuple(_ACTIVATIONS)))]
-
-    def _get(self, key: str, default: Any, spec: Option) -> Any:
-        value = self.values.get(key)
-        try:
-            return spec.checked(key, default if value is None else value)
-        except OptionError as error:
-            raise ModelError(f"In the config.json of {self.name}, {error}") from None
+        return _ACTIVATIONS[self.choice(key, default, tuple(_ACTIVATIONS))]

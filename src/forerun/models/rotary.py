@@ -9,31 +9,139 @@ from forerun.backends.ops import Rotary
 from forerun.errors import ModelError
 from forerun.models.model import ModelConfig
 
+_Floats = NDArray[np.float32]
+_ORIGINAL = "original_max_position_embeddings"
+
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
+# Each kind of scaling, with the further keys that it reads.
+_KINDS: dict[str, set[str]] = {
+    "default": set(),
+    "linear": set(),
+    # This one starts only beyond max_position_embeddings, where our context ends.
+    "dynamic": set(),
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "yarn": {
+        *("attention_factor", "mscale", "mscale_all_dim"),
+        *("beta_fast", "beta_slow", "truncate", "finetuned"),
+    },
+    "longrope": {"short_factor", "long_factor", "attention_factor"},
+}
+
 
 def rotary_from(config: ModelConfig, head_dim: int) -> Rotary:
-    # transformers 5 writes rope_parameters; earlier versions wrote rope_theta and rope_scaling.
-    rope = config.section(
-        "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    )
-    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    frequencies: NDArray[np.float32] = np.reciprocal(np.float32(theta) ** exponents)
+    kind, rope = _scaling_of(config)
+    dim = int(head_dim * rope.number("partial_rotary_factor", 1.0))
+    if not 0 < dim <= head_dim or dim % 2:
+        raise ModelError(f"{config.name} rotates {dim} of a head's {head_dim} values; check it.")
+    exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
+    frequencies: _Floats = np.reciprocal(np.float32(_positive(rope, "rope_theta")) ** exponents)
 
-    kind = rope.values.get("rope_type") or rope.values.get("type") or "default"
+    scale = 1.0
     if kind == "linear":
-        frequencies = frequencies / rope.number("factor")
+        frequencies = frequencies / _positive(rope, "factor")
     elif kind == "llama3":
-        frequencies = _stretch_long_waves(frequencies, rope)
-    elif kind != "default":
+        frequencies = _slowed(frequencies, _llama3_shares(frequencies, rope), rope)
+    elif kind == "yarn":
+        frequencies, scale = _slowed(frequencies, _yarn_shares(dim, rope), rope), _yarn_scale(rope)
+    elif kind == "longrope":
+        frequencies, scale = _longrope(frequencies, config, rope)
+    if "rope_divisors" in config.values:  # GGUF files hold Llama 3's scaling in this form
+        frequencies = _divided(frequencies, config, "rope_divisors")
+    return Rotary(head_dim, frequencies.astype(np.float32), scale)
+
+
+def context_length(config: ModelConfig) -> int:
+    """Linear and YaRN scaling stretch the context, and many configs give it unstretched."""
+    kind, rope = _scaling_of(config)
+    length = config.size("max_position_embeddings", 2048)
+    if kind == "linear":
+        return int(length * _positive(rope, "factor"))
+    if kind == "yarn":
+        return max(length, int(rope.size(_ORIGINAL) * _positive(rope, "factor")))
+    if kind == "longrope" and not _wants_long_context(config, rope):
+        return rope.size(_ORIGINAL)
+    return length
+
+
+def _scaling_of(config: ModelConfig) -> tuple[str, ModelConfig]:
+    # transformers 5 writes rope_parameters; earlier versions wrote rope_theta and rope_scaling.
+    parameters = config.section("rope_parameters")
+    rope = config.section("rope_scaling") if config.values.get("rope_scaling") else parameters
+    kind = str(rope.values.get("rope_type") or rope.values.get("type") or "default")
+    kind = "longrope" if kind == "su" or "short_factor" in rope.values else kind
+    if kind not in _KINDS:
         raise ModelError(
-            f"{config.name} uses the rotary scaling {kind!r}; only linear and llama3 are supported."
+            f"{config.name} uses the rotary scaling {kind!r}; use one of {', '.join(_KINDS)}."
         )
-    return Rotary(head_dim, frequencies.astype(np.float32))
+    for key in set(rope.values) - _COMMON_KEYS - _KINDS[kind]:
+        rope.allow_only(key)
+    inherited = {
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 1.0,
+        _ORIGINAL: config.size("max_position_embeddings", 2048),
+    }
+    for key, default in inherited.items():
+        inherited[key] = parameters.values.get(key) or config.values.get(key) or default
+    return kind, rope.with_defaults(**inherited)
 
 
-def _stretch_long_waves(frequencies: NDArray[np.float32], rope: ModelConfig) -> NDArray[np.float32]:
+def _positive(rope: ModelConfig, key: str, default: float | None = None) -> float:
+    if (value := rope.number(key, default)) <= 0:
+        raise ModelError(f"The rotary {key} of {rope.name} is {value}; it must be above zero.")
+    return value
+
+
+def _slowed(frequencies: _Floats, kept: NDArray[np.floating], rope: ModelConfig) -> _Floats:
     """Waves that turn seldom in the original context slow down; those that turn often stay."""
-    turns = frequencies * rope.size("original_max_position_embeddings") / (2 * math.pi)
+    kept = np.clip(kept, 0, 1)
+    return np.asarray(frequencies * (kept + (1 - kept) / _positive(rope, "factor")), np.float32)
+
+
+def _llama3_shares(frequencies: _Floats, rope: ModelConfig) -> _Floats:
+    turns = frequencies * rope.size(_ORIGINAL) / (2 * math.pi)
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    kept = np.clip((turns - low) / (high - low), 0, 1)
-    return np.asarray(frequencies * (kept + (1 - kept) / rope.number("factor")), np.float32)
+    return np.asarray((turns - low) / (high - low or 1e-3), np.float32)
+
+
+def _yarn_shares(dim: int, rope: ModelConfig) -> _Floats:
+    def index_turning(turns: float) -> float:
+        wavelength = rope.size(_ORIGINAL) / (turns * 2 * math.pi)
+        return dim / 2 * math.log(wavelength, max(rope.number("rope_theta"), 1.001))
+
+    first = index_turning(_positive(rope, "beta_fast", 32))
+    last = index_turning(_positive(rope, "beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dim - 1)
+    return np.asarray(1 - (np.arange(dim // 2) - first) / (last - first or 1e-3), np.float32)
+
+
+def _yarn_scale(rope: ModelConfig) -> float:
+    growth = 0.1 * math.log(max(rope.number("factor"), 1))
+    above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+    usual = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+    return rope.number("attention_factor", usual)
+
+
+def _wants_long_context(config: ModelConfig, rope: ModelConfig) -> bool:
+    """transformers changes LongRoPE's factors as a text grows. We choose once, by the option."""
+    return config.size("max_model_len", 1) > rope.size(_ORIGINAL)
+
+
+def _longrope(
+    frequencies: _Floats, config: ModelConfig, rope: ModelConfig
+) -> tuple[_Floats, float]:
+    key = "long_factor" if _wants_long_context(config, rope) else "short_factor"
+    original = rope.size(_ORIGINAL, low=2)
+    factor = rope.number("factor", config.size("max_position_embeddings", original) / original)
+    usual = math.sqrt(1 + math.log(max(factor, 1), original))
+    return _divided(frequencies, rope, key), rope.number("attention_factor", usual)
+
+
+def _divided(frequencies: _Floats, settings: ModelConfig, key: str) -> _Floats:
+    divisors = np.array(settings.items(key, float), np.float32)
+    if len(divisors) != len(frequencies) or np.any(divisors <= 0):
+        raise ModelError(
+            f"The {key} of {settings.name} must be {len(frequencies)} positive numbers; check it."
+        )
+    return frequencies / divisors

@@ -1,67 +1,77 @@
 """A model on its way into memory. Everything that can be refused cheaply is refused first."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from forerun.backends.backend import Backend, Precision, Weights
 from forerun.backends.ops import Matrix
+from forerun.checkpoints.checkpoint import Checkpoint, FolderCheckpoint, identity_of
 from forerun.checkpoints.heads import FULL_MEDUSA_PREFIX, is_full_medusa
-from forerun.checkpoints.reader import FLOAT_TYPES, ShapeReader, WeightReader
 from forerun.checkpoints.repository import Repository
-from forerun.checkpoints.tensors import open_tensors
-from forerun.errors import ModelError
+from forerun.errors import OptionError
 from forerun.log import logger
-from forerun.models.llama import Llama
+from forerun.models.architectures import architecture_of
 from forerun.models.model import Model, ModelConfig
 from forerun.progress import progress_bar
-from forerun.textfiles import read_json_object
 
-# By the config's model_type.
-ARCHITECTURES: dict[str, Callable[[ModelConfig, WeightReader], Model]] = {"llama": Llama}
+_OWN_QUANTISATIONS = ("int8", "int4")
 
 
 class ModelSource:
-    """Opening reads only the config. `outline` has the model's sizes, and no weights."""
+    """Opening reads only the config. `outline` has the model's sizes, and no weights.
 
-    def __init__(self, repository: Repository) -> None:
+    `overrides` are options that stand in for keys of the config, such as rope_scaling.
+    """
+
+    def __init__(self, repository: Repository, overrides: Mapping[str, Any] | None = None) -> None:
         self.repository = repository
         self.name = repository.name
-        values = read_json_object(repository.require("config.json"))
-        self._config = ModelConfig(self.name, values)
-        self._architecture = _architecture_of(self._config)
-        if values.get("quantization_config"):
-            raise ModelError(
-                f"{self.name} is a quantised checkpoint, which is not supported; use the original "
-                "with --quantization int8 or int4."
-            )
-        stored_type = values.get("dtype") or values.get("torch_dtype")
-        self._stored_type = stored_type if stored_type in FLOAT_TYPES else "float16"
-        shapes = ShapeReader(self.name, self._stored_type)
+        self._checkpoint = _open_checkpoint(repository)
+        self.is_quantised = self._checkpoint.is_quantised
+        self._config = ModelConfig(self.name, {**self._checkpoint.config, **(overrides or {})})
+        self._architecture = architecture_of(self._config)
+        shapes = self._checkpoint.shapes()
         self.outline = self._architecture(self._config, shapes)
         self._outline_matrices = shapes.matrices
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        eos = {"eos_token_id": self._config.values.get("eos_token_id")}
-        return eos | self.repository.json("generation_config.json")
+        return self._checkpoint.generation_config()
 
     def precision(self, dtype: str, quantization: str | None) -> Precision:
-        quantization = None if quantization == "none" else quantization
-        stored_in_fp32 = self._stored_type == "float32" and not quantization
+        quantization = self._own_quantisation(quantization)
+        stored_in_fp32 = self._checkpoint.stored_type == "float32" and not quantization
         exact = dtype == "float32" or (dtype == "auto" and stored_in_fp32)
         # Widening loses nothing, so float32 leaves 16-bit weights as they are stored.
         return Precision(None if dtype in ("auto", "float32") else dtype, quantization, exact)
 
+    def _own_quantisation(self, asked: str | None) -> str | None:
+        """Naming a checkpoint's format only confirms it."""
+        if asked in (None, "none", self._checkpoint.method):
+            return None
+        if asked in _OWN_QUANTISATIONS and not self.is_quantised:
+            return asked
+        stored = self._checkpoint.stored_type
+        reason = "and is not quantised twice" if asked in _OWN_QUANTISATIONS else f"not {asked}"
+        raise OptionError(
+            f"{self.name} is stored as {stored}, {reason}; leave out its quantization option."
+        )
+
     def format_name(self, precision: Precision) -> str:
-        return precision.quantization or precision.float_type or self._stored_type
+        stored = self._checkpoint.stored_type
+        return (
+            stored
+            if self.is_quantised
+            else precision.quantization or precision.float_type or stored
+        )
 
     def weight_bytes(self, backend: Backend, precision: Precision) -> int:
         return backend.weight_bytes(self._outline_matrices, precision)
 
     @cached_property
     def _opened(self) -> tuple[Model, list[Matrix]]:
-        weights = WeightReader(self.name, open_tensors(self.repository))
+        weights = self._checkpoint.weights()
         model = self._architecture(self._config, weights)
         unused = weights.unused()
         if is_full_medusa(self._config.values):  # its heads are a drafter's to read
@@ -84,16 +94,12 @@ class ModelSource:
         total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
         with progress_bar(f"Loading {self.name}", total) as advance:
             return backend.load(
-                matrices, precision, lambda matrix: advance(matrix.outputs * matrix.inputs)
+                matrices,
+                precision,
+                lambda matrix: advance(matrix.outputs * matrix.inputs),
+                identity_of(self._checkpoint),
             )
 
 
-def _architecture_of(config: ModelConfig) -> Callable[[ModelConfig, WeightReader], Model]:
-    model_type = str(config.values.get("model_type"))
-    if model_type not in ARCHITECTURES:
-        named = config.values.get("architectures") or "no architecture"
-        raise ModelError(
-            f"{config.name} has the unsupported model type {model_type!r} ({named}); use a model "
-            f"of one of these types: {', '.join(ARCHITECTURES)}."
-        )
-    return ARCHITECTURES[model_type]
+def _open_checkpoint(repository: Repository) -> Checkpoint:
+    return FolderCheckpoint(repository)

@@ -11,7 +11,7 @@ from forerun import _native
 from forerun.backends.backend import KvShape, Precision
 from forerun.backends.native import machine
 from forerun.backends.native.program import NativeProgram
-from forerun.backends.native.weights import PackedWeights, layout_of, pack
+from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Draw
 
@@ -40,12 +40,16 @@ class NativeBackend:
         return len(memory) / min(seconds)
 
     def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int:
-        return sum(layout_of(matrix, precision).bytes for matrix in matrices)
+        return sum(packed_bytes(matrix, precision) for matrix in matrices)
 
     def load(
-        self, matrices: Sequence[Matrix], precision: Precision, on_loaded: Callable[[Matrix], None]
+        self,
+        matrices: Sequence[Matrix],
+        precision: Precision,
+        on_loaded: Callable[[Matrix], None],
+        origin: str | None = None,
     ) -> PackedWeights:
-        return pack(self._device, matrices, precision, on_loaded)
+        return pack(self._device, matrices, precision, on_loaded, origin)
 
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int:
         return _kv_layout(shape, block_size, precision).block_bytes

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from forerun import _native
 from forerun.backends.backend import Span
 from forerun.backends.native.weights import PackedWeights
-from forerun.backends.ops import Activation, Attention, Linear, Matrix, Norm, Ops, Rotary
+from forerun.backends.ops import Activation, Attention, Experts, Linear, Matrix, Norm, Ops, Rotary
 
 
 class Symbol:
@@ -41,12 +42,23 @@ class Recorder:
     def embed(self, table: Matrix) -> Symbol:
         return Symbol(self._program.embed(self._weights.matrices[table]))
 
+    def embed_positions(self, table: Matrix, offset: int = 0) -> Symbol:
+        return Symbol(self._program.embed_positions(self._weights.matrices[table], offset))
+
     def linear(self, x: Symbol, layer: Linear) -> Symbol:
         return self.linears(x, layer)[0]
 
     def linears(self, x: Symbol, *layers: Linear) -> list[Symbol]:
         packed = [(self._weights.matrices[layer.matrix], _floats(layer.bias)) for layer in layers]
         return list(map(Symbol, self._program.linears(x.value, packed, self._weights.exact)))
+
+    def experts(self, x: Symbol, scores: Symbol, experts: Experts) -> Symbol:
+        packed = self._weights.matrices
+        members = [(packed[gate], packed[up], packed[down]) for gate, up, down in experts.members]
+        options = experts.active, experts.renormalize, _native.Activation[experts.activation]
+        return Symbol(
+            self._program.experts(x.value, scores.value, members, *options, self._weights.exact)
+        )
 
     def norm(self, x: Symbol, norm: Norm) -> Symbol:
         gain, bias = _floats(norm.gain), _floats(norm.bias)
@@ -78,6 +90,12 @@ class Recorder:
 
     def concatenate(self, *parts: Symbol) -> Symbol:
         return Symbol(self._program.concatenate([part.value for part in parts]))
+
+    def split(self, x: Symbol, *widths: int) -> list[Symbol]:
+        return [
+            Symbol(self._program.slice(x.value, end - width, width))
+            for width, end in zip(widths, accumulate(widths), strict=True)
+        ]
 
 
 class NativeProgram:

@@ -1,14 +1,26 @@
 """Packs matrices into the layout that the kernels read (csrc/core/matrix.h)."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.backend import Precision
 from forerun.backends.native.machine import allocate
+from forerun.backends.native.weight_cache import WeightCache
 from forerun.backends.ops import Matrix
+
+# Raise this when the same files would pack to other bytes, such as after a fix to a reader of
+# quantised checkpoints. Changes to the native packer are noticed without it.
+PACKING_VERSION = 1
+_CACHE_LINE = 64
+
+Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -17,10 +29,11 @@ class PackedWeights:
     exact: bool
 
 
-def layout_of(matrix: Matrix, precision: Precision) -> _native.Layout:
-    packed_format = _native.Format[precision.format_of(matrix)]
-    balanced = packed_format is _native.Format.int4
-    return _native.Layout(packed_format, matrix.outputs, matrix.inputs, balanced=balanced)
+def packed_bytes(matrix: Matrix, precision: Precision) -> int:
+    """A matrix is followed by its permutation, if it has one."""
+    permutation_bytes = 4 * matrix.inputs if _is_permuted(matrix) else 0
+    lines = -(-permutation_bytes // _CACHE_LINE)
+    return _layout_of(matrix, precision).bytes + lines * _CACHE_LINE
 
 
 def pack(
@@ -28,16 +41,101 @@ def pack(
     matrices: Sequence[Matrix],
     precision: Precision,
     on_loaded: Callable[[Matrix], None],
+    origin: str | None = None,
 ) -> PackedWeights:
     """Reads one matrix at a time, so that loading needs little more memory than the result."""
-    layouts = [layout_of(matrix, precision) for matrix in matrices]
-    memory = allocate(sum(layout.bytes for layout in layouts))
+    memory = allocate(sum(packed_bytes(matrix, precision) for matrix in matrices))
+    # Floats pack nearly as fast as a copy of them would be read.
+    is_slow = any(precision.format_of(matrix).startswith("int") for matrix in matrices)
+    cache = WeightCache()
+    key = _cache_key(device, matrices, precision, origin) if origin and is_slow else None
+    is_cached = key is not None and cache.fetch(key, memory)
+
     packed = {}
-    start = 0
-    for matrix, layout in zip(matrices, layouts, strict=True):
-        packed[matrix] = _native.Matrix(layout, memory[start : start + layout.bytes])
-        source = np.ascontiguousarray(matrix.read()).view(np.uint8)
-        packed[matrix].pack_floats(device, source, _native.Format[matrix.stored_type])
-        start += layout.bytes
+    # Matrices that hold the very same permutation share the preparation of their input.
+    permutations: dict[bytes, NDArray[np.int32]] = {}
+    for matrix, layout, data, permutation in _places(matrices, precision, memory):
+        if not is_cached:
+            _fill(device, matrix, _native.Matrix(layout, data), permutation)
+        if permutation is not None:
+            permutation = permutations.setdefault(permutation.tobytes(), permutation)
+        packed[matrix] = _native.Matrix(layout, data, permutation)
         on_loaded(matrix)
+    if key and not is_cached:
+        cache.store(key, memory)
     return PackedWeights(packed, precision.exact)
+
+
+def _is_permuted(matrix: Matrix) -> bool:
+    return matrix.coding is not None and matrix.coding.permuted
+
+
+def _layout_arguments(matrix: Matrix, precision: Precision) -> tuple[str, dict[str, Any]]:
+    name = precision.format_of(matrix)
+    options: dict[str, Any] = {"balanced": name == "int4"}
+    if coding := matrix.coding:
+        options = {key: getattr(coding, key) for key in ("group", "wide_scales", "has_offsets")}
+    return name, {"outputs": matrix.outputs, "inputs": matrix.inputs, **options}
+
+
+def _layout_of(matrix: Matrix, precision: Precision) -> _native.Layout:
+    name, options = _layout_arguments(matrix, precision)
+    return _native.Layout(_native.Format[name], **options)
+
+
+def _places(
+    matrices: Sequence[Matrix], precision: Precision, memory: Bytes
+) -> Iterator[tuple[Matrix, _native.Layout, Bytes, NDArray[np.int32] | None]]:
+    start = 0
+    for matrix in matrices:
+        layout = _layout_of(matrix, precision)
+        end = start + layout.bytes
+        permutation = memory[end : end + 4 * matrix.inputs] if _is_permuted(matrix) else None
+        yield (
+            matrix,
+            layout,
+            memory[start:end],
+            None if permutation is None else permutation.view(np.int32),
+        )
+        start += packed_bytes(matrix, precision)
+
+
+def _fill(
+    device: _native.Device,
+    matrix: Matrix,
+    packed: _native.Matrix,
+    permutation: NDArray[np.int32] | None,
+) -> None:
+    if matrix.coding is None:
+        source = np.ascontiguousarray(matrix.read()).view(np.uint8)
+        packed.pack_floats(device, source, _native.Format[matrix.stored_type])
+        return
+    codes, scales, offsets, order = matrix.coding.read()
+    offsets = None if offsets is None else np.ascontiguousarray(offsets)
+    packed.pack_codes(device, np.ascontiguousarray(codes), np.ascontiguousarray(scales), offsets)
+    if permutation is not None and order is not None:
+        permutation[:] = order
+
+
+def _cache_key(
+    device: _native.Device, matrices: Sequence[Matrix], precision: Precision, origin: str
+) -> str:
+    contents = [
+        [matrix.name, _is_permuted(matrix), *_layout_arguments(matrix, precision)]
+        for matrix in matrices
+    ]
+    description = json.dumps([PACKING_VERSION, origin, contents]).encode()
+    return hashlib.sha256(description + _packing_sample(device)).hexdigest()[:32]
+
+
+def _packing_sample(device: _native.Device) -> bytes:
+    """One small matrix in every format. It changes if the layout or the quantiser does."""
+    source = np.tan(np.arange(32 * 64, dtype=np.float32)).round(3).reshape(32, 64)
+    sample = b""
+    for packed_format in _native.Format:
+        layout = _native.Layout(packed_format, 32, 64, balanced=packed_format.name == "int4")
+        data = allocate(layout.bytes)
+        matrix = _native.Matrix(layout, data)
+        matrix.pack_floats(device, source.view(np.uint8), _native.Format.float32)
+        sample += data.tobytes()
+    return sample

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.ops import Linear, Matrix
-from forerun.checkpoints.reader import WeightReader
+from forerun.checkpoints.reader import FLOAT_TYPES, WeightReader
 from forerun.checkpoints.tensors import StoredTensor
 from forerun.errors import ModelError
 from forerun.models.model import Model
@@ -45,11 +45,11 @@ class HeadsReader(WeightReader):
         found = (choice for choice in choices if self.matches(re.escape(choice) + ".*"))
         return next(found, "")
 
-    def tensor(self, name: str, *shape: int) -> StoredTensor:
+    def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
         stored = self._stored.get(name)
         if stored and stored.shape != shape:
             raise self.misfit(name, list(shape))
-        return super().tensor(name, *shape)
+        return super().tensor(name, *shape, types=types)
 
     def misfit(self, name: str, wanted: object) -> ModelError:
         return ModelError(

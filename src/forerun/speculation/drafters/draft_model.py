@@ -22,7 +22,7 @@ def draft_model(target: Target, repository: Repository) -> Recipe:
         check_same_tokens(target, source)
     # The answer never depends on the drafter's precision, so a quantised one takes the fast path.
     dtype = config.dtype if quantization == "none" else "auto"
-    precision = source.precision(dtype, quantization or "int8")
+    precision = source.precision(dtype, quantization or ("none" if source.is_quantised else "int8"))
     footprint = target.footprint(source, precision)
 
     def build(workshop: Workshop) -> ModelDrafter:
@@ -33,7 +33,7 @@ def draft_model(target: Target, repository: Repository) -> Recipe:
         vocab_size = workshop.runner.model.vocab_size
         return ModelDrafter("model", runner, costs, vocab_size, workshop.new_ledger())
 
-    description = f"{source.name} ({precision.quantization or 'unquantised'})"
+    description = f"{source.name} ({source.format_name(precision)})"
     return Recipe(description, build, footprint, prepare=source.open)
 
 

@@ -12,7 +12,11 @@ def quantised_self(target: Target) -> Recipe:
     quantization = target.config.speculative_model_quantization or "int4"
     if quantization == "none":
         raise OptionError("[self] drafts with quantised weights; choose int4 or int8 for them.")
-    precision = dataclasses.replace(target.precision, quantization=quantization, exact=False)
+    # A quantised checkpoint is not quantised again, so by default it drafts as it is.
+    precision = target.precision
+    if target.config.speculative_model_quantization or not target.source.is_quantised:
+        own = target.source.precision("auto", quantization).quantization
+        precision = dataclasses.replace(precision, quantization=own, exact=False)
     # Where the target is already in this format, a second copy would only take memory.
     shares_weights = precision == target.precision
     footprint = target.footprint(target.source, precision)
@@ -26,4 +30,6 @@ def quantised_self(target: Target) -> Recipe:
         return ModelDrafter("self", runner, costs, runner.model.vocab_size, ledger=None)
 
     weight_bytes = 0 if shares_weights else footprint.weight_bytes
-    return Recipe(f"the target in {quantization}", build, Footprint(weight_bytes))
+    return Recipe(
+        f"the target in {target.source.format_name(precision)}", build, Footprint(weight_bytes)
+    )

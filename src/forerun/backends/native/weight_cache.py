@@ -1,0 +1,126 @@
+"""Packed weights on disk, so that a quantised model is packed only once.
+
+An entry is the packed bytes followed by their checksum. Nothing that goes wrong here is an error:
+the weights are then packed again.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from forerun.backends.native.machine import usable_cores
+from forerun.errors import OptionError, first_line
+from forerun.log import logger
+
+_SUFFIX = ".packed-v1"
+_DEFAULT_LIMIT_GB = 50
+_CHUNK_BYTES = 8 << 20  # hashed while it is still in the processor's cache
+_CHECKSUM_BYTES = 16
+_SPARE_DISK_BYTES = 1 << 30
+_ABANDONED_SECONDS = 3600
+
+
+class WeightCache:
+    def __init__(self) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        root = os.path.expanduser(os.environ.get("FORERUN_CACHE_DIR") or home / "forerun")
+        self._folder = Path(root) / "weights"
+        self._limit = _limit_in_bytes()
+
+    def fetch(self, key: str, memory: NDArray[np.uint8]) -> bool:
+        """Fills the memory, if there is a sound entry. Otherwise leaves it zeroed."""
+        path = self._folder / (key + _SUFFIX)
+        if not self._limit or not os.path.isfile(path):
+            return False
+
+        def read_chunk(start: int) -> bytes:
+            chunk = memory[start : start + _CHUNK_BYTES]
+            os.preadv(file.fileno(), [chunk.data], start)
+            return xxhash.xxh3_128_digest(chunk.data)
+
+        with (
+            suppress(OSError),
+            path.open("rb") as file,
+            ThreadPoolExecutor(usable_cores()) as threads,
+        ):
+            digests = b"".join(threads.map(read_chunk, range(0, len(memory), _CHUNK_BYTES)))
+            file.seek(len(memory))
+            if file.read(_CHECKSUM_BYTES + 1) == _checksum(key, digests):
+                with suppress(OSError):
+                    path.touch()  # entries are dropped by their time of last use
+                logger.debug("Read packed weights from %s.", path)
+                return True
+        logger.warning("The cached weights %s are damaged, so they are packed again.", path)
+        memory.fill(0)
+        return False
+
+    def store(self, key: str, memory: NDArray[np.uint8]) -> None:
+        size = len(memory) + _CHECKSUM_BYTES
+        if size > self._limit:
+            if self._limit:
+                logger.info("The packed weights exceed FORERUN_CACHE_GB, so they are not cached.")
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._make_room(size)
+            if shutil.disk_usage(self._folder).free < size + _SPARE_DISK_BYTES:
+                raise OSError("the disk is nearly full")
+            self._write(key, memory)
+        except OSError as error:
+            logger.warning(
+                "Could not cache the packed weights in %s (%s); the next start packs them again.",
+                self._folder,
+                first_line(error),
+            )
+
+    def _write(self, key: str, memory: NDArray[np.uint8]) -> None:
+        """The entry gets its name only when it is whole."""
+        descriptor, partial = tempfile.mkstemp(".partial", key, self._folder)
+        try:
+            with open(descriptor, "wb") as file:
+                digests = b""
+                for start in range(0, len(memory), _CHUNK_BYTES):
+                    chunk = memory[start : start + _CHUNK_BYTES].data
+                    digests += xxhash.xxh3_128_digest(chunk)
+                    file.write(chunk)
+                file.write(_checksum(key, digests))
+            os.replace(partial, self._folder / (key + _SUFFIX))
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+    def _make_room(self, size: int) -> None:
+        """Drops the entries unused for longest, and what killed processes left half written."""
+        entries = []
+        for path in [*self._folder.glob("*.packed-v*"), *self._folder.glob("*.partial")]:
+            with suppress(FileNotFoundError):  # another process may be tidying too
+                status = path.stat()
+                if path.suffix != ".partial":
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+                elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
+        total = size
+        for _, entry_size, path in sorted(entries, reverse=True):
+            total += entry_size
+            if total > self._limit:
+                path.unlink(missing_ok=True)
+
+
+def _checksum(key: str, chunk_digests: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(key.encode() + chunk_digests)
+
+
+def _limit_in_bytes() -> int:
+    given = os.environ.get("FORERUN_CACHE_GB", "").strip()
+    with suppress(ValueError, OverflowError):
+        limit = int(float(given or _DEFAULT_LIMIT_GB) * 1e9)
+        if limit >= 0:
+            return limit
+    raise OptionError(f"FORERUN_CACHE_GB={given} is not a size; give gigabytes, or 0 for no cache.")

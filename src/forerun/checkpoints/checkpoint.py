@@ -1,0 +1,75 @@
+"""A model's settings and weights, whichever kind of files hold them."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from forerun.checkpoints.quantised.catalog import quantisation_settings, scheme_of
+from forerun.checkpoints.reader import FLOAT_TYPES, ShapeReader, WeightReader
+from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.settings import Settings
+from forerun.checkpoints.stored import StoredTensor
+from forerun.checkpoints.tensors import open_file, weight_files
+from forerun.textfiles import read_json_object
+
+
+class Checkpoint(Protocol):
+    config: Mapping[str, Any]  # in the words of config.json
+    method: str | None  # how it is stored, as --quantization spells it; None for plain floats
+    is_quantised: bool
+    stored_type: str  # what most of its weights are, such as bfloat16, gptq or Q4_K
+
+    @property
+    def files(self) -> list[Path]:
+        """The files of weights, downloaded if need be."""
+
+    def generation_config(self) -> dict[str, Any]: ...
+
+    def shapes(self) -> WeightReader:
+        """Good for sizing the model, with as little downloading as the format allows."""
+
+    def weights(self) -> WeightReader: ...
+
+
+def identity_of(checkpoint: Checkpoint) -> str:
+    """Changes whenever the checkpoint does, without reading its weights."""
+    files = []
+    for path in checkpoint.files:
+        status = path.stat()
+        files.append([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    return json.dumps([files, checkpoint.config], sort_keys=True)
+
+
+class FolderCheckpoint:
+    """config.json beside safetensors or pickles, as transformers saves a model."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        values = read_json_object(repository.require("config.json"))
+        self._quantisation = quantisation_settings(repository, Settings(repository.name, values))
+        self._scheme = scheme_of(self._quantisation)
+        self.config: Mapping[str, Any] = values | {"quantization_config": self._quantisation.values}
+        self.method = self._scheme.method if self._scheme else None
+        self.is_quantised = self._scheme is not None
+        float_type = values.get("dtype") or values.get("torch_dtype")
+        self._float_type = float_type if float_type in FLOAT_TYPES else "float16"
+        self.stored_type = self.method or self._float_type
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return weight_files(self._repository, any_name=self.is_quantised)
+
+    def generation_config(self) -> dict[str, Any]:
+        eos = {"eos_token_id": self.config.get("eos_token_id")}
+        return eos | self._repository.json("generation_config.json")
+
+    def shapes(self) -> WeightReader:
+        return ShapeReader(self._repository.name, self._float_type, self._scheme)
+
+    def weights(self) -> WeightReader:
+        tensors: dict[str, StoredTensor] = {}
+        for path in self.files:
+            tensors |= open_file(path)
+        return WeightReader(self._repository.name, tensors, self._scheme)

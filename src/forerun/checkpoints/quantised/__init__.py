@@ -1,0 +1,1 @@
+"""GPTQ, AWQ and compressed-tensors checkpoints. Each reader unpacks codes and never rounds."""

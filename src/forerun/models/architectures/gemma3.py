@@ -1,0 +1,59 @@
+"""Gemma 3's text model: Gemma 2 with normalised heads, and other rotary waves in its windows."""
+
+from typing import Any, ClassVar
+
+from forerun.checkpoints.reader import WeightReader
+from forerun.models.architectures.gemma2 import Gemma2
+from forerun.models.blocks import Block, SelfAttention
+from forerun.models.model import ModelConfig
+from forerun.models.rotary import rotary_from
+
+
+class Gemma3(Gemma2):
+    defaults: ClassVar[dict[str, Any]] = Gemma2.defaults | {
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+    }
+
+    def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
+        # transformers 5 gives rope_parameters by kind of layer.
+        ropes = config.section("rope_parameters")
+        local = {
+            "rope_parameters": ropes.section("sliding_attention").values,
+            "rope_theta": config.number("rope_local_base_freq", 10000.0),
+        }
+        head_dim = config.size("head_dim", self.defaults["head_dim"])
+        self.local_rotary = rotary_from(ModelConfig(config.name, local), head_dim)
+        values = {**config.values, "rope_parameters": ropes.section("full_attention").values}
+        super().__init__(ModelConfig(config.name, values), weights)
+        # Gemma 3's configs give the context after its linear scaling.
+        self.max_length = self.config.size("max_position_embeddings")
+
+    def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
+        self.config.allow_only("attn_logit_softcapping")
+        attention = self.attention_of(layer)
+        rotary = self.local_rotary if attention.window else self.rotary
+        variant = {"attention": attention, "head_norm": self.read_norm}
+        return SelfAttention(self.config, self.weights, name, layer, rotary, **variant)
+
+    def slides(self, layer: int) -> bool:
+        return (layer + 1) % self.config.size("sliding_window_pattern", 6) != 0
+
+
+def text_model_of(config: ModelConfig, weights: WeightReader) -> Gemma3:
+    """The 4B and larger checkpoints also hold a vision model, which is left unread."""
+    weights.rename("model.language_model.", "model.")
+    weights.rename("language_model.", "")
+    for part in ("vision_tower.", "multi_modal_projector."):
+        weights.ignore_under(part)
+        weights.ignore_under(f"model.{part}")
+    values = dict(config.section("text_config").values)
+    if scaling := config.values.get("rope_scaling"):  # from the option
+        values["rope_scaling"] = scaling
+    return Gemma3(ModelConfig(config.name, values), weights)
+
+
+MODEL_TYPES = {"gemma3_text": Gemma3, "gemma3": text_model_of}

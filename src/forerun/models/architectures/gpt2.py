@@ -1,0 +1,72 @@
+"""GPT-2. It stores its matrices transposed."""
+
+from functools import partial
+
+from forerun.backends.backend import KvShape
+from forerun.backends.ops import Attention, Norm, Ops, Tensor
+from forerun.checkpoints.reader import WeightReader
+from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head
+from forerun.models.model import ModelConfig
+
+
+class Gpt2:
+    def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
+        config.allow_only("rope_scaling")
+        for part in ("wte.", "wpe.", "h.", "ln_f."):
+            weights.rename(part, f"transformer.{part}")
+        self.config, self.weights = config, weights
+        self.vocab_size = config.size("vocab_size", 50257)
+        self.hidden_size = width = config.size("n_embd", 768)
+        self.max_length = config.size("n_positions", 1024)
+        heads = config.size("n_head", 12)
+        self.kv_shape = KvShape(config.size("n_layer", 12), heads, width // heads)
+
+        self.embedding = weights.matrix("transformer.wte", self.vocab_size, width, sensitive=True)
+        self.positions = weights.matrix("transformer.wpe", self.max_length, width, sensitive=True)
+        self.layers = [
+            self.read_layer(f"transformer.h.{layer}", layer)
+            for layer in range(self.kv_shape.layers)
+        ]
+        self.norm = self.read_norm("transformer.ln_f")
+        self.head = lm_head(config, weights, self.embedding, tied=True)
+
+    def read_norm(self, name: str) -> Norm:
+        epsilon = self.config.number("layer_norm_epsilon", 1e-5)
+        return self.weights.layer_norm(name, self.hidden_size, epsilon)
+
+    def read_layer(self, name: str, layer: int) -> Block:
+        config, width = self.config, self.hidden_size
+        linear = partial(self.weights.linear, bias=True, transposed=True)
+        inputs = linear(f"{name}.attn.c_attn", 3 * width, width)
+        output = linear(f"{name}.attn.c_proj", width, width)
+        for mask in ("bias", "masked_bias"):
+            self.weights.ignore(f"{name}.attn.{mask}")
+        scale = self.kv_shape.head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+        if config.flag("scale_attn_by_inverse_layer_idx", False):
+            scale /= layer + 1
+
+        def attend(ops: Ops, x: Tensor) -> Tensor:
+            queries, keys, values = ops.split(ops.linear(x, inputs), width, width, width)
+            return ops.linear(ops.attend(queries, keys, values, Attention(layer, scale)), output)
+
+        inner = config.size("n_inner", 4 * width)
+        mlp = PlainMlp(
+            linear(f"{name}.mlp.c_fc", inner, width),
+            linear(f"{name}.mlp.c_proj", width, inner),
+            config.activation("activation_function", "gelu_new"),
+        )
+        return PreNormLayer(
+            self.read_norm(f"{name}.ln_1"), attend, self.read_norm(f"{name}.ln_2"), mlp
+        )
+
+    def embed(self, ops: Ops) -> Tensor:
+        return ops.add(ops.embed(self.embedding), ops.embed_positions(self.positions))
+
+    def finish(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.norm(x, self.norm)
+
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return ops.linear(hidden, self.head)
+
+
+MODEL_TYPES = {"gpt2": Gpt2}

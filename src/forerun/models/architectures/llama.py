@@ -1,0 +1,76 @@
+"""Llama 1 to 3. Its relatives override the methods that read each part."""
+
+from typing import Any, ClassVar
+
+from forerun.backends.ops import Attention, Norm, Ops, Tensor
+from forerun.checkpoints.reader import WeightReader
+from forerun.models.blocks import (
+    Block,
+    GatedMlp,
+    PreNormLayer,
+    SelfAttention,
+    kv_shape_from,
+    lm_head,
+    window_of,
+)
+from forerun.models.model import ModelConfig
+from forerun.models.rotary import context_length, rotary_from
+
+
+class Llama:
+    # For keys that a config leaves out.
+    defaults: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
+        self.config = config = config.with_defaults(**self.defaults)
+        self.weights = weights
+        self.vocab_size = config.size("vocab_size")
+        self.hidden_size = config.size("hidden_size")
+        self.max_length = context_length(config)
+        self.kv_shape = kv_shape_from(config)
+        self.rotary = rotary_from(config, self.kv_shape.head_dim)
+
+        table = self.vocab_size, self.hidden_size
+        self.embedding = weights.matrix("model.embed_tokens", *table, sensitive=True)
+        self.layers = [
+            self.read_layer(f"model.layers.{layer}", layer) for layer in range(self.kv_shape.layers)
+        ]
+        self.norm = self.read_norm("model.norm", self.hidden_size)
+        self.head = lm_head(config, weights, self.embedding, tied=False)
+
+    def read_layer(self, name: str, layer: int) -> Block:
+        return PreNormLayer(
+            self.read_norm(f"{name}.input_layernorm", self.hidden_size),
+            self.read_attention(f"{name}.self_attn", layer),
+            self.read_norm(f"{name}.post_attention_layernorm", self.hidden_size),
+            self.read_mlp(name, layer),
+        )
+
+    def read_norm(self, name: str, size: int) -> Norm:
+        return self.weights.rms_norm(name, size, self.config.number("rms_norm_eps", 1e-6))
+
+    def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
+        window = window_of(self.config, layer, self.slides(layer))
+        attention = Attention(layer, self.kv_shape.head_dim**-0.5, window)
+        return SelfAttention(
+            self.config, self.weights, name, layer, self.rotary, attention=attention, **variant
+        )
+
+    def read_mlp(self, layer_name: str, layer: int) -> Block:
+        return GatedMlp(self.config, self.weights, f"{layer_name}.mlp")
+
+    def slides(self, layer: int) -> bool:
+        """Whether the layer attends only within the config's sliding_window."""
+        return False
+
+    def embed(self, ops: Ops) -> Tensor:
+        return ops.embed(self.embedding)
+
+    def finish(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.norm(x, self.norm)
+
+    def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return ops.linear(hidden, self.head)
+
+
+MODEL_TYPES = {"llama": Llama}

@@ -1,0 +1,19 @@
+"""Mistral: Llama with a sliding window."""
+
+from typing import Any, ClassVar
+
+from forerun.models.architectures.llama import Llama
+
+
+class Mistral(Llama):
+    defaults: ClassVar[dict[str, Any]] = {
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+    }
+
+    def slides(self, layer: int) -> bool:
+        return True
+
+
+MODEL_TYPES = {"mistral": Mistral}

@@ -1,0 +1,24 @@
+"""Qwen 1.5, 2 and 2.5: Llama with biases on queries, keys and values."""
+
+from typing import Any, ClassVar
+
+from forerun.models.architectures.llama import Llama
+from forerun.models.blocks import Block
+
+
+class Qwen(Llama):
+    """What Qwen's generations share: the upper layers may have a sliding window."""
+
+    defaults: ClassVar[dict[str, Any]] = {"sliding_window": 4096, "max_position_embeddings": 32768}
+
+    def slides(self, layer: int) -> bool:
+        first = self.config.size("max_window_layers", 28, low=0)
+        return self.config.flag("use_sliding_window", False) and layer >= first
+
+
+class Qwen2(Qwen):
+    def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
+        return super().read_attention(name, layer, input_bias=True)
+
+
+MODEL_TYPES = {"qwen2": Qwen2}

@@ -1,0 +1,175 @@
+"""The parts that several architectures are made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from forerun.backends.backend import KvShape
+from forerun.backends.ops import (
+    Activation,
+    Attention,
+    Expert,
+    Experts,
+    Linear,
+    Matrix,
+    Norm,
+    Ops,
+    Rotary,
+    Tensor,
+)
+from forerun.checkpoints.reader import WeightReader
+from forerun.errors import ModelError
+from forerun.models.model import ModelConfig
+
+Block = Callable[[Ops, Tensor], Tensor]
+
+
+def kv_shape_from(config: ModelConfig) -> KvShape:
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise ModelError(f"{config.name} has {heads} heads, no multiple of {kv_heads} KV heads.")
+    head_dim = config.size("head_dim", config.size("hidden_size") // heads)
+    return KvShape(config.size("num_hidden_layers"), kv_heads, head_dim)
+
+
+def window_of(config: ModelConfig, layer: int, slides: bool) -> int:
+    """A layer's sliding window, or 0. `slides` is the rule for configs without layer_types."""
+    if kinds := config.items("layer_types", str):
+        known = set(kinds) <= {"full_attention", "sliding_attention"}
+        if not known or len(kinds) != config.size("num_hidden_layers"):
+            raise ModelError(
+                f"The layer_types of {config.name} must be full_attention or sliding_attention "
+                "for each layer; use a model that has only those."
+            )
+        slides = kinds[layer] == "sliding_attention"
+    return config.size("sliding_window", 0, low=0) if slides else 0
+
+
+def lm_head(config: ModelConfig, weights: WeightReader, embedding: Matrix, tied: bool) -> Linear:
+    """`tied` is the architecture's default."""
+    if config.flag("tie_word_embeddings", tied):
+        weights.ignore("lm_head.weight")
+        return Linear(embedding)
+    return Linear(weights.matrix("lm_head", embedding.outputs, embedding.inputs, sensitive=True))
+
+
+class SelfAttention:
+    """Grouped-query attention with rotary positions."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: WeightReader,
+        name: str,
+        layer: int,
+        rotary: Rotary,
+        *,
+        attention: Attention | None = None,
+        input_bias: bool = False,
+        fused: bool = False,
+        head_norm: Callable[[str, int], Norm] | None = None,
+    ) -> None:
+        hidden, shape = config.size("hidden_size"), kv_shape_from(config)
+        query_width = config.size("num_attention_heads") * shape.head_dim
+        self.widths = query_width, shape.heads * shape.head_dim, shape.heads * shape.head_dim
+        bias = config.flag("attention_bias", False)
+        parts = {"qkv": sum(self.widths)} if fused else dict(zip("qkv", self.widths, strict=True))
+        self.inputs = [
+            weights.linear(f"{name}.{part}_proj", width, hidden, bias or input_bias)
+            for part, width in parts.items()
+        ]
+        self.output = weights.linear(f"{name}.o_proj", hidden, query_width, bias and not input_bias)
+        self.head_norms = head_norm and [
+            head_norm(f"{name}.{part}_norm", shape.head_dim) for part in "qk"
+        ]
+        weights.ignore(f"{name}.rotary_emb.inv_freq")
+        self.rotary = rotary
+        self.attention = attention or Attention(layer, scale=shape.head_dim**-0.5)
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        parts = ops.linears(x, *self.inputs)
+        queries, keys, values = parts if len(parts) == 3 else ops.split(parts[0], *self.widths)
+        if self.head_norms:
+            queries, keys = map(ops.norm, (queries, keys), self.head_norms)
+        queries = ops.rotate(queries, self.rotary)
+        keys = ops.rotate(keys, self.rotary)
+        return ops.linear(ops.attend(queries, keys, values, self.attention), self.output)
+
+
+class GatedMlp:
+    def __init__(
+        self, config: ModelConfig, weights: WeightReader, name: str, fused: bool = False
+    ) -> None:
+        hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+        bias = config.flag("mlp_bias", False)
+        parts = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
+        self.inputs = [
+            weights.linear(f"{name}.{part}_proj", width, hidden, bias)
+            for part, width in parts.items()
+        ]
+        self.down = weights.linear(f"{name}.down_proj", hidden, inner, bias)
+        self.activation = config.activation("hidden_act", "silu")
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        parts, width = ops.linears(x, *self.inputs), self.down.matrix.inputs
+        gates, inner = parts if len(parts) == 2 else ops.split(parts[0], width, width)
+        return ops.linear(ops.gate(gates, inner, self.activation), self.down)
+
+
+class RoutedMlp:
+    """`parts` are the checkpoint's names for an expert's gate, up and down matrices."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: WeightReader,
+        name: str,
+        parts: tuple[str, str, str],
+        inner: int,
+        renormalize: bool,
+    ) -> None:
+        config.allow_only("mlp_bias", False)
+        hidden, active = config.size("hidden_size"), config.size("num_experts_per_tok")
+        count = config.size(
+            "num_experts" if "num_experts" in config.values else "num_local_experts"
+        )
+        if active > count:
+            raise ModelError(f"{config.name} uses {active} of only {count} experts; check it.")
+        self.router = Linear(weights.matrix(f"{name}.gate", count, hidden, sensitive=True))
+        gate, up, down = parts
+        members = [
+            Expert(
+                weights.matrix(f"{name}.experts.{index}.{gate}", inner, hidden),
+                weights.matrix(f"{name}.experts.{index}.{up}", inner, hidden),
+                weights.matrix(f"{name}.experts.{index}.{down}", hidden, inner),
+            )
+            for index in range(count)
+        ]
+        self.experts = Experts(
+            members, active, renormalize, config.activation("hidden_act", "silu")
+        )
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.experts(x, ops.linear(x, self.router), self.experts)
+
+
+@dataclass(frozen=True)
+class PlainMlp:
+    up: Linear
+    down: Linear
+    activation: Activation
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.linear(ops.activate(ops.linear(x, self.up), self.activation), self.down)
+
+
+@dataclass(frozen=True)
+class PreNormLayer:
+    attention_norm: Norm
+    attention: Block
+    mlp_norm: Norm
+    mlp: Block
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        x = ops.add(x, self.attention(ops, ops.norm(x, self.attention_norm)))
+        return ops.add(x, self.mlp(ops, ops.norm(x, self.mlp_norm)))

@@ -1,0 +1,68 @@
+"""A tiny random model of any architecture, and ways to spoil one."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+from support.models import VOCAB_SIZE, write_tokenizer
+
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 136}
+WINDOW = {"sliding_window": 32}
+GEMMA = {**GROUPED, **WINDOW, "head_dim": 32, "query_pre_attn_scalar": 20}
+SETTINGS = {
+    "llama": GROUPED,
+    "mistral": GROUPED | WINDOW,
+    "mixtral": GROUPED | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED | {"head_dim": 32},
+    "qwen3_moe": GROUPED
+    | {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "phi3": GROUPED | WINDOW,
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 3},
+    "opt": {"ffn_dim": 136},
+    "gpt2": {},
+}
+
+
+def save_randomised(model, folder) -> str:
+    """Gains of one, biases of zero and the usual tiny weights would all hide mistakes."""
+    for parameter in model.parameters():
+        noise = 0.1 * torch.randn_like(parameter)
+        parameter.data = parameter.data + noise if parameter.ndim == 1 else noise
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return str(folder)
+
+
+def write_model(folder, model_type, seed=0, **overrides) -> str:
+    settings = SIZES | SETTINGS[model_type] | overrides
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    return save_randomised(transformers.AutoModelForCausalLM.from_config(config), folder)
+
+
+def eager_oracle(model):
+    """Only transformers' eager attention applies Gemma 2's cap."""
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+def edit_json(path: Path, without=(), **changes):
+    values = json.loads(path.read_text())
+    path.write_text(
+        json.dumps({key: values[key] for key in values if key not in without} | changes)
+    )
