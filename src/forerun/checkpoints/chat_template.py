@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -26,6 +27,17 @@ def find_chat_template(repository: Repository, tokenizer_config: Mapping[str, An
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
     return source if isinstance(source, str) else None
+
+
+def read_template(given: str) -> str:
+    """--chat-template: a file, or the template itself."""
+    is_literal = "{{" in given or "{%" in given
+    source = given if is_literal else read_text(Path(given).expanduser())
+    name = "--chat-template" if is_literal else given
+    if not source.strip():
+        raise OptionError(f"{name} is empty; write a Jinja chat template in it.")
+    check_syntax(source, name)
+    return source
 
 
 def check_syntax(source: str, name: str) -> None:

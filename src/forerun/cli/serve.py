@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from forerun.cli.flags import (
     add_engine_flags,
@@ -21,18 +22,27 @@ _IDLE = {name: Option(argparse.SUPPRESS, bool) for name in IDLE_SWITCHES}
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser("serve", help="run an OpenAI-compatible server")
+    add_serve_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="YAML of options; flags take precedence"
     )
     add_flags(parser.add_argument_group("server options"), _OWN | _IDLE)
     add_engine_flags(parser)
-    parser.set_defaults(run=run)
+
+
+def server_options_from(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given. Also fills in `args` from the --config file."""
+    if args.config:
+        _fill_from_file(args)
+    return given_options(args, _OWN)
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.config:
-        _fill_from_file(args)
-    config = ServerConfig(**given_options(args, _OWN))
+    config = ServerConfig(**server_options_from(args))
     engine_config = config_from(args)
     if idle := given_options(args, _IDLE):
         logger.info("Accepted, with nothing to do here: %s.", ", ".join(idle))

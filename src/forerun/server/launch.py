@@ -8,25 +8,23 @@ import logging
 import signal
 import socket
 import ssl
-from pathlib import Path
 
 import uvicorn
 
 from forerun.async_llm import AsyncLLM
-from forerun.checkpoints.chat_template import check_syntax
+from forerun.checkpoints.chat_template import read_template
 from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.errors import OptionError, first_line
 from forerun.log import logger
 from forerun.server.app import build_app
-from forerun.textfiles import read_text
 
 # After the drain has been cut short: for the last step to end, and its errors to be sent.
 _GRACE_SECONDS = 5
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
-    template = _read_template(config.chat_template) if config.chat_template else None
+    template = read_template(config.chat_template) if config.chat_template else None
     _check_tls(config)
     with _reserve(config.host, config.port) as listener:
         fields = dataclasses.fields(engine_config)
@@ -114,16 +112,6 @@ def _reserve(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}, port {port} ({first_line(error)}); check --host and --port."
         ) from None
     return listener
-
-
-def _read_template(given: str) -> str:
-    is_literal = "{{" in given or "{%" in given
-    source = given if is_literal else read_text(Path(given).expanduser())
-    name = "--chat-template" if is_literal else given
-    if not source.strip():
-        raise OptionError(f"{name} is empty; write a Jinja chat template in it.")
-    check_syntax(source, name)
-    return source
 
 
 def _check_tls(config: ServerConfig) -> None:

@@ -112,12 +112,17 @@ class Typical(Exact):
         verdicts = [_verdict(node, sampled)]
         if children := _verified_children(node):
             target = self._probabilities(tree, node, logits)
-            entropy = -float(np.sum(target * np.log(target + 1e-5)))
-            bar = min(self._threshold, self._alpha * np.exp(-entropy))
+            bar = typical_bar(target, self._threshold, self._alpha)
             for child in sorted(children, key=lambda child: -target[child.token]):
                 if child.token == sampled or target[child.token] > bar:
                     verdicts.append(self._longest(tree, child, logits))
         return max(verdicts, key=lambda verdict: len(verdict.path))
+
+
+def typical_bar(probabilities: NDArray[np.float32], threshold: float, alpha: float) -> float:
+    """Typical acceptance takes any token that is more likely than this."""
+    entropy = -float(np.sum(probabilities * np.log(probabilities + 1e-5)))
+    return min(threshold, alpha * float(np.exp(-entropy)))
 
 
 def acceptance_rule(config: EngineConfig, backend: Backend) -> Exact:
