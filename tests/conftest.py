@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 import torch
 
 from forerun import _native
+from support.heads import Language, fit
 from support.models import load_oracle, write_llama
 
 
@@ -46,3 +49,15 @@ def near(tmp_path_factory, tiny):
 def isa(request, monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def language(tmp_path_factory):
+    """The target for draft heads that have to be right."""
+    return Language(tmp_path_factory.mktemp("language"))
+
+
+@pytest.fixture(scope="session")
+def fitted(language):
+    """fitted(kind, **mistakes) gives heads that were trained on `language`."""
+    return functools.cache(lambda kind, **mistakes: fit(kind, language, **mistakes))

@@ -36,13 +36,15 @@ class MedusaDrafter(LastStateDrafter):
             group[0]: (compile(partial(heads, group)), compile(partial(logits, index)))
             for index, group in enumerate(network.groups())
         }
+        self._heads = len(network.blocks)
         self._levels: dict[DraftTree, list[Rows]] = {}  # this step's logits, by head
 
     def catch_up(self, round: Round, trees: list[DraftTree]) -> None:
         self._levels = {tree: [] for tree in trees}
 
     def can_expand(self, tree: DraftTree, node: Node) -> bool:
-        return node.depth == len(self._levels[tree]) and node.depth in self._programs
+        is_next = tree.limits.fixed or node.depth == len(self._levels[tree])
+        return is_next and node.depth < self._heads
 
     def run(self, frontier: Frontier) -> tuple[Rows, Work]:
         for depth, (heads, projection) in self._programs.items():

@@ -1,0 +1,242 @@
+"""Examines each drafter in an engine of its own, loaded as `serve` would load it."""
+
+import dataclasses
+import gc
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from forerun import __version__
+from forerun.bench.report import processor_name
+from forerun.bench.rows import bench_rows
+from forerun.checkpoints.heads import is_full_medusa
+from forerun.config.engine import EngineConfig
+from forerun.config.fields import options_of
+from forerun.doctor.agreement import TEMPERATURE, Scorecard
+from forerun.doctor.causes import Diagnosis
+from forerun.doctor.findings import Cause, CauseName, DrafterReport, Findings, Machine
+from forerun.doctor.fit import describe
+from forerun.doctor.replay import replay
+from forerun.doctor.trial import Stopwatch, Transcript, Trial
+from forerun.engine.engine import Engine
+from forerun.engine.loader import load_engine, open_target
+from forerun.errors import ForerunError
+from forerun.log import logger
+from forerun.models.heads.reader import VocabularyMapError
+from forerun.progress import progress_bar
+from forerun.prompt_files import PromptRecord
+from forerun.sampling.params import SamplingParams
+from forerun.speculation.costs import Work
+from forerun.speculation.drafters.heads import HeadsDrafter
+from forerun.speculation.stepping import SteppingDrafter
+
+_ROW_COUNTS = (1, 2, 4, 8, 16)
+_POSITIONS = 4  # of a drafter that sets no limit itself
+_ANSWER_TOKENS = 64
+_SHORT_ANSWER_TOKENS = 32  # when many drafters share the time
+_LEAST_PROMPTS = 2
+# Replay may take this share of the time of plain decoding. A costly drafter skips some roots.
+_REPLAY_SHARE = 0.3
+_LEAST_GAIN = 1.02
+
+
+class Doctor:
+    """`command_for` gives the command line that serves with a config."""
+
+    def __init__(
+        self,
+        records: list[PromptRecord],
+        seconds: float,
+        chat_template: str | None,
+        command_for: Callable[[EngineConfig], str],
+    ) -> None:
+        self._records = list(map(_without_options, records))
+        self._seconds = seconds
+        self._chat_template = chat_template
+        self._command_for = command_for
+        self._answer_tokens = _ANSWER_TOKENS
+        self._prompts: int | None = None  # the first drafter's time sets it for all
+        self._machine: Machine | None = None
+
+    def examine(self, configs: Sequence[EngineConfig]) -> Findings:
+        """The configs differ only in their drafter."""
+        # A fault of the model itself ends the examination here.
+        target = open_target(configs[0])
+        target.source.open()
+        configs = [target.config, *configs[1:]]
+        has_own_heads = is_full_medusa(target.source.repository.json("config.json"))
+        bare = dataclasses.replace(
+            target.config,
+            # Lookup is among the default drafters, so naming it only displaces the model's heads.
+            speculative_model="[ngram]" if has_own_heads else None,
+            num_speculative_tokens=None,
+            speculative_model_quantization=None,
+            speculative_model_revision=None,
+            speculative_method=None,
+        )
+        findings = Findings(__version__, target.source.name, target.weight_format, TEMPERATURE)
+        if configs[0].speculative_model or has_own_heads:
+            candidates = [each for config in configs for each in _lengths_to_try(config)]
+        else:
+            names = ["[self]", "[layerskip]"][: 1 + (len(target.source.outline.layers) >= 3)]
+            candidates = _lengths_to_try(configs[0])
+            candidates += [dataclasses.replace(bare, speculative_model=name) for name in names]
+
+        self._seconds /= len(candidates)
+        if len(candidates) > 2:
+            self._answer_tokens = _SHORT_ANSWER_TOKENS
+        reports = [self._report(config, is_bare=config == bare) for config in candidates]
+        if bare not in candidates and all(report.status != "pays" for report in reports):
+            self._prompts = min(self._prompts or _LEAST_PROMPTS, 2 * _LEAST_PROMPTS)
+            reports.append(self._report(bare, is_bare=True))
+            candidates.append(bare)
+
+        findings.machine = self._machine
+        findings.drafters = sorted(reports, key=_rank)
+        best = findings.drafters[0]
+        if best.status != "pays":
+            best = reports[candidates.index(bare)]
+        findings.command = best.command
+        findings.expected_speedup = best.speed.speedup if best.speed else 1.0
+        return findings
+
+    def _report(self, config: EngineConfig, is_bare: bool) -> DrafterReport:
+        name = "default drafters" if is_bare else config.speculative_model
+        report = DrafterReport(
+            name or "the model's own drafters",
+            config.num_speculative_tokens,
+            self._command_for(config),
+        )
+        gc.collect()  # the last engine's weights must go before this one's are sized
+        with _collected(logging.WARNING) as report.warnings:
+            try:
+                engine = load_engine(
+                    dataclasses.replace(config, disable_log_stats=True, enable_prefix_caching=True)
+                )
+            except ForerunError as error:
+                if is_bare:
+                    raise
+                is_map = isinstance(error, VocabularyMapError)
+                cause: CauseName = "vocabulary_map" if is_map else "refused"
+                report.cause = Cause(cause, str(error))
+                return report
+        if self._chat_template:
+            engine.intake.tokenizer.chat_template.source = self._chat_template
+        for record in self._records:
+            record.request(engine.intake, {})
+        self._machine = self._machine or _measure_machine(engine)
+        self._try_out(engine, report)
+        return report
+
+    def _try_out(self, engine: Engine, report: DrafterReport) -> None:
+        lineup = engine.speculator.lineup
+        drafter = next((d for d in lineup.chosen if isinstance(d, SteppingDrafter)), None)
+        subject = describe(engine, drafter)
+        report.description, report.fit = subject.description, subject.fit
+        network = drafter.network if isinstance(drafter, HeadsDrafter) else None
+        trial = Trial(engine, network.tapped_layers if network else ())
+        watch, scorecard = Stopwatch(), Scorecard(engine)
+        transcripts: list[Transcript] = []
+        depth = (network and network.depth) or _POSITIONS
+
+        # The engine's own warnings about the drafter would only say to run the doctor.
+        with _collected(logging.ERROR) as errors:
+            for record in self._records_in_time(report.name):
+                transcripts.append(trial.run(record, self._answer_tokens, watch))
+                if errors:
+                    report.cause = Cause("failed", errors[0])
+                    return
+                if drafter:
+                    stride = _stride(engine, drafter, depth)
+                    guesses = replay(engine, drafter, transcripts[-1], depth, stride)
+                    scorecard.add(transcripts[-1], guesses)
+            if not watch.tokens:
+                raise ForerunError(
+                    "The model ends every answer at once, which leaves nothing to measure; give "
+                    "other --prompts."
+                )
+            report.speed = watch.speed()
+            report.agreement = scorecard.agreement()
+            report.ms_per_draft_token = scorecard.ms_per_token()
+            stats = engine.speculator.review.stats.drafters
+            if not drafter:
+                report.accepted = {
+                    name: own.acceptance_by_position()
+                    for name, own in stats.items()
+                    if own.proposed
+                }
+            pays = not drafter or stats[drafter.name].net_seconds > 0
+            report.status = (
+                "pays" if pays and report.speed.speedup > _LEAST_GAIN else "does_not_pay"
+            )
+
+            if drafter and report.agreement and not subject.is_built_in:
+                diagnosis = Diagnosis(trial, drafter, subject, transcripts, self._records)
+                report.cause = diagnosis.find_cause(report.agreement[0])
+            if report.cause:
+                report.status = "broken"
+
+    def _records_in_time(self, name: str) -> Iterator[PromptRecord]:
+        started, count = time.perf_counter(), 0
+        with progress_bar(f"Trying {name}", self._seconds) as advance:
+            for count, record in enumerate(self._records[: self._prompts], 1):
+                before = time.perf_counter()
+                yield record
+                now = time.perf_counter()
+                advance(now - before)
+                next_fits = (now - started) * (count + 1) / count <= self._seconds
+                if self._prompts is None and count >= _LEAST_PROMPTS and not next_fits:
+                    break
+        self._prompts = count
+
+
+def _without_options(record: PromptRecord) -> PromptRecord:
+    """Every answer is greedy, and of the doctor's length."""
+    options = options_of(SamplingParams)
+    kept = {key: value for key, value in record.fields.items() if key not in options}
+    return PromptRecord(record.place, kept)
+
+
+def _lengths_to_try(config: EngineConfig) -> list[EngineConfig]:
+    """The length that was given, if any, and then the automatic one."""
+    automatic = dataclasses.replace(config, num_speculative_tokens=None)
+    return [config, automatic] if config.num_speculative_tokens else [automatic]
+
+
+def _rank(report: DrafterReport) -> tuple[int, float]:
+    order = ("pays", "does_not_pay", "broken")
+    return order.index(report.status), -(report.speed.speedup if report.speed else 0.0)
+
+
+def _stride(engine: Engine, drafter: SteppingDrafter, depth: int) -> int:
+    if drafter.reads_states:
+        return 1
+    plain_step = engine.speculator.planner.costs.seconds(Work(1))
+    stride = math.ceil(depth * drafter.costs.seconds(Work(1)) / (_REPLAY_SHARE * plain_step))
+    return min(max(stride, 1), depth)
+
+
+def _measure_machine(engine: Engine) -> Machine:
+    counts = [count for count in _ROW_COUNTS if count < engine.intake.max_model_len]
+    curves = bench_rows(engine, counts, context=1, iterations=3).curves
+    description = engine.runner.backend.description
+    return Machine(processor_name(), description, curves["bandwidth"] / 1e9, curves["pass_ms"])
+
+
+@contextmanager
+def _collected(level: int) -> Iterator[list[str]]:
+    """Keeps warnings and errors out of the log, and collects those from this level up."""
+    messages: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        if record.levelno >= level:
+            messages.append(record.getMessage())
+        return record.levelno < logging.WARNING
+
+    logger.addFilter(collect)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(collect)

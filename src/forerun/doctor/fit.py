@@ -1,0 +1,86 @@
+"""What a drafter is, and how it fits the model. Whatever does not fit was refused at load."""
+
+from dataclasses import dataclass, field
+
+from forerun.backends.ops import Matrix
+from forerun.checkpoints.chat_template import find_chat_template
+from forerun.checkpoints.heads import find_heads
+from forerun.checkpoints.repository import Repository
+from forerun.engine.engine import Engine
+from forerun.models.source import ModelSource
+from forerun.speculation.drafter import BatchDrafter
+from forerun.speculation.drafters.heads import HeadsDrafter
+from forerun.speculation.drafters.heads_recipe import read_heads
+
+_BUILT_IN = {
+    None: "prompt lookup and token recycling, which need no weights",
+    "[ngram]": "prompt lookup, which needs no weights",
+    "[self]": "the model itself, quantised",
+    "[layerskip]": "the model itself, with layers skipped",
+}
+
+
+@dataclass
+class Subject:
+    description: str
+    is_built_in: bool = False
+    fit: dict[str, str] = field(default_factory=dict)
+    matrices: list[Matrix] = field(default_factory=list)  # of heads
+    other_base: str | None = None  # the model that heads name, if it is not this one
+    templates: dict[str, str] = field(default_factory=dict)  # by what to call them
+
+
+def describe(engine: Engine, drafter: BatchDrafter | None) -> Subject:
+    config, target = engine.config, engine.target
+    name = config.speculative_model
+    if name in _BUILT_IN and not isinstance(drafter, HeadsDrafter):
+        return Subject(_BUILT_IN[name], is_built_in=True)
+    repository = target.source.repository
+    if name:
+        repository = Repository(name, config.speculative_model_revision, config.download_dir)
+    is_heads = isinstance(drafter, HeadsDrafter)
+    subject = _heads(engine, repository) if is_heads else _draft_model(engine, repository)
+    for label, place in (("the model's own", target.source.repository), ("its own", repository)):
+        if source := find_chat_template(place, place.json("tokenizer_config.json")):
+            subject.templates[f"{label} template"] = source
+    return subject
+
+
+def _heads(engine: Engine, repository: Repository) -> Subject:
+    checkpoint, model = find_heads(repository), engine.runner.model
+    assert checkpoint is not None
+    network, weights = read_heads(checkpoint, engine.target, model)
+    vocabulary = f"all {model.vocab_size:,} tokens"
+    if network.token_map is not None:
+        vocabulary = f"{len(network.token_map):,} of the {model.vocab_size:,} tokens, through a map"
+    read = "the last state"
+    if network.tapped_layers:
+        read = "the inputs of layers " + ", ".join(map(str, network.tapped_layers))
+    fit = {
+        "tokenizer": "the model's",
+        "vocabulary": vocabulary,
+        "sizes": f"every tensor fits; reads {read}, of size {model.hidden_size:,}",
+        "context": _context(engine, network.max_length),
+    }
+    other_base = checkpoint.base_if_other_than(engine.target.source.repository)
+    return Subject(network.description, False, fit, weights.matrices, other_base)
+
+
+def _draft_model(engine: Engine, repository: Repository) -> Subject:
+    own, model = ModelSource(repository).outline, engine.runner.model
+    has_tokenizer = repository.find("tokenizer.json")
+    fit = {
+        "tokenizer": "each id means the same in both" if has_tokenizer else "none to check",
+        "vocabulary": f"{own.vocab_size:,} tokens to the model's {model.vocab_size:,}",
+        "sizes": f"{len(own.layers)} layers of size {own.hidden_size:,}, to the model's "
+        f"{len(model.layers)} of {model.hidden_size:,}",
+        "context": _context(engine, own.max_length),
+    }
+    return Subject("a draft model", fit=fit)
+
+
+def _context(engine: Engine, limit: int | None) -> str:
+    length = engine.intake.max_model_len
+    if limit is None or limit >= length:
+        return f"all {length:,} tokens"
+    return f"only {limit:,} of the {length:,} tokens; longer sequences go on without it"

@@ -1,0 +1,106 @@
+"""Runs prompts through the real engine: times them, and keeps the model's states for replay."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forerun.bench.timing import Timing, time_batch
+from forerun.doctor.findings import Speed
+from forerun.engine.engine import Engine
+from forerun.models.runner import Runner, States
+from forerun.prompt_files import PromptRecord
+from forerun.sampling.sampler import SamplingRules
+from forerun.speculation.context import Context
+from forerun.speculation.draft import DraftTree
+from forerun.speculation.drafter import BatchDrafter
+
+# Plain steps hardly vary, so a few say what a whole answer would take.
+_PLAIN_STEPS = 8
+
+
+class Transcript(NamedTuple):
+    tokens: list[int]  # the prompt and its greedy answer
+    prompt_length: int
+    rules: SamplingRules
+    states: States  # of each token but the last. The last tap is what enters the final norm.
+
+
+class _Recorder(BatchDrafter):
+    name = "the doctor's recorder"
+    reads_states = True
+
+    def __init__(self) -> None:
+        self.rows: dict[int, list[Any]] = {}  # by index: the last state, then the taps
+
+    def takes(self, tree: DraftTree) -> bool:
+        return False
+
+    def observe(self, context: Context, start: int, states: States) -> None:
+        for index, parts in enumerate(zip(states.hidden, *states.taps, strict=True), start):
+            self.rows[index] = list(parts)
+
+    def states(self, count: int) -> States:
+        hidden, *taps = map(np.stack, zip(*(self.rows[at] for at in range(count)), strict=True))
+        return States(hidden, taps)
+
+
+@dataclass
+class Stopwatch:
+    prompts: int = 0
+    tokens: int = 0
+    accepted: int = 0
+    seconds: float = 0.0
+    plain_seconds: float = 0.0  # that the same tokens would take
+
+    def add(self, plain: Timing, drafted: Timing) -> None:
+        if not plain.decode_tokens:
+            return
+        self.prompts += 1
+        self.tokens += drafted.decode_tokens
+        self.accepted += drafted.outputs[0].outputs[0].spec_decode_metrics.num_accepted_draft_tokens
+        self.seconds += drafted.decode_seconds
+        self.plain_seconds += drafted.decode_tokens * plain.decode_seconds / plain.decode_tokens
+
+    def speed(self) -> Speed:
+        return Speed(
+            self.prompts,
+            self.tokens,
+            plain_tokens_per_s=self.tokens / self.plain_seconds,
+            tokens_per_s=self.tokens / self.seconds,
+            speedup=self.plain_seconds / self.seconds,
+            tokens_per_step=self.tokens / max(1, self.tokens - self.accepted),
+        )
+
+
+class Trial:
+    """Takes the engine over: it serves nobody else afterwards."""
+
+    def __init__(self, engine: Engine, tapped_layers: tuple[int, ...]) -> None:
+        self.engine = engine
+        old = engine.runner
+        taps = (*tapped_layers, len(old.model.layers))
+        engine.runner = Runner(old.backend, old.model, old.weights, old.cache, tapped_layers=taps)
+        self._recorder = _Recorder()
+        engine.speculator.lineup.planned.append(self._recorder)
+
+    def run(self, record: PromptRecord, length: int, watch: Stopwatch | None = None) -> Transcript:
+        """Leaves the transcript in the prefix cache."""
+        self.engine.reset()
+        self._recorder.rows.clear()
+        if watch:
+            off = {"num_speculative_tokens": 0, "ignore_eos": True}
+            plain, _ = self._time(record, _PLAIN_STEPS + 1, **off)
+        drafted, rules = self._time(record, length)
+        if watch:
+            watch.add(plain, drafted)
+        prompt = drafted.outputs[0].prompt_token_ids
+        tokens = [*prompt, *drafted.outputs[0].outputs[0].token_ids]
+        return Transcript(tokens, len(prompt), rules, self._recorder.states(len(tokens) - 1))
+
+    def _time(
+        self, record: PromptRecord, length: int, **options: Any
+    ) -> tuple[Timing, SamplingRules]:
+        params = {"temperature": 0.0, "max_tokens": length, **options}
+        request = record.request(self.engine.intake, params)
+        return time_batch(self.engine, [request]), request.choices[0].sequence.sampler.rules
