@@ -116,12 +116,10 @@ def test_after_shutdown_calls_raise(llm):
 
 def test_mean_pooling_is_the_oracles_at_any_chunk_size(tiny, tiny_oracle):
     prompt = random_prompt(50)
-    small, large = (
-        asyncio.run(
-            AsyncLLM(tiny, task="embed", pooling="mean", max_num_batched_tokens=rows).embed(prompt)
-        ).outputs.embedding
-        for rows in (7, 512)
-    )
+    options = {"task": "embed", "pooling": "mean"}
+    chunked = AsyncLLM(tiny, max_num_batched_tokens=7, **options)
+    small = asyncio.run(chunked.embed(prompt)).outputs.embedding
+    large = plain(tiny, **options).embed(prompt, use_tqdm=False)[0].outputs.embedding
     with torch.no_grad():
         states = tiny_oracle.model(torch.tensor([prompt["prompt_token_ids"]])).last_hidden_state
     mean = states[0].mean(0)

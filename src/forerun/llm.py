@@ -9,8 +9,9 @@ from forerun.checkpoints.chat_template import Message
 from forerun.config.spellings import engine_config
 from forerun.engine.intake import Prompt
 from forerun.engine.loader import load_engine
+from forerun.engine.request import Request
 from forerun.errors import RequestError
-from forerun.outputs import RequestOutput
+from forerun.outputs import EmbeddingRequestOutput, RequestOutput
 from forerun.progress import progress_bar
 from forerun.sampling.params import SamplingParams
 
@@ -44,9 +45,7 @@ class LLM:
             nested = len(prompt_token_ids) > 0 and hasattr(prompt_token_ids[0], "__len__")
             batch = prompt_token_ids if nested else [prompt_token_ids]
             prompts = [{"prompt_token_ids": token_ids} for token_ids in batch]
-        is_one = isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__")
-        listed: list[Any] = [prompts] if is_one else list(prompts or ())
-        return self._complete(listed, sampling_params, use_tqdm, add_special_tokens=True)
+        return self._complete(_listed(prompts), sampling_params, use_tqdm, add_special_tokens=True)
 
     def chat(
         self,
@@ -76,6 +75,14 @@ class LLM:
         # The template has already placed the special tokens.
         return self._complete(prompts, sampling_params, use_tqdm, add_special_tokens=False)
 
+    def embed(
+        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True
+    ) -> list[EmbeddingRequestOutput]:
+        """Needs `task="embed"`."""
+        requests = [self._engine.intake.embedding_request(prompt) for prompt in _listed(prompts)]
+        self._run(requests, "Embedding", use_tqdm)
+        return [request.embedding_output() for request in requests]
+
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
         return self._engine.intake.tokenizer.as_transformers()
@@ -104,11 +111,19 @@ class LLM:
             self._engine.intake.request(prompt, own, add_special_tokens)
             for prompt, own in zip(prompts, each, strict=True)
         ]
+        self._run(requests, "Generating", shows_progress)
+        return [request.output() for request in requests]
+
+    def _run(self, requests: list[Request], label: str, shows_progress: bool) -> None:
         with (
             self._turn,
-            progress_bar("Generating", len(requests), shows_progress) as advance,
+            progress_bar(label, len(requests), shows_progress) as advance,
             closing(self._engine.run(requests)) as updates,
         ):
             for news in updates:
                 advance(sum(request.finished for request in news))
-        return [request.output() for request in requests]
+
+
+def _listed(prompts: Any) -> list[Any]:
+    is_one = isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__")
+    return [prompts] if is_one else list(prompts)

@@ -3,7 +3,8 @@ import pytest
 from support.runs import plain
 from support.servers import serve_process
 
-_COMMON = ("--served-model-name", "tiny", "alias", "--max-model-len", 256)
+# With no interval, a stream is cut at every step.
+_COMMON = ("--served-model-name", "tiny", "alias", "--max-model-len=256", "--min-chunk-interval=0")
 
 
 @pytest.fixture(scope="session")

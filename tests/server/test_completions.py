@@ -10,7 +10,7 @@ from forerun import SamplingParams
 from forerun.config.fields import options_of
 from support.models import CYCLE, oracle_logits
 from support.runs import answer, greedy, random_prompt
-from support.servers import serve_process
+from support.servers import serve_process, serve_thread
 
 ROBOT = "A robot may not injure a human being"
 LONG = {"ignore_eos": True}
@@ -151,6 +151,19 @@ def test_continuous_usage(client):
         count += sum(len(choice.logprobs.tokens) for choice in chunk.choices)
         assert chunk.usage.completion_tokens == count
     assert count == 16
+
+
+def test_the_first_and_last_chunks_do_not_wait_for_the_interval(tiny, offline):
+    with serve_thread(tiny, min_chunk_interval=1000) as server:
+        server.turnstile.allow(1)
+        chunks = server.client().completions.create(
+            model=tiny, prompt="red", temperature=0, stream=True, logprobs=0, extra_body=LONG
+        )
+        first = next(chunks).choices[0]
+        server.turnstile.allow()
+        (last,) = (chunk.choices[0] for chunk in chunks)
+    assert (len(first.logprobs.tokens), len(last.logprobs.tokens)) == (1, 15)
+    assert first.text + last.text == answer(offline, "red", greedy(max_tokens=16)).text
 
 
 def test_unseeded_requests_differ(server):

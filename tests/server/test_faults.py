@@ -45,7 +45,7 @@ def test_a_client_that_leaves_frees_its_blocks(tiny, stream):
 
 
 def test_a_reader_that_reads_nothing_stalls_nobody(tiny):
-    with serve_thread(tiny, OFF) as server:
+    with serve_thread(tiny, OFF, min_chunk_interval=0) as server:
         server.turnstile.allow()
         with start_request(server, stream=True, n=2, logprobs=20):
             wait_until(lambda: server.engine.totals.generated_tokens == 2000)

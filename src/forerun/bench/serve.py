@@ -207,7 +207,7 @@ def summarise(traces: list[Trace], seconds: float, setup: Json) -> Report:
     notes = [
         f"{len(done)} of {len(traces)} requests in {seconds:.2f} s: {len(done) / seconds:.2f} "
         f"requests/s, {totals['output_tokens'] / seconds:.1f} output tokens/s.",
-        "Under speculation a chunk may hold several tokens.",
+        "A chunk may hold several tokens.",
     ]
     if errors:
         notes.append(f"{len(errors)} failed and are left out. The first: {errors[0]}.")

@@ -47,6 +47,10 @@ class ServerConfig:
     max_queued: int = option(
         2048, int, "sequences that may wait beyond --max-num-seqs; more get a 429", low=0
     )
+    # Each chunk wakes two threads, which take a core from the model for about half a millisecond.
+    min_chunk_interval: float = option(
+        0.05, float, "least seconds between a stream's chunks; 0 sends every step", low=0
+    )
     stall_timeout: float = option(120.0, float, "/health fails after so long in one step", low=0)
     shutdown_timeout: float = option(30.0, float, "seconds to drain after SIGTERM", low=0)
 

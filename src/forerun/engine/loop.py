@@ -1,12 +1,14 @@
 """Steps an engine on a thread of its own, for callers on any asyncio event loop."""
 
 import asyncio
+import math
 import queue
 import threading
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import dataclass
 from functools import partial
 
 from forerun.engine.engine import Engine
@@ -23,24 +25,33 @@ class _Mailbox:
     """One caller's news. Only each request's latest snapshot is kept, so a slow reader costs no
     memory and holds nothing up. Only its event loop changes it."""
 
-    def __init__(self, final_only: bool) -> None:
-        self.final_only = final_only
+    def __init__(self) -> None:
         self.event_loop = asyncio.get_running_loop()
         self.filled = asyncio.Event()
         self.outputs: dict[int, RequestOutput] = {}
         self.error: Exception | None = None
 
 
-# A mailbox, the request's place in its caller's list, and the news.
-_Letter = tuple[_Mailbox, int, RequestOutput | Exception]
+@dataclass
+class _Reader:
+    """Where one request's news goes, and how often."""
+
+    mailbox: _Mailbox
+    index: int  # the request's place in its caller's list
+    interval: float
+    due: float  # before this moment only its end is reported
+
+
+_Letter = tuple[_Reader, RequestOutput | Exception]
 
 
 def _deliver(letters: list[_Letter]) -> None:
-    for mailbox, index, news in letters:
+    for reader, news in letters:
+        mailbox = reader.mailbox
         if isinstance(news, Exception):
             mailbox.error = mailbox.error or news
         else:
-            mailbox.outputs[index] = news
+            mailbox.outputs[reader.index] = news
         mailbox.filled.set()
 
 
@@ -52,7 +63,7 @@ class EngineLoop:
         # Called on the loop's thread with the requests that gained tokens or ended.
         self.watchers: list[Callable[[list[Request]], None]] = []
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._readers: dict[Request, tuple[_Mailbox, int]] = {}  # the loop's thread owns this
+        self._readers: dict[Request, _Reader] = {}  # the loop's thread owns this
         self._busy_since: float | None = None
         self._ending: str | None = None  # why no more orders are taken
         self._ending_lock = threading.Lock()
@@ -60,14 +71,18 @@ class EngineLoop:
         self._thread.start()
 
     async def stream(
-        self, requests: list[Request], final_only: bool = False
+        self, requests: list[Request], interval: float = 0.0
     ) -> AsyncGenerator[dict[int, RequestOutput], None]:
-        """Yields cumulative outputs by place in the list. Closing it aborts what is unfinished."""
-        mailbox = _Mailbox(final_only)
+        """Yields cumulative outputs by place in the list. Closing it aborts what is unfinished.
+
+        Between a request's first output and its last, each comes at least `interval` seconds
+        after the one before. With an infinite interval only the last comes.
+        """
+        mailbox = _Mailbox()
         with self._ending_lock:
             if self._ending:
                 raise EngineError(self._ending)
-            self._orders.put(partial(self._add, requests, mailbox))
+            self._orders.put(partial(self._add, requests, mailbox, interval))
         unfinished = len(requests)
         try:
             while unfinished:
@@ -84,7 +99,7 @@ class EngineLoop:
 
     async def complete(self, requests: list[Request]) -> list[RequestOutput]:
         outputs: dict[int, RequestOutput] = {}
-        async with aclosing(self.stream(requests, final_only=True)) as updates:
+        async with aclosing(self.stream(requests, interval=math.inf)) as updates:
             async for news in updates:
                 outputs |= news
         return [outputs[index] for index in range(len(requests))]
@@ -144,9 +159,10 @@ class EngineLoop:
         else:
             self._report(news)
 
-    def _add(self, requests: list[Request], mailbox: _Mailbox) -> None:
+    def _add(self, requests: list[Request], mailbox: _Mailbox, interval: float) -> None:
+        due = math.inf if interval == math.inf else 0.0
         for index, request in enumerate(requests):
-            self._readers[request] = mailbox, index
+            self._readers[request] = _Reader(mailbox, index, interval, due)
             if not self._ending:
                 self.engine.add(request)
 
@@ -169,16 +185,17 @@ class EngineLoop:
         for watcher in self.watchers:
             watcher(requests)
         post: dict[asyncio.AbstractEventLoop, list[_Letter]] = defaultdict(list)
+        now = time.monotonic()
         for request in requests:
-            mailbox, index = self._readers[request]
-            finished = request.finished
+            reader, finished = self._readers[request], request.finished
             if finished:
                 del self._readers[request]
-            if finished or not mailbox.final_only:
-                post[mailbox.event_loop].append((mailbox, index, request.error or request.output()))
+            if finished or now >= reader.due:
+                reader.due = now + reader.interval
+                post[reader.mailbox.event_loop].append((reader, request.error or request.output()))
         for event_loop, letters in post.items():
             try:
                 event_loop.call_soon_threadsafe(_deliver, letters)
             except RuntimeError:  # it is closed, so nobody is left to read
                 readers = self._readers.items()
-                self.abort([r for r, (mailbox, _) in readers if mailbox.event_loop is event_loop])
+                self.abort([r for r, reader in readers if reader.mailbox.event_loop is event_loop])

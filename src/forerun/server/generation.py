@@ -126,7 +126,8 @@ class Generation:
         options = self.body.stream_options or StreamOptions()
         latest: dict[int, RequestOutput] = {}
         unfinished = len(requests)
-        async with aclosing(self.service.loop.stream(requests)) as updates:
+        interval = self.service.config.min_chunk_interval
+        async with aclosing(self.service.loop.stream(requests, interval)) as updates:
             async for news in updates:
                 latest |= news
                 unfinished -= sum(output.finished for output in news.values())
