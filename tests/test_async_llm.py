@@ -108,6 +108,24 @@ def test_a_broken_step_spares_the_requests_that_had_not_started(llm, tiny):
     assert spared == [answer(plain(tiny), "red", greedy(max_tokens=300)).text] * 2
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        "forerun.speculation.speculator.Speculator.warn_of_idle_options",
+        "forerun.engine.choice.Choice.append",
+        "forerun.engine.choice.Choice.output",
+    ],
+)
+def test_a_fault_at_any_stage_of_a_request_leaves_the_engine_working(llm, monkeypatch, method):
+    with monkeypatch.context() as patch:
+        patch.setattr(method, lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            asyncio.run(last_answer(llm, "red", greedy()))
+    assert_all_accepted(asyncio.run(last_answer(llm, "red", greedy())))
+    pool = llm.engine_loop.engine.scheduler.pool
+    assert pool.available == pool.count
+
+
 def test_after_shutdown_calls_raise(llm):
     llm.shutdown()
     for result in asyncio.run(together(llm.check_health(), last_answer(llm, "a", greedy()))):

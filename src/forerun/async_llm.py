@@ -55,7 +55,7 @@ class AsyncLLM:
 
     async def embed(self, prompt: Prompt) -> EmbeddingRequestOutput:
         """Needs `task="embed"`."""
-        request = await asyncio.to_thread(self._intake.embedding_request, prompt)
+        (request,) = await asyncio.to_thread(self._intake.embedding_requests, [prompt])
         await self.engine_loop.complete([request])
         return request.embedding_output()
 

@@ -79,7 +79,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True
     ) -> list[EmbeddingRequestOutput]:
         """Needs `task="embed"`."""
-        requests = [self._engine.intake.embedding_request(prompt) for prompt in _listed(prompts)]
+        requests = self._engine.intake.embedding_requests(_listed(prompts))
         self._run(requests, "Embedding", use_tqdm)
         return [request.embedding_output() for request in requests]
 

@@ -39,6 +39,7 @@ class ServerConfig:
     allow_credentials: bool = option(False, bool, "allow cookies in CORS requests")
 
     max_body_bytes: int = option(8 * 2**20, int, "the largest request body", low=1)
+    max_body_items: int = option(2**15, int, "the most JSON values a body; a prompt is 1", low=1)
     max_prompts: int = option(2048, int, "the most prompts or inputs a request", low=1)
     max_n: int = option(128, int, "the largest n or best_of", low=1)
     max_stop_strings: int = option(64, int, "the most stop strings a request", low=0)

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,17 +59,50 @@ class Intake:
     def request(
         self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool = True
     ) -> Request:
+        return self.requests([prompt], params, add_special_tokens)[0]
+
+    def requests(
+        self, prompts: Iterable[Prompt], params: SamplingParams, add_special_tokens: bool = True
+    ) -> list[Request]:
+        """The options are checked and prepared once, however many prompts share them."""
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params must be a SamplingParams, or a list of them.")
         params = params.clone()
         self._check_params(params)
-        text, tokens = self._tokens_of(prompt, params, add_special_tokens)
+        tokenised = [self._tokens_of(prompt, params, add_special_tokens) for prompt in prompts]
         rules = SamplingRules(params, self.tokenizer, self.vocab_size, self._eos_token_ids)
+        prediction = self._prediction_tokens(params.prediction)
+        return [
+            Request(
+                str(next(self._ids)), text, tokens, params, self._choices(tokens, rules, prediction)
+            )
+            for text, tokens in tokenised
+        ]
+
+    def embedding_requests(
+        self,
+        prompts: Iterable[Prompt],
+        truncate_to: int | None = None,
+        add_special_tokens: bool = True,
+    ) -> list[Request]:
+        if not self._pooling:
+            raise RequestError('Embeddings are off; start with --task embed, or task="embed".')
+        # Like a prompt that is only scored, each generates nothing and reads no cache.
+        params = SamplingParams(
+            max_tokens=0, prompt_logprobs=0, seed=0, truncate_prompt_tokens=truncate_to
+        )
+        requests = self.requests(prompts, params, add_special_tokens)
+        for request in requests:
+            request.pooler = Pooler(self._pooling, len(request.prompt_token_ids))
+        return requests
+
+    def _choices(
+        self, tokens: list[int], rules: SamplingRules, prediction: list[int]
+    ) -> list[Choice]:
+        params = rules.params
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
         max_length = min(self.max_model_len, len(tokens) + wanted)
-        prediction = self._prediction_tokens(params.prediction)
-
         choices: list[Choice] = []
         for index in range(params.best_of or params.n):
             own_tokens = tokens.copy()
@@ -78,20 +111,7 @@ class Intake:
             sequence.leader = choices[0].sequence if choices else None
             sequence.reads_cache = index > 0 or params.prompt_logprobs is None
             choices.append(Choice(sequence, Detokenizer(self.tokenizer, params, tokens)))
-        return Request(str(next(self._ids)), text, tokens, params, choices)
-
-    def embedding_request(
-        self, prompt: Prompt, truncate_to: int | None = None, add_special_tokens: bool = True
-    ) -> Request:
-        if not self._pooling:
-            raise RequestError('Embeddings are off; start with --task embed, or task="embed".')
-        # Like a prompt that is only scored, it generates nothing and reads no cache.
-        params = SamplingParams(
-            max_tokens=0, prompt_logprobs=0, seed=0, truncate_prompt_tokens=truncate_to
-        )
-        request = self.request(prompt, params, add_special_tokens)
-        request.pooler = Pooler(self._pooling, len(request.prompt_token_ids))
-        return request
+        return choices
 
     def _check_params(self, params: SamplingParams) -> None:
         for name in ("logprobs", "prompt_logprobs"):

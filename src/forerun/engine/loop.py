@@ -163,8 +163,12 @@ class EngineLoop:
         due = math.inf if interval == math.inf else 0.0
         for index, request in enumerate(requests):
             self._readers[request] = _Reader(mailbox, index, interval, due)
-            if not self._ending:
-                self.engine.add(request)
+            try:
+                if not self._ending:
+                    self.engine.add(request)
+            except Exception as error:
+                self.engine.abort(request)
+                self._fail([request], error)
 
     def _abort(self, requests: list[Request]) -> None:
         unfinished = [request for request in requests if request in self._readers]
@@ -180,6 +184,14 @@ class EngineLoop:
             request.error = error
         self._report(requests)
 
+    def _news_of(self, request: Request) -> RequestOutput | Exception:
+        try:
+            return request.error or request.output()
+        except Exception as error:
+            self.engine.abort(request)
+            request.error = error
+            return error
+
     def _report(self, requests: list[Request]) -> None:
         """Wakes each event loop once, however many of its requests have news."""
         for watcher in self.watchers:
@@ -187,12 +199,12 @@ class EngineLoop:
         post: dict[asyncio.AbstractEventLoop, list[_Letter]] = defaultdict(list)
         now = time.monotonic()
         for request in requests:
-            reader, finished = self._readers[request], request.finished
-            if finished:
-                del self._readers[request]
-            if finished or now >= reader.due:
+            reader = self._readers[request]
+            if request.finished or now >= reader.due:
                 reader.due = now + reader.interval
-                post[reader.mailbox.event_loop].append((reader, request.error or request.output()))
+                post[reader.mailbox.event_loop].append((reader, self._news_of(request)))
+            if request.finished:
+                del self._readers[request]
         for event_loop, letters in post.items():
             try:
                 event_loop.call_soon_threadsafe(_deliver, letters)

@@ -15,6 +15,7 @@ _BODIES: dict[str, type[Body]] = {
 }
 _LIMITS = (
     "max_body_bytes",
+    "max_body_items",
     "max_prompts",
     "max_n",
     "max_stop_strings",

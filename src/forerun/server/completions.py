@@ -39,8 +39,7 @@ class Completion(Generation):
 
     def requests(self) -> list[Request]:
         adds_special = self.body.add_special_tokens is not False
-        intake = self.service.intake
-        requests = [intake.request(prompt, self.params, adds_special) for prompt in self._prompts]
+        requests = self.service.intake.requests(self._prompts, self.params, adds_special)
         self._echoes = [self._echo(request) if self.body.echo else _Echo() for request in requests]
         return requests
 

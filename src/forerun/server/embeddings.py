@@ -30,10 +30,8 @@ class Embeddings:
 
     def _requests(self) -> list[Request]:
         keep, adds_special = self._body.truncate_prompt_tokens, self._body.add_special_tokens
-        return [
-            self._service.intake.embedding_request(prompt, keep, adds_special is not False)
-            for prompt in self._prompts
-        ]
+        intake = self._service.intake
+        return intake.embedding_requests(self._prompts, keep, adds_special is not False)
 
     def _reply(self, requests: list[Request]) -> Json:
         tokens = sum(len(request.prompt_token_ids) for request in requests)

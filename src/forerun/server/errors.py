@@ -1,6 +1,7 @@
 """Every failure leaves in OpenAI's shape."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from starlette.exceptions import HTTPException
 from forerun.errors import EngineError, ForerunError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+# pydantic's locations also name a union's member: str, list[int], ContentPart.
+_TYPE_NAME = re.compile(r"str|.*\[.*|[A-Z][a-z]\w*")
 
 
 class ApiError(Exception):
@@ -55,13 +58,13 @@ async def handle_error(request: Request, error: Exception) -> Response:
 
 
 def _invalid_field(error: RequestValidationError) -> ApiError:
-    """A union has a fault for each of its members. The deepest is nearest to what was meant."""
-    faults = error.errors()
-    same_field = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
-    fault = max(same_field, key=lambda fault: len(fault["loc"]))
-    # A location also names the union's member, such as str or list[int].
-    path = [part for part in map(str, fault["loc"][1:]) if part != "str" and "[" not in part]
+    """A union has a fault for each of its members. The deepest are nearest to what was meant."""
+    reasons: dict[tuple[str, ...], list[str]] = {}
+    for fault in error.errors():
+        path = tuple(part for part in map(str, fault["loc"][1:]) if not _TYPE_NAME.fullmatch(part))
+        reasons.setdefault(path, []).append(fault["msg"][0].lower() + fault["msg"][1:])
+    path = max(reasons, key=len)
     if not path:
         return ApiError(400, "The body must be a JSON object.")
-    reason = fault["msg"][0].lower() + fault["msg"][1:]
+    reason = " or ".join(dict.fromkeys(reasons[path])).replace(" or input should be", " or")
     return ApiError(400, f"{'.'.join(path)[:200]} is not valid: {reason}.", path[0])

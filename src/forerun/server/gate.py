@@ -14,6 +14,9 @@ from forerun.config.server import ServerConfig
 from forerun.errors import first_line
 from forerun.server.errors import ApiError
 
+# Token ids in these are cheap to check, so only their prompts are counted.
+_PROMPT_FIELDS = ("prompt", "input", "tokens")
+
 
 class GatedRoute(APIRoute):
     """The key is checked before any of the body is read."""
@@ -26,6 +29,7 @@ class GatedRoute(APIRoute):
             _check_key(request, config.api_key or [])
             if request.method == "POST":
                 request = _ParsedRequest(request, await _read_body(request, config.max_body_bytes))
+                _check_items(await request.json(), config.max_body_items)
             return await handle(request)
 
         return handle_if_admitted
@@ -63,6 +67,28 @@ def _check_key(request: Request, keys: list[str]) -> None:
             "The API key is missing or wrong; send it as `Authorization: Bearer KEY`.",
             headers={"WWW-Authenticate": "Bearer"},
         )
+
+
+def _check_items(body: Any, limit: int) -> None:
+    """Validating a few megabytes of tiny values would hold up the event loop for seconds."""
+    count = 0
+    for field, value in body.items() if isinstance(body, dict) else ():
+        is_prompts = field in _PROMPT_FIELDS and isinstance(value, list)
+        if is_prompts and value and isinstance(value[0], int):
+            continue
+        pending = [None] * len(value) if is_prompts else [value]
+        while pending:
+            item = pending.pop()
+            count += 1
+            if count > limit:
+                raise ApiError(
+                    400,
+                    f"With {field[:100]} the body holds over {limit:,} values; send fewer or raise "
+                    "--max-body-items.",
+                    field[:100],
+                )
+            if isinstance(item, dict | list):
+                pending += item.values() if isinstance(item, dict) else item
 
 
 async def _read_body(request: Request, limit: int) -> bytes:

@@ -68,4 +68,6 @@ class Service:
             request.id = f"{reply_id}-{index}"
             if self.config.enable_log_requests:
                 prompt = (request.prompt or request.prompt_token_ids)[: self.config.max_log_len]
-                logger.info("Request %r: prompt %r, %r", request.id, prompt, request.params)
+                logger.info("Request %r: prompt %r", request.id, prompt)
+        if self.config.enable_log_requests:
+            logger.info("Request %r: %r", reply_id, requests[0].params)
