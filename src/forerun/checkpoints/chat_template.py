@@ -24,8 +24,10 @@ def find_chat_template(repository: Repository, tokenizer_config: Mapping[str, An
     if path := repository.find("chat_template.jinja"):
         return read_text(path)
     source = tokenizer_config.get("chat_template")
+    source = source or repository.json("chat_template.json").get("chat_template")
     if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        named = [entry for entry in source if isinstance(entry, dict)]
+        source = {entry.get("name"): entry.get("template") for entry in named}.get("default")
     return source if isinstance(source, str) else None
 
 

@@ -54,6 +54,8 @@ class HeadsCheckpoint:
 
 def find_heads(repository: Repository) -> HeadsCheckpoint | None:
     """None if the repository holds an ordinary model."""
+    if repository.gguf:
+        return None
     config = repository.json("config.json")
     layers = config.get("num_hidden_layers")
     is_deep = isinstance(layers, int) and layers > _MOST_LAYERS

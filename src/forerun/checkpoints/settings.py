@@ -12,9 +12,10 @@ _Kind = TypeVar("_Kind", bound="Settings")
 class Settings:
     """A key without a default is required. A null value stands for the default."""
 
-    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, values: Mapping[str, Any], place: str = "config.json") -> None:
         self.name = name
         self.values = values
+        self._place = place
 
     def size(self, key: str, default: int | None = None, low: int = 1) -> int:
         return int(self.get(key, default, Option("", int, low=low, high=2**24)))
@@ -32,11 +33,17 @@ class Settings:
         return list(self.get(key, [], Option("", list, item=item)))
 
     def section(self: _Kind, key: str) -> _Kind:
-        return type(self)(self.name, self.get(key, {}, Option("", dict)))
+        return type(self)(self.name, self.get(key, {}, Option("", dict)), self._place)
+
+    def under(self: _Kind, prefix: str) -> _Kind:
+        """The section of a flat file's keys that start with the prefix."""
+        keys = [key for key in self.values if key.startswith(prefix)]
+        values = {key.removeprefix(prefix): self.values[key] for key in keys}
+        return type(self)(self.name, values, self._place)
 
     def with_defaults(self: _Kind, **defaults: Any) -> _Kind:
         """For keys that are absent. One that is present and null stays null."""
-        return type(self)(self.name, {**defaults, **self.values})
+        return type(self)(self.name, {**defaults, **self.values}, self._place)
 
     def allow_only(self, key: str, *harmless: Any) -> None:
         """Refuses a setting that would change the maths in a way that is not implemented."""
@@ -52,4 +59,4 @@ class Settings:
         try:
             return spec.checked(key, default if value is None else value)
         except OptionError as error:
-            raise ModelError(f"In the config.json of {self.name}, {error}") from None
+            raise ModelError(f"In the {self._place} of {self.name}, {error}") from None

@@ -1,8 +1,4 @@
-"""Text to token ids and back.
-
-This reads tokenizer.json with the tokenizers library alone. Importing transformers takes
-seconds, and imports torch where that is installed.
-"""
+"""Text to token ids and back."""
 
 import hashlib
 import json
@@ -10,39 +6,27 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import tokenizers
-
-from forerun.checkpoints.chat_template import ChatTemplate, find_chat_template
+from forerun.checkpoints.chat_template import ChatTemplate
 from forerun.checkpoints.repository import Repository
-from forerun.errors import ModelError, RequestError, first_line
-
-_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
+from forerun.checkpoints.tokenizer_files import open_with_transformers, read_tokenizer_files
+from forerun.errors import RequestError
 
 
 class Tokenizer:
     def __init__(self, repository: Repository) -> None:
         self.name = repository.name
-        self._path = repository.require("tokenizer.json")
-        try:
-            self._core = tokenizers.Tokenizer.from_str(self._path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises no narrower type
-            raise ModelError(
-                f"{self._path} is damaged ({first_line(error)}); download it again."
-            ) from None
+        self._files = read_tokenizer_files(repository)
+        self._core = self._files.core
         self._core.no_truncation()
         self._core.no_padding()
 
-        config = repository.json("special_tokens_map.json") | repository.json(
-            "tokenizer_config.json"
-        )
-        named = {role: _text_of(config[role]) for role in _ROLES if config.get(role)}
+        named = self._files.named_tokens
         self._mark_special([token for token in named.values() if token in self.vocabulary])
         self.eos_token_id: int | None = self.vocabulary.get(named.get("eos_token", ""))
         added = self._core.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
-        source = find_chat_template(repository, config)
-        self.chat_template = ChatTemplate(source, named)
+        self.chat_template = ChatTemplate(self._files.chat_template, named)
 
     def _mark_special(self, tokens: list[str]) -> None:
         added = {token.content for token in self._core.get_added_tokens_decoder().values()}
@@ -88,10 +72,12 @@ class Tokenizer:
         return " " + alone if starts_word and not alone.startswith(" ") else alone
 
     def as_transformers(self) -> Any:
+        if self._files.folder:
+            return open_with_transformers(self._files.folder)
         import transformers
 
-        return transformers.AutoTokenizer.from_pretrained(self._path.parent)
-
-
-def _text_of(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=self._core,
+            chat_template=self._files.chat_template,
+            **self._files.named_tokens,
+        )

@@ -6,6 +6,7 @@ from forerun.backends.ops import Matrix
 from forerun.checkpoints.chat_template import find_chat_template
 from forerun.checkpoints.heads import find_heads
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.tokenizer_files import has_tokenizer
 from forerun.engine.engine import Engine
 from forerun.models.source import ModelSource
 from forerun.speculation.drafter import BatchDrafter
@@ -68,9 +69,9 @@ def _heads(engine: Engine, repository: Repository) -> Subject:
 
 def _draft_model(engine: Engine, repository: Repository) -> Subject:
     own, model = ModelSource(repository).outline, engine.runner.model
-    has_tokenizer = repository.find("tokenizer.json")
+    is_checked = has_tokenizer(repository)
     fit = {
-        "tokenizer": "each id means the same in both" if has_tokenizer else "none to check",
+        "tokenizer": "each id means the same in both" if is_checked else "none to check",
         "vocabulary": f"{own.vocab_size:,} tokens to the model's {model.vocab_size:,}",
         "sizes": f"{len(own.layers)} layers of size {own.hidden_size:,}, to the model's "
         f"{len(model.layers)} of {model.hidden_size:,}",

@@ -30,7 +30,7 @@ _KINDS: dict[str, set[str]] = {
 
 def rotary_from(config: ModelConfig, head_dim: int) -> Rotary:
     kind, rope = _scaling_of(config)
-    dim = int(head_dim * rope.number("partial_rotary_factor", 1.0))
+    dim = int(head_dim * rope.number("partial_rotary_factor", 1.0) + 1e-9)
     if not 0 < dim <= head_dim or dim % 2:
         raise ModelError(f"{config.name} rotates {dim} of a head's {head_dim} values; check it.")
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)

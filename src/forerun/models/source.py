@@ -102,4 +102,8 @@ class ModelSource:
 
 
 def _open_checkpoint(repository: Repository) -> Checkpoint:
-    return FolderCheckpoint(repository)
+    if repository.gguf is None:
+        return FolderCheckpoint(repository)
+    from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint  # a slow import
+
+    return GgufCheckpoint(repository.gguf)

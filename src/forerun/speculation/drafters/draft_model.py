@@ -2,6 +2,7 @@
 
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.checkpoints.tokenizer_files import has_tokenizer
 from forerun.errors import ModelError
 from forerun.log import logger
 from forerun.models.runner import Runner
@@ -55,7 +56,7 @@ def _target_itself(target: Target) -> Recipe:
 
 def check_same_tokens(target: Target, drafter: ModelSource) -> None:
     """Either side may have extra ids at the end, but no id may mean two things."""
-    if not drafter.repository.find("tokenizer.json"):
+    if not has_tokenizer(drafter.repository):
         sizes = drafter.outline.vocab_size, target.source.outline.vocab_size
         if sizes[0] != sizes[1]:
             raise ModelError(

@@ -1,0 +1,45 @@
+"""Picks one model among the GGUF files of a repository."""
+
+import re
+from pathlib import PurePosixPath
+
+from forerun.errors import ModelError
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def parts_of(name: str) -> list[str]:
+    """A large model is split into NAME-00001-of-00003.gguf and so on."""
+    match = _PART.search(name)
+    if not match or not int(match[2]):
+        return [name]
+    return [_PART.sub(f"-{part + 1:05}-of-{match[2]}", name) for part in range(int(match[2]))]
+
+
+def models_among(names: list[str], tag: str | None = None) -> list[str]:
+    """The first file of each model whose name ends in the tag, such as Q4_K_M."""
+    firsts = {parts_of(name)[0] for name in names if is_gguf(name)}
+    # mmproj files hold a vision model for the others.
+    models = sorted(name for name in firsts if "mmproj" not in name.lower())
+    if tag is None:
+        return models
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}(\.gguf)?$", re.IGNORECASE)
+    return [name for name in models if ending.search(_PART.sub("", name)[:-5]) or name == tag]
+
+
+def choose(repository: str, names: list[str], tag: str | None) -> str:
+    found = models_among(names, tag)
+    if len(found) == 1:
+        return found[0]
+    choices = found or models_among(names)
+    if not choices:
+        raise ModelError(f"{repository} has no GGUF file; check the name.")
+    listed = ", ".join(PurePosixPath(name).name for name in choices[:30])
+    fault = "several GGUF files that fit" if found else f"no GGUF file for {tag}"
+    raise ModelError(
+        f"{repository} has {fault}; add a colon and the end of one of these names: {listed}."
+    )

@@ -1,0 +1,101 @@
+"""Finds a model's tokenizer, in whichever files it comes.
+
+tokenizer.json and GGUF are read with the tokenizers library alone. Importing transformers takes
+seconds, and imports torch where that is installed, so only the older files go through it.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from forerun.checkpoints.chat_template import find_chat_template
+from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.stored import leading_bytes
+from forerun.errors import ModelError, first_line
+from forerun.textfiles import read_text
+
+ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
+_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class TokenizerFiles(NamedTuple):
+    core: tokenizers.Tokenizer
+    named_tokens: dict[str, str]  # by role
+    chat_template: str | None
+    folder: Path | None  # from which transformers can read the same tokenizer
+
+
+def has_tokenizer(repository: Repository) -> bool:
+    return repository.gguf is not None or _main_file(repository) is not None
+
+
+def read_tokenizer_files(repository: Repository) -> TokenizerFiles:
+    folder = None
+    if repository.gguf:
+        from forerun.checkpoints.gguf.tokenizer import read_tokenizer
+
+        core, config = read_tokenizer(repository.gguf.metadata)
+    else:
+        path = _main_file(repository)
+        if path is None:
+            raise repository.missing("tokenizer.json, tokenizer.model or vocab.json")
+        leading_bytes(path)
+        folder = path.parent
+        config = repository.json("special_tokens_map.json") | repository.json(
+            "tokenizer_config.json"
+        )
+        if path.name == "tokenizer.json":
+            core = _read_json(path, config)
+        else:
+            core, roles = _convert(repository, path)
+            config |= roles
+    named = {role: _text_of(config[role]) for role in ROLES if config.get(role)}
+    return TokenizerFiles(core, named, find_chat_template(repository, config), folder)
+
+
+def _main_file(repository: Repository) -> Path | None:
+    return next(filter(None, map(repository.find, _MAIN_FILES)), None)
+
+
+def _read_json(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        core = tokenizers.Tokenizer.from_str(text)
+        # Fine-tunes sometimes list their new tokens in tokenizer_config.json alone.
+        listed = config.get("added_tokens_decoder") or {}
+        known = core.get_added_tokens_decoder()
+        new = [listed[index] for index in sorted(listed, key=int) if int(index) not in known]
+        core.add_tokens([tokenizers.AddedToken(**token) for token in new])
+    except Exception as error:  # the library raises no narrower type
+        raise ModelError(f"{path} is damaged ({first_line(error)}); download it again.") from None
+    return core
+
+
+def _convert(repository: Repository, path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """How these files are read depends on the tokenizer's class, which transformers knows."""
+    if path.name == "vocab.json":
+        repository.require("merges.txt")
+    for name in ("config.json", "added_tokens.json"):
+        repository.find(name)  # downloads it beside the others
+    try:
+        converted = open_with_transformers(path.parent)
+        return converted.backend_tokenizer, {role: getattr(converted, role) for role in ROLES}
+    except Exception as error:  # transformers raises many types
+        raise ModelError(
+            f"Could not read the tokenizer {path} ({first_line(error)}); download it again, or "
+            "name another with --tokenizer."
+        ) from None
+
+
+def open_with_transformers(folder: Path) -> Any:
+    import transformers
+
+    # AutoTokenizer may replace the rules in tokenizer.json with its class's, and give other ids.
+    if (folder / "tokenizer.json").is_file():
+        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _text_of(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)

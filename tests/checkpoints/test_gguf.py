@@ -1,0 +1,213 @@
+import shutil
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from forerun import LLM
+from forerun.backends.backend import Precision, Span
+from forerun.backends.native.backend import NativeBackend
+from forerun.checkpoints.gguf.blocks import stored_tensor
+from forerun.checkpoints.gguf.header import open_gguf
+from forerun.checkpoints.reader import WeightReader
+from forerun.checkpoints.repository import Repository
+from forerun.errors import ModelError, OptionError
+from support.architectures import eager_oracle, write_model
+from support.gguf_files import finish, write_gguf
+from support.logits import our_logits
+from support.models import CYCLE, oracle_logits
+from support.runs import answer, drafted, essence, greedy, plain, random_prompt
+
+TOKENS = random_prompt(50)["prompt_token_ids"]
+GEMMA = {"query_pre_attn_scalar": 32}
+# Where each type keeps its float16 scales, which random bytes would make infinite.
+SCALE_BYTES = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q8_0": [0]}
+SCALE_BYTES |= {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+CONVERTED = {"Q2_K": [80, 82], "Q3_K": [108], "IQ4_NL": [0], "IQ4_XS": [0]}
+
+
+@pytest.fixture(scope="module")
+def floats(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("floats"), "llama", intermediate_size=128)
+
+
+@pytest.fixture
+def q4(floats, tmp_path):
+    return Path(write_gguf(floats, tmp_path / "tiny-Q4_0.gguf", "Q4_0"))
+
+
+def random_matrix(path, kind, scale_bytes):
+    """[40, 512] of random blocks, as we list it and as the gguf package reads it."""
+    random, (block_weights, block_bytes) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (40, 512 // block_weights, block_bytes), np.uint8)
+    for at in scale_bytes:
+        scales = random.normal(0, 0.01, (*blocks.shape[:2], 1)).astype(np.float16)
+        blocks[..., at : at + 2] = scales.view(np.uint8)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor("a.weight", blocks.reshape(40, -1), raw_dtype=kind)
+    finish(writer)
+    tensors = {"a.weight": stored_tensor(open_gguf("a", [path]).tensors["a.weight"])}
+    return WeightReader("a", tensors).linear("a", 40, 512), gguf.dequantize(
+        blocks.reshape(40, -1), kind
+    )
+
+
+@pytest.mark.parametrize("name", SCALE_BYTES | CONVERTED)
+def test_blocks_keep_their_values_or_are_rounded_to_int8(tmp_path, name, isa):
+    kind, backend = gguf.GGMLQuantizationType[name], NativeBackend(1)
+    layer, expected = random_matrix(tmp_path / "a.gguf", kind, (SCALE_BYTES | CONVERTED)[name])
+    tolerance = np.abs(expected).max() * (1 / 200 if name in CONVERTED else 3e-7)
+    weights = backend.load([layer.matrix], Precision(), lambda matrix: None)
+    rows = backend.compile(lambda ops: [ops.embed(layer.matrix)], weights)
+    np.testing.assert_allclose(rows([Span(range(40), 0, [])])[0], expected, atol=tolerance, rtol=0)
+
+    x = np.random.default_rng(1).normal(size=(5, 512)).astype(np.float32)
+    product = backend.compile(lambda ops, x: [ops.linear(x, layer)], weights, input_widths=[512])
+    error = product((), x)[0] - x @ expected.T
+    assert np.linalg.norm(error) < 0.02 * np.linalg.norm(x @ expected.T)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "variant"),
+    [
+        ("llama", {"attention_bias": True, "tie_word_embeddings": True}),
+        ("mixtral", {"num_local_experts": 12}),
+        ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}),
+        ("qwen3", {}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("phi3", {}),
+        ("gemma2", GEMMA),
+        ("gemma3_text", GEMMA | {"num_hidden_layers": 6, "sliding_window_pattern": 6}),
+    ],
+)
+def test_logits_match_transformers_on_the_original(tmp_path, caplog, model_type, variant):
+    original = write_model(tmp_path, model_type, **variant)
+    llm = plain(write_gguf(original, tmp_path / "a.gguf"))
+    expected = oracle_logits(eager_oracle(original), TOKENS)
+    np.testing.assert_allclose(our_logits(llm, TOKENS, 40), expected, atol=3e-4)
+    assert "does not call for" not in caplog.text
+
+
+def test_llama_3_scaling_comes_from_its_tensor(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    oracle = eager_oracle(write_model(tmp_path, "llama", rope_scaling=scaling))
+    divisors = (1e4 ** -(torch.arange(12) / 12) / oracle.model.rotary_emb.inv_freq).numpy()
+    path = write_gguf(
+        tmp_path,
+        tmp_path / "a.gguf",
+        amend=lambda writer: writer.add_tensor("rope_freqs.weight", divisors),
+    )
+    np.testing.assert_allclose(
+        our_logits(plain(path), TOKENS, 40), oracle_logits(oracle, TOKENS), atol=3e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["F16", "BF16", "Q8_0", "Q4_0"])
+def test_a_whole_model_has_the_values_of_its_file(floats, tmp_path, name):
+    kind, oracle = gguf.GGMLQuantizationType[name], eager_oracle(floats)
+    for parameter in oracle.parameters():
+        if parameter.ndim == 2:
+            rounded = gguf.dequantize(gguf.quantize(parameter.detach().numpy(), kind), kind)
+            parameter.data = torch.tensor(rounded)
+    llm = plain(write_gguf(floats, tmp_path / "a.gguf", name), dtype="float32")
+    np.testing.assert_allclose(
+        our_logits(llm, TOKENS, 40), oracle_logits(oracle, TOKENS), atol=3e-4
+    )
+
+
+def test_conversion_is_logged(tmp_path, caplog):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    plain(write_gguf(write_model(tmp_path, "llama", **sizes), tmp_path / "a.gguf", "TQ2_0"))
+    assert "The TQ2_0 tensors of" in caplog.text
+    assert "are converted to int8" in caplog.text
+
+
+def test_the_file_brings_its_tokenizer_and_template(floats, q4):
+    llm, original = plain(str(q4)), transformers.AutoTokenizer.from_pretrained(floats)
+    messages = [{"role": "user", "content": CYCLE + "naïve 🙂"}]
+    expected = original.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert llm.chat(messages, greedy(max_tokens=1), use_tqdm=False)[0].prompt_token_ids == expected
+    assert llm.get_tokenizer().decode(expected) == original.decode(expected)
+    assert llm._engine.target.source.generation_config == {"eos_token_id": [0]}
+
+
+def test_one_file_drafts_for_another_of_the_same_folder(floats, q4, caplog):
+    target = write_gguf(floats, q4.with_name("tiny-Q8_0.gguf"), "Q8_0")
+    prompt, params = random_prompt(20), greedy(logprobs=2)
+    completion = answer(drafted(target, str(q4), 3), prompt, params)
+    assert essence(completion) == essence(answer(plain(target), prompt, params))
+    metrics = completion.spec_decode_metrics
+    assert 0 < metrics.num_accepted_draft_tokens < metrics.num_draft_tokens
+    assert f"{q4} (Q4_0)" in caplog.text
+    assert "no tokenizer" not in caplog.text
+
+
+def test_only_float_files_are_quantised_at_load(floats, q4):
+    plain(write_gguf(floats, q4.with_name("a.gguf"), "F16"), quantization="int4")
+    plain(str(q4), quantization="gguf")
+    with pytest.raises(OptionError, match="stored as Q4_0, and is not quantised twice"):
+        LLM(str(q4), quantization="int8")
+
+
+def test_a_file_is_found_by_its_folder_or_its_tag(q4, monkeypatch):
+    folder = q4.parent
+    assert Repository(str(folder)).gguf.paths == [q4]
+    others = [
+        folder / name for name in ("tiny.Q4_0_4_4.gguf", "tiny-IQ4_0.gguf", "mmproj-Q4_0.gguf")
+    ]
+    for other in others:
+        shutil.copy(q4, other)
+    assert Repository(f"{folder}:q4_0").gguf.paths == [q4]
+    assert Repository(f"{folder}:IQ4_0").gguf.paths == [others[1]]
+    with pytest.raises(ModelError, match=r"several GGUF files.*tiny-Q4_0\.gguf"):
+        LLM(str(folder))
+    with pytest.raises(ModelError, match=r"no GGUF file for Q5_K_M.*tiny-Q4_0\.gguf"):
+        LLM(f"{folder}:Q5_K_M")
+    with pytest.raises(ModelError, match=r"has no absent\.gguf"):
+        LLM(f"{folder}/absent.gguf")
+    monkeypatch.chdir(folder)
+    assert Repository(q4.name).gguf.paths[0].samefile(q4)
+
+
+def test_a_split_file_is_read_whole(floats, q4):
+    write_gguf(floats, q4.with_name("split-Q4_0.gguf"), "Q4_0", split_max_tensors=12)
+    first, second, _ = sorted(q4.parent.glob("split-*"))
+    expected = our_logits(plain(str(q4)), TOKENS, 40)
+    np.testing.assert_array_equal(
+        our_logits(plain(f"{q4.parent}:split-Q4_0"), TOKENS, 40), expected
+    )
+    second.unlink()
+    with pytest.raises(ModelError, match=f"has no {second.name}"):
+        LLM(str(first))
+
+
+@pytest.mark.parametrize("size", [0, 3, 10, 30, 2000, -100])
+def test_a_truncated_file_is_named(q4, size):
+    q4.write_bytes(q4.read_bytes()[:size])
+    with pytest.raises(ModelError, match=r"Q4_0\.gguf is (truncated|not a GGUF file)"):
+        LLM(str(q4))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "complaint"),
+    [
+        ("general.architecture", "mamba", "architecture 'mamba'.*llama, qwen2"),
+        ("llama.attention.clamp_kqv", 8, "sets attention.clamp_kqv"),
+        ("llama.feed_forward_length", 64, r"as \[128, 96\].*\[64, 96\]"),
+        ("tokenizer.ggml.pre", "novel", "unsupported tokenizer.*--tokenizer"),
+        ("tokenizer.ggml.merges", ["no such"], "tokenizer in .* is damaged"),
+    ],
+)
+def test_metadata_that_cannot_be_honoured_is_refused(floats, tmp_path, key, value, complaint):
+    def amend(writer):
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    path = write_gguf(floats, tmp_path / "a.gguf", amend=amend)
+    with pytest.raises(ModelError, match=complaint):
+        LLM(path)
+    if key.startswith("tokenizer"):
+        plain(path, tokenizer=floats)

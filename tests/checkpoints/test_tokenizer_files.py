@@ -1,0 +1,154 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import sentencepiece
+import transformers
+
+from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.errors import ModelError
+from support.architectures import edit_json
+from support.gguf_files import finish
+from support.models import CHAT_TEMPLATE, CYCLE, SMOL, write_tokenizer
+
+TEXTS = [CYCLE, "Hello, world!", "it's  1234\n\n\ttabs", "naïve 日本語 🙂", "a b  c   d ", ""]
+MESSAGES = [{"role": "user", "content": "red green"}, {"role": "assistant", "content": "blue"}]
+LLAMA_TEMPLATE = (
+    "{% for m in messages %}{{ bos_token }}[INST] {{ m.content }}{{ eos_token }}{% endfor %}"
+)
+
+
+def ours(name):
+    return Tokenizer(Repository(str(name)))
+
+
+def assert_same_as_transformers(name, loader=transformers.AutoTokenizer):
+    tokenizer, theirs = ours(name), loader.from_pretrained(name)
+    for text in [*TEXTS, " leading", f"one{theirs.eos_token}two {theirs.eos_token} three"]:
+        assert tokenizer.encode(text) == theirs.encode(text)
+        assert tokenizer.decode(theirs.encode(text)) == theirs.decode(theirs.encode(text))
+    assert tokenizer.vocabulary == theirs.get_vocab()
+    assert tokenizer.eos_token_id == theirs.eos_token_id
+    prompt = tokenizer.chat_template.render(MESSAGES)
+    expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
+    assert tokenizer.encode(prompt, add_special_tokens=False) == expected
+
+
+@pytest.fixture
+def pieces(tmp_path):
+    """Trained with the options of Llama's tokenizer.model."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(Path(__file__).read_text().splitlines() + [CYCLE] * 9),
+        model_prefix=tmp_path / "tokenizer",
+        model_type="bpe",
+        vocab_size=500,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    return sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+
+
+def test_tokenizer_json_gives_the_ids_and_chat_prompts_of_transformers():
+    # AutoTokenizer drops this file's rule that digits stand alone, so it cuts "  1" otherwise.
+    assert_same_as_transformers(SMOL, transformers.PreTrainedTokenizerFast)
+    tokenizer = ours(SMOL)
+    assert tokenizer.as_transformers().encode("a  1") == tokenizer.encode("a  1")
+
+
+def test_tokenizer_model_alone(tmp_path, pieces):
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps(config | {"chat_template": LLAMA_TEMPLATE})
+    )
+    (tmp_path / "added_tokens.json").write_text('{"[PAD]": 500}')
+    assert_same_as_transformers(tmp_path)
+    assert [ours(tmp_path).encode(text) for text in TEXTS] == pieces.encode(TEXTS, add_bos=True)
+    assert ours(tmp_path).vocabulary["[PAD]"] == 500
+
+
+def test_vocab_json_with_merges_as_opt_has_them(tmp_path):
+    write_tokenizer(tmp_path / "whole")
+    model = json.loads((tmp_path / "whole/tokenizer.json").read_text())["model"]
+    (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
+    (tmp_path / "config.json").write_text('{"model_type": "opt"}')
+    config = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|end|>")
+    config |= {"add_bos_token": True, "chat_template": CHAT_TEMPLATE}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=r"has no merges\.txt"):
+        ours(tmp_path)
+
+    (tmp_path / "merges.txt").write_text(
+        "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in model["merges"])
+    )
+    assert_same_as_transformers(tmp_path)
+    assert ours(tmp_path).encode(CYCLE) == [0, *ours(tmp_path / "whole").encode(CYCLE)]
+
+
+def test_a_gguf_vocabulary_cuts_text_as_sentencepiece_does(tmp_path, pieces):
+    ids, kinds = range(pieces.vocab_size()), gguf.TokenType
+    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(map(pieces.id_to_piece, ids)))
+    writer.add_token_scores(list(map(pieces.get_score, ids)))
+    writer.add_token_types([kinds.CONTROL] * 3 + [kinds.BYTE] * 256 + [kinds.NORMAL] * 241)
+    writer.add_bos_token_id(1)
+    finish(writer)
+    tokenizer = ours(tmp_path / "a.gguf")
+    for text in [*TEXTS, " leading", "import transformers as something"]:
+        assert tokenizer.encode(text) == pieces.encode(text, add_bos=True)
+        assert tokenizer.decode(pieces.encode(text)) == text
+
+
+def test_tokens_that_only_the_config_lists_are_added(tmp_path):
+    write_tokenizer(tmp_path)
+    size = len(ours(tmp_path).vocabulary)
+    added = {str(size): {"content": "<|tool|>", "special": True, "normalized": False}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added)
+    assert ours(tmp_path).encode("<|tool|>") == [size]
+    assert_same_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("filename", "template"),
+    [
+        ("tokenizer_config.json", "X"),
+        (
+            "tokenizer_config.json",
+            [{"name": "rag", "template": "Y"}, {"name": "default", "template": "X"}],
+        ),
+        ("chat_template.json", "X"),
+    ],
+)
+def test_a_template_is_found_in_its_other_places(tmp_path, filename, template):
+    write_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / filename).write_text(json.dumps({"chat_template": template}))
+    assert ours(tmp_path).chat_template.render(MESSAGES) == "X"
+
+
+@pytest.mark.parametrize("filename", ["tokenizer.json", "tokenizer.model"])
+@pytest.mark.parametrize(
+    ("contents", "complaint"),
+    [
+        ("{", "damaged|Could not read"),
+        ("version https://git-lfs.github.com/spec/v1", "LFS pointer"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, filename, contents, complaint):
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    (tmp_path / filename).write_text(contents)
+    with pytest.raises(ModelError, match=complaint):
+        ours(tmp_path)
+
+
+def test_the_usual_path_imports_neither_transformers_nor_torch(tiny):
+    script = "import sys, forerun; forerun.LLM(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script, tiny], text=True)
+    assert "forerun.checkpoints.tokenizer" in modules.split()
+    assert not {"transformers", "torch", "gguf"} & set(modules.split())
