@@ -62,7 +62,7 @@ def _q4_1(blocks: _Bytes) -> Codes:
 
 
 def _q5_0(blocks: _Bytes) -> Codes:
-    return Codes(_five_bits(blocks, 2) + np.uint8(128 - 16), _half(blocks, 0))
+    return Codes(np.asarray(_five_bits(blocks, 2) + (128 - 16), np.uint8), _half(blocks, 0))
 
 
 def _q5_1(blocks: _Bytes) -> Codes:
@@ -70,7 +70,7 @@ def _q5_1(blocks: _Bytes) -> Codes:
 
 
 def _q8_0(blocks: _Bytes) -> Codes:
-    return Codes(blocks[:, 2:] ^ 128, _half(blocks, 0))
+    return Codes(np.asarray(blocks[:, 2:] ^ 128, np.uint8), _half(blocks, 0))
 
 
 def _q4_k(blocks: _Bytes) -> Codes:
