@@ -12,7 +12,7 @@ from forerun.cli.main import main
 from forerun.speculation.drafters.medusa import MedusaDrafter
 from support.drafts import first_rate
 from support.heads import HEADS, Eagle, Eagle3, Language, Medusa, Mlp, fit
-from support.runs import drafted, greedy
+from support.runs import drafted, greedy, shared_path
 
 PROMPTS = ["Why is the sky blue?", "Name a red fruit.", "How far is the moon?", "Write a poem."]
 
@@ -63,14 +63,14 @@ def test_good_heads(kind, doctor, language, fitted, tmp_path):
     assert set(own["fit"]) == {"tokenizer", "vocabulary", "sizes", "context"}
     assert len(own["agreement"]) == (HEADS if kind in (Medusa, Mlp) else 4)
     first = own["agreement"][0]
-    assert first["samples"] == len(PROMPTS) * 63
+    assert first["samples"] == len(PROMPTS) * 47
     assert first["top_5"] >= first["top_1"] > 0.6
     assert first["typical_acceptance_sampler"] >= first["exact"] > 0.5
     assert first["rejection_sampler"] == pytest.approx(first["exact"], abs=0.1)
 
     llm = drafted(language.path, heads, 1)
     chats = [[{"role": "user", "content": text}] for text in PROMPTS]
-    served = [first_rate(o.outputs[0]) for o in llm.chat(chats, greedy(max_tokens=64))]
+    served = [first_rate(o.outputs[0]) for o in llm.chat(chats, greedy(max_tokens=48))]
     assert first["top_1"] == pytest.approx(sum(served) / len(served), abs=0.1)
 
 
@@ -81,7 +81,7 @@ def test_medusa_s_agreement_is_what_torch_counts(doctor, language, fitted, tmp_p
 
     chats = [[{"role": "user", "content": text}] for text in PROMPTS]
     ranks = [[] for _ in range(HEADS)]
-    for output in drafted(language.path, None, 0).chat(chats, greedy(max_tokens=64)):
+    for output in drafted(language.path, None, 0).chat(chats, greedy(max_tokens=48)):
         tokens = torch.tensor([[*output.prompt_token_ids, *output.outputs[0].token_ids]])
         logits = fitted(Medusa)(language.states(tokens)[0])[0]
         for head in range(HEADS):
@@ -152,13 +152,15 @@ def test_ids_where_d2t_wants_offsets(cause_of, fitted, tmp_path):
     assert cause_of(heads) == "vocabulary_map"
 
 
-def test_a_token_map_in_another_order(cause_of, language, fitted, tmp_path):
+@pytest.mark.parametrize("misplaced", [60, 30], ids=["all", "half"])
+def test_a_token_map_in_another_order(misplaced, cause_of, language, fitted, tmp_path):
     ids = language.chat_tokens.sort().values
     heads = fitted(Medusa).save(tmp_path / "heads", "vllm", ids)
     weights = {
         name: value.clone() for name, value in load_file(f"{heads}/model.safetensors").items()
     }
-    save_file(weights | {"token_map": ids.flip(0)}, f"{heads}/model.safetensors")
+    ids[:misplaced] = ids[:misplaced].flip(0)
+    save_file(weights | {"token_map": ids}, f"{heads}/model.safetensors")
     assert cause_of(heads) == "vocabulary_map"
 
 
@@ -182,6 +184,23 @@ def test_with_no_drafter_the_built_in_ones_are_ranked(doctor, language):
     assert ranks == sorted(ranks, reverse=True)
     assert entry(report, "[self]")["agreement"][3]["top_1"] > 0.8
     assert list(report["machine"]["pass_ms"]) == ["1", "2", "4", "8", "16"]
+
+
+def test_options_that_turn_speculation_off_are_pointed_out(doctor, bad):
+    """This model is also too shallow for [layerskip], which nobody asked for."""
+    code, report = doctor(bad, "--num-speculative-tokens", "0", "--no-default-drafters")
+    assert code == 0
+    assert "turns speculation off" in report["notes"][0]
+    assert "[layerskip] is left out" in report["notes"][1]
+    assert entry(report, "the options as given")["speed"]["drafters"] == []
+    assert entry(report, "default drafters")["command"] == f"forerun serve {bad}"
+
+
+def test_a_full_medusa_model_s_own_heads_are_examined(doctor):
+    code, report = doctor(str(shared_path("data/checkpoints/medusa-full")))
+    assert code == 1
+    assert entry(report, "the model's own heads")["cause"]["name"] == "untrained"
+    assert report["command"].endswith("--speculative-model '[ngram]'")
 
 
 def test_too_many_tokens_for_good_heads(doctor, language, fitted, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.checkpoints.repository import Repository
-from forerun.checkpoints.tensors import StoredTensor, open_file, open_tensors
+from forerun.checkpoints.tensors import StoredTensor, open_file, weight_files
 from forerun.errors import ModelError
 
 # The first of these that any name matches. Each method has several, so that a checkpoint which
@@ -62,18 +62,19 @@ def find_heads(repository: Repository) -> HeadsCheckpoint | None:
     if is_deep and not (repository.folder or is_full_medusa(config)):
         return None
     try:
-        tensors = _open_weights(repository)
+        files = _weight_files(repository)
     except ModelError:
-        if is_deep and not is_full_medusa(config):
-            return None  # the loader of whole models knows more formats, and has its own words
-        raise
+        if _speaks_of_heads(config):
+            raise
+        return None  # the loader of whole models knows more formats, and has its own words
+    tensors = {name: tensor for path in files for name, tensor in open_file(path).items()}
     for method, sign in _SIGNS.items():
         if any(re.fullmatch(sign, name) for name in tensors):
             has_backbone = method == "medusa" and any(name.startswith("model.") for name in tensors)
             if has_backbone:
                 tensors = {name: t for name, t in tensors.items() if not _BACKBONE.fullmatch(name)}
             return HeadsCheckpoint(repository, method, config, tensors, has_backbone)
-    if "model_type" not in config or config["model_type"] in _SIGNS:
+    if "model_type" not in config or str(config["model_type"]) in _SIGNS:
         raise ModelError(
             f"{repository.name} is neither a model nor Medusa, EAGLE or MLP heads: its tensors "
             f"have unknown names, such as {min(tensors, default='none')}; see docs/heads.md for "
@@ -89,9 +90,7 @@ def is_full_medusa(config: Mapping[str, Any]) -> bool:
 def base_of_heads(repository: Repository) -> str | None:
     """If the repository holds heads alone, the model to run them with."""
     config = repository.json("config.json")
-    marks = ("medusa_num_heads", "speculators_config", "n_predict", "draft_vocab_size")
-    only_heads = config.get("model_type") in _SIGNS or any(key in config for key in marks)
-    if not only_heads or is_full_medusa(config):
+    if not _speaks_of_heads(config) or is_full_medusa(config):
         return None
     base = _named_base(config)
     if base is None:
@@ -103,6 +102,11 @@ def base_of_heads(repository: Repository) -> str | None:
     return str(beside) if beside and beside.is_dir() else base
 
 
+def _speaks_of_heads(config: dict[str, Any]) -> bool:
+    marks = ("medusa_num_heads", "speculators_config", "n_predict", "draft_vocab_size")
+    return str(config.get("model_type")) in _SIGNS or any(key in config for key in marks)
+
+
 def _named_base(config: dict[str, Any]) -> str | None:
     base: Any = config
     for key in ("speculators_config", "verifier", "name_or_path"):
@@ -111,10 +115,10 @@ def _named_base(config: dict[str, Any]) -> str | None:
     return base if isinstance(base, str) and base else None
 
 
-def _open_weights(repository: Repository) -> dict[str, StoredTensor]:
+def _weight_files(repository: Repository) -> list[Path]:
     for name in _MEDUSA_FILES:
         if path := repository.find(name):
-            return open_file(path)
+            return [path]
     files = [
         path
         for path in (repository.folder.iterdir() if repository.folder else ())
@@ -122,4 +126,4 @@ def _open_weights(repository: Repository) -> dict[str, StoredTensor]:
     ]
     # Heads that were cut out by hand may lie in a file of any name.
     is_alone = len(files) == 1 and not any(files[0].parent.glob("*.index.json"))
-    return open_file(files[0]) if is_alone else open_tensors(repository)
+    return files if is_alone else weight_files(repository)

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from forerun import __version__
 from forerun.bench.report import processor_name
@@ -34,12 +35,19 @@ from forerun.speculation.stepping import SteppingDrafter
 
 _ROW_COUNTS = (1, 2, 4, 8, 16)
 _POSITIONS = 4  # of a drafter that sets no limit itself
-_ANSWER_TOKENS = 64
+# Prompts differ more than the parts of one answer do, so many short answers forecast best.
+_ANSWER_TOKENS = 48
 _SHORT_ANSWER_TOKENS = 32  # when many drafters share the time
 _LEAST_PROMPTS = 2
 # Replay may take this share of the time of plain decoding. A costly drafter skips some roots.
-_REPLAY_SHARE = 0.3
+_REPLAY_SHARE = 0.1
 _LEAST_GAIN = 1.02
+
+
+class _Candidate(NamedTuple):
+    name: str
+    config: EngineConfig
+    is_optional: bool = False
 
 
 class Doctor:
@@ -65,50 +73,53 @@ class Doctor:
         # A fault of the model itself ends the examination here.
         target = open_target(configs[0])
         target.source.open()
-        configs = [target.config, *configs[1:]]
+        given = [target.config, *configs[1:]]
         has_own_heads = is_full_medusa(target.source.repository.json("config.json"))
-        bare = dataclasses.replace(
-            target.config,
-            # Lookup is among the default drafters, so naming it only displaces the model's heads.
-            speculative_model="[ngram]" if has_own_heads else None,
-            num_speculative_tokens=None,
-            speculative_model_quantization=None,
-            speculative_model_revision=None,
-            speculative_method=None,
-        )
-        findings = Findings(__version__, target.source.name, target.weight_format, TEMPERATURE)
-        if configs[0].speculative_model or has_own_heads:
-            candidates = [each for config in configs for each in _lengths_to_try(config)]
-        else:
-            names = ["[self]", "[layerskip]"][: 1 + (len(target.source.outline.layers) >= 3)]
-            candidates = _lengths_to_try(configs[0])
-            candidates += [dataclasses.replace(bare, speculative_model=name) for name in names]
+        baseline = _Candidate("default drafters", _with_default_drafters(given[0], has_own_heads))
+        unnamed = "the model's own heads" if has_own_heads else "the options as given"
+        candidates = [
+            baseline if config == baseline.config else _Candidate(name or unnamed, config)
+            for name, config in ((c.speculative_model, c) for c in _lengths_to_try(given))
+        ]
+        if not (given[0].speculative_model or has_own_heads):
+            candidates += [] if baseline in candidates else [baseline]
+            for name in ["[self]", "[layerskip]"]:
+                config = dataclasses.replace(baseline.config, speculative_model=name)
+                candidates.append(_Candidate(name, config, is_optional=True))
 
+        findings = Findings(__version__, target.source.name, target.weight_format, TEMPERATURE)
+        if given[0].num_speculative_tokens == 0:
+            findings.notes.append(
+                "num_speculative_tokens is 0, which turns speculation off; it is unset below."
+            )
         self._seconds /= len(candidates)
         if len(candidates) > 2:
             self._answer_tokens = _SHORT_ANSWER_TOKENS
-        reports = [self._report(config, is_bare=config == bare) for config in candidates]
-        if bare not in candidates and all(report.status != "pays" for report in reports):
-            self._prompts = min(self._prompts or _LEAST_PROMPTS, 2 * _LEAST_PROMPTS)
-            reports.append(self._report(bare, is_bare=True))
-            candidates.append(bare)
+        fallback = None
+        for candidate in candidates:
+            report = self._report(candidate, must_load=candidate is baseline)
+            if candidate.is_optional and report.cause:  # nobody asked for it, so nothing is broken
+                findings.notes.append(f"{report.name} is left out. {report.cause.explanation}")
+            else:
+                findings.drafters.append(report)
+            fallback = report if candidate is baseline else fallback
 
+        paying = [report for report in findings.drafters if report.status == "pays"]
+        if not paying and not fallback:
+            self._prompts = min(self._prompts or _LEAST_PROMPTS, 2 * _LEAST_PROMPTS)
+            fallback = self._report(baseline, must_load=True)
+            findings.drafters.append(fallback)
+        findings.drafters.sort(key=_rank)
+        best = findings.drafters[0] if paying else fallback
+        assert best is not None
         findings.machine = self._machine
-        findings.drafters = sorted(reports, key=_rank)
-        best = findings.drafters[0]
-        if best.status != "pays":
-            best = reports[candidates.index(bare)]
         findings.command = best.command
         findings.expected_speedup = best.speed.speedup if best.speed else 1.0
         return findings
 
-    def _report(self, config: EngineConfig, is_bare: bool) -> DrafterReport:
-        name = "default drafters" if is_bare else config.speculative_model
-        report = DrafterReport(
-            name or "the model's own drafters",
-            config.num_speculative_tokens,
-            self._command_for(config),
-        )
+    def _report(self, candidate: _Candidate, must_load: bool) -> DrafterReport:
+        name, config, _ = candidate
+        report = DrafterReport(name, config.num_speculative_tokens, self._command_for(config))
         gc.collect()  # the last engine's weights must go before this one's are sized
         with _collected(logging.WARNING) as report.warnings:
             try:
@@ -116,7 +127,7 @@ class Doctor:
                     dataclasses.replace(config, disable_log_stats=True, enable_prefix_caching=True)
                 )
             except ForerunError as error:
-                if is_bare:
+                if must_load:
                     raise
                 is_map = isinstance(error, VocabularyMapError)
                 cause: CauseName = "vocabulary_map" if is_map else "refused"
@@ -152,26 +163,7 @@ class Doctor:
                     stride = _stride(engine, drafter, depth)
                     guesses = replay(engine, drafter, transcripts[-1], depth, stride)
                     scorecard.add(transcripts[-1], guesses)
-            if not watch.tokens:
-                raise ForerunError(
-                    "The model ends every answer at once, which leaves nothing to measure; give "
-                    "other --prompts."
-                )
-            report.speed = watch.speed()
-            report.agreement = scorecard.agreement()
-            report.ms_per_draft_token = scorecard.ms_per_token()
-            stats = engine.speculator.review.stats.drafters
-            if not drafter:
-                report.accepted = {
-                    name: own.acceptance_by_position()
-                    for name, own in stats.items()
-                    if own.proposed
-                }
-            pays = not drafter or stats[drafter.name].net_seconds > 0
-            report.status = (
-                "pays" if pays and report.speed.speedup > _LEAST_GAIN else "does_not_pay"
-            )
-
+            _fill_in(report, engine, drafter, watch, scorecard)
             if drafter and report.agreement and not subject.is_built_in:
                 diagnosis = Diagnosis(trial, drafter, subject, transcripts, self._records)
                 report.cause = diagnosis.find_cause(report.agreement[0])
@@ -192,6 +184,31 @@ class Doctor:
         self._prompts = count
 
 
+def _fill_in(
+    report: DrafterReport,
+    engine: Engine,
+    drafter: SteppingDrafter | None,
+    watch: Stopwatch,
+    scorecard: Scorecard,
+) -> None:
+    if not watch.tokens:
+        raise ForerunError(
+            "The model ends every answer at once, which leaves nothing to measure; give other "
+            "--prompts."
+        )
+    stats = engine.speculator.review.stats.drafters
+    verified = {name: own for name, own in stats.items() if own.proposed}
+    report.speed = watch.speed(list(verified))
+    report.agreement = scorecard.agreement()
+    report.ms_per_draft_token = scorecard.ms_per_token()
+    if not drafter:
+        report.accepted = {name: own.acceptance_by_position() for name, own in verified.items()}
+    # The default drafters may be what gains, beside one that only costs.
+    contributes = not drafter or stats[drafter.name].net_seconds > 0
+    pays = contributes and report.speed.speedup > _LEAST_GAIN
+    report.status = "pays" if pays else "does_not_pay"
+
+
 def _without_options(record: PromptRecord) -> PromptRecord:
     """Every answer is greedy, and of the doctor's length."""
     options = options_of(SamplingParams)
@@ -199,10 +216,25 @@ def _without_options(record: PromptRecord) -> PromptRecord:
     return PromptRecord(record.place, kept)
 
 
-def _lengths_to_try(config: EngineConfig) -> list[EngineConfig]:
+def _lengths_to_try(configs: list[EngineConfig]) -> Iterator[EngineConfig]:
     """The length that was given, if any, and then the automatic one."""
-    automatic = dataclasses.replace(config, num_speculative_tokens=None)
-    return [config, automatic] if config.num_speculative_tokens else [automatic]
+    for config in configs:
+        if config.num_speculative_tokens:
+            yield config
+        yield dataclasses.replace(config, num_speculative_tokens=None)
+
+
+def _with_default_drafters(config: EngineConfig, has_own_heads: bool) -> EngineConfig:
+    return dataclasses.replace(
+        config,
+        default_drafters=True,
+        # Lookup is among the default drafters, so naming it only displaces the model's heads.
+        speculative_model="[ngram]" if has_own_heads else None,
+        num_speculative_tokens=None,
+        speculative_model_quantization=None,
+        speculative_model_revision=None,
+        speculative_method=None,
+    )
 
 
 def _rank(report: DrafterReport) -> tuple[int, float]:

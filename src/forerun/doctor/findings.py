@@ -51,11 +51,13 @@ class Agreement:
 class Speed:
     """Greedy, one request at a time, with whatever other drafters the options leave on."""
 
+    drafters: list[str]  # those whose guesses were verified
     prompts: int
     tokens: int
     plain_tokens_per_s: float
     tokens_per_s: float
     speedup: float
+    speedup_range: tuple[float, float]  # from the worst prompt to the best
     tokens_per_step: float
 
 
@@ -82,6 +84,7 @@ class Findings:
     model: str
     weights: str
     temperature: float  # of the acceptance rules' figures
+    notes: list[str] = field(default_factory=list)
     machine: Machine | None = None
     drafters: list[DrafterReport] = field(default_factory=list)  # the best first
     expected_speedup: float = 1.0

@@ -35,7 +35,8 @@ def describe(engine: Engine, drafter: BatchDrafter | None) -> Subject:
     config, target = engine.config, engine.target
     name = config.speculative_model
     if name in _BUILT_IN and not isinstance(drafter, HeadsDrafter):
-        return Subject(_BUILT_IN[name], is_built_in=True)
+        has_any = name or config.default_drafters
+        return Subject(_BUILT_IN[name] if has_any else "no default drafters", is_built_in=True)
     repository = target.source.repository
     if name:
         repository = Repository(name, config.speculative_model_revision, config.download_dir)

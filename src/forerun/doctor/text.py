@@ -12,6 +12,7 @@ _VERDICTS = {"pays": "pays", "does_not_pay": "works, but does not pay here", "br
 
 def as_text(findings: Findings) -> str:
     lines = [f"Model: {findings.model} ({findings.weights})"]
+    lines += [_item("note", note) for note in findings.notes]
     if findings.machine:
         lines += _machine(findings.machine)
     for report in findings.drafters:
@@ -67,14 +68,17 @@ def _drafter(report: DrafterReport, temperature: float) -> Iterator[str]:
         by_position = " ".join(f"{share:.0%}" for share in shares[:8])
         yield _item(name, f"{by_position} accepted, by position")
     if speed := report.speed:
+        low, high = speed.speedup_range
         if cost := report.ms_per_draft_token:
             share = cost / 1000 * speed.plain_tokens_per_s
             yield _item("cost", f"{cost:.2f} ms a draft token, {share:.0%} of a plain step")
         yield _item(
             "speed",
-            f"{speed.speedup:.2f}x: {speed.tokens_per_s:.1f} tokens/s against "
+            f"{speed.speedup:.2f}x ({low:.2f} to {high:.2f} by prompt): "
+            f"{speed.tokens_per_s:.1f} tokens/s against "
             f"{speed.plain_tokens_per_s:.1f}, {speed.tokens_per_step:.2f} tokens a step, over "
-            f"{speed.tokens} tokens of {speed.prompts} prompts",
+            f"{speed.tokens} tokens of {speed.prompts} prompts, with drafts from "
+            f"{', '.join(speed.drafters) or 'no drafter'}",
         )
     if report.cause:
         yield _item("cause", f"[{report.cause.name}] {report.cause.explanation}")

@@ -1,6 +1,6 @@
 """Runs prompts through the real engine: times them, and keeps the model's states for replay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter
 
 # Plain steps hardly vary, so a few say what a whole answer would take.
-_PLAIN_STEPS = 8
+_PLAIN_STEPS = 5
 
 
 class Transcript(NamedTuple):
@@ -47,28 +47,31 @@ class _Recorder(BatchDrafter):
 
 @dataclass
 class Stopwatch:
-    prompts: int = 0
+    speedups: list[float] = field(default_factory=list)  # by prompt
     tokens: int = 0
     accepted: int = 0
     seconds: float = 0.0
     plain_seconds: float = 0.0  # that the same tokens would take
 
     def add(self, plain: Timing, drafted: Timing) -> None:
-        if not plain.decode_tokens:
+        if not (plain.decode_tokens and drafted.decode_tokens):
             return
-        self.prompts += 1
+        plain_seconds = drafted.decode_tokens * plain.decode_seconds / plain.decode_tokens
+        self.speedups.append(plain_seconds / drafted.decode_seconds)
         self.tokens += drafted.decode_tokens
         self.accepted += drafted.outputs[0].outputs[0].spec_decode_metrics.num_accepted_draft_tokens
         self.seconds += drafted.decode_seconds
-        self.plain_seconds += drafted.decode_tokens * plain.decode_seconds / plain.decode_tokens
+        self.plain_seconds += plain_seconds
 
-    def speed(self) -> Speed:
+    def speed(self, drafters: list[str]) -> Speed:
         return Speed(
-            self.prompts,
+            drafters,
+            len(self.speedups),
             self.tokens,
             plain_tokens_per_s=self.tokens / self.plain_seconds,
             tokens_per_s=self.tokens / self.seconds,
             speedup=self.plain_seconds / self.seconds,
+            speedup_range=(min(self.speedups), max(self.speedups)),
             tokens_per_step=self.tokens / max(1, self.tokens - self.accepted),
         )
 

@@ -68,6 +68,7 @@ class SelfAttention:
         input_bias: bool = False,
         fused: bool = False,
         head_norm: Callable[[str, int], Norm] | None = None,
+        input_width: int | None = None,  # if it is not the hidden size
     ) -> None:
         hidden, shape = config.size("hidden_size"), kv_shape_from(config)
         query_width = config.size("num_attention_heads") * shape.head_dim
@@ -75,7 +76,7 @@ class SelfAttention:
         bias = config.flag("attention_bias", False)
         parts = {"qkv": sum(self.widths)} if fused else dict(zip("qkv", self.widths, strict=True))
         self.inputs = [
-            weights.linear(f"{name}.{part}_proj", width, hidden, bias or input_bias)
+            weights.linear(f"{name}.{part}_proj", width, input_width or hidden, bias or input_bias)
             for part, width in parts.items()
         ]
         self.output = weights.linear(f"{name}.o_proj", hidden, query_width, bias and not input_bias)

@@ -94,6 +94,11 @@ def test_more_tokens_than_heads(kind, language, tmp_path):
     assert re.search(rf"is 16, .* at most {HEADS}", message)
 
 
+def test_a_file_format_is_no_quantisation_for_heads(language, tmp_path):
+    heads = Medusa(language).save(tmp_path)
+    assert "not gptq" in refusal(language.path, heads, speculative_model_quantization="gptq")
+
+
 def test_a_vocabulary_of_another_family(language, tmp_path):
     saved = Saved(Medusa(language), tmp_path, "tgi-v1")
     message = refusal(language.path, saved.with_tensors({"0.1.weight": torch.ones(900, HIDDEN)}))

@@ -4,9 +4,12 @@ That row lies at position t + 1, where the original has it at t. Rotary attentio
 distances, so the results are the same, and a KV block depends on no token after it.
 """
 
+from functools import partial
+
 from forerun.backends.backend import KvShape
 from forerun.backends.ops import Attention, Matrix, Norm, Ops, Tensor
 from forerun.errors import ModelError
+from forerun.models.blocks import GatedMlp, SelfAttention, kv_shape_from
 from forerun.models.heads.network import Heads
 from forerun.models.heads.reader import HeadsReader
 from forerun.models.model import ModelConfig
@@ -19,44 +22,27 @@ class _Layer:
     def __init__(
         self, config: ModelConfig, weights: HeadsReader, name: str, index: int, inputs: int
     ) -> None:
-        hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
-        heads = config.size("num_attention_heads")
-        self.kv_heads = config.size("num_key_value_heads", heads)
-        if heads % self.kv_heads:
-            raise ModelError(f"{config.name} has {heads} heads, no multiple of its KV heads.")
-        self.head_dim = dim = config.size("head_dim", hidden // heads)
-
+        head_dim, own = kv_shape_from(config).head_dim, f"{name}.self_attn"
         # Heads for Qwen2 have biases, and those for Qwen3 norms, that a Llama config cannot show.
-        own = f"{name}.self_attn"
-        all_biased = config.flag("attention_bias", False)
-        bias = all_biased or any(weights.has(f"{own}.{part}_proj.bias") for part in "qkv")
-        self.inputs = [
-            weights.linear(f"{own}.{part}_proj", count * dim, inputs, bias)
-            for part, count in (("q", heads), ("k", self.kv_heads), ("v", self.kv_heads))
-        ]
-        self.output = weights.linear(f"{own}.o_proj", hidden, heads * dim, all_biased)
-        self.head_norms = []
-        if any(weights.has(f"{own}.{part}_norm.weight") for part in "qk"):
-            self.head_norms = [_norm(config, weights, f"{own}.{part}_norm", dim) for part in "qk"]
-        weights.ignore(f"{own}.rotary_emb.inv_freq")
-        self.rotary = rotary_from(config, dim)
-        self.attention = Attention(index, dim**-0.5, first_position=1)
-
+        has_biases = any(weights.has(f"{own}.{part}_proj.bias") for part in "qkv")
+        has_norms = any(weights.has(f"{own}.{part}_norm.weight") for part in "qk")
+        self.attention = SelfAttention(
+            config,
+            weights,
+            own,
+            index,
+            rotary_from(config, head_dim),
+            attention=Attention(index, head_dim**-0.5, first_position=1),
+            input_bias=has_biases and not weights.has(f"{own}.o_proj.bias"),
+            head_norm=partial(_norm, config, weights) if has_norms else None,
+            input_width=inputs,
+        )
         self.mlp_norm = _norm(config, weights, f"{name}.post_attention_layernorm")
-        bias = config.flag("mlp_bias", False)
-        self.gate = weights.linear(f"{name}.mlp.gate_proj", inner, hidden, bias)
-        self.up = weights.linear(f"{name}.mlp.up_proj", inner, hidden, bias)
-        self.down = weights.linear(f"{name}.mlp.down_proj", hidden, inner, bias)
-        self.activation = config.activation("hidden_act", "silu")
+        self.mlp = GatedMlp(config, weights, f"{name}.mlp")
 
     def __call__(self, ops: Ops, x: Tensor, attended: Tensor) -> Tensor:
-        *rotated, values = ops.linears(attended, *self.inputs)
-        if self.head_norms:
-            rotated = list(map(ops.norm, rotated, self.head_norms))
-        queries, keys = (ops.rotate(part, self.rotary) for part in rotated)
-        x = ops.add(x, ops.linear(ops.attend(queries, keys, values, self.attention), self.output))
-        gates, inner = ops.linears(ops.norm(x, self.mlp_norm), self.gate, self.up)
-        return ops.add(x, ops.linear(ops.gate(gates, inner, self.activation), self.down))
+        x = ops.add(x, self.attention(ops, attended))
+        return ops.add(x, self.mlp(ops, ops.norm(x, self.mlp_norm)))
 
 
 def _norm(config: ModelConfig, weights: HeadsReader, name: str, size: int | None = None) -> Norm:
@@ -98,6 +84,8 @@ class Eagle(Heads):
     def _read_decoder(
         self, config: ModelConfig, weights: HeadsReader, prefix: str, first: str, inputs: int
     ) -> None:
+        config = config.with_defaults(num_hidden_layers=1)
+        self.kv_shape = kv_shape_from(config)
         table, lent = f"{prefix}embed_tokens", weights.base.embedding
         self.embedding: Matrix
         if weights.has(f"{table}.weight") or lent.inputs != self.width:
@@ -106,11 +94,10 @@ class Eagle(Heads):
             self.embedding = weights.borrow(lent)
         self._first = _Layer(config, weights, first, 0, inputs)
         self._later = []
-        for index in range(1, config.size("num_hidden_layers", 1)):
+        for index in range(1, self.kv_shape.layers):
             name = f"{prefix}layers.{index}"
             norm = _norm(config, weights, f"{name}.input_layernorm")
             self._later.append((norm, _Layer(config, weights, name, index, self.width)))
-        self.kv_shape = KvShape(1 + len(self._later), self._first.kv_heads, self._first.head_dim)
         self.max_length = config.size("max_position_embeddings", 2048)
 
     def _later_layers(self, ops: Ops, x: Tensor) -> Tensor:

@@ -30,9 +30,6 @@ class HeadsReader(WeightReader):
         self.borrowed: list[Matrix] = []  # of the target
         self._known_tokens = min(known_tokens, base.vocab_size)
 
-    def has(self, name: str) -> bool:
-        return name in self._stored
-
     def matches(self, pattern: str) -> list[re.Match[str]]:
         return [match for name in self._stored if (match := re.fullmatch(pattern, name))]
 

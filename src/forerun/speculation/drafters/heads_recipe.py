@@ -62,6 +62,11 @@ def heads_recipe(target: Target, checkpoint: HeadsCheckpoint) -> Recipe:
         )
 
     quantization = config.speculative_model_quantization or "int8"
+    if quantization not in ("int8", "int4", "none"):
+        raise OptionError(
+            f"The heads in {name} are stored as floats, not {quantization}; set "
+            "speculative_model_quantization to int8, int4 or none."
+        )
     if quantization == "none":
         precision = Precision(target.precision.float_type, None, target.precision.exact)
     else:
