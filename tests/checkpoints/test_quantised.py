@@ -133,6 +133,14 @@ def test_the_option_only_confirms_the_format(gptq, floats):
         LLM(floats, speculative_model=str(gptq), speculative_model_quantization="int8")
 
 
+def test_a_checkpoint_too_large_for_memory_is_not_told_to_quantise(gptq):
+    edit_json(
+        gptq / "config.json", intermediate_size=2**20, num_hidden_layers=32, hidden_size=2**16
+    )
+    with pytest.raises(ModelError, match=r"is too large.*; use a smaller model"):
+        LLM(str(gptq))
+
+
 W8A8 = {"targets": ["Linear"], "weights": {"num_bits": 8}, "input_activations": {"num_bits": 8}}
 
 

@@ -89,6 +89,11 @@ def test_vocab_json_with_merges_as_opt_has_them(tmp_path):
     assert_same_as_transformers(tmp_path)
     assert ours(tmp_path).encode(CYCLE) == [0, *ours(tmp_path / "whole").encode(CYCLE)]
 
+    expected = ours(tmp_path).encode(CYCLE)
+    for path in [*tmp_path.glob("*.json"), tmp_path / "merges.txt"]:
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")  # as Notepad saves it
+    assert ours(tmp_path).encode(CYCLE) == expected
+
 
 def test_a_gguf_vocabulary_cuts_text_as_sentencepiece_does(tmp_path, pieces):
     ids, kinds = range(pieces.vocab_size()), gguf.TokenType

@@ -4,6 +4,7 @@ tokenizer.json and GGUF are read with the tokenizers library alone. Importing tr
 seconds, and imports torch where that is installed, so only the older files go through it.
 """
 
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,14 @@ from forerun.textfiles import read_text
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SIDE_FILES = (
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "config.json",
+)
 
 
 class TokenizerFiles(NamedTuple):
@@ -92,9 +101,17 @@ def open_with_transformers(folder: Path) -> Any:
     import transformers
 
     # AutoTokenizer may replace the rules in tokenizer.json with its class's, and give other ids.
-    if (folder / "tokenizer.json").is_file():
-        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    is_whole = (folder / "tokenizer.json").is_file()
+    loader = transformers.PreTrainedTokenizerFast if is_whole else transformers.AutoTokenizer
+    # transformers reads only plain UTF-8, so it is given clean copies.
+    with tempfile.TemporaryDirectory() as clean:
+        for path in (folder / name for name in (*_MAIN_FILES, *_SIDE_FILES)):
+            if path.is_file():
+                data = path.read_bytes() if path.suffix == ".model" else read_text(path).encode()
+                Path(clean, path.name).write_bytes(data)
+        opened = loader.from_pretrained(clean, trust_remote_code=False)
+    opened.name_or_path = str(folder)
+    return opened
 
 
 def _text_of(token: Any) -> str:

@@ -61,7 +61,11 @@ def load_engine(config: EngineConfig) -> Engine:
     footprint = target.footprint(source, precision)
     drafter_footprint = selection.named.footprint if selection.named else Footprint()
     blocks, max_model_len = plan_memory(
-        config, [footprint, drafter_footprint], backend.free_memory(), source.outline.max_length
+        config,
+        [footprint, drafter_footprint],
+        backend.free_memory(),
+        source.outline.max_length,
+        source.is_quantised,
     )
     generation_config = source.generation_config
 

@@ -15,7 +15,11 @@ _MOST_DEFAULT_BLOCKS = 1 << 16
 
 
 def plan_memory(
-    config: EngineConfig, footprints: list[Footprint], free_bytes: int, model_limit: int
+    config: EngineConfig,
+    footprints: list[Footprint],
+    free_bytes: int,
+    model_limit: int,
+    is_quantised: bool = False,
 ) -> tuple[int, int]:
     """Returns the number of KV blocks and the longest sequence."""
     length = config.max_model_len or model_limit
@@ -27,7 +31,8 @@ def plan_memory(
     block_bytes = sum(footprint.block_bytes for footprint in footprints)
     spare_bytes = free_bytes - weight_bytes - _WORKING_BYTES
     if spare_bytes < 2 * block_bytes:
-        remedy = "" if config.quantization == "int4" else "--quantization int8 or int4, or "
+        is_final = is_quantised or config.quantization == "int4"
+        remedy = "" if is_final else "--quantization int8 or int4, or "
         raise ModelError(
             f"{config.model} is too large: its weights need {weight_bytes / 1e9:.1f} GB of memory "
             f"and {free_bytes / 1e9:.1f} GB is free; use {remedy}a smaller model."
