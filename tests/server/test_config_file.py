@@ -16,7 +16,7 @@ speculative-model: [ngram]
 speculative-config: {num_speculative_tokens: 3}
 no-enable-prefix-caching: true
 stall-timeout: 1e2
-revision:
+revision: null
 """
 
 
@@ -43,6 +43,7 @@ def test_values_are_read_as_their_flags_would_be(tmp_path, encoding):
         ("max-n: 1\nmax_n: 2", "line 2: max_n is given twice"),
         ("host: a\n\tport: 1", "line 2, is not valid YAML"),
         ("host: \x07", "is not valid YAML"),
+        ("api-key:", "line 1: api_key has no value"),
         ("- port", "option: value"),
         ("speculative-config: !!python/object:dict {}", "is not valid YAML"),
     ],

@@ -60,6 +60,8 @@ def _entry(
     if name not in known:
         raise unknown_name("option", name, known)
     if node.tag.endswith(":null"):
+        if not node.value:  # `api-key:` with its value lost must not open the server
+            raise OptionError(f"{name} has no value; give one, or remove the line.")
         return name, None
     try:
         value = _value(node, known[name].kind, loader)
