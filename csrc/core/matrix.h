@@ -28,9 +28,10 @@ namespace forerun {
 
 enum class Format { f32, f16, bf16, int8, int4 };
 
-constexpr int kPanel = 16;       // outputs a panel
-constexpr int kOutputUnit = 32;  // outputs are padded to two panels, the widest kernel's strip
-constexpr int kBlock = 32;       // inputs that share one activation scale
+constexpr int kPanel = 16;                          // outputs a panel
+constexpr int kStripPanels = 2;                     // a kernel reads this many panels side by side
+constexpr int kOutputUnit = kStripPanels * kPanel;  // outputs are padded to whole strips
+constexpr int kBlock = 32;                          // inputs that share one activation scale
 
 static constexpr bool is_integer(Format format) { return format >= Format::int8; }
 

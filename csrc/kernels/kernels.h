@@ -26,7 +26,6 @@ struct TileTask {
 constexpr int kMostTileRows = 12;
 
 struct MatmulKernel {
-  int strip_panels;
   int most_rows;
   int step;          // inputs a record
   int record_bytes;  // prepared rows are [padded_inputs / step][rows in the tile] records
@@ -41,9 +40,8 @@ constexpr int kKeyTile = 16;
 constexpr int kLargestHead = 1024;
 
 struct KeyTile {
-  const void* keys;    // [dim][16]
-  const void* values;  // the same slots' values, which scoring prefetches
-  int column;          // where its 16 scores go
+  const void* keys;  // [dim][16]
+  int column;        // where its 16 scores go
 };
 
 struct AttentionKernel {

@@ -170,7 +170,7 @@ class HeadTask {
       int count = 0;
       for (; count < kTilesAtOnce && index < end; index += pages_.rest_of_tile(index)) {
         const int tile_start = index - pages_.key_lane(index);
-        tiles[count++] = {pages_.key_tile(index), pages_.value(tile_start), tile_start - origin};
+        tiles[count++] = {pages_.key_tile(index), tile_start - origin};
       }
       kernel_.score(queries_, query_count_, dim_, tiles, count, scores, stride);
     }

@@ -9,7 +9,7 @@ namespace {
 
 // How far a lone tile prefetches ahead of its reads: memory's latency times its bandwidth, with
 // room to spare.
-constexpr size_t kPrefetchBytes = 4096;
+constexpr size_t kPrefetchBytes = 2048;
 // A long prompt's rows meet the weights in blocks that stay in the caches.
 constexpr size_t kRowBlockBytes = 1 << 20;
 // Claiming a task costs about as much as streaming a few hundred bytes.
@@ -48,7 +48,7 @@ class SharedInput {
   }
 
   void add(Product product) {
-    const int strips = product.layer.matrix.layout.panels / kernel_.strip_panels;
+    const int strips = product.layer.matrix.layout.panels / kStripPanels;
     first_tasks_.push_back(first_tasks_.back() + ceil_div(strips, task_strips_));
     products_.push_back(std::move(product));
   }
@@ -71,7 +71,7 @@ class SharedInput {
       const int task = index % tasks_per_block;
       const auto after = std::upper_bound(first_tasks_.begin(), first_tasks_.end(), task);
       const Product& product = products_[after - first_tasks_.begin() - 1];
-      const int strips = product.layer.matrix.layout.panels / kernel_.strip_panels;
+      const int strips = product.layer.matrix.layout.panels / kStripPanels;
       const int first = (task - after[-1]) * task_strips_;
       for (int strip = first; strip < std::min(strips, first + task_strips_); ++strip) {
         multiply(pass, product, strip, prepared, tiling, blocks.start(block), blocks.size(block));
@@ -80,9 +80,7 @@ class SharedInput {
   }
 
  private:
-  size_t strip_bytes(const Layout& layout) const {
-    return layout.panel_bytes * kernel_.strip_panels;
-  }
+  size_t strip_bytes(const Layout& layout) const { return layout.panel_bytes * kStripPanels; }
 
   uint8_t* prepare(const Pass& pass, const Tiling& tiling) const {
     uint8_t* prepared = pass.device.shared_scratch.reserve<uint8_t>(row_bytes_ * pass.rows);
@@ -101,7 +99,7 @@ class SharedInput {
   void multiply(const Pass& pass, const Product& product, int strip, const uint8_t* prepared,
                 const Tiling& tiling, int first_tile, int tiles) const {
     const Layout& layout = product.layer.matrix.layout;
-    const int output = strip * kernel_.strip_panels * kPanel;
+    const int output = strip * kStripPanels * kPanel;
     for (int turn = 0; turn < tiles; ++turn) {
       const int row = tiling.start(first_tile + turn);
       const size_t next_strip_part = layout.panel_bytes + layout.panel_bytes * turn / tiles;

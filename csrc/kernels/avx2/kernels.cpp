@@ -11,6 +11,9 @@ FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
   return _mm256_fmadd_ps(a, b, addend);
 }
 
+FORERUN_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+FORERUN_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
 FORERUN_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 FORERUN_INLINE void store_halves(void* to, Floats values) {
@@ -59,7 +62,7 @@ struct Nibbles : IntegerDot<Format::int4, 5> {
 };
 
 struct Avx2 {
-  static constexpr int kStripPanels = 1;
+  static constexpr int kPanelsAtOnce = 1;
   static constexpr int kFloatRows = 6;  // 12 sums, 2 weights and an activation in 16 registers
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
   using Int8Dot = Bytes;

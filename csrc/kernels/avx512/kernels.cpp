@@ -16,6 +16,9 @@ FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
   return _mm512_fmadd_ps(a, b, addend);
 }
 
+FORERUN_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+FORERUN_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+
 FORERUN_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
 FORERUN_INLINE void store_halves(void* to, Floats values) {
@@ -55,8 +58,8 @@ struct ByteQuads : IntegerDot<kFormat, 8> {
 };
 
 struct Avx512 {
-  static constexpr int kStripPanels = 2;  // each broadcast activation serves two products
-  static constexpr int kFloatRows = 12;   // 24 sums in 32 registers
+  static constexpr int kPanelsAtOnce = 2;  // each broadcast activation serves two products
+  static constexpr int kFloatRows = 12;    // 24 sums in 32 registers
   using Bf16Dot = BfloatPairs;
   using Int8Dot = ByteQuads<Format::int8>;
   using Int4Dot = ByteQuads<Format::int4>;

@@ -25,7 +25,7 @@ class Attention {
     return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
   }
 
-  static FORERUN_INLINE Floats read(const void* base, int index) {
+  static FORERUN_INLINE Floats read(const void* base, ptrdiff_t index) {
     const Element* from = static_cast<const Element*>(base) + index;
     return std::is_same_v<Element, float> ? load<Floats>(from) : load_halves(from);
   }
@@ -41,33 +41,40 @@ class Attention {
     }
   }
 
+  // sums[query][column] += vector(column) * scalar(query), holding the shorter side in registers.
+  template <int kQueries, int kColumns, class Vector, class Scalar>
+  static FORERUN_INLINE void add_outer(Floats (&sums)[kQueries][kColumns], const Vector& vector,
+                                       const Scalar& scalar) {
+    constexpr bool kByQuery = kQueries > kColumns;
+    FORERUN_UNROLL
+    for (int outer = 0; outer < (kByQuery ? kQueries : kColumns); ++outer) {
+      FORERUN_UNROLL
+      for (int inner = 0; inner < (kByQuery ? kColumns : kQueries); ++inner) {
+        const int query = kByQuery ? outer : inner;
+        const int column = kByQuery ? inner : outer;
+        sums[query][column] =
+            multiply_add(vector(column), splat(scalar(query)), sums[query][column]);
+      }
+    }
+  }
+
   // `upcoming` are the tiles to prefetch meanwhile, when kCold.
   template <int kQueries, int kTiles, bool kCold>
   static FORERUN_INLINE void score_tiles(const float* queries, int dim, const KeyTile* tiles,
                                          const KeyTile* upcoming, float* scores, int stride) {
     constexpr int kColumns = kTiles * kTileVectors;
-    constexpr int kLineDims = kCacheLine / (kKeyTile * sizeof(Element));
     Floats sums[kQueries][kColumns] = {};
-    for (int first = 0; first < dim; first += kLineDims) {
+    FORERUN_NO_UNROLL
+    for (ptrdiff_t d = 0; d < dim; ++d) {
       FORERUN_UNROLL
       for (int tile = 0; tile < kTiles && kCold; ++tile) {
-        __builtin_prefetch(static_cast<const Element*>(upcoming[tile].keys) + first * kKeyTile);
-        __builtin_prefetch(static_cast<const Element*>(tiles[tile].values) + first * kKeyTile);
+        __builtin_prefetch(static_cast<const Element*>(upcoming[tile].keys) + d * kKeyTile);
       }
-      FORERUN_UNROLL
-      for (int step = 0; step < kLineDims; ++step) {
-        const int d = first + step;
-        FORERUN_UNROLL
-        for (int column = 0; column < kColumns; ++column) {
-          const int lane = column % kTileVectors * kLanes;
-          const Floats keys = read(tiles[column / kTileVectors].keys, d * kKeyTile + lane);
-          FORERUN_UNROLL
-          for (int query = 0; query < kQueries; ++query) {
-            Floats& sum = sums[query][column];
-            sum = multiply_add(keys, splat(queries[query * dim + d]), sum);
-          }
-        }
-      }
+      auto keys = [&](int column) {
+        const void* tile = tiles[column / kTileVectors].keys;
+        return read(tile, d * kKeyTile + column % kTileVectors * kLanes);
+      };
+      add_outer(sums, keys, [&](ptrdiff_t query) { return queries[query * dim + d]; });
     }
     FORERUN_UNROLL
     for (int column = 0; column < kColumns; ++column) {
@@ -92,9 +99,11 @@ class Attention {
     }
   }
 
-  template <int kQueries, int kRuns>
+  template <int kQueries, int kRuns, bool kCold>
   static FORERUN_INLINE void mix_dims(const float* weights, int stride, int dim, int first_dim,
-                                      const void* const* values, int key_count, float* out) {
+                                      const void* const* values, const void* const* upcoming,
+                                      int key_count, float* out) {
+    constexpr int kLineRuns = kCacheLine / (kKeyTile * sizeof(Element));
     constexpr int kColumns = kRuns * kTileVectors;
     Floats sums[kQueries][kColumns];
     FORERUN_UNROLL
@@ -104,16 +113,14 @@ class Attention {
         sums[query][column] = load<Floats>(out + query * dim + first_dim + column * kLanes);
       }
     }
-    for (int key = 0; key < key_count; ++key) {
+    FORERUN_NO_UNROLL
+    for (ptrdiff_t key = 0; key < key_count; ++key) {
       FORERUN_UNROLL
-      for (int column = 0; column < kColumns; ++column) {
-        const Floats value = read(values[key], first_dim + column * kLanes);
-        FORERUN_UNROLL
-        for (int query = 0; query < kQueries; ++query) {
-          Floats& sum = sums[query][column];
-          sum = multiply_add(value, splat(weights[query * stride + key]), sum);
-        }
+      for (int run = 0; run < kRuns && kCold; run += kLineRuns) {
+        __builtin_prefetch(static_cast<const Element*>(upcoming[key]) + first_dim + run * kKeyTile);
       }
+      auto value = [&](int column) { return read(values[key], first_dim + column * kLanes); };
+      add_outer(sums, value, [&](ptrdiff_t query) { return weights[query * stride + key]; });
     }
     FORERUN_UNROLL
     for (int query = 0; query < kQueries; ++query) {
@@ -124,16 +131,25 @@ class Attention {
     }
   }
 
-  template <int kQueries>
+  // Keys go in stretches whose values stay in the nearest cache while each run of dimensions
+  // takes its turn, and prefetches its part of the next stretch.
+  template <int kQueries, bool kCold>
   static void mix_queries(const float* weights, int stride, int dim, const void* const* values,
                           int key_count, float* sums) {
     constexpr int kRuns = runs_beside(kQueries);
-    int d = 0;
-    for (; d + kRuns * kKeyTile <= dim; d += kRuns * kKeyTile) {
-      mix_dims<kQueries, kRuns>(weights, stride, dim, d, values, key_count, sums);
-    }
-    for (; d < dim; d += kKeyTile) {
-      mix_dims<kQueries, 1>(weights, stride, dim, d, values, key_count, sums);
+    constexpr int kStretch = kCold ? 32 : 128;
+    for (int first = 0; first < key_count; first += kStretch) {
+      const int count = smaller(kStretch, key_count - first);
+      const void* const* upcoming = values + smaller(first + kStretch, key_count - count);
+      int d = 0;
+      for (; d + kRuns * kKeyTile <= dim; d += kRuns * kKeyTile) {
+        mix_dims<kQueries, kRuns, kCold>(weights + first, stride, dim, d, values + first, upcoming,
+                                         count, sums);
+      }
+      for (; d < dim; d += kKeyTile) {
+        mix_dims<kQueries, 1, kCold>(weights + first, stride, dim, d, values + first, upcoming,
+                                     count, sums);
+      }
     }
   }
 
@@ -157,8 +173,8 @@ class Attention {
   static void mix(const float* weights, int stride, int query_count, int dim,
                   const void* const* values, int key_count, float* sums) {
     each_query_tile(0, query_count, [&](int first, auto size) {
-      mix_queries<size()>(weights + first * stride, stride, dim, values, key_count,
-                          sums + first * dim);
+      auto* kernel = first == 0 ? mix_queries<size(), true> : mix_queries<size(), false>;
+      kernel(weights + first * stride, stride, dim, values, key_count, sums + first * dim);
     });
   }
 };

@@ -9,21 +9,21 @@
 namespace forerun {
 namespace {
 
+// The registers hold sums for kPanels panels. If that is less than the strip, its panels take short
+// turns: memory serves a core's two streams about a sixth faster than one.
 template <class Dot, int kStep, int kPanels, int kRows>
 class Tile {
  public:
   static void run(const TileTask& task) {
-    Floats totals[kRows][kColumns] = {};
+    Totals totals[kTurns] = {};
     if constexpr (is_integer(Dot::kFormat)) {
       sum_groups(task, totals);
     } else {
       sum_floats(task, totals);
     }
-    FORERUN_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      FORERUN_UNROLL
-      for (int column = 0; column < kColumns; ++column) {
-        Floats total = totals[row][column];
+      for (int column = 0; column < kTurns * kColumns; ++column) {
+        Floats total = totals[column / kColumns][row][column % kColumns];
         if (task.bias) total += load<Floats>(task.bias + column * kLanes);
         store(task.out + row * task.out_stride + column * kLanes, total);
       }
@@ -31,23 +31,33 @@ class Tile {
   }
 
  private:
-  using Sum = typename Dot::Sum;
-  using Row = Record<Dot, kStep>;
+  static constexpr int kTurns = kStripPanels / kPanels;
   static constexpr int kColumns = kPanels * kPanelVectors;  // vectors of outputs
   static constexpr int kLineInputs = 32 / bits_of(Dot::kFormat);
   static constexpr int kStepLines = kStep / kLineInputs;
   static constexpr int kStepBytes = kStepLines * kCacheLine;
+  using Sum = typename Dot::Sum;
+  using Row = Record<Dot, kStep>;
+  using Totals = Floats[kRows][kColumns];
 
   // Past the end of its panel, each stream goes on in the same panel of the next strip.
   template <int kLines>
-  static FORERUN_INLINE void prefetch(const uint8_t* strip, size_t offset, size_t panel_bytes) {
-    if (kPanels > 1 && offset >= panel_bytes) offset += (kPanels - 1) * panel_bytes;
+  static FORERUN_INLINE void prefetch(const uint8_t* panels, size_t offset, size_t panel_bytes) {
+    if (offset >= panel_bytes) offset += (kStripPanels - 1) * panel_bytes;
     FORERUN_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       FORERUN_UNROLL
       for (int line = 0; line < kLines; ++line) {
-        __builtin_prefetch(strip + offset + panel * panel_bytes + line * kCacheLine, 0, 2);
+        __builtin_prefetch(panels + offset + panel * panel_bytes + line * kCacheLine);
       }
+    }
+  }
+
+  static FORERUN_INLINE void copy(const Totals& from, Totals& to) {
+    FORERUN_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      FORERUN_UNROLL
+      for (int column = 0; column < kColumns; ++column) to[row][column] = from[row][column];
     }
   }
 
@@ -76,23 +86,33 @@ class Tile {
     }
   }
 
-  static FORERUN_INLINE void sum_floats(const TileTask& task, Floats (&totals)[kRows][kColumns]) {
+  static FORERUN_INLINE void sum_floats(const TileTask& task, Totals (&totals)[kTurns]) {
+    constexpr int kTurnSteps = 64 / kStep;  // long enough to pay for swapping the sums
     const size_t panel_bytes = task.layout->panel_bytes;
     const size_t advance = ceil_div(kStepBytes, task.prefetch_divisor);
-    const Row* rows = static_cast<const Row*>(task.prepared);
-    size_t ahead = task.prefetch_start;
-    for (size_t offset = 0; offset < panel_bytes; offset += kStepBytes) {
-      prefetch<kStepLines>(task.strip, ahead, panel_bytes);
-      add_step(task.strip + offset, panel_bytes, rows, totals);
-      ahead += advance;
-      rows += kRows;
+    const int steps = task.layout->padded_inputs / kStep;
+    for (int first = 0; first < steps; first += kTurnSteps) {
+      const size_t end = smaller(steps, first + kTurnSteps);
+      FORERUN_NO_UNROLL
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const uint8_t* panels = task.strip + turn * kPanels * panel_bytes;
+        Totals sums;
+        copy(totals[turn], sums);
+        FORERUN_NO_UNROLL
+        for (size_t step = first; step < end; ++step) {
+          const Row* rows = static_cast<const Row*>(task.prepared) + step * kRows;
+          prefetch<kStepLines>(panels, task.prefetch_start + step * advance, panel_bytes);
+          add_step(panels + step * kStepBytes, panel_bytes, rows, sums);
+        }
+        copy(sums, totals[turn]);
+      }
     }
   }
 
   // totals += (the step's sums, in the activations' units) * scale + offset * activation total
   static FORERUN_INLINE void add_scaled(const Layout& layout, const uint8_t* header,
                                         const Row* rows, const Sum (&sums)[kRows][kColumns],
-                                        Floats (&totals)[kRows][kColumns]) {
+                                        Totals& totals) {
     Floats scales[kColumns];
     FORERUN_UNROLL
     for (int column = 0; column < kColumns; ++column) {
@@ -125,22 +145,26 @@ class Tile {
     }
   }
 
-  static FORERUN_INLINE void sum_groups(const TileTask& task, Floats (&totals)[kRows][kColumns]) {
+  static FORERUN_INLINE void sum_groups(const TileTask& task, Totals (&totals)[kTurns]) {
     const Layout layout = *task.layout;
     const int steps = layout.group / kStep;
     const size_t advance = ceil_div(layout.group_bytes, steps * task.prefetch_divisor);
     const Row* rows = static_cast<const Row*>(task.prepared);
     size_t ahead = task.prefetch_start;
     for (size_t offset = 0; offset < layout.panel_bytes; offset += layout.group_bytes) {
-      const uint8_t* header = task.strip + offset;
-      const uint8_t* lines = header + layout.header_bytes;
       for (int step = 0; step < steps; ++step) {
-        prefetch<kStepLines + 1>(task.strip, ahead, layout.panel_bytes);
-        Sum sums[kRows][kColumns] = {};
-        add_step(lines, layout.panel_bytes, rows, sums);
-        add_scaled(layout, header, rows, sums, totals);
+        FORERUN_NO_UNROLL
+        for (int turn = 0; turn < kTurns; ++turn) {
+          const uint8_t* panels = task.strip + turn * kPanels * layout.panel_bytes;
+          const uint8_t* lines = panels + offset + layout.header_bytes + step * kStepBytes;
+          prefetch<kStepLines + 1>(panels, ahead, layout.panel_bytes);
+          Sum sums[kRows][kColumns] = {};
+          // Hides that the turns read the same activations, which do not fit the registers.
+          __asm__ volatile("" : "+r"(rows));
+          add_step(lines, layout.panel_bytes, rows, sums);
+          add_scaled(layout, panels + offset, rows, sums, totals[turn]);
+        }
         ahead += advance;
-        lines += kStepBytes;
         rows += kRows;
       }
     }
@@ -149,8 +173,7 @@ class Tile {
 
 template <class Dot, int kStep, int kPanels, int... kIndices>
 constexpr MatmulKernel make_matmul(std::integer_sequence<int, kIndices...>) {
-  return {kPanels,
-          Dot::kRows,
+  return {Dot::kRows,
           kStep,
           sizeof(Record<Dot, kStep>),
           prepare<Dot, kStep>,
@@ -172,10 +195,10 @@ const MatmulKernel& matmul_of(const Layout& layout) {
   }
 }
 
-// Isa gives kStripPanels, kFloatRows and its fastest Bf16Dot, Int8Dot and Int4Dot.
+// Isa gives kPanelsAtOnce, kFloatRows and its fastest Bf16Dot, Int8Dot and Int4Dot.
 template <class Isa>
 const MatmulKernel& choose_matmul(const Layout& layout, bool exact) {
-  constexpr int kPanels = Isa::kStripPanels;
+  constexpr int kPanels = Isa::kPanelsAtOnce;
   constexpr int kRows = Isa::kFloatRows;
   // Integer weights with fp32 activations serve for checking, so few variants are compiled.
   constexpr int kCheckingRows = 2;

@@ -90,12 +90,17 @@ int next_above(const float* x, int start, int count, float threshold) {
 }
 
 uint32_t stream(const uint8_t* data, size_t bytes, bool prefetch) {
-  constexpr size_t kAhead = 2048;
+  constexpr size_t kStreams = 4;  // memory serves several faster than one
+  constexpr size_t kAhead = 1024;
   Words seen{};
-  for (size_t line = 0; line < bytes; line += kCacheLine) {
-    if (prefetch) __builtin_prefetch(data + line + kAhead, 0, 2);
+  for (size_t offset = 0; offset < bytes / kStreams; offset += kCacheLine) {
     FORERUN_UNROLL
-    for (int i = 0; i < kCacheLine; i += kVectorBytes) seen ^= load<Words>(data + line + i);
+    for (size_t part = 0; part < kStreams; ++part) {
+      const uint8_t* line = data + part * (bytes / kStreams) + offset;
+      if (prefetch) __builtin_prefetch(line + kAhead);
+      FORERUN_UNROLL
+      for (int i = 0; i < kCacheLine; i += kVectorBytes) seen ^= load<Words>(line + i);
+    }
   }
   uint32_t folded = 0;
   for (int lane = 0; lane < kLanes; ++lane) folded ^= seen[lane];

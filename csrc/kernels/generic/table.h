@@ -11,7 +11,7 @@ namespace {
 
 template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
-  constexpr int kSums = Isa::kFloatRows * Isa::kStripPanels * kPanelVectors;
+  constexpr int kSums = Isa::kFloatRows * Isa::kPanelsAtOnce * kPanelVectors;
   return {
       .name = name,
       .matmul = choose_matmul<Isa>,

@@ -9,6 +9,7 @@
 
 #define FORERUN_INLINE inline __attribute__((always_inline))
 #define FORERUN_UNROLL _Pragma("GCC unroll 16")
+#define FORERUN_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace forerun {
 namespace {
@@ -24,6 +25,8 @@ constexpr float kInfinity = __builtin_inff();
 
 // The primitives.
 FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend);
+FORERUN_INLINE Floats max(Floats a, Floats b);  // b if either is NaN
+FORERUN_INLINE Floats min(Floats a, Floats b);
 FORERUN_INLINE Floats load_halves(const void* from);
 FORERUN_INLINE void store_halves(void* to, Floats values);
 FORERUN_INLINE void store_bytes(int8_t* to, Ints values);  // each from -127 to 127
@@ -33,8 +36,6 @@ FORERUN_INLINE bool any_above(Floats values, Floats threshold);
 FORERUN_INLINE Floats splat(float value) { return value - Floats{}; }
 FORERUN_INLINE Ints splat_word(const void* from) { return load<int32_t>(from) - Ints{}; }
 
-FORERUN_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
-FORERUN_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 // NaN becomes `low`.
 FORERUN_INLINE Floats clamp(Floats x, float low, float high) {
   return min(max(x, splat(low)), splat(high));
@@ -65,15 +66,23 @@ FORERUN_INLINE float max_lanes(Floats x) {
 
 // Loads up to a vector's worth of `available` floats; the other lanes hold `fill`.
 FORERUN_INLINE Floats load_some(const float* from, int available, float fill) {
-  if (available >= kLanes) return load<Floats>(from);
+  if (available >= kLanes) [[likely]]
+    return load<Floats>(from);
   Floats values = splat(fill);
-  for (int lane = 0; lane < available; ++lane) values[lane] = from[lane];
+  FORERUN_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < available) values[lane] = from[lane];
+  }
   return values;
 }
 
 FORERUN_INLINE void store_some(float* to, int available, Floats values) {
-  if (available >= kLanes) return store(to, values);
-  for (int lane = 0; lane < available; ++lane) to[lane] = values[lane];
+  if (available >= kLanes) [[likely]]
+    return store(to, values);
+  FORERUN_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < available) to[lane] = values[lane];
+  }
 }
 
 // Within 2 units in the last place. Exactly 0 below -87, so that masked logits weigh nothing.
@@ -84,13 +93,14 @@ FORERUN_INLINE Floats exp(Floats x) {
   constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
 
   const Floats bounded = clamp(x, -87.f, 88.f);
-  const Floats twos = round(bounded * kLog2E);
+  const Floats shifted = multiply_add(bounded, splat(kLog2E), splat(kRounder + 127));
+  const Floats twos = shifted - (kRounder + 127);
   Floats rest = multiply_add(twos, splat(-kLn2High), bounded);
   rest = multiply_add(twos, splat(-kLn2Low), rest);
   Floats series = splat(1.f / 5040);
   FORERUN_UNROLL
   for (float coefficient : kTaylor) series = multiply_add(series, rest, splat(coefficient));
-  const Floats result = series * Floats((to_ints(twos) + 127) << 23);
+  const Floats result = series * Floats(Words(shifted) << 23);  // times 2^twos
   return x < -87.f ? Floats{} : result;
 }
 

@@ -7,6 +7,9 @@ namespace {
 
 FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) { return a * b + addend; }
 
+FORERUN_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+FORERUN_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
 FORERUN_INLINE Floats load_halves(const void* from) {
   using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
   const Words bits = __builtin_convertvector(load<Halves>(from), Words);
@@ -30,7 +33,7 @@ FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
 }
 
 struct Portable {
-  static constexpr int kStripPanels = 1;
+  static constexpr int kPanelsAtOnce = 1;
   static constexpr int kFloatRows = 2;  // 8 sums, 4 weights and a product in 16 registers
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
   using Int8Dot = FloatDot<Format::int8, kFloatRows>;
