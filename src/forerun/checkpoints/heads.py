@@ -74,6 +74,8 @@ def find_heads(repository: Repository) -> HeadsCheckpoint | None:
             if has_backbone:
                 tensors = {name: t for name, t in tensors.items() if not _BACKBONE.fullmatch(name)}
             return HeadsCheckpoint(repository, method, config, tensors, has_backbone)
+    if any(name.startswith("model.") for name in tensors):
+        repository.require("config.json")  # a whole model, which may lack only that
     if "model_type" not in config or str(config["model_type"]) in _SIGNS:
         raise ModelError(
             f"{repository.name} is neither a model nor Medusa, EAGLE or MLP heads: its tensors "

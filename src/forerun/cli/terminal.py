@@ -25,7 +25,9 @@ def command_defaults(engine: Engine) -> dict[str, Any]:
 class AnswerPrinter:
     def __init__(self, engine: Engine, shows_drafts: bool) -> None:
         self._engine = engine
-        names = [drafter.name for drafter in engine.speculator.lineup.all()] if shows_drafts else []
+        lineup = engine.speculator.lineup
+        drafters = dict.fromkeys(lineup.chosen + lineup.all()) if shows_drafts else {}
+        names = [drafter.name for drafter in drafters]
         self._colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(names)}
 
     def stream(

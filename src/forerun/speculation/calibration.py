@@ -71,7 +71,7 @@ class Calibration:
         self._bucket(claim).add(claim, hit, memory=128)
         self._kinds[kind].add(claim, hit, memory=256)
         if kind.first_choice:
-            self._first_choices[kind.drafter, kind.greedy].add(claim, hit, memory=48)
+            self._first_choices[kind.drafter, kind.greedy].add(claim, hit, memory=128)
 
     def _bucket(self, claim: Claim) -> _Tally:
         return self._buckets[claim.kind, bisect(_BUCKET_EDGES, claim.confidence)]

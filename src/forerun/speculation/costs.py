@@ -25,7 +25,9 @@ _CURVE = len(_KNOTS)  # the state is the curve, then per_key and per_pair
 _FREE_ROWS = 5.0
 _MEASUREMENT_NOISE = 0.06
 _SHARED_DRIFT = 0.02  # a measurement
-_OWN_DRIFT = 0.002
+_BEND_DRIFT = 0.008  # arithmetic and memory slow down for different reasons
+_OWN_DRIFT = 0.003
+_DOUBT = 0.15
 # Row counts that are little known are priced this many deviations low, so that they get tried.
 _OPTIMISM = 0.7
 _MOST_DISCOUNT = 0.15
@@ -60,6 +62,7 @@ class CostModel:
         self._covariance[:_CURVE, :_CURVE] += 0.12**2 * nearness + 0.04**2 * np.eye(_CURVE)
         self._covariance[_CURVE:, _CURVE:] += 0.6**2 * np.eye(2)
         self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * np.eye(_CURVE + 2)
+        self._drift += _BEND_DRIFT**2 * np.outer(bend, bend)
 
     def seconds(self, work: Work) -> float:
         """Zero until something has been measured."""
@@ -76,6 +79,12 @@ class CostModel:
         per_key, per_pair = np.exp(self._mean[_CURVE:])
         attention = per_key * work.keys + per_pair * work.pairs * (1 + extra / work.rows)
         return np.maximum.accumulate(np.exp(curve) + attention)
+
+    def doubt(self, beyond_rows: int) -> None:
+        """Lets the next measurement of more rows than this outweigh the old ones."""
+        unsure = np.append(beyond_rows < _KNOTS, [False, False])
+        unsure[:_CURVE] &= np.diag(self._covariance)[:_CURVE] < _DOUBT**2
+        self._covariance += _DOUBT**2 * np.outer(unsure, unsure)
 
     def record(self, work: Work, seconds: float) -> None:
         terms = self._terms(work)

@@ -14,6 +14,7 @@ Frontier = dict[DraftTree, list[Node]]
 _PROBING_SHARE = 0.01
 # An answer is expected to run this much longer, or as long again as it is, if that is more.
 _EXPECTED_TOKENS = 128
+_PASSES_AHEAD = 6
 _WIDTHS = (1, 2, 4, 8)  # nodes a tree that one pass may expand
 
 
@@ -118,23 +119,36 @@ class Pacer:
         return best
 
     def _surplus(self, round: Round, frontier: Frontier, extra_seconds: float = 0.0) -> float:
-        """Expected tokens from one pass over the frontier, less the price of its time."""
-        present = [node.reach for tree in round.planned for node in tree.candidates]
-        hoped = []
+        """Expected tokens from a pass over the frontier, less the price of its time.
+
+        Where costs climb in steps, one pass may pay only together with those after it.
+        """
+        hoped, tips = [], []
         rows = keys = pairs = 0
         for tree, nodes in frontier.items():
             greedy = tree.context.sampler.rules.greedy
             rate = round.calibration.first_choice_rate(self._drafter, greedy)
             for node in nodes:
-                unclaimed = node.unclaimed
                 # A second choice is right in about half as large a share of what is left.
-                hoped += [unclaimed * rate, unclaimed * (1 - rate) * rate / 2]
+                hoped += [node.unclaimed * rate, node.unclaimed * (1 - rate) * rate / 2]
+                tips.append((node.unclaimed * rate, rate))
             rows += len(nodes)
             keys += tree.start
             pairs += tree.start * len(nodes)
-        gain = round.prices.best(present + hoped)[0] - round.prices.best(present)[0]
-        seconds = self._costs.seconds(Work(rows, keys, pairs)) + extra_seconds
-        return gain - seconds * round.prices.tokens_per_second
+
+        prices = round.prices
+        pass_price = self._costs.seconds(Work(rows, keys, pairs)) * prices.tokens_per_second
+        reaches = [node.reach for tree in round.planned for node in tree.candidates]
+        spent = prices.best(reaches)[0] + extra_seconds * prices.tokens_per_second
+        for _ in range(_PASSES_AHEAD):
+            reaches += hoped
+            spent += pass_price
+            surplus = prices.best(reaches)[0] - spent
+            tips = [(reach * rate, rate) for reach, rate in tips]
+            hoped = [reach for reach, _ in tips]
+            if surplus > 0 or sum(hoped) < pass_price:
+                break
+        return surplus
 
     def _catch_up_seconds(self, tokens: int) -> float:
         """Beyond the pass that they share with the root."""

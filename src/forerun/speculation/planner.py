@@ -8,8 +8,11 @@ of plain decoding, so nothing is chosen that is expected to be slower than that.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forerun.speculation.costs import CostModel, Work
 from forerun.speculation.draft import DraftTree
@@ -20,7 +23,11 @@ _MOST_ROWS_A_STEP = 192
 _LEAST_ROW_PRICE = 0.02
 # Where rows cost nearly a token each, not even a sure guess is worth making.
 _HOPELESS_PRICE = 0.85
-_STEPS_REMEMBERED = 24
+_STEPS_REMEMBERED = 32
+# A row count that once measured dear is never chosen, so nothing would ever correct that. This
+# share of the time goes to steps with so many more rows than usual; 0 stands for a plain step.
+_PROBING_SHARE = 0.005
+_PROBE_ROWS = (2, 1, 0, 4)
 
 
 class Load(NamedTuple):
@@ -57,9 +64,16 @@ class Planner:
         # Fading sums over recent steps, in units of a plain step.
         self._tokens = 1.0
         self._time = 1.0
+        self._usual_rows = 0.0  # draft rows in recent steps
+        self._chosen_rows = 0  # in this step
+        self._probes = cycle(_PROBE_ROWS)
+        self._next_probe = next(self._probes)
+        self._probe_savings = 0.0  # seconds
+        self._probe_rate: float | None = None  # the price of time, while this step is a probe
 
     def prices(self, load: Load, fixed_rows: int, planned_trees: int) -> RowPrices | None:
         """None when no candidate could pay, so that no drafter need run."""
+        self._probe_rate = None
         if not self.costs.measured:
             return None
         sequences = max(load.decoding, load.upcoming)
@@ -69,6 +83,8 @@ class Planner:
 
         most_rows = min(_MOST_ROWS_A_STEP, MOST_ROWS_A_TREE * planned_trees)
         seconds = self.costs.hopeful_seconds(load.work, fixed_rows + most_rows)[fixed_rows:]
+        if load.decoding == load.work.rows and not fixed_rows:
+            seconds = self._probe(load, seconds, rate)
         extra = ((seconds - seconds[0]) * rate).tolist()
         prices = RowPrices(rate, [cost + _LEAST_ROW_PRICE * n for n, cost in enumerate(extra)])
         return prices if prices.least_row_price < _HOPELESS_PRICE else None
@@ -81,6 +97,7 @@ class Planner:
         )
         _, count = prices.best(node.reach for node in ranked)
         chosen = set(ranked[:count])
+        self._chosen_rows = count
         for tree, nodes in offered.items():
             tree.keep(chosen.intersection(nodes))
 
@@ -93,3 +110,23 @@ class Planner:
         keep = 1 - 1 / _STEPS_REMEMBERED
         self._tokens = self._tokens * keep + tokens_each
         self._time = self._time * keep + time
+        self._probe_savings += _PROBING_SHARE * seconds
+        if self._probe_rate is None:
+            self._usual_rows += (self._chosen_rows - self._usual_rows) / 8
+        else:
+            self._probe_savings -= max(0.0, seconds - tokens / self._probe_rate)
+        self._chosen_rows, self._probe_rate = 0, None
+
+    def _probe(self, load: Load, seconds: NDArray[np.float64], rate: float) -> NDArray[np.float64]:
+        """The costs as they are or, when a probe can be afforded, as it pretends they are."""
+        usual = min(round(self._usual_rows), len(seconds) - 1)
+        wanted = min(usual + self._next_probe, len(seconds) - 1) if self._next_probe else 0
+        if self._probe_savings < seconds[0] / 4:
+            return seconds
+        self._probe_savings -= seconds[0] / 4
+        self._probe_rate = rate
+        self._next_probe = next(self._probes)
+        if not wanted:
+            return seconds[:1]
+        self.costs.doubt(beyond_rows=load.work.rows + usual)
+        return np.full(wanted + 1, seconds[0])

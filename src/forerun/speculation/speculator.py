@@ -103,7 +103,8 @@ class Speculator:
 
     def learn(self, outcomes: list[Outcome], load: Load, work: Work, step_seconds: float) -> None:
         """`work` is the pass as it ran, drafts included."""
-        if not outcomes or not self.lineup.all():
+        lengths = {self._fixed_length(outcome.tree.context) for outcome in outcomes}
+        if lengths <= {0} or not self.lineup.all():
             return
         for drafter, trees in self._shown.items():
             with self._guard(drafter):

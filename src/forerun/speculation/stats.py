@@ -34,7 +34,7 @@ class DrafterStats:
 class SpeculationStats:
     totals: SpecDecodeMetrics = field(default_factory=SpecDecodeMetrics)
     drafters: dict[str, DrafterStats] = field(default_factory=lambda: defaultdict(DrafterStats))
-    seconds: float = 0.0  # of the steps in which any sequence was decoding
+    seconds: float = 0.0  # of the steps in which a decoding sequence allowed drafts
 
     @property
     def speedup(self) -> float:
