@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, SamplingParams
+from forerun.speculation.planner import RowPrices
 from support.models import VOCAB_SIZE
 
 _SHARED = Path(__file__).resolve().parents[3] / "shared"
@@ -53,3 +54,11 @@ def essence(completion):
 def assert_all_accepted(completion):
     metrics = completion.spec_decode_metrics
     assert metrics.num_accepted_draft_tokens == metrics.num_draft_tokens > 0
+
+
+def use_free_rows(llm):
+    """Makes time and rows cost the planner nothing, so that what it drafts no longer depends on
+    the clock: every candidate with any chance is verified."""
+    prices = RowPrices(0.0, [rows * 1e-9 for rows in range(200)])
+    llm._engine.speculator.planner.prices = lambda *_: prices
+    return llm

@@ -1,0 +1,96 @@
+"""Native sampling against transformers' logits processors and the exact distribution."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy import special, stats
+
+from forerun.backends.native.backend import NativeBackend
+from forerun.backends.sampling import PLAIN_GREEDY, Draw, LogitEdits, Shaping
+
+LOGITS = np.random.default_rng(0).normal(scale=2, size=1003).astype(np.float32)
+SHAPINGS = [
+    Shaping(1.0),
+    Shaping(0.6, top_k=7),
+    Shaping(1.5, top_p=0.9),
+    Shaping(1.0, top_p=0.01),
+    Shaping(0.9, min_p=0.05),
+    Shaping(1.2, top_k=50, top_p=0.7, min_p=0.02),
+]
+
+
+def reference(shaping):
+    warpers = [transformers.TemperatureLogitsWarper(shaping.temperature)]
+    warpers += [transformers.MinPLogitsWarper(shaping.min_p)] if shaping.min_p else []
+    warpers += [transformers.TopKLogitsWarper(shaping.top_k)] if shaping.top_k else []
+    warpers += [transformers.TopPLogitsWarper(shaping.top_p)] if shaping.top_p < 1 else []
+    scores = torch.tensor(LOGITS, dtype=torch.float64)[None]
+    for warper in warpers:
+        scores = warper(None, scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+@pytest.mark.parametrize("shaping", SHAPINGS)
+def test_probabilities_match_transformers(isa, shaping):
+    ours = NativeBackend(1).probabilities(LOGITS, Draw(None, shaping))
+    np.testing.assert_allclose(ours, reference(shaping), rtol=1e-4)
+
+
+@pytest.mark.parametrize("varied", ["seed", "position"])
+@pytest.mark.parametrize("shaping", [SHAPINGS[0], SHAPINGS[2], SHAPINGS[5]])
+def test_samples_follow_the_distribution(shaping, varied):
+    backend, expected = NativeBackend(1), reference(shaping) * 20_000
+    draws = (Draw(None, shaping)._replace(**{varied: n}) for n in range(20_000))
+    counts = np.bincount([backend.sample(LOGITS, draw)[0][0] for draw in draws], minlength=1003)
+    assert not counts[expected == 0].any()
+    common = expected >= 5
+    observed, wanted = ([*x[common], x[~common].sum() + 1e-9] for x in (counts, expected))
+    assert stats.chisquare(observed, wanted).pvalue > 0.001
+
+
+@pytest.mark.parametrize("shaping", [Shaping(0.0), *SHAPINGS])
+def test_asking_for_runners_up_does_not_change_the_sample(isa, shaping):
+    backend = NativeBackend(1)
+    for seed in range(50):
+        ranked = backend.sample(LOGITS, Draw(None, shaping, seed), 4)
+        assert ranked[0][0] == backend.sample(LOGITS, Draw(None, shaping, seed))[0][0]
+        assert sorted(ranked, key=lambda entry: -entry[1]) == ranked
+
+
+def test_edits_follow_vllms_formulas():
+    prompt, output = [3, 4, 4], [4, 5, 5, 5, 9]
+    edits = LogitEdits(
+        allowed=np.array([0xFFFFFFFE], np.uint32),
+        banned=np.array([7, 5000], np.int32),
+        bias_tokens=np.array([9, 11], np.int32),
+        bias_values=np.array([2.5, -1], np.float32),
+        history=np.array(prompt + output, np.int32),
+        prompt_length=3,
+        repetition_penalty=1.5,
+        frequency_penalty=0.3,
+        presence_penalty=0.7,
+    )
+    logits = LOGITS.astype(np.float64)
+    logits[[0, 7, *range(32, 1003)]] = -np.inf
+    logits[[9, 11]] += 2.5, -1
+    seen = [3, 4, 5, 9]
+    logits[seen] = np.where(logits[seen] > 0, logits[seen] / 1.5, logits[seen] * 1.5)
+    logits[[4, 5, 9]] -= 0.3 * np.array([1, 3, 1]) + 0.7
+    ours = NativeBackend(1).probabilities(LOGITS, Draw(edits, Shaping(1.0)))
+    np.testing.assert_allclose(ours, special.softmax(logits), rtol=1e-4)
+
+
+def test_logprobs_and_ranks(isa):
+    expected, order = special.log_softmax(LOGITS.astype(np.float64)), np.argsort(-LOGITS)
+    logprob, rank, top = NativeBackend(1).logprobs(LOGITS, int(order[40]), 3)
+    assert (logprob, rank) == (pytest.approx(expected[order[40]], abs=1e-5), 41)
+    assert top == [(token, pytest.approx(expected[token], abs=1e-5)) for token in order[:3]]
+
+
+def test_ties_go_to_the_lowest_id_and_nonsense_gives_no_token(isa):
+    backend = NativeBackend(1)
+    assert backend.sample(np.array([0, 2, 1, 2] * 9, np.float32), PLAIN_GREEDY)[0][0] == 1
+    for value in (np.nan, -np.inf):
+        for shaping in (Shaping(0.0), Shaping(1.0, top_p=0.5)):
+            assert backend.sample(np.full(40, value, np.float32), Draw(None, shaping)) == []

@@ -1,0 +1,146 @@
+"""The real speculator and planner, over a simulated machine with a fake clock."""
+
+import logging
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from forerun import SamplingParams
+from forerun.config.engine import EngineConfig
+from forerun.sampling.sampler import Sampler, SamplingRules
+from forerun.speculation.acceptance import Exact
+from forerun.speculation.context import Context
+from forerun.speculation.costs import CostModel, Work
+from forerun.speculation.drafter import Outcome
+from forerun.speculation.planner import Load, RowPrices
+from forerun.speculation.speculator import Lineup, Speculator
+from forerun.speculation.stepping import SteppingDrafter
+
+RIGHT, WRONG = 1, 2  # the target always says RIGHT
+CURVES = {
+    "flat": lambda rows: 1 + 0.004 * rows,
+    "knee at 3": lambda rows: max(1, rows / 3),
+    "knee at 8": lambda rows: max(1, rows / 8),
+    "steps of 4": lambda rows: 0.3 + 0.7 * math.ceil(rows / 4),
+    "dear second row": lambda rows: 1 if rows == 1 else 1.6 + 0.02 * rows,
+    "no free rows": lambda rows: rows,
+}
+
+
+class Simulation(SteppingDrafter):
+    """Plays the clock, the backend, the engine and a drafter that is right at a set rate."""
+
+    def __init__(self, curve, accuracy, draft_cost, length=None):
+        super().__init__("model", self, CostModel(1e9))
+        self.curve, self.accuracy, self.draft_cost = curve, accuracy, draft_cost
+        self.now = 0.0
+        self.random = random.Random(0)
+        config = EngineConfig(model="simulated", num_speculative_tokens=length)
+        lineup = Lineup([self], [self], [self])
+        self.speculator = Speculator(
+            config, lineup, Exact(self), CostModel(1e9), 9, lambda: self.now
+        )
+
+    def spend(self, rows, share=1.0):
+        seconds = 0.1 * share * self.curve(rows) * self.random.lognormvariate(0, 0.05)
+        self.now += seconds
+        return seconds
+
+    def run(self, frontier):
+        nodes = [(tree, node) for tree, some in frontier.items() for node in some]
+        self.spend(len(nodes), self.draft_cost)
+        places = [tree.start + node.depth for tree, node in nodes]
+        return [random.Random(place).random() < self.accuracy for place in places], Work(len(nodes))
+
+    def sample(self, is_right, draw, count=1):
+        return [(RIGHT if is_right else WRONG, 0.7)]  # its confidence says nothing
+
+    def speedup(self, tokens, batch=1):
+        """Over plain decoding of so many more tokens in each of `batch` sequences."""
+        rules = SamplingRules(SamplingParams(temperature=0), SimpleNamespace(), 9, ())
+        contexts = []
+        for index in range(batch):
+            own = [RIGHT] * (2 + 5000 * index + int(self.now))
+            contexts.append(Context(own, len(own) - 1, 10**9, Sampler(rules, own, 0)))
+        started, speculator = self.now, self.speculator
+        while (made := sum(context.generated - 1 for context in contexts)) < tokens * batch:
+            step_started, load = self.now, Load(Work(batch), batch, batch)
+            trees = speculator.draft(contexts, load, lambda _, rows: rows)
+            work = Work(sum(len(tree.rows) for tree in trees))
+            speculator.planner.costs.record(work, self.spend(work.rows))
+            outcomes = [Outcome(t, speculator.rule.verify(t, [True] * 99), None) for t in trees]
+            for tree, verdict, _ in outcomes:
+                tree.context.tokens += verdict.tokens
+            speculator.learn(outcomes, load, work, self.now - step_started)
+        return made / batch * 0.1 * self.curve(batch) / (self.now - started)
+
+    @property
+    def drafted(self):
+        return self.speculator.review.stats.totals.num_draft_tokens
+
+
+def best_fixed_speedup(curve, accuracy, draft_cost, tokens):
+    """Replays the same right and wrong guesses for every length, with no noise."""
+    right = [random.Random(place).random() < accuracy for place in range(1, tokens + 40)]
+    speedups = []
+    for length in range(33):
+        made = steps = 0
+        while made < tokens:
+            made += [*right[made : made + length], False].index(False) + 1
+            steps += 1
+        speedups.append(made / steps / (curve(length + 1) / curve(1) + length * draft_cost))
+    return max(speedups)
+
+
+@pytest.mark.parametrize(("accuracy", "draft_cost"), [(0.4, 0.05), (0.75, 0.05), (0.9, 0.3)])
+@pytest.mark.parametrize("curve", CURVES)
+def test_within_five_percent_of_the_best_fixed_length(curve, accuracy, draft_cost):
+    simulation = Simulation(CURVES[curve], accuracy, draft_cost)
+    best = best_fixed_speedup(CURVES[curve], accuracy, draft_cost, 1500)
+    assert simulation.speedup(1500) >= 0.95 * best
+    assert simulation.drafted > 0
+
+
+@pytest.mark.parametrize("length", [None, 5])
+def test_a_useless_drafter_costs_little_draws_one_warning_and_is_tried_again(length, caplog):
+    simulation = Simulation(CURVES["knee at 3"], 0.0, 0.05, length)
+    with caplog.at_level(logging.WARNING):
+        simulation.speedup(200)
+        assert len(caplog.messages) == 1
+        assert simulation.speedup(2000) >= 0.98
+    [warning] = caplog.messages
+    assert ("is suspended" if length else "is not paying") in warning
+
+    simulation.accuracy = 0.8
+    simulation.speedup(1500)
+    assert simulation.speedup(500) > 1.3
+
+
+def test_a_good_drafter_draws_no_warning(caplog):
+    with caplog.at_level(logging.WARNING):
+        assert Simulation(CURVES["knee at 8"], 0.7, 0.05).speedup(1000) > 2
+    assert not caplog.messages
+
+
+def test_it_backs_off_under_load_and_comes_back():
+    simulation = Simulation(CURVES["knee at 8"], 0.75, 0.05)
+    stages = [simulation.speedup(200, batch) for batch in (1, 2, 8, 32, 1)]
+    assert min(stages) >= 0.97
+    assert min(stages[0], stages[-1]) > 2
+    assert stages[1] > 1.7
+
+
+def test_it_follows_a_machine_whose_costs_change():
+    simulation = Simulation(CURVES["no free rows"], 0.75, 0.05)
+    simulation.speedup(500)
+    simulation.curve = lambda rows: 3 * CURVES["knee at 8"](rows)
+    simulation.speedup(3000)
+    assert simulation.speedup(500) > 2
+
+
+def test_every_size_is_compared_not_just_those_up_to_the_first_dip():
+    prices = RowPrices(1.0, [0, 0.1, 1.0, 1.0, 1.0, 3.0])
+    assert prices.best([0.5, 0.9, 0.6, 0.7, 0.4]) == (pytest.approx(1.7), 4)
+    assert prices.best([0.05, 0.05]) == (0, 0)
