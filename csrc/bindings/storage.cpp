@@ -28,11 +28,11 @@ bool has_shape(const Array<T, 2>& array, size_t rows, size_t columns) {
 }
 
 void pack_float_bytes(const Matrix& matrix, Device& device, Array<const uint8_t, 2> source,
-                      Format format) {
+                      Format format, const Matrix* guide) {
   const Layout& layout = matrix.layout;
   check(has_shape(source, layout.outputs, size_t{1} * layout.inputs * bits_of(format) / 8),
         "the weights differ in shape from the layout");
-  pack_floats(device, matrix, source.data(), format);
+  pack_floats(device, matrix, source.data(), format, guide);
 }
 
 void pack_code_arrays(const Matrix& matrix, Device& device, Array<const uint8_t, 2> codes,
@@ -69,7 +69,8 @@ void bind_storage(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", init_matrix, "layout"_a, "memory"_a.noconvert(),
            "permutation"_a.noconvert() = nb::none(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
-      .def("pack_floats", pack_float_bytes, WithoutGil())
+      .def("pack_floats", pack_float_bytes, "device"_a, "source"_a, "format"_a,
+           "guide"_a = nb::none(), WithoutGil())
       .def("pack_codes", pack_code_arrays, "device"_a, "codes"_a, "scales"_a,
            "offsets"_a = nb::none(), WithoutGil());
 

@@ -30,6 +30,11 @@ struct Tiling {
   int tiles;
 };
 
+bool same_balance(const Matrix& a, const Matrix& b) {
+  return std::equal(a.data + a.layout.balance_start, a.data + a.layout.bytes,
+                    b.data + b.layout.balance_start, b.data + b.layout.bytes);
+}
+
 // Products that read one input in the same prepared form.
 class SharedInput {
  public:
@@ -43,8 +48,7 @@ class SharedInput {
   bool suits(const Matrix& matrix, const MatmulKernel& kernel) const {
     const Matrix& first = products_[0].layer.matrix;
     return &kernel == &kernel_ && matrix.permutation == first.permutation &&
-           matrix.layout.padded_inputs == first.layout.padded_inputs && !matrix.layout.balanced &&
-           !first.layout.balanced;
+           matrix.layout.padded_inputs == first.layout.padded_inputs && same_balance(matrix, first);
   }
 
   void add(Product product) {

@@ -115,6 +115,28 @@ void write_block(const Kernels& kernels, const Block& block, uint8_t* group) {
   }
 }
 
+// bf16 and f32 keep a line's four bytes of an output together, so in its own format a whole
+// panel is only a transposition of words.
+bool transpose_words(const Matrix& matrix, const uint8_t* source, Format source_format, int panel) {
+  const Layout& layout = matrix.layout;
+  const bool whole =
+      layout.inputs == layout.padded_inputs && (panel + 1) * kPanel <= layout.outputs;
+  if (!whole || layout.balanced || source_format != layout.format || source_format == Format::f16) {
+    return false;
+  }
+  const size_t row_bytes = layout.panel_bytes / kPanel;
+  const uint8_t* rows = source + panel * layout.panel_bytes;
+  uint8_t* lines = matrix.data + panel * layout.panel_bytes;
+  for (size_t start = 0; start < row_bytes; start += kCacheLine) {
+    for (int lane = 0; lane < kPanel; ++lane) {
+      for (size_t byte = start; byte < start + kCacheLine; byte += 4) {
+        store(lines + byte * kPanel + lane * 4, load<uint32_t>(rows + lane * row_bytes + byte));
+      }
+    }
+  }
+  return true;
+}
+
 uint8_t* group_of(const Matrix& matrix, int output, int group) {
   const Layout& layout = matrix.layout;
   return matrix.data + output / kPanel * layout.panel_bytes + group * layout.group_bytes;
@@ -162,7 +184,8 @@ float read_weight(const Layout& layout, const uint8_t* header, int lane, int inp
 
 }  // namespace
 
-void pack_floats(Device& device, const Matrix& matrix, const void* source, Format source_format) {
+void pack_floats(Device& device, const Matrix& matrix, const void* source, Format source_format,
+                 const Matrix* guide) {
   const Layout& layout = matrix.layout;
   check(!is_integer(source_format), "the source must hold floats");
   check(layout.group == kBlock && !layout.wide_scales && !layout.has_offsets && !matrix.permutation,
@@ -171,12 +194,20 @@ void pack_floats(Device& device, const Matrix& matrix, const void* source, Forma
   const auto* weights = static_cast<const uint8_t*>(source);
   std::vector<float> factors;
   if (layout.balanced) {
-    with_format(source_format, [&](auto format) {
-      factors = input_factors<format()>(device.pool(), layout, weights);
-    });
+    if (guide && guide->layout.balanced) {
+      check(guide->layout.padded_inputs == layout.padded_inputs, "a guide must have equal inputs");
+      factors.resize(layout.padded_inputs);
+      std::memcpy(factors.data(), guide->data + guide->layout.balance_start,
+                  factors.size() * sizeof(float));
+    } else {
+      with_format(source_format, [&](auto format) {
+        factors = input_factors<format()>(device.pool(), layout, weights);
+      });
+    }
     std::memcpy(matrix.data + layout.balance_start, factors.data(), factors.size() * sizeof(float));
   }
   device.pool().run(layout.panels, [&](int panel, int) {
+    if (transpose_words(matrix, weights, source_format, panel)) return;
     for (int start = 0; start < layout.padded_inputs; start += kBlock) {
       Block block;
       with_format(source_format,

@@ -8,7 +8,9 @@ namespace forerun {
 
 // Packs [outputs, inputs] weights stored as `source_format` (f32, f16 or bf16). The matrix's own
 // format is the same one, another float format, or an integer one with groups of 32.
-void pack_floats(Device& device, const Matrix& matrix, const void* source, Format source_format);
+// A balanced matrix takes its inputs' factors from `guide`, if that is given and has them.
+void pack_floats(Device& device, const Matrix& matrix, const void* source, Format source_format,
+                 const Matrix* guide);
 
 // Packs weights that are already quantised, keeping their values: unsigned codes
 // [outputs, inputs] with scales and, if the layout has them, offsets, each [outputs, groups].

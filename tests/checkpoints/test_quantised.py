@@ -148,7 +148,7 @@ W8A8 = {"targets": ["Linear"], "weights": {"num_bits": 8}, "input_activations": 
     ("changes", "complaint"),
     [
         ({"bits": 3}, "3-bit weights"),
-        ({"bits": 8}, r"qweight as \[12, 96\]"),
+        ({"bits": 8}, r"qweight as \[12, 48\]"),
         ({"group_size": 48}, "groups of 48"),
         ({"sym": True}, "zero points of .* disagree"),
         ({"desc_act": False}, "group indices of .* disagree"),

@@ -105,4 +105,5 @@ def test_a_bad_sampling_option_is_named(options):
 def test_sampling_options_take_what_scripts_pass():
     params = SamplingParams(top_k=np.int64(-1), stop="x", logit_bias={"5": 1}, temperature=None)
     assert params == SamplingParams(top_k=-1, stop=["x"], logit_bias={5: 1.0})
+    assert repr(SamplingParams(max_tokens=3.0).max_tokens) == "3"
     assert SamplingParams(max_tokens=None).clone().max_tokens is None

@@ -54,14 +54,14 @@ def device(isa):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_float_weights_are_held_as_numpy_rounds_them(device, dtype):
-    name = np.dtype(dtype).name
-    rounded = WEIGHTS.astype(dtype)
-    assert np.array_equal(held_weights(device, packed(device, name)), rounded.astype(np.float32))
-
-    as_stored = empty_matrix(name)
+@pytest.mark.parametrize("inputs", [INPUTS, 64])
+def test_float_weights_are_held_as_numpy_rounds_them(device, dtype, inputs):
+    name, weights = np.dtype(dtype).name, WEIGHTS[:, :inputs].copy()
+    rounded = weights.astype(dtype)
+    as_stored = empty_matrix(name, weights.shape)
     as_stored.pack_floats(device, rounded.view(np.uint8), _native.Format[name])
-    assert np.array_equal(held_weights(device, as_stored), rounded.astype(np.float32))
+    for matrix in (packed(device, name, weights), as_stored):
+        assert np.array_equal(held_weights(device, matrix, inputs), rounded.astype(np.float32))
 
 
 @pytest.mark.parametrize(("name", "levels"), [("int8", 128), ("int4", 8)])
@@ -82,6 +82,18 @@ def test_balancing_saves_the_small_weights_of_large_activations(device):
         return np.linalg.norm(multiply(device, matrix, x, exact=False) - x @ weights.T)
 
     assert error(balanced=True) < 0.5 * error(balanced=False)
+
+
+def test_a_guide_shows_a_matrix_which_inputs_are_large(device):
+    sizes = np.where(np.arange(INPUTS) % 32 == 0, 0.4, 1).astype(np.float32)
+    x = X / sizes**4
+
+    def error(guide):
+        matrix = empty_matrix("int4", balanced=True)
+        matrix.pack_floats(device, WEIGHTS.view(np.uint8), _native.Format.float32, guide)
+        return np.linalg.norm(multiply(device, matrix, x, exact=False) - x @ WEIGHTS.T)
+
+    assert error(packed(device, "int4", WEIGHTS * sizes, balanced=True)) < 0.7 * error(None)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -30,6 +30,8 @@ class Matrix:
     sensitive: bool = False
     # Set where the checkpoint is already quantised. Loading then reads the codes, not the floats.
     coding: Coding | None = None
+    # An earlier matrix over the same input, whose weights show better which inputs are large.
+    guide: "Matrix | None" = None
 
 
 @dataclass(frozen=True, eq=False)

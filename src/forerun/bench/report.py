@@ -44,7 +44,7 @@ class Report:
 
 def _cell(value: Any) -> Text:
     if isinstance(value, float):
-        value = f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value:,.2f}"
+        value = f"{value:#.3g}" if 0 < abs(value) < 1 else f"{value:,.2f}"
     return Text(printable("-" if value is None else str(value)))
 
 

@@ -1,7 +1,7 @@
 """Hands a model its weights, checking each against the shape that its config implies."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,6 +99,18 @@ class WeightReader:
     ) -> Linear:
         matrix = self.matrix(name, outputs, inputs, transposed=transposed)
         return Linear(matrix, self.vector(f"{name}.bias", outputs) if bias else None)
+
+    def linears(self, outputs: Mapping[str, int], inputs: int, bias: bool) -> list[Linear]:
+        """Layers over one input, by name. The last guides the rounding of the others: values and
+        up projections shrink their weights where inputs are large; queries and keys do not."""
+        *names, last_name = outputs
+        last = self.linear(last_name, outputs[last_name], inputs, bias)
+        layers = []
+        for name in names:
+            layer = self.linear(name, outputs[name], inputs, bias)
+            self.matrices[-1] = replace(layer.matrix, guide=last.matrix)
+            layers.append(Linear(self.matrices[-1], layer.bias))
+        return [*layers, last]
 
     def rms_norm(self, name: str, size: int, epsilon: float) -> Norm:
         return Norm(self.vector(f"{name}.weight", size), epsilon)

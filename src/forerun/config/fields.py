@@ -33,6 +33,8 @@ class Option:
         """The value as the option's own type."""
         if self.kind is str and isinstance(value, os.PathLike):
             value = os.fspath(value)
+        if self.kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)  # tables export whole numbers as 3.0
         if not self._admits(value):
             raise OptionError(f"{name} must be {self.describe()}, not {reprlib.repr(value)}.")
         if self.kind is list:

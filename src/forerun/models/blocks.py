@@ -75,10 +75,8 @@ class SelfAttention:
         self.widths = query_width, shape.heads * shape.head_dim, shape.heads * shape.head_dim
         bias = config.flag("attention_bias", False)
         parts = {"qkv": sum(self.widths)} if fused else dict(zip("qkv", self.widths, strict=True))
-        self.inputs = [
-            weights.linear(f"{name}.{part}_proj", width, input_width or hidden, bias or input_bias)
-            for part, width in parts.items()
-        ]
+        outputs = {f"{name}.{part}_proj": width for part, width in parts.items()}
+        self.inputs = weights.linears(outputs, input_width or hidden, bias or input_bias)
         self.output = weights.linear(f"{name}.o_proj", hidden, query_width, bias and not input_bias)
         self.head_norms = head_norm and [
             head_norm(f"{name}.{part}_norm", shape.head_dim) for part in "qk"
@@ -104,10 +102,8 @@ class GatedMlp:
         hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
         bias = config.flag("mlp_bias", False)
         parts = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
-        self.inputs = [
-            weights.linear(f"{name}.{part}_proj", width, hidden, bias)
-            for part, width in parts.items()
-        ]
+        outputs = {f"{name}.{part}_proj": width for part, width in parts.items()}
+        self.inputs = weights.linears(outputs, hidden, bias)
         self.down = weights.linear(f"{name}.down_proj", hidden, inner, bias)
         self.activation = config.activation("hidden_act", "silu")
 

@@ -51,12 +51,13 @@ def pack(
     key = _cache_key(device, matrices, precision, origin) if origin and is_slow else None
     is_cached = key is not None and cache.fetch(key, memory)
 
-    packed = {}
+    packed: dict[Matrix, _native.Matrix] = {}
     # Matrices that hold the very same permutation share the preparation of their input.
     permutations: dict[bytes, NDArray[np.int32]] = {}
     for matrix, layout, data, permutation in _places(matrices, precision, memory):
         if not is_cached:
-            _fill(device, matrix, _native.Matrix(layout, data), permutation)
+            guide = packed.get(matrix.guide) if matrix.guide else None
+            _fill(device, matrix, _native.Matrix(layout, data), permutation, guide)
         if permutation is not None:
             permutation = permutations.setdefault(permutation.tobytes(), permutation)
         packed[matrix] = _native.Matrix(layout, data, permutation)
@@ -105,10 +106,11 @@ def _fill(
     matrix: Matrix,
     packed: _native.Matrix,
     permutation: NDArray[np.int32] | None,
+    guide: _native.Matrix | None,
 ) -> None:
     if matrix.coding is None:
         source = np.ascontiguousarray(matrix.read()).view(np.uint8)
-        packed.pack_floats(device, source, _native.Format[matrix.stored_type])
+        packed.pack_floats(device, source, _native.Format[matrix.stored_type], guide)
         return
     codes, scales, offsets, order = matrix.coding.read()
     offsets = None if offsets is None else np.ascontiguousarray(offsets)
@@ -121,7 +123,12 @@ def _cache_key(
     device: _native.Device, matrices: Sequence[Matrix], precision: Precision, origin: str
 ) -> str:
     contents = [
-        [matrix.name, _is_permuted(matrix), *_layout_arguments(matrix, precision)]
+        [
+            matrix.name,
+            _is_permuted(matrix),
+            bool(matrix.guide),
+            *_layout_arguments(matrix, precision),
+        ]
         for matrix in matrices
     ]
     description = json.dumps([PACKING_VERSION, origin, contents]).encode()
