@@ -191,7 +191,7 @@ def test_gpt2_with_distilgpt2_drafting_gives_the_greedy_text_of_transformers():
     [
         ({"model_type": "mamba"}, "unsupported model type 'mamba'.*gemma2.*mixtral.*qwen3_moe"),
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8.*gptq, awq, compressed-tensors"),
-        ({"intermediate_size": 64}, r"gate_proj.weight as \[136, 96\].*\[64, 96\]"),
+        ({"intermediate_size": 64}, r"up_proj.weight as \[136, 96\].*\[64, 96\]"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
         ({"hidden_act": "xielu"}, "hidden_act must be one of"),
         ({"hidden_size": "wide"}, "hidden_size must be a whole number"),

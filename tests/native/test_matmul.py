@@ -84,16 +84,18 @@ def test_balancing_saves_the_small_weights_of_large_activations(device):
     assert error(balanced=True) < 0.5 * error(balanced=False)
 
 
-def test_a_guide_shows_a_matrix_which_inputs_are_large(device):
-    sizes = np.where(np.arange(INPUTS) % 32 == 0, 0.4, 1).astype(np.float32)
-    x = X / sizes**4
+def test_a_guide_says_which_inputs_get_finer_weights(device):
+    marked = np.arange(INPUTS) % 32 == 0
+    sizes = np.where(marked, 0.4, 1).astype(np.float32)
 
-    def error(guide):
+    def error_beside_the_others(guide):
         matrix = empty_matrix("int4", balanced=True)
         matrix.pack_floats(device, WEIGHTS.view(np.uint8), _native.Format.float32, guide)
-        return np.linalg.norm(multiply(device, matrix, x, exact=False) - x @ WEIGHTS.T)
+        errors = held_weights(device, matrix) - WEIGHTS
+        return errors[:, marked].std() / errors[:, ~marked].std()
 
-    assert error(packed(device, "int4", WEIGHTS * sizes, balanced=True)) < 0.7 * error(None)
+    assert error_beside_the_others(packed(device, "int4", WEIGHTS * sizes, balanced=True)) < 0.6
+    assert error_beside_the_others(None) > 0.9
 
 
 @pytest.mark.parametrize("name", FORMATS)
