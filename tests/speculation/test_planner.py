@@ -118,6 +118,13 @@ def test_a_useless_drafter_costs_little_draws_one_warning_and_is_tried_again(len
     assert simulation.speedup(500) > 1.3
 
 
+def test_a_few_early_misses_do_not_put_a_drafter_to_rest():
+    simulation = Simulation(CURVES["knee at 3"], 0.0, 0.2)
+    simulation.speedup(9)
+    simulation.accuracy = 0.9
+    assert simulation.speedup(100) > 1.3
+
+
 def test_a_good_drafter_draws_no_warning(caplog):
     with caplog.at_level(logging.WARNING):
         assert Simulation(CURVES["knee at 8"], 0.7, 0.05).speedup(1000) > 2

@@ -10,8 +10,10 @@ _BUCKET_EDGES = (0.04, 0.08, 0.15, 0.24, 0.35, 0.48, 0.6, 0.72, 0.82, 0.9, 0.96)
 _PRIOR_WEIGHT = 4.0
 # Under 1, so that a child is always less likely than its parent.
 _HIGHEST_CHANCE = 0.995
-# What a model drafter is taken to be worth until it has been tried.
-_UNTRIED_FIRST_CHOICE = 0.6
+# For its first outcomes a model drafter is taken to be at least this good. Neither doubt nor a
+# few early misses may put it to rest, where it would learn too slowly to return.
+_TRIAL_OUTCOMES = 16
+_TRIAL_RATE = 0.8
 
 
 class Kind(NamedTuple):
@@ -63,8 +65,8 @@ class Calibration:
     def first_choice_rate(self, drafter: str, greedy: bool) -> float:
         """How often the drafter's best guess is right: what one more of its passes can bring."""
         tally = self._first_choices[drafter, greedy]
-        weight = _PRIOR_WEIGHT / (1 + tally.trials / 8)
-        return (tally.hits + weight * _UNTRIED_FIRST_CHOICE) / (tally.trials + weight)
+        rate = (tally.hits + _TRIAL_RATE) / (tally.trials + 1)
+        return rate if tally.trials >= _TRIAL_OUTCOMES else max(rate, _TRIAL_RATE)
 
     def learn(self, claim: Claim, hit: bool) -> None:
         kind = claim.kind
