@@ -1,0 +1,38 @@
+"""Times the default drafters and the planner, without a pass of the model, at a long context.
+
+    planning.py MODEL TEXT_FILE
+
+The model only gives its tokenizer and sizes. The text's first 8,000 tokens are the prompt, and
+the next 150 stand in for the answer.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+from forerun import LLM, SamplingParams
+from forerun.speculation.costs import Work
+from forerun.speculation.planner import Load
+
+CONTEXT, STEPS = 8000, 150
+
+
+def main(model: str, path: str) -> None:
+    engine = LLM(model)._engine
+    tokens = engine.intake.tokenizer.encode(Path(path).read_text())[: CONTEXT + STEPS]
+    params = SamplingParams(temperature=0, max_tokens=None)
+    request = engine.intake.request({"prompt_token_ids": tokens[:CONTEXT]}, params)
+    sequence, load = request.choices[0].sequence, Load(Work(1, CONTEXT, CONTEXT), 1, 1)
+    engine.speculator.planner.costs.record(load.work, 0.1)
+
+    rows, started = 0, time.perf_counter()
+    for token in tokens[CONTEXT:]:
+        sequence.tokens.append(token)
+        [tree] = engine.speculator.draft([sequence], load, lambda _, wanted: wanted)
+        rows += len(tree.rows) - 1
+    seconds = time.perf_counter() - started
+    print(f"{1000 * seconds / STEPS:.2f} ms a step, for {rows / STEPS:.1f} draft rows a step")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
