@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from forerun import _native
+from forerun.backends import choice
+from support.backends import BackendUnderTest
 from support.heads import Language, fit
 from support.models import load_oracle, write_llama
 
@@ -43,6 +45,20 @@ def near(tmp_path_factory, tiny):
         parameter.data += 0.012 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def native_by_default():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "_has_cuda", lambda: False)
+        yield
+
+
+@pytest.fixture(params=["native", "torch"])
+def backend(request, monkeypatch):
+    """Decides `backend="auto"` for the test and the fixtures after it. torch takes any GPU."""
+    monkeypatch.setattr(choice, "_has_cuda", lambda: request.param == "torch")
+    return BackendUnderTest(request.param)
 
 
 @pytest.fixture(params=_native.supported_isas())

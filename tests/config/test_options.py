@@ -37,7 +37,7 @@ def test_other_spellings():
 
 
 def test_idle_options_are_named_in_one_line(caplog):
-    idle = {"enforce_eager": True, "swap_space": 4, "enable_lora": False, "trust_remote_code": True}
+    idle = {"swap_space": 4, "enable_lora": False, "trust_remote_code": True}
     with caplog.at_level(logging.INFO):
         assert config(**idle) == config()
     [line] = caplog.messages

@@ -74,7 +74,7 @@ def test_every_architecture_is_tested():
 @pytest.mark.parametrize(
     ("model_type", "variant"), VARIANTS, ids=[f"{name}-{'-'.join(keys)}" for name, keys in VARIANTS]
 )
-def test_logits_match_transformers(tmp_path, caplog, model_type, variant):
+def test_logits_match_transformers(backend, tmp_path, caplog, model_type, variant):
     model = write_model(tmp_path, model_type, **variant)
     assert_matches(model, eager_oracle(model))
     assert "does not call for" not in caplog.text

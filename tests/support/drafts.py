@@ -16,9 +16,10 @@ def watch_logits(llm):
     drafter, seen = drafter_of(llm), {}
     offer = drafter.offer
 
-    def watched(round, tree, parent, logits):
-        seen[tuple(tree.context.tokens), parent.path] = np.array(logits)
-        offer(round, tree, parent, logits)
+    def watched(round, parents, logits):
+        for (tree, parent), row in zip(parents, logits, strict=True):
+            seen[tuple(tree.context.tokens), parent.path] = np.array(drafter.backend.to_numpy(row))
+        offer(round, parents, logits)
 
     drafter.offer = watched
     return seen

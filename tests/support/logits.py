@@ -10,4 +10,5 @@ def our_logits(llm, tokens, prefill):
     runner, blocks = llm._engine.runner, range(64)
     spans = [Span(tokens[:prefill], 0, blocks)]
     spans += [Span([tokens[at]], at, blocks) for at in range(prefill, len(tokens))]
-    return np.concatenate([runner.logits(runner.forward([span]).hidden) for span in spans])
+    logits = [runner.logits(runner.forward([span]).hidden) for span in spans]
+    return np.concatenate(list(map(runner.backend.to_numpy, logits)))

@@ -8,12 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.ops import Matrix, Tensor
-from forerun.backends.sampling import Draw
+from forerun.backends.sampling import Draw, Ranking
 
-# The backend's own [rows, width] array. Callers only pick rows: by number, slice or list.
+# The backend's own [rows, width] array of float32. Callers only index it, as they would numpy's.
 Rows = Any
 # The backend's own handle to matrices that it has loaded.
 Weights = Any
+Index = slice | list[int]
+
+
+def index_of(rows: list[int]) -> Index:
+    """A slice where one will do: it copies nothing, and does not make the host wait for a GPU."""
+    is_run = rows and rows == list(range(rows[0], rows[0] + len(rows)))
+    return slice(rows[0], rows[-1] + 1) if is_run else rows
 
 
 class Span(NamedTuple):
@@ -66,6 +73,8 @@ class Program(Protocol):
 
 class Backend(Protocol):
     description: str
+    has_own_memory: bool  # as a GPU has: what the engine does not take lies idle
+    drafter_quantization: str  # the default: int8 where that is faster than floats, or else none
 
     def free_memory(self) -> int:
         """Bytes that weights and KV may still take."""
@@ -99,16 +108,36 @@ class Backend(Protocol):
     ) -> Program:
         """Makes a program of function(ops, *inputs)."""
 
-    def sample(self, logits: Rows, draw: Draw, count: int = 1) -> list[tuple[int, float]]:
+    def wait(self) -> None:
+        """Returns once the device has done its work. A program may return sooner."""
+
+    def new_rows(self, count: int, width: int) -> Rows:
+        """Zeros."""
+
+    def stack(self, rows: Sequence[Rows]) -> Rows:
+        """Single rows as one array."""
+
+    def concatenate(self, parts: Sequence[Rows]) -> Rows: ...
+
+    def spreader(self, columns: NDArray[np.int64], width: int) -> Callable[[Rows], Rows]:
+        """Makes a function that moves column i to columns[i], in rows of -inf at least so wide."""
+
+    def to_numpy(self, rows: Rows) -> NDArray[np.float32]: ...
+
+    def sample(self, logits: Rows, draw: Draw, count: int = 1) -> Ranking:
         """The best tokens of one row, the sample first; none if the edits leave none.
 
         When count > 1, each comes with its share of the draw, from 0 to 1.
         """
 
+    def sample_rows(
+        self, logits: Rows, draw_of: Callable[[int], Draw], count: int = 1
+    ) -> Callable[[int], Ranking]:
+        """`sample` by row number, for an array or a list of rows. A GPU samples all of them at
+        once, and a CPU only those that are asked for."""
+
     def probabilities(self, logits: Rows, draw: Draw) -> NDArray[np.float32]:
         """The distribution that `sample` draws from."""
 
-    def logprobs(
-        self, logits: Rows, token: int, count: int
-    ) -> tuple[float, int, list[tuple[int, float]]]:
+    def logprobs(self, logits: Rows, token: int, count: int) -> tuple[float, int, Ranking]:
         """One row's unedited log-probability and rank of a token, and its top tokens."""

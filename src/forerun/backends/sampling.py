@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+# Tokens with their scores, best first.
+Ranking = list[tuple[int, float]]
+
 
 class LogitEdits(NamedTuple):
     """Changes to a row's logits, applied in this order."""

@@ -52,6 +52,7 @@ def _logprobs(engine: Engine, tokens: list[int]) -> Iterator[NDArray[np.float64]
     blocks = range(engine.scheduler.pool.blocks_for(len(tokens) - 1))
     for start in range(0, len(tokens) - 1, _ROWS_AT_ONCE):
         span = Span(tokens[:-1][start : start + _ROWS_AT_ONCE], start, blocks)
-        for row in engine.runner.logits(engine.runner.forward([span]).hidden):
+        logits = engine.runner.logits(engine.runner.forward([span]).hidden)
+        for row in engine.runner.backend.to_numpy(logits):
             shifted = np.asarray(row, np.float64) - row.max()
             yield shifted - np.log(np.exp(shifted).sum())

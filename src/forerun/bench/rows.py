@@ -37,6 +37,7 @@ def bench_rows(
             runner.take_profile()
             started = time.perf_counter()
             runner.logits(runner.forward([Span(tokens[:count], context, blocks)]).hidden)
+            runner.backend.wait()
             seconds[count].append(time.perf_counter() - started)
             profiles[count] = runner.take_profile()
 

@@ -33,6 +33,14 @@ class EngineConfig:
     rope_scaling: dict[str, Any] | None = option(
         None, dict, "replaces the model's own rope_scaling, to stretch its context"
     )
+    backend: str = option(
+        "auto", str, "auto is torch where there is a GPU", choices=("auto", "native", "torch")
+    )
+    device: str = option("auto", str, "cpu, or a device of the torch backend, such as cuda:1")
+    enforce_eager: bool = option(False, bool, "use no CUDA graphs")
+    gpu_memory_utilization: float | None = option(
+        None, float, "the share of a GPU's memory to use (default: 0.9)", low=0.01, high=1
+    )
     threads: int | None = option(
         None, int, "CPU threads (default: the cores that this process may use)", low=1, high=1024
     )
@@ -75,7 +83,7 @@ class EngineConfig:
     speculative_model_quantization: str | None = option(
         None,
         str,
-        "the drafter's weights (default: int8, unless already quantised)",
+        "the drafter's weights (default: int8, where that is faster)",
         choices=_QUANTIZATIONS,
     )
     speculative_model_revision: str | None = option(None, str, "the drafter's branch or commit")
@@ -122,6 +130,8 @@ class EngineConfig:
         self.dtype = _DTYPE_SPELLINGS.get(self.dtype, self.dtype)
         if not self.model:
             raise OptionError("No model was given; name a Hugging Face model or a folder.")
+        if self.backend == "native" and self.device not in ("auto", "cpu"):
+            raise OptionError(f"The native backend cannot use {self.device!r}; use backend torch.")
         if self.pooling != "last" and self.task != "embed":
             raise OptionError("pooling applies only to embeddings; also set task to embed.")
         longest = self.ngram_prompt_lookup_max

@@ -19,8 +19,6 @@ ALIASES = {
 # Accepted at any value, and named in the log, since there is nothing for them to do.
 IDLE: dict[str, type] = {
     "use_v2_block_manager": bool,
-    "enforce_eager": bool,
-    "gpu_memory_utilization": float,
     "swap_space": float,
     "trust_remote_code": bool,
     "enable_chunked_prefill": bool,
@@ -39,7 +37,6 @@ ONLY_AT: dict[str, tuple[Any, ...]] = {
     "data_parallel_size": (1,),
     "distributed_executor_backend": (),
     "worker_use_ray": (False,),
-    "device": ("auto", "cpu"),
     "runner": ("auto", "generate"),
     "tokenizer_mode": ("auto",),
     "tokenizer_revision": (),

@@ -61,6 +61,7 @@ def replay(
             drafter.expanded[tree].append(node)
             started = time.perf_counter()
             logits = drafter.run({tree: [node]})[0][0]
+            drafter.backend.wait()
             yield Guess(index, node.depth, logits, time.perf_counter() - started)
             node = node.add_child(tokens[index], drafter.name)
     engine.reset()

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from forerun.backends.backend import Backend
 from forerun.bench.timing import Timing, time_batch
 from forerun.doctor.findings import Speed
 from forerun.engine.engine import Engine
@@ -40,8 +39,9 @@ class _Recorder(BatchDrafter):
         for index, parts in enumerate(zip(states.hidden, *states.taps, strict=True), start):
             self.rows[index] = list(parts)
 
-    def states(self, count: int) -> States:
-        hidden, *taps = map(np.stack, zip(*(self.rows[at] for at in range(count)), strict=True))
+    def states(self, backend: Backend, count: int) -> States:
+        parts = zip(*(self.rows[at] for at in range(count)), strict=True)
+        hidden, *taps = map(backend.stack, parts)
         return States(hidden, taps)
 
 
@@ -99,7 +99,12 @@ class Trial:
             watch.add(plain, drafted)
         prompt = drafted.outputs[0].prompt_token_ids
         tokens = [*prompt, *drafted.outputs[0].outputs[0].token_ids]
-        return Transcript(tokens, len(prompt), rules, self._recorder.states(len(tokens) - 1))
+        return Transcript(
+            tokens,
+            len(prompt),
+            rules,
+            self._recorder.states(self.engine.runner.backend, len(tokens) - 1),
+        )
 
     def _time(
         self, record: PromptRecord, length: int, **options: Any

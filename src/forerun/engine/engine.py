@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple, cast
 
-from forerun.backends.backend import Rows, Span
+from forerun.backends.backend import Rows, Span, index_of
 from forerun.engine.budget import token_budget
 from forerun.engine.choice import Choice
 from forerun.engine.intake import Intake
@@ -18,6 +18,7 @@ from forerun.errors import ForerunError, first_line
 from forerun.log import logger
 from forerun.models.runner import Runner, States
 from forerun.outputs import Logprob
+from forerun.speculation.acceptance import Samples
 from forerun.speculation.context import Context
 from forerun.speculation.costs import Work
 from forerun.speculation.draft import DraftTree
@@ -37,6 +38,7 @@ class _Result(NamedTuple):
     tree: DraftTree | None  # None if the chunk stops short of the sequence's end
     states: States
     logits: Rows  # of tree.rows
+    samples: Samples | None = None
 
 
 class Engine:
@@ -177,8 +179,11 @@ class Engine:
 
         started = self.speculator.clock()
         states = self.runner.forward(spans)
-        hidden = states.hidden
-        logits = self.runner.logits(hidden[scored]) if scored else hidden[:0]
+        logits, samples = states.hidden[:0], None
+        if scored:
+            logits = self.runner.logits(states.hidden[index_of(scored)])
+            samples = self.speculator.rule.sample([tree for tree in trees if tree], logits)
+        self.runner.backend.wait()
         work = Work.of(spans)
         self.speculator.planner.costs.record(work, self.speculator.clock() - started)
 
@@ -186,15 +191,15 @@ class Engine:
         for i, logits_end in enumerate(accumulate(counts)):
             own_states = states.pick(slice(ends[i] - len(spans[i].tokens), ends[i]))
             own_logits = logits[logits_end - counts[i] : logits_end]
-            results.append(_Result(chunks[i], trees[i], own_states, own_logits))
+            results.append(_Result(chunks[i], trees[i], own_states, own_logits, samples))
         return work, results
 
     def _commit(self, result: _Result) -> Outcome | None:
-        chunk, tree, _, logits = result
+        chunk, tree, _, logits, samples = result
         sequence = chunk.sequence
         request, choice = self._owners[sequence]
         if request.pooler:
-            request.pooler.add(result.states.hidden, chunk.start)
+            request.pooler.add(self.runner.backend.to_numpy(result.states.hidden), chunk.start)
         elif not sequence.reads_cache:
             self._score_prompt(request, result)
         if tree is None:
@@ -206,7 +211,7 @@ class Engine:
             choice.finish_reason = "length"
             return None
 
-        verdict = self.speculator.rule.verify(tree, logits)
+        verdict = self.speculator.rule.verify(tree, logits, samples)
         top = request.params.logprobs
         for node, token in zip(verdict.path, verdict.tokens, strict=True):
             needs_logprobs = top is not None or request.picks_best

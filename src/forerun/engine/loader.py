@@ -4,7 +4,7 @@ import dataclasses
 import time
 from typing import Any
 
-from forerun.backends.native.backend import NativeBackend
+from forerun.backends.choice import open_backend
 from forerun.checkpoints.heads import base_of_heads
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ from forerun.speculation.speculator import Speculator
 
 
 def open_target(config: EngineConfig) -> Target:
-    backend = NativeBackend(config.threads)
+    backend = open_backend(config)
     repository = Repository(config.model, config.revision, config.download_dir)
     if base := base_of_heads(repository):
         return open_target(_with_base(config, base))

@@ -1,15 +1,20 @@
 """Acceptance rules: from the target's logits for a tree to the tokens that come next."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.backend import Backend, Rows
+from forerun.backends.sampling import Draw, Ranking
 from forerun.config.engine import EngineConfig
 from forerun.errors import RequestError
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.tree import Node
+
+# The target's own choice after a verified node.
+Samples = Callable[[Node], int]
 
 
 class Verdict(NamedTuple):
@@ -26,6 +31,15 @@ def _verdict(last: Node, next_token: int) -> Verdict:
     return Verdict(path[::-1], [*last.path, next_token])
 
 
+def _winner(best: Ranking) -> int:
+    if not best:
+        raise RequestError(
+            "No token can be sampled: allowed_token_ids, bad_words and min_tokens rule out "
+            "all of them, or the model's logits are not numbers."
+        )
+    return best[0][0]
+
+
 def _verified_children(node: Node) -> list[Node]:
     return [child for child in node.children.values() if child.row is not None]
 
@@ -39,23 +53,30 @@ class Exact:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def verify(self, tree: DraftTree, logits: Rows) -> Verdict:
+    def sample(self, trees: Sequence[DraftTree], logits: Rows) -> Samples:
+        """`logits` holds the trees' rows one after another."""
+        places = [(tree, node) for tree in trees for node in tree.rows]
+        rows = {node: row for row, (_, node) in enumerate(places)}
+
+        def draw_of(row: int) -> Draw:
+            tree, node = places[row]
+            return tree.context.sampler.draw(node.path)
+
+        ranking_of = self._backend.sample_rows(logits, draw_of)
+        return lambda node: _winner(ranking_of(rows[node]))
+
+    def verify(self, tree: DraftTree, logits: Rows, samples: Samples | None = None) -> Verdict:
+        """`samples` may come from a call of `sample` for the whole batch."""
+        return self._verify(tree, logits, samples or self.sample([tree], logits))
+
+    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> Verdict:
         node = tree.root
         while True:
-            token = self._sample(tree, node, logits)
+            token = samples(node)
             child = node.children.get(token)
             if child is None or child.row is None:
                 return _verdict(node, token)
             node = child
-
-    def _sample(self, tree: DraftTree, node: Node, logits: Rows) -> int:
-        best = self._backend.sample(logits[node.row], tree.context.sampler.draw(node.path))
-        if not best:
-            raise RequestError(
-                "No token can be sampled: allowed_token_ids, bad_words and min_tokens rule out "
-                "all of them, or the model's logits are not numbers."
-            )
-        return best[0][0]
 
     def _probabilities(self, tree: DraftTree, node: Node, logits: Rows) -> NDArray[np.float32]:
         return self._backend.probabilities(logits[node.row], tree.context.sampler.draw(node.path))
@@ -70,10 +91,10 @@ class Rejection(Exact):
     description = "rejection sampling on fixed chains, exact elsewhere"
     needs_distributions = True
 
-    def verify(self, tree: DraftTree, logits: Rows) -> Verdict:
+    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> Verdict:
         sampler = tree.context.sampler
         if sampler.rules.greedy or not tree.limits.fixed:
-            return super().verify(tree, logits)
+            return super()._verify(tree, logits, samples)
         random = np.random.default_rng([sampler.seed, tree.start])
         node = tree.root
         for child in tree.rows[1:]:
@@ -89,7 +110,7 @@ class Rejection(Exact):
                     break
                 return _verdict(node, int(random.choice(len(beyond), p=beyond / beyond.sum())))
             node = child
-        return _verdict(node, self._sample(tree, node, logits))
+        return _verdict(node, samples(node))
 
 
 class Typical(Exact):
@@ -102,20 +123,20 @@ class Typical(Exact):
         self._threshold = threshold
         self._alpha = alpha
 
-    def verify(self, tree: DraftTree, logits: Rows) -> Verdict:
+    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> Verdict:
         if tree.context.sampler.rules.greedy:
-            return super().verify(tree, logits)
-        return self._longest(tree, tree.root, logits)
+            return super()._verify(tree, logits, samples)
+        return self._longest(tree, tree.root, logits, samples)
 
-    def _longest(self, tree: DraftTree, node: Node, logits: Rows) -> Verdict:
-        sampled = self._sample(tree, node, logits)
+    def _longest(self, tree: DraftTree, node: Node, logits: Rows, samples: Samples) -> Verdict:
+        sampled = samples(node)
         verdicts = [_verdict(node, sampled)]
         if children := _verified_children(node):
             target = self._probabilities(tree, node, logits)
             bar = typical_bar(target, self._threshold, self._alpha)
             for child in sorted(children, key=lambda child: -target[child.token]):
                 if child.token == sampled or target[child.token] > bar:
-                    verdicts.append(self._longest(tree, child, logits))
+                    verdicts.append(self._longest(tree, child, logits, samples))
         return max(verdicts, key=lambda verdict: len(verdict.path))
 
 

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from forerun.backends.backend import Rows
+from forerun.backends.backend import Backend, Index, Rows, index_of
 
 
 class StateStore:
     """Paged by the KV's own block ids, so whatever the prefix cache holds has its states too."""
 
-    def __init__(self, blocks: int, block_size: int, parts: int, width: int) -> None:
-        # Zeroed memory is not touched until it is written.
-        self._slots = np.zeros((blocks * block_size, parts, width), np.float32)
+    def __init__(
+        self, backend: Backend, blocks: int, block_size: int, parts: int, width: int
+    ) -> None:
+        self._slots = backend.new_rows(blocks * block_size, parts * width).reshape(-1, parts, width)
         self._block_size = block_size
 
     @staticmethod
@@ -25,10 +23,11 @@ class StateStore:
         for part, rows in enumerate(parts):
             self._slots[slots, part] = rows
 
-    def read(self, block_table: Sequence[int], start: int, count: int) -> NDArray[np.float32]:
+    def read(self, block_table: Sequence[int], start: int, count: int) -> Rows:
         """[count, parts, width]"""
         return self._slots[self._slots_of(block_table, start, count)]
 
-    def _slots_of(self, block_table: Sequence[int], start: int, count: int) -> list[int]:
+    def _slots_of(self, block_table: Sequence[int], start: int, count: int) -> Index:
         size = self._block_size
-        return [block_table[at // size] * size + at % size for at in range(start, start + count)]
+        slots = [block_table[at // size] * size + at % size for at in range(start, start + count)]
+        return index_of(slots)

@@ -58,14 +58,14 @@ class SteppingDrafter(BatchDrafter):
             self.expanded[tree] += nodes
         logits, work = self.run(frontier)
         parents = [(tree, node) for tree, nodes in frontier.items() for node in nodes]
-        for row, (tree, parent) in enumerate(parents):
-            self.offer(round, tree, parent, logits[row])
+        self.offer(round, parents, logits)
         self.costs.record(work, round.clock() - started)
 
-    def offer(self, round: Round, tree: DraftTree, parent: Node, logits: Rows) -> None:
-        draw = tree.context.sampler.draw(parent.path)
-        ranked = self.backend.sample(logits, draw, _BRANCHES)
-        for token, share in ranked[:1] if tree.limits.fixed else ranked:
-            child = tree.add(self.name, parent, token, share)
-            if child and tree.limits.fixed and round.keeps_distributions:
-                child.drawn_from = self.backend.probabilities(logits, draw)
+    def offer(self, round: Round, parents: list[tuple[DraftTree, Node]], logits: Rows) -> None:
+        draws = [tree.context.sampler.draw(parent.path) for tree, parent in parents]
+        ranking_of = self.backend.sample_rows(logits, draws.__getitem__, _BRANCHES)
+        for row, (tree, parent) in enumerate(parents):
+            for token, share in ranking_of(row)[: 1 if tree.limits.fixed else None]:
+                child = tree.add(self.name, parent, token, share)
+                if child and tree.limits.fixed and round.keeps_distributions:
+                    child.drawn_from = self.backend.probabilities(logits[row], draws[row])

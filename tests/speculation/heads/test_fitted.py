@@ -22,7 +22,7 @@ each_eagle = pytest.mark.parametrize("kind", [Eagle, Eagle3])
 WELL_ABOVE_CHANCE = 0.4
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def off(language):
     return plain(language.path)
 
@@ -66,7 +66,7 @@ def test_accepted_equally_in_every_layout(kind, language, fitted, off, tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["vllm", "vllm-shared"])
-def test_medusa_with_a_token_map(layout, language, fitted, tmp_path):
+def test_medusa_with_a_token_map(backend, layout, language, fitted, tmp_path):
     """With a shared projection the stored one is whole, and is cut down on load."""
     token_map = language.chat_tokens.flip(0)
     llm = drafted(language.path, fitted(Medusa).save(tmp_path, layout, token_map), HEADS)
@@ -75,11 +75,11 @@ def test_medusa_with_a_token_map(layout, language, fitted, tmp_path):
 
 
 @each_kind
-def test_typical_acceptance(kind, language, with_heads, off):
+def test_typical_acceptance(backend, kind, language, with_heads, off):
     prompt, params = language.prompt(12), greedy(max_tokens=96)
     typical = with_heads(kind, spec_decoding_acceptance_method="typical_acceptance_sampler")
     completion = answer(typical, prompt, params)
-    assert essence(completion) == essence(answer(off, prompt, params))
+    assert backend.essence(completion) == backend.essence(answer(off, prompt, params))
     exact = answer(with_heads(kind), prompt, params)
     assert completion.spec_decode_metrics == exact.spec_decode_metrics
     warm = answer(typical, prompt, greedy(max_tokens=96, temperature=0.7, seed=0))
@@ -87,7 +87,7 @@ def test_typical_acceptance(kind, language, with_heads, off):
 
 
 @each_kind
-def test_rejection_sampling(kind, language, with_heads):
+def test_rejection_sampling(backend, kind, language, with_heads):
     llm = with_heads(kind, spec_decoding_acceptance_method="rejection_sampler")
     params = greedy(max_tokens=128, temperature=0.5, seed=0)
     assert first_rate(answer(llm, language.prompt(12), params)) > WELL_ABOVE_CHANCE
@@ -95,7 +95,7 @@ def test_rejection_sampling(kind, language, with_heads):
 
 @each_kind
 @pytest.mark.parametrize("length", [HEADS, None])
-def test_in_a_batch_with_chunks_and_preemption(kind, length, language, with_heads, off):
+def test_in_a_batch_with_chunks_and_preemption(backend, kind, length, language, with_heads, off):
     llm = with_heads(kind, length, num_gpu_blocks_override=14, max_num_batched_tokens=24)
     make_drafts_look_cheap(llm)
     prompts = [language.prompt(size, seed=size) for size in (1, 5, 16, 33, 47, 64)]
@@ -105,7 +105,7 @@ def test_in_a_batch_with_chunks_and_preemption(kind, length, language, with_head
     ]
     outputs = [output.outputs[0] for output in llm.generate(prompts, params, use_tqdm=False)]
     for completion, prompt, own in zip(outputs, prompts, params, strict=True):
-        assert essence(completion) == essence(answer(off, prompt, own))
+        assert backend.essence(completion) == backend.essence(answer(off, prompt, own))
     assert engine_of(llm).scheduler.preemptions > 0
     stats = engine_of(llm).speculator.review.stats.drafters[drafter_of(llm).name]
     assert stats.accepted > 40
@@ -113,13 +113,13 @@ def test_in_a_batch_with_chunks_and_preemption(kind, length, language, with_head
 
 
 @each_kind
-def test_planned_drafts_are_trees(kind, language, with_heads, off):
+def test_planned_drafts_are_trees(backend, kind, language, with_heads, off):
     llm = with_heads(kind, None, default_drafters=False)
     make_drafts_look_cheap(llm)
     seen = watch_logits(llm)
     prompt, params = language.prompt(12), greedy(max_tokens=96, temperature=0.7, seed=0)
     completion = answer(llm, prompt, params)
-    assert essence(completion) == essence(answer(off, prompt, params))
+    assert backend.essence(completion) == backend.essence(answer(off, prompt, params))
     levels = [(tokens, len(path)) for tokens, path in seen]
     assert len(set(levels)) < len(levels), "no level had two nodes with children"
     assert completion.spec_decode_metrics.num_accepted_draft_tokens > 40
@@ -137,7 +137,7 @@ def assert_as_from_scratch(seen, heads, language):
 @each_eagle
 @pytest.mark.parametrize(("length", "block_size"), [(4, 16), (None, 16), (3, 1)])
 def test_eagle_after_partial_acceptance_equals_from_scratch(
-    kind, length, block_size, language, fitted, with_heads
+    backend, kind, length, block_size, language, fitted, with_heads
 ):
     llm = with_heads(kind, length, block_size=block_size, **UNQUANTISED)
     make_drafts_look_cheap(llm)
@@ -182,7 +182,9 @@ def test_eagle3_variants(variant, language, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [Medusa, Mlp])
-def test_each_node_of_a_batch_of_trees_gets_its_own_logits(kind, language, fitted, with_heads):
+def test_each_node_of_a_batch_of_trees_gets_its_own_logits(
+    backend, kind, language, fitted, with_heads
+):
     llm = with_heads(kind, None, **UNQUANTISED)
     make_drafts_look_cheap(llm)
     seen = watch_logits(llm)

@@ -13,13 +13,16 @@ from forerun.backends.native import machine
 from forerun.backends.native.program import NativeProgram
 from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
 from forerun.backends.ops import Matrix, Tensor
-from forerun.backends.sampling import Draw
+from forerun.backends.sampling import Draw, Ranking
 
 # Several times the largest processor caches.
 _BANDWIDTH_PROBE_BYTES = 1 << 30
 
 
 class NativeBackend:
+    has_own_memory = False
+    drafter_quantization = "int8"
+
     def __init__(self, threads: int | None = None) -> None:
         isa = machine.choose_isa()
         threads = threads or machine.usable_cores()
@@ -69,10 +72,41 @@ class NativeBackend:
     ) -> NativeProgram:
         return NativeProgram(self._device, function, weights, cache, input_widths)
 
+    def wait(self) -> None:
+        pass
+
+    def new_rows(self, count: int, width: int) -> NDArray[np.float32]:
+        return np.zeros((count, width), np.float32)
+
+    def stack(self, rows: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        return np.stack(rows)
+
+    def concatenate(self, parts: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        return np.concatenate(parts)
+
+    def spreader(self, columns: NDArray[np.int64], width: int) -> Callable[[Any], Any]:
+        width = max(width, int(columns.max()) + 1)
+
+        def spread(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+            wide = np.full((len(rows), width), -np.inf, np.float32)
+            for to, row in zip(wide, rows, strict=True):
+                to[columns] = row
+            return wide
+
+        return spread
+
+    def to_numpy(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        return rows
+
     def sample(
         self, logits: NDArray[np.float32], draw: Draw, count: int = 1
     ) -> list[tuple[int, float]]:
         return _native.sample(self._device, logits, *draw, count)
+
+    def sample_rows(
+        self, logits: NDArray[np.float32], draw_of: Callable[[int], Draw], count: int = 1
+    ) -> Callable[[int], Ranking]:
+        return lambda row: self.sample(logits[row], draw_of(row), count)
 
     def probabilities(self, logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
         out = np.empty(len(logits), np.float32)

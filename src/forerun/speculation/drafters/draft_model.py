@@ -21,9 +21,10 @@ def draft_model(target: Target, repository: Repository) -> Recipe:
     source = ModelSource(repository)
     if not is_target:
         check_same_tokens(target, source)
+    quantization = quantization or ("none" if source.is_quantised else backend.drafter_quantization)
     # The answer never depends on the drafter's precision, so a quantised one takes the fast path.
-    dtype = config.dtype if quantization == "none" else "auto"
-    precision = source.precision(dtype, quantization or ("none" if source.is_quantised else "int8"))
+    dtype = config.dtype if quantization == "none" and not source.is_quantised else "auto"
+    precision = source.precision(dtype, quantization)
     footprint = target.footprint(source, precision)
 
     def build(workshop: Workshop) -> ModelDrafter:

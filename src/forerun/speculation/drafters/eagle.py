@@ -7,8 +7,6 @@ row is not kept, but computed again from the true state.
 
 from itertools import accumulate
 
-import numpy as np
-
 from forerun.backends.backend import KvCache, Rows, Span, Weights
 from forerun.backends.ops import Ops, Tensor
 from forerun.models.heads.eagle import Eagle, Eagle3
@@ -86,6 +84,7 @@ class EagleDrafter(HeadsDrafter):
                 started = round.clock()
                 spans = [self._span(tree, tree.start - backlog, min(backlog, _CATCH_UP_ROWS))]
                 self._read(spans)
+                self.backend.wait()
                 self.costs.record(Work.of(spans), round.clock() - started)
 
     def run(self, frontier: Frontier) -> tuple[Rows, Work]:
@@ -94,13 +93,15 @@ class EagleDrafter(HeadsDrafter):
             backlogs = {tree: self.backlog(tree) for tree in frontier}
             spans = [self._span(tree, tree.start - n, n + 1) for tree, n in backlogs.items()]
             ends = accumulate(len(span.tokens) for span in spans)
-            states = self._read(spans)[[end - 1 for end in ends]]
+            read = self._read(spans)
+            states = self.backend.stack([read[end - 1] for end in ends])
         else:
             spans = [
                 self._embeddable(span_of(tree, self.expanded[tree], fresh))
                 for tree, fresh in frontier.items()
             ]
-            states = self._from_own(spans, np.stack([self._states[n.parent] for n in nodes]))[0]
+            before = self.backend.stack([self._states[node.parent] for node in nodes])
+            states = self._from_own(spans, before)[0]
         self._states.update(zip(nodes, states, strict=True))
         return self.over_target_ids(self._logits((), states)[0]), Work.of(spans)
 
@@ -115,7 +116,7 @@ class EagleDrafter(HeadsDrafter):
 
     def _read(self, spans: list[Span]) -> Rows:
         """Runs the sequences' own tokens, whose rows stay valid."""
-        before = np.concatenate(
+        before = self.backend.concatenate(
             [self._store.read(span.block_table, span.start - 1, len(span.tokens)) for span in spans]
         )
         states = self._from_target(spans, *before.swapaxes(0, 1))[0]

@@ -1,7 +1,5 @@
 """What the drafters that read the target's hidden states share."""
 
-import numpy as np
-
 from forerun.backends.backend import Backend, Rows
 from forerun.models.heads.network import Heads
 from forerun.models.runner import States
@@ -24,16 +22,13 @@ class HeadsDrafter(SteppingDrafter):
         super().__init__(name, backend, costs)
         self.network = network
         self._vocab_size = vocab_size
+        if network.token_map is not None:
+            self._spread = backend.spreader(network.token_map, vocab_size)
 
     def over_target_ids(self, logits: Rows) -> Rows:
         """Tokens outside a reduced vocabulary are never offered, nor are ids that only pad it."""
-        token_map = self.network.token_map
-        if token_map is not None:
-            width = max(self._vocab_size, token_map.max() + 1)
-            spread = np.full((len(logits), width), -np.inf, np.float32)
-            for row, reduced in zip(spread, logits, strict=True):
-                row[token_map] = reduced
-            logits = spread
+        if self.network.token_map is not None:
+            logits = self._spread(logits)
         return logits[:, : self._vocab_size]
 
 
@@ -51,7 +46,8 @@ class LastStateDrafter(HeadsDrafter):
             context.drafter_states[self.name] = {"hidden": states.hidden[[last]]}
 
     def last_states(self, trees: list[DraftTree]) -> Rows:
-        return np.concatenate([tree.context.drafter_states[self.name]["hidden"] for tree in trees])
+        states = [tree.context.drafter_states[self.name]["hidden"] for tree in trees]
+        return self.backend.concatenate(states)
 
 
 def within(tokens: list[int], table_rows: int) -> list[int]:

@@ -61,7 +61,7 @@ def heads_recipe(target: Target, checkpoint: HeadsCheckpoint) -> Recipe:
             target.source.name,
         )
 
-    quantization = config.speculative_model_quantization or "int8"
+    quantization = config.speculative_model_quantization or backend.drafter_quantization
     if quantization not in ("int8", "int4", "none"):
         raise OptionError(
             f"The heads in {name} are stored as floats, not {quantization}; set "
@@ -90,7 +90,7 @@ def heads_recipe(target: Target, checkpoint: HeadsCheckpoint) -> Recipe:
             return MlpDrafter(backend, network, loaded, base)
         assert isinstance(network, Eagle)
         cache = backend.new_cache(network.kv_shape, config.block_size, precision, workshop.blocks)
-        store = StateStore(workshop.blocks, *store_shape)
+        store = StateStore(backend, workshop.blocks, *store_shape)
         return EagleDrafter(network, loaded, cache, target.cost_model(footprint), store, workshop)
 
     return Recipe(

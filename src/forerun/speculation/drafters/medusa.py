@@ -3,8 +3,6 @@ serves every node of a level of the tree."""
 
 from functools import partial
 
-import numpy as np
-
 from forerun.backends.backend import Backend, Rows, Weights
 from forerun.backends.ops import Ops, Tensor
 from forerun.models.heads.medusa import Medusa
@@ -56,7 +54,7 @@ class MedusaDrafter(LastStateDrafter):
             if not trees:
                 continue
             # The heads' states become rows of one product, which reads the projection once.
-            states = np.concatenate(heads((), self.last_states(trees)))
+            states = self.backend.concatenate(heads((), self.last_states(trees)))
             logits = self.over_target_ids(projection((), states)[0])
             for index, tree in enumerate(trees):
                 self._levels[tree] += list(logits[index :: len(trees)])
@@ -72,7 +70,8 @@ class MedusaDrafter(LastStateDrafter):
             done, levels = self.expanded[tree], self._levels[tree]
             for depth in range(nodes[0].depth, len(levels)):
                 level = [node for node in tree.best_candidates() if node.depth == depth]
-                for node in level[:_WIDEST_LEVEL]:
-                    if node not in done and tree.is_open(node):
-                        done.append(node)
-                        self.offer(round, tree, node, levels[depth])
+                fresh = [n for n in level[:_WIDEST_LEVEL] if n not in done and tree.is_open(n)]
+                if fresh:
+                    done += fresh
+                    parents = [(tree, node) for node in fresh]
+                    self.offer(round, parents, [levels[depth]] * len(fresh))

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import numpy as np
-
 from forerun.backends.backend import Backend, Rows, Span, Weights
 from forerun.backends.ops import Ops, Tensor
 from forerun.models.heads.mlp_speculator import MlpSpeculator
@@ -48,7 +46,7 @@ class MlpDrafter(LastStateDrafter):
             if depth == 0:
                 before = self.last_states(list(frontier))
             else:
-                before = np.stack([self._states[node.parent] for node in nodes])
+                before = self.backend.stack([self._states[node.parent] for node in nodes])
             tokens = within([node.token for node in nodes], self._table_rows)
             states, own_logits = self._stages[depth]([Span(tokens, 0, ())], before)
             self._states.update(zip(nodes, states, strict=True))

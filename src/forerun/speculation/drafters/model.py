@@ -4,7 +4,7 @@ that reads the target's."""
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
 
-from forerun.backends.backend import Rows, Span
+from forerun.backends.backend import Rows, Span, index_of
 from forerun.models.runner import Runner
 from forerun.speculation.costs import CostModel, Work
 from forerun.speculation.draft import DraftTree, span_of
@@ -50,6 +50,7 @@ class ModelDrafter(SteppingDrafter):
                 span = self._read(tree, tree.start - backlog, min(backlog, _CATCH_UP_ROWS))
                 self._runner.forward([span])
                 self._mark(span)
+                self.backend.wait()
                 self.costs.record(Work.of([span]), round.clock() - started)
 
     def run(self, frontier: Frontier) -> tuple[Rows, Work]:
@@ -72,8 +73,9 @@ class ModelDrafter(SteppingDrafter):
             for end, nodes in zip(ends, frontier.values(), strict=True)
             for row in range(end - len(nodes), end)
         ]
+        logits = self._runner.logits(hidden[index_of(rows)])
         # Ids that only pad the drafter's vocabulary must never be offered.
-        return self._runner.logits(hidden[rows])[:, : self._vocab_size], Work.of(spans)
+        return logits[:, : self._vocab_size], Work.of(spans)
 
     def learn(self, outcome: Outcome) -> None:
         """Keeps the drafter's KV for the accepted tokens that it has already read."""

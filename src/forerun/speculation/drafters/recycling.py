@@ -53,8 +53,9 @@ class Recycling(BatchDrafter):
         table = self._table(tree)
         # Accepted rows come last: their context was real, so they overwrite the others.
         rejected = [node for node in tree.rows if node not in verdict.path]
+        ranking_of = self._backend.sample_rows(logits, lambda _: PLAIN_GREEDY, _CANDIDATES)
         for node in (rejected + verdict.path)[-_MOST_ROWS_LEARNT:]:
-            best = self._backend.sample(logits[node.row], PLAIN_GREEDY, _CANDIDATES)
+            best = ranking_of(node.row or 0)
             for key in _keys(tree, node):
                 table.pop(key, None)
                 table[key] = best

@@ -1,0 +1,1 @@
+"""Runs models with PyTorch: on GPUs, across devices, and for training."""

@@ -1,0 +1,143 @@
+"""Implements `Backend` with PyTorch."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun.backends.backend import KvShape, Precision, Program
+from forerun.backends.native import machine
+from forerun.backends.ops import Matrix
+from forerun.backends.sampling import Draw, Ranking
+from forerun.backends.torch import sampling
+from forerun.backends.torch.cache import TorchKvCache, kv_type
+from forerun.backends.torch.program import Function, PlainProgram
+from forerun.backends.torch.weights import TorchWeights, weight_bytes
+from forerun.errors import OptionError, first_line
+
+_BANDWIDTH_PROBE_BYTES = 1 << 30
+_DEFAULT_MEMORY_SHARE = 0.9
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        device: str = "auto",
+        threads: int | None = None,
+        enforce_eager: bool = False,
+        memory_share: float | None = None,
+    ) -> None:
+        self.device = _open_device(device)
+        self._memory_share = memory_share or _DEFAULT_MEMORY_SHARE
+        self.has_own_memory = self.device.type == "cuda"
+        if threads:
+            torch.set_num_threads(threads)
+        self.drafter_quantization = "none"
+        threads = torch.get_num_threads()
+        self.description = f"torch ({self.device}, {threads} thread{'s' if threads > 1 else ''})"
+
+    def free_memory(self) -> int:
+        if self.device.type != "cuda":
+            return machine.free_memory()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        return min(free, int(self._memory_share * total))
+
+    def bandwidth(self) -> float:
+        memory = torch.ones(_BANDWIDTH_PROBE_BYTES // 4, device=self.device)
+        seconds = []
+        for _ in range(5):
+            self.wait()
+            started = time.perf_counter()
+            memory.sum()
+            self.wait()
+            seconds.append(time.perf_counter() - started)
+        return _BANDWIDTH_PROBE_BYTES / min(seconds)
+
+    def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int:
+        return sum(weight_bytes(matrix, precision) for matrix in matrices)
+
+    def load(
+        self,
+        matrices: Sequence[Matrix],
+        precision: Precision,
+        on_loaded: Callable[[Matrix], None],
+        origin: str | None = None,
+    ) -> TorchWeights:
+        weights = TorchWeights(self.device, precision)
+        for matrix in matrices:
+            weights.add(matrix)
+            on_loaded(matrix)
+        return weights
+
+    def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int:
+        values = 2 * shape.layers * shape.heads * shape.head_dim * block_size
+        return values * kv_type(precision).itemsize
+
+    def new_cache(
+        self, shape: KvShape, block_size: int, precision: Precision, blocks: int
+    ) -> TorchKvCache:
+        return TorchKvCache(shape, block_size, kv_type(precision), blocks, self.device)
+
+    def compile(
+        self,
+        function: Function,
+        weights: TorchWeights,
+        cache: Any = None,
+        input_widths: Sequence[int] = (),
+    ) -> Program:
+        return PlainProgram(function, weights, cache)
+
+    def wait(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def new_rows(self, count: int, width: int) -> Tensor:
+        if self.device.type == "cpu":  # numpy's zeros take no memory until they are written
+            return torch.from_numpy(np.zeros((count, width), np.float32))
+        return torch.zeros(count, width, device=self.device)
+
+    def stack(self, rows: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(rows))
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
+
+    def spreader(self, columns: NDArray[np.int64], width: int) -> Callable[[Tensor], Tensor]:
+        width = max(width, int(columns.max()) + 1)
+        index = torch.tensor(columns, dtype=torch.int64, device=self.device)
+        return lambda rows: rows.new_full((len(rows), width), -np.inf).index_copy_(1, index, rows)
+
+    def to_numpy(self, rows: Tensor) -> NDArray[np.float32]:
+        return rows.cpu().numpy()
+
+    def sample(self, logits: Tensor, draw: Draw, count: int = 1) -> Ranking:
+        return self.sample_rows(logits[None], lambda _: draw, count)(0)
+
+    def sample_rows(
+        self, logits: Tensor | list[Tensor], draw_of: Callable[[int], Draw], count: int = 1
+    ) -> Callable[[int], Ranking]:
+        rows = self.stack(logits) if isinstance(logits, list) else logits
+        return sampling.sample(rows, list(map(draw_of, range(len(rows)))), count).__getitem__
+
+    def probabilities(self, logits: Tensor, draw: Draw) -> NDArray[np.float32]:
+        return self.to_numpy(sampling.probabilities(logits, draw))
+
+    def logprobs(self, logits: Tensor, token: int, count: int) -> tuple[float, int, Ranking]:
+        return sampling.logprobs(logits, token, count)
+
+
+def _open_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).cpu().to(name).device  # with its index filled in
+    except Exception as error:  # torch raises many kinds, by the kind of device
+        raise OptionError(
+            f"PyTorch cannot use the device {name!r} ({first_line(error)}); name another, such as "
+            "cpu or cuda:0."
+        ) from None

@@ -1,0 +1,119 @@
+"""The spans of a pass, as tensors for the plain path."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun.backends.backend import Span
+from forerun.backends.ops import Attention
+from forerun.backends.torch import functional
+from forerun.backends.torch.transfer import upload
+
+
+class Tree:
+    """A span's indices. Those before `trunk` each follow the one before; the rest are branches."""
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+        self.end = span.start + len(span.tokens)
+        self.trunk = self.end - len(span.parents)
+        if not span.tokens or span.start < 0 or self.trunk < 1:
+            raise ValueError("a span needs at least one row, and fewer parents than indices")
+        # For each branch: the branches on the way to it, and itself.
+        self.paths: dict[int, list[int]] = {}
+        self._positions: dict[int, int] = {}
+        for index, parent in enumerate(span.parents, self.trunk):
+            if not 0 <= parent < index:
+                raise ValueError("a row's parent must come before it")
+            if index == self.trunk == parent + 1:
+                self.trunk += 1
+            else:
+                self.paths[index] = [*self.paths.get(parent, ()), index]
+                self._positions[index] = self._positions.get(parent, parent) + 1
+
+    def positions(self, start: int) -> list[int]:
+        """Of each index from `start` on."""
+        branches = range(max(start, self.trunk), self.end)
+        return [*range(start, self.trunk), *map(self._positions.__getitem__, branches)]
+
+    def ancestry(self) -> NDArray[np.bool_]:
+        """[rows, indices]: each row's ancestors and itself."""
+        start = self.span.start
+        visible = np.arange(self.end) <= np.arange(start, self.end)[:, None]
+        for index, path in self.paths.items():
+            if index >= start:
+                visible[index - start, self._positions[path[0]] :] = False
+                visible[index - start, path] = True
+        return visible
+
+
+class View(NamedTuple):
+    """What one span's rows attend to."""
+
+    rows: slice
+    slots: Tensor  # of the keys
+    visible: Tensor | None  # [rows, keys]; None for all
+
+
+class Batch:
+    def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
+        self.trees = list(map(Tree, spans))
+        self._block_size = block_size
+        self._device = device
+        self._views: dict[tuple[int, int], list[View]] = {}
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        return [token for tree in self.trees for token in tree.span.tokens]
+
+    @cached_property
+    def position_ids(self) -> list[int]:
+        return [position for tree in self.trees for position in tree.positions(tree.span.start)]
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        return upload(np.array(self.token_ids), self._device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return upload(np.array(self.position_ids), self._device)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """Where each row's KV goes."""
+        slots = [self._slots_of(tree, tree.span.start) for tree in self.trees]
+        return upload(np.concatenate(slots), self._device)
+
+    def views(self, attention: Attention) -> list[View]:
+        reach = attention.window, attention.first_position
+        if reach not in self._views:
+            views = self._views[reach] = list[View]()
+            for tree in self.trees:
+                views.append(self._view(tree, views[-1].rows.stop if views else 0, attention))
+        return self._views[reach]
+
+    def _view(self, tree: Tree, first_row: int, attention: Attention) -> View:
+        span = tree.span
+        positions = tree.positions(span.start)
+        first = max(
+            attention.first_position, attention.window and min(positions) - attention.window + 1
+        )
+        first = min(first, span.start)
+        slots = upload(self._slots_of(tree, first), self._device)
+        rows = slice(first_row, first_row + len(positions))
+        if len(positions) == 1 and not tree.paths and span.start >= attention.first_position:
+            return View(rows, slots, None)
+        keys = torch.tensor(tree.positions(first))
+        visible = functional.within_reach(torch.tensor(positions), keys, attention)
+        visible &= torch.from_numpy(tree.ancestry()[:, first:])
+        return View(rows, slots, upload(visible, self._device))
+
+    def _slots_of(self, tree: Tree, start: int) -> NDArray[np.int64]:
+        blocks, within = np.divmod(np.arange(start, tree.end), self._block_size)
+        slots: NDArray[np.int64] = np.array(tree.span.block_table)[blocks] * self._block_size
+        return slots + within

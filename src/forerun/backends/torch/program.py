@@ -1,0 +1,32 @@
+"""Runs a model's Python once a pass."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from forerun.backends.backend import Span
+from forerun.backends.torch.batch import Batch
+from forerun.backends.torch.cache import TorchKvCache
+from forerun.backends.torch.ops import PlainOps
+from forerun.backends.torch.weights import TorchWeights
+
+Function = Callable[..., Sequence[Tensor]]
+
+
+class PlainProgram:
+    def __init__(
+        self, function: Function, weights: TorchWeights, cache: TorchKvCache | None
+    ) -> None:
+        self._function = function
+        self._weights = weights
+        self._cache = cache
+
+    @torch.inference_mode()
+    def __call__(self, spans: Sequence[Span], *inputs: Tensor) -> list[Tensor]:
+        device, cache = self._weights.device, self._cache
+        ops = PlainOps(self._weights, Batch(spans, cache.block_size if cache else 1, device), cache)
+        return list(self._function(ops, *(torch.as_tensor(x, device=device) for x in inputs)))
+
+    def take_profile(self) -> dict[str, float]:
+        return {}

@@ -1,0 +1,219 @@
+"""Matrices on a torch device, as floats or as integer codes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.backends.backend import Precision
+from forerun.backends.ops import Linear, Matrix
+from forerun.backends.torch import quantiser
+
+# Bounds the memory that quantising or expanding a matrix takes on the way.
+_WEIGHTS_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Weight:
+    """[outputs, inputs]. With `bits`, see `Codes` for the formula; two 4-bit codes share a byte,
+    the earlier one in its low half, and rows are padded to whole groups."""
+
+    values: Tensor  # floats, or bytes of codes
+    inputs: int
+    bits: int = 0
+    group: int = 0
+    scales: Tensor | None = None  # [outputs, groups]
+    offsets: Tensor | None = None  # [outputs, groups]
+    permutation: Tensor | None = None  # column i multiplies input permutation[i]
+    balance: Tensor | None = None  # column i multiplies input i times balance[i]
+
+    def rows(self, index: slice | Tensor) -> "Weight":
+        return self._with(lambda name: getattr(self, name)[index])
+
+    def floats(self) -> Tensor:
+        """In float32, with the columns as they are stored."""
+        if self.scales is None:
+            return self.values.float()
+        codes = self.values
+        if self.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], -1)
+        groups = codes.reshape(len(codes), -1, self.group).float().sub_(2 ** (self.bits - 1))
+        groups *= self.scales[..., None]
+        if self.offsets is not None:
+            groups += self.offsets[..., None]
+        return groups.flatten(1)[:, : self.inputs]
+
+    def look_up(self, index: Tensor) -> Tensor:
+        """Rows of the matrix that was loaded, in float32."""
+        rows = self.rows(index).floats()
+        if self.balance is not None:
+            rows = rows * self.balance
+        return rows if self.permutation is None else rows[:, self.permutation.argsort()]
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """The inputs as the stored columns expect them."""
+        if self.permutation is not None:
+            x = x.index_select(1, self.permutation)
+        return x if self.balance is None else x * self.balance
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """x @ weight.T, in float32."""
+        if not self.bits:
+            return functional.linear(x.to(self.values.dtype), self.values).float()
+        x = self.prepare(x).float()
+        parts = _slices(len(self.values), self.inputs)
+        return torch.cat([functional.linear(x, self.rows(part).floats()) for part in parts], -1)
+
+    def is_like(self, other: "Weight") -> bool:
+        """Whether the two can be rows of one matrix."""
+        return (
+            self._kind() == other._kind()
+            and _same(self.permutation, other.permutation)
+            and _same(self.balance, other.balance)
+        )
+
+    def above(self, others: Sequence["Weight"]) -> "Weight":
+        return self._with(lambda name: torch.cat([getattr(w, name) for w in (self, *others)]))
+
+    def _kind(self) -> tuple[object, ...]:
+        tensors = self.values, self.scales, self.offsets
+        return self.bits, self.group, *(None if t is None else t.dtype for t in tensors)
+
+    def _with(self, new: Callable[[str], Any]) -> "Weight":
+        """Replaces each tensor that has a row for each output."""
+        names = [
+            name for name in ("values", "scales", "offsets") if getattr(self, name) is not None
+        ]
+        return replace(self, **{name: new(name) for name in names})
+
+
+@dataclass(frozen=True)
+class Product:
+    """Layers over one input, as one matrix."""
+
+    weight: Weight
+    bias: Tensor | None
+    widths: list[int]
+
+
+class TorchWeights:
+    def __init__(self, device: torch.device, precision: Precision) -> None:
+        self.device = device
+        self.precision = precision
+        self.matrices: dict[Matrix, Weight] = {}
+        # By the array's id. The entry holds the array, so that the id is never used again.
+        self._vectors: dict[int, tuple[NDArray[np.float32], Tensor]] = {}
+        self._products: dict[tuple[Linear, ...], list[Product]] = {}
+
+    def add(self, matrix: Matrix) -> None:
+        """Reads the matrix, whose `read` may give any view, such as a slice of a larger one."""
+        self.matrices[matrix] = _read(matrix, self.precision, self.device, self.matrices)
+
+    def vector(self, array: NDArray[np.float32]) -> Tensor:
+        if id(array) not in self._vectors:
+            self._vectors[id(array)] = array, to_tensor(array, self.device).float()
+        return self._vectors[id(array)][1]
+
+    def products(self, layers: tuple[Linear, ...]) -> list[Product]:
+        """One product for all the layers if their formats allow it, or else one for each."""
+        if layers not in self._products:
+            first, *others = (self.matrices[layer.matrix] for layer in layers)
+            groups = [layers] if all(map(first.is_like, others)) else [(one,) for one in layers]
+            self._products[layers] = list(map(self._join, groups))
+        return self._products[layers]
+
+    def _join(self, layers: tuple[Linear, ...]) -> Product:
+        weight, *others = (self.matrices[layer.matrix] for layer in layers)
+        widths = [layer.matrix.outputs for layer in layers]
+        if others:
+            weight, start = weight.above(others), 0
+            for layer, width in zip(layers, widths, strict=True):  # lets go of the old copies
+                self.matrices[layer.matrix] = weight.rows(slice(start, start + width))
+                start += width
+        if all(layer.bias is None for layer in layers):
+            return Product(weight, None, widths)
+        biases = [
+            np.zeros(width, np.float32) if layer.bias is None else layer.bias
+            for layer, width in zip(layers, widths, strict=True)
+        ]
+        return Product(weight, to_tensor(np.concatenate(biases), self.device), widths)
+
+
+def weight_bytes(matrix: Matrix, precision: Precision) -> int:
+    name = precision.format_of(matrix)
+    if not name.startswith("int"):
+        return matrix.outputs * matrix.inputs * _float_type(matrix, precision).itemsize
+    group, header = quantiser.GROUP, 2
+    if coding := matrix.coding:
+        group, header = coding.group, (4 if coding.wide_scales else 2) + 4 * coding.has_offsets
+    groups = -(-matrix.inputs // group)
+    return matrix.outputs * groups * (group * int(name.removeprefix("int")) // 8 + header)
+
+
+def to_tensor(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A contiguous copy."""
+    # torch takes neither numpy's bfloat16 nor memory that cannot be written.
+    array = np.array(array, order="C")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
+def _float_type(matrix: Matrix, precision: Precision) -> torch.dtype:
+    name = "float32" if precision.exact else precision.format_of(matrix)
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _read(
+    matrix: Matrix, precision: Precision, device: torch.device, earlier: Mapping[Matrix, Weight]
+) -> Weight:
+    if coding := matrix.coding:
+        codes, scales, offsets, permutation = (
+            None if part is None else to_tensor(part, device) for part in coding.read()
+        )
+        assert codes is not None and scales is not None
+        packed = _pack(codes, coding.bits, coding.group)
+        scales = scales if coding.wide_scales else scales.half()
+        return Weight(
+            packed, matrix.inputs, coding.bits, coding.group, scales, offsets, permutation
+        )
+
+    floats, name = to_tensor(matrix.read(), device), precision.format_of(matrix)
+    if not name.startswith("int"):
+        dtype = _float_type(matrix, precision)
+        if dtype == torch.float16 != floats.dtype:
+            floats = floats.float().clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        return Weight(floats.to(dtype), matrix.inputs)
+
+    bits, balance = int(name.removeprefix("int")), None
+    if bits == 4:
+        guide = earlier.get(matrix.guide) if matrix.guide else None
+        balance = guide.balance if guide else None
+        balance = quantiser.balance_of(floats) if balance is None else balance
+    parts = []
+    for rows in _slices(*floats.shape):
+        part = floats[rows].float()
+        codes, scales = quantiser.quantise(part if balance is None else part / balance, bits)
+        packed = _pack(codes, bits, quantiser.GROUP)
+        parts.append(Weight(packed, matrix.inputs, bits, quantiser.GROUP, scales, balance=balance))
+    return parts[0].above(parts[1:])
+
+
+def _pack(codes: Tensor, bits: int, group: int) -> Tensor:
+    codes = functional.pad(codes, (0, -codes.shape[1] % group))
+    return codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+
+
+def _slices(outputs: int, inputs: int) -> list[slice]:
+    step = max(1, _WEIGHTS_AT_ONCE // inputs)
+    return [slice(start, start + step) for start in range(0, outputs, step)]
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b or (a is not None and b is not None and torch.equal(a, b))
