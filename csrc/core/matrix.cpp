@@ -25,11 +25,14 @@ Layout::Layout(Format format, int outputs, int inputs, int group, bool wide_scal
 
   padded_inputs = round_up(inputs, std::max(group, kBlock));
   panels = round_up(outputs, kOutputUnit) / kPanel;
+  panel_bytes = size_t{kPanel} * padded_inputs * bits_of(format) / 8 / kStreams;
+  // The gap keeps the streams of a power-of-two matrix out of each other's cache sets.
+  stream_bytes = panel_bytes * panels + 5 * kCacheLine;
+  headers_start = stream_bytes * kStreams;
   scale_bytes = is_integer(format) ? kPanel * (wide_scales ? 4 : 2) : 0;
   header_bytes = scale_bytes + (has_offsets ? kPanel * 4 : 0);
-  group_bytes = header_bytes + size_t{kPanel} * group * bits_of(format) / 8;
-  panel_bytes = group_bytes * (padded_inputs / group);
-  balance_start = panel_bytes * panels;
+  panel_header_bytes = size_t{1} * header_bytes * (padded_inputs / group);
+  balance_start = headers_start + panel_header_bytes * panels;
   bytes = balance_start + (balanced ? padded_inputs * sizeof(float) : 0);
 }
 

@@ -9,8 +9,11 @@
 //   int8  [16 outputs][4 inputs]        4
 //   int4  [16 outputs][4 bytes]         8: byte i holds inputs i (low nibble) and i + 4
 //
-// In the integer formats each group of inputs starts with 16 scales (f16, or f32 when
-// `wide_scales`), then 16 f32 offsets if `has_offsets`, then its lines. Codes are unsigned:
+// The lines of all panels, in order, are dealt out in turn to four streams that lie far apart. A
+// kernel so reads four places at once, which memory serves to one core about half again as fast.
+//
+// The integer formats go on with a header for each [panel][group of inputs]: 16 scales (f16, or f32
+// when `wide_scales`), then 16 f32 offsets if `has_offsets`. Codes are unsigned:
 //
 //   weight = scale * (code - centre) + offset,   centre = 2^(bits - 1)
 //
@@ -28,10 +31,10 @@ namespace forerun {
 
 enum class Format { f32, f16, bf16, int8, int4 };
 
-constexpr int kPanel = 16;                          // outputs a panel
-constexpr int kStripPanels = 2;                     // a kernel reads this many panels side by side
-constexpr int kOutputUnit = kStripPanels * kPanel;  // outputs are padded to whole strips
-constexpr int kBlock = 32;                          // inputs that share one activation scale
+constexpr int kPanel = 16;               // outputs a panel
+constexpr int kOutputUnit = 2 * kPanel;  // outputs are padded, since a kernel may take two panels
+constexpr int kBlock = 32;               // inputs that share one activation scale
+constexpr int kStreams = 4;              // divides the lines of a block in every format
 
 static constexpr bool is_integer(Format format) { return format >= Format::int8; }
 
@@ -39,6 +42,8 @@ static constexpr int bits_of(Format format) {
   constexpr int kBits[] = {32, 16, 16, 8, 4};
   return kBits[static_cast<int>(format)];
 }
+
+static constexpr int line_inputs(Format format) { return 32 / bits_of(format); }
 
 struct Layout {
   Layout(Format format, int outputs, int inputs, int group, bool wide_scales, bool has_offsets,
@@ -54,10 +59,12 @@ struct Layout {
 
   int padded_inputs;
   int panels;
+  size_t panel_bytes;   // a panel's lines in one stream
+  size_t stream_bytes;  // from one stream to the next
+  size_t headers_start;
   int scale_bytes;   // a group's scales
   int header_bytes;  // a group's scales and offsets
-  size_t group_bytes;
-  size_t panel_bytes;
+  size_t panel_header_bytes;
   size_t balance_start;  // where the inputs' factors lie
   size_t bytes;
 };
@@ -67,6 +74,16 @@ struct Matrix {
   Layout layout;
   uint8_t* data;
   const int32_t* permutation;  // packed input i reads activation permutation[i]; may be null
+
+  // For packing. Kernels do not call these, since the linker would share them between sets.
+  uint8_t* line(int panel, unsigned index) const {
+    uint8_t* stream = data + index % kStreams * layout.stream_bytes;
+    return stream + panel * layout.panel_bytes + index / kStreams * kCacheLine;
+  }
+  uint8_t* header(int panel, size_t group) const {
+    const size_t in_headers = panel * layout.panel_header_bytes + group * layout.header_bytes;
+    return data + layout.headers_start + in_headers;
+  }
 };
 
 }  // namespace forerun

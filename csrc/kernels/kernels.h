@@ -11,22 +11,27 @@
 
 namespace forerun {
 
-// One tile of a matrix product: a few rows against one strip of panels.
+// One tile of a matrix product: a few rows against one panel, or against one in each half of the
+// matrix, so that each of them goes on in unbroken streams.
 struct TileTask {
-  const Layout* layout;
-  const uint8_t* strip;
+  const Matrix* matrix;
+  int panel;
   const void* prepared;  // the tile's rows, from MatmulKernel::prepare
-  const float* bias;     // the strip's part, or null
-  float* out;            // the first row's part of the strip
+  const float* bias;     // for all outputs, or null
+  float* out;            // the tile's first row
   size_t out_stride;
-  size_t prefetch_start;  // bytes past the start of the strip's panels
+  size_t prefetch_start;  // bytes past the panel's start, in each stream
   int prefetch_divisor;   // prefetches advance this many times slower than the reads
 };
 
+// How far a lone tile prefetches ahead of its reads in each stream. Together they cover memory's
+// latency times its bandwidth; more only queues up, and is slower.
+constexpr size_t kPrefetchBytes = 640;
 constexpr int kMostTileRows = 12;
 
 struct MatmulKernel {
   int most_rows;
+  int panels;        // a tile
   int step;          // inputs a record
   int record_bytes;  // prepared rows are [padded_inputs / step][rows in the tile] records
   // Converts one row [inputs], zero-filled to padded_inputs, to records `stride` apart.
@@ -62,8 +67,8 @@ struct Kernels {
 
   // With `exact`, activations stay in fp32; otherwise they take the fastest type.
   const MatmulKernel& (*matmul)(const Layout& layout, bool exact);
-  // Quantises [32 inputs][16 outputs] to one packed group with f16 scales.
-  void (*quantize)(const float* weights, Format format, uint8_t* group);
+  // Quantises [32 inputs][16 outputs] to 16 f16 scales and the block's lines.
+  void (*quantize)(const float* weights, Format format, uint8_t* scales, uint8_t* lines);
 
   AttentionKernel attention[2];  // by KvType
 

@@ -7,9 +7,6 @@
 namespace forerun {
 namespace {
 
-// How far a lone tile prefetches ahead of its reads: memory's latency times its bandwidth, with
-// room to spare.
-constexpr size_t kPrefetchBytes = 2048;
 // A long prompt's rows meet the weights in blocks that stay in the caches.
 constexpr size_t kRowBlockBytes = 1 << 20;
 // Claiming a task costs about as much as streaming a few hundred bytes.
@@ -41,7 +38,7 @@ class SharedInput {
   SharedInput(Value x, const MatmulKernel& kernel, Product first) : x_(x), kernel_(kernel) {
     const Layout& layout = first.layer.matrix.layout;
     row_bytes_ = size_t{1} * layout.padded_inputs / kernel.step * kernel.record_bytes;
-    task_strips_ = static_cast<int>(kLeastTaskBytes / strip_bytes(layout)) + 1;
+    task_panels_ = static_cast<int>(kLeastTaskBytes / (layout.panel_bytes * kStreams)) + 1;
     add(std::move(first));
   }
 
@@ -52,8 +49,7 @@ class SharedInput {
   }
 
   void add(Product product) {
-    const int strips = product.layer.matrix.layout.panels / kStripPanels;
-    first_tasks_.push_back(first_tasks_.back() + ceil_div(strips, task_strips_));
+    first_tasks_.push_back(first_tasks_.back() + ceil_div(leading_panels(product), task_panels_));
     products_.push_back(std::move(product));
   }
 
@@ -75,16 +71,19 @@ class SharedInput {
       const int task = index % tasks_per_block;
       const auto after = std::upper_bound(first_tasks_.begin(), first_tasks_.end(), task);
       const Product& product = products_[after - first_tasks_.begin() - 1];
-      const int strips = product.layer.matrix.layout.panels / kStripPanels;
-      const int first = (task - after[-1]) * task_strips_;
-      for (int strip = first; strip < std::min(strips, first + task_strips_); ++strip) {
-        multiply(pass, product, strip, prepared, tiling, blocks.start(block), blocks.size(block));
+      const int first = (task - after[-1]) * task_panels_;
+      const int end = std::min(leading_panels(product), first + task_panels_);
+      for (int panel = first; panel < end; ++panel) {
+        multiply(pass, product, panel, prepared, tiling, blocks.start(block), blocks.size(block));
       }
     });
   }
 
  private:
-  size_t strip_bytes(const Layout& layout) const { return layout.panel_bytes * kStripPanels; }
+  // The panels that a tile can be given.
+  int leading_panels(const Product& product) const {
+    return product.layer.matrix.layout.panels / kernel_.panels;
+  }
 
   uint8_t* prepare(const Pass& pass, const Tiling& tiling) const {
     uint8_t* prepared = pass.device.shared_scratch.reserve<uint8_t>(row_bytes_ * pass.rows);
@@ -99,22 +98,21 @@ class SharedInput {
     return prepared;
   }
 
-  // With several tiles, each prefetches its part of the next strip, so memory is never idle.
-  void multiply(const Pass& pass, const Product& product, int strip, const uint8_t* prepared,
+  // With several tiles, each prefetches its part of the next panel, so memory is never idle.
+  void multiply(const Pass& pass, const Product& product, int panel, const uint8_t* prepared,
                 const Tiling& tiling, int first_tile, int tiles) const {
     const Layout& layout = product.layer.matrix.layout;
-    const int output = strip * kStripPanels * kPanel;
     for (int turn = 0; turn < tiles; ++turn) {
       const int row = tiling.start(first_tile + turn);
-      const size_t next_strip_part = layout.panel_bytes + layout.panel_bytes * turn / tiles;
+      const size_t next_panel_part = layout.panel_bytes + layout.panel_bytes * turn / tiles;
       kernel_.tile[tiling.size(first_tile + turn) - 1]({
-          .layout = &layout,
-          .strip = product.layer.matrix.data + strip * strip_bytes(layout),
+          .matrix = &product.layer.matrix,
+          .panel = panel,
           .prepared = prepared + row * row_bytes_,
-          .bias = product.layer.bias.empty() ? nullptr : product.layer.bias.data() + output,
-          .out = pass.row(product.out, row) + output,
+          .bias = product.layer.bias.empty() ? nullptr : product.layer.bias.data(),
+          .out = pass.row(product.out, row),
           .out_stride = static_cast<size_t>(product.out.stride()),
-          .prefetch_start = tiles == 1 ? kPrefetchBytes : next_strip_part,
+          .prefetch_start = tiles == 1 ? kPrefetchBytes : next_panel_part,
           .prefetch_divisor = tiles,
       });
     }
@@ -123,7 +121,7 @@ class SharedInput {
   Value x_;
   const MatmulKernel& kernel_;
   size_t row_bytes_;
-  int task_strips_;
+  int task_panels_;
   std::vector<Product> products_;
   std::vector<int> first_tasks_{0};  // by product, then the total
 };

@@ -12,7 +12,7 @@ namespace {
 
 using Block = float[kBlock][kPanel];
 
-// Where, in the lines of its group, an output's weight for an input lies. Nibbles share a byte.
+// Where, in consecutive lines, an output's weight for an input lies. Nibbles share a byte.
 template <Format kFormat>
 constexpr int byte_of(int lane, int input) {
   switch (kFormat) {
@@ -27,6 +27,12 @@ constexpr int byte_of(int lane, int input) {
     case Format::int4:
       return input / 8 * kCacheLine + lane * 4 + input % 4;
   }
+}
+
+template <Format kFormat>
+uint8_t* place_of(const Matrix& matrix, int output, int input) {
+  const int byte = byte_of<kFormat>(output % kPanel, input % line_inputs(kFormat));
+  return matrix.line(output / kPanel, input / line_inputs(kFormat)) + byte;
 }
 
 constexpr int nibble_shift(int input) { return input / 4 % 2 * 4; }
@@ -103,15 +109,22 @@ std::vector<float> input_factors(ThreadPool& pool, const Layout& layout, const u
 }
 
 template <Format kFormat>
-void write_block(const Kernels& kernels, const Block& block, uint8_t* group) {
+void write_block(const Kernels& kernels, const Block& block, const Matrix& matrix, int panel,
+                 int start) {
+  constexpr int kLines = kBlock / line_inputs(kFormat);
+  uint8_t lines[kLines * kCacheLine];
   if constexpr (is_integer(kFormat)) {
-    kernels.quantize(block[0], kFormat, group);
+    kernels.quantize(block[0], kFormat, matrix.header(panel, start / kBlock), lines);
   } else {
     for (int i = 0; i < kBlock; ++i) {
       for (int lane = 0; lane < kPanel; ++lane) {
-        write_float<kFormat>(group + byte_of<kFormat>(lane, i), block[i][lane]);
+        write_float<kFormat>(lines + byte_of<kFormat>(lane, i), block[i][lane]);
       }
     }
+  }
+  for (int line = 0; line < kLines; ++line) {
+    uint8_t* to = matrix.line(panel, start / kBlock * kLines + line);
+    std::memcpy(to, lines + line * kCacheLine, kCacheLine);
   }
 }
 
@@ -124,22 +137,16 @@ bool transpose_words(const Matrix& matrix, const uint8_t* source, Format source_
   if (!whole || layout.balanced || source_format != layout.format || source_format == Format::f16) {
     return false;
   }
-  const size_t row_bytes = layout.panel_bytes / kPanel;
-  const uint8_t* rows = source + panel * layout.panel_bytes;
-  uint8_t* lines = matrix.data + panel * layout.panel_bytes;
-  for (size_t start = 0; start < row_bytes; start += kCacheLine) {
+  const int lines = layout.inputs / line_inputs(layout.format);
+  const size_t row_bytes = size_t{4} * lines;
+  const uint8_t* rows = source + row_bytes * kPanel * panel;
+  for (int line = 0; line < lines; ++line) {
+    uint8_t* to = matrix.line(panel, line);
     for (int lane = 0; lane < kPanel; ++lane) {
-      for (size_t byte = start; byte < start + kCacheLine; byte += 4) {
-        store(lines + byte * kPanel + lane * 4, load<uint32_t>(rows + lane * row_bytes + byte));
-      }
+      store(to + lane * 4, load<uint32_t>(rows + lane * row_bytes + line * 4));
     }
   }
   return true;
-}
-
-uint8_t* group_of(const Matrix& matrix, int output, int group) {
-  const Layout& layout = matrix.layout;
-  return matrix.data + output / kPanel * layout.panel_bytes + group * layout.group_bytes;
 }
 
 template <Format kFormat>
@@ -149,7 +156,7 @@ void pack_row_codes(const Matrix& matrix, int output, const uint8_t* codes, cons
   const int lane = output % kPanel;
   const int groups = ceil_div(layout.inputs, layout.group);
   for (int group = 0; group < groups; ++group) {
-    uint8_t* header = group_of(matrix, output, group);
+    uint8_t* header = matrix.header(output / kPanel, group);
     const size_t cell = size_t{1} * output * groups + group;
     if (layout.wide_scales) {
       write_float<Format::f32>(header + lane * 4, scales[cell]);
@@ -157,20 +164,24 @@ void pack_row_codes(const Matrix& matrix, int output, const uint8_t* codes, cons
       write_float<Format::f16>(header + lane * 2, scales[cell]);
     }
     if (layout.has_offsets) store(header + layout.scale_bytes + lane * 4, offsets[cell]);
-
-    const int start = group * layout.group;
-    const uint8_t* row = codes + size_t{1} * output * layout.inputs + start;
-    for (int i = 0; i < std::min(layout.group, layout.inputs - start); ++i) {
-      uint8_t& byte = header[layout.header_bytes + byte_of<kFormat>(lane, i)];
-      byte |= kFormat == Format::int4 ? (row[i] & 0xf) << nibble_shift(i) : row[i];
+  }
+  const uint8_t* row = codes + size_t{1} * output * layout.inputs;
+  for (int first = 0; first < layout.inputs; first += line_inputs(kFormat)) {
+    uint8_t* word = place_of<kFormat>(matrix, output, first);
+    for (int i = 0; i < std::min(line_inputs(kFormat), layout.inputs - first); ++i) {
+      const uint8_t code = row[first + i];
+      word[i % 4] |= kFormat == Format::int4 ? (code & 0xf) << nibble_shift(i) : code;
     }
   }
 }
 
 template <Format kFormat>
-float read_weight(const Layout& layout, const uint8_t* header, int lane, int input) {
-  const uint8_t* at = header + layout.header_bytes + byte_of<kFormat>(lane, input);
+float read_weight(const Matrix& matrix, int output, int input) {
+  const Layout& layout = matrix.layout;
+  const uint8_t* at = place_of<kFormat>(matrix, output, input);
   if constexpr (is_integer(kFormat)) {
+    const uint8_t* header = matrix.header(output / kPanel, input / layout.group);
+    const int lane = output % kPanel;
     const int centred =
         kFormat == Format::int4 ? (*at >> nibble_shift(input) & 0xf) - 8 : *at - 128;
     const float scale = layout.wide_scales ? read_float<Format::f32>(header + lane * 4)
@@ -216,9 +227,9 @@ void pack_floats(Device& device, const Matrix& matrix, const void* source, Forma
         const float inverse = 1 / factors[start + i];
         for (float& weight : block[i]) weight *= inverse;
       }
-      uint8_t* group = group_of(matrix, panel * kPanel, start / kBlock);
-      with_format(layout.format,
-                  [&](auto format) { write_block<format()>(device.kernels, block, group); });
+      with_format(layout.format, [&](auto format) {
+        write_block<format()>(device.kernels, block, matrix, panel, start);
+      });
     }
   });
 }
@@ -231,7 +242,10 @@ void pack_codes(Device& device, const Matrix& matrix, const uint8_t* codes, cons
       layout.format == Format::int4 ? pack_row_codes<Format::int4> : pack_row_codes<Format::int8>;
   const auto turn = device.acquire();
   device.pool().run(layout.panels, [&](int panel, int) {
-    std::memset(matrix.data + panel * layout.panel_bytes, 0, layout.panel_bytes);
+    for (int stream = 0; stream < kStreams; ++stream) {
+      std::memset(matrix.line(panel, stream), 0, layout.panel_bytes);
+    }
+    std::memset(matrix.header(panel, 0), 0, layout.panel_header_bytes);
     const int end = std::min(layout.outputs, (panel + 1) * kPanel);
     for (int output = panel * kPanel; output < end; ++output) {
       pack_row(matrix, output, codes, scales, offsets);
@@ -242,13 +256,10 @@ void pack_codes(Device& device, const Matrix& matrix, const uint8_t* codes, cons
 void unpack_row(const Matrix& matrix, int output, float* out) {
   const Layout& layout = matrix.layout;
   with_format(layout.format, [&](auto format) {
-    for (int start = 0; start < layout.inputs; start += layout.group) {
-      const uint8_t* header = group_of(matrix, output, start / layout.group);
-      for (int i = start; i < std::min(layout.inputs, start + layout.group); ++i) {
-        float weight = read_weight<format()>(layout, header, output % kPanel, i - start);
-        if (layout.balanced) weight *= load<float>(matrix.data + layout.balance_start + i * 4);
-        out[matrix.permutation ? matrix.permutation[i] : i] = weight;
-      }
+    for (int i = 0; i < layout.inputs; ++i) {
+      float weight = read_weight<format()>(matrix, output, i);
+      if (layout.balanced) weight *= load<float>(matrix.data + layout.balance_start + i * 4);
+      out[matrix.permutation ? matrix.permutation[i] : i] = weight;
     }
   });
 }

@@ -27,7 +27,7 @@ struct FloatDot {
   using Input = float;
   using Sum = Floats;
   static constexpr Format kFormat = kWeights;
-  static constexpr int kParts = 32 / bits_of(kFormat);
+  static constexpr int kParts = line_inputs(kFormat);
   static constexpr int kRows = kMostRows;
 
   static FORERUN_INLINE Floats unpack(const uint8_t* line, int part, int vector) {

@@ -9,69 +9,75 @@
 namespace forerun {
 namespace {
 
-// The registers hold sums for kPanels panels. If that is less than the strip, its panels take short
-// turns: memory serves a core's two streams about a sixth faster than one.
 template <class Dot, int kStep, int kPanels, int kRows>
 class Tile {
  public:
   static void run(const TileTask& task) {
-    Totals totals[kTurns] = {};
+    Tile tile(task);
+    Totals totals = {};
     if constexpr (is_integer(Dot::kFormat)) {
-      sum_groups(task, totals);
+      tile.sum_groups(totals);
     } else {
-      sum_floats(task, totals);
+      tile.sum_floats(totals);
     }
-    for (int row = 0; row < kRows; ++row) {
-      for (int column = 0; column < kTurns * kColumns; ++column) {
-        Floats total = totals[column / kColumns][row][column % kColumns];
-        if (task.bias) total += load<Floats>(task.bias + column * kLanes);
-        store(task.out + row * task.out_stride + column * kLanes, total);
+    FORERUN_UNROLL
+    for (int column = 0; column < kColumns; ++column) {
+      const int panel = task.panel + column / kPanelVectors * tile.panels_apart_;
+      const int output = panel * kPanel + column % kPanelVectors * kLanes;
+      FORERUN_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        Floats total = totals[row][column];
+        if (task.bias) total += load<Floats>(task.bias + output);
+        store(task.out + row * task.out_stride + output, total);
       }
     }
   }
 
  private:
-  static constexpr int kTurns = kStripPanels / kPanels;
   static constexpr int kColumns = kPanels * kPanelVectors;  // vectors of outputs
-  static constexpr int kLineInputs = 32 / bits_of(Dot::kFormat);
+  static constexpr int kLineInputs = line_inputs(Dot::kFormat);
   static constexpr int kStepLines = kStep / kLineInputs;
-  static constexpr int kStepBytes = kStepLines * kCacheLine;
+  // A round is the fewest steps after which every stream has moved on equally far.
+  static constexpr int kRoundSteps = ceil_div(kStreams, kStepLines);
+  static constexpr int kRoundBytes = kRoundSteps * kStepLines / kStreams * kCacheLine;
   using Sum = typename Dot::Sum;
   using Row = Record<Dot, kStep>;
   using Totals = Floats[kRows][kColumns];
 
-  // Past the end of its panel, each stream goes on in the same panel of the next strip.
-  template <int kLines>
-  static FORERUN_INLINE void prefetch(const uint8_t* panels, size_t offset, size_t panel_bytes) {
-    if (offset >= panel_bytes) offset += (kStripPanels - 1) * panel_bytes;
-    FORERUN_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      FORERUN_UNROLL
-      for (int line = 0; line < kLines; ++line) {
-        __builtin_prefetch(panels + offset + panel * panel_bytes + line * kCacheLine);
-      }
-    }
+  FORERUN_INLINE explicit Tile(const TileTask& task)
+      : layout_(task.matrix->layout),
+        panels_apart_(layout_.panels / kPanels),
+        lines_(task.matrix->data + task.panel * layout_.panel_bytes),
+        end_(lines_ + layout_.panel_bytes),
+        ahead_(lines_ + task.prefetch_start),
+        advance_(ceil_div(kRoundBytes, task.prefetch_divisor)),
+        header_(task.matrix->data + layout_.headers_start +
+                task.panel * layout_.panel_header_bytes),
+        rows_(static_cast<const Row*>(task.prepared)) {}
+
+  FORERUN_INLINE size_t offset_of(int panel, int line) const {
+    const size_t in_stream = panel * panels_apart_ * layout_.panel_bytes;
+    return line % kStreams * layout_.stream_bytes + in_stream + line / kStreams * kCacheLine;
   }
 
-  static FORERUN_INLINE void copy(const Totals& from, Totals& to) {
-    FORERUN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      FORERUN_UNROLL
-      for (int column = 0; column < kColumns; ++column) to[row][column] = from[row][column];
-    }
-  }
-
-  static FORERUN_INLINE void add_step(const uint8_t* lines, size_t panel_bytes, const Row* rows,
-                                      Sum (&sums)[kRows][kColumns]) {
+  // Prefetches go one to a line, in the order of the reads: bursts of them are a third slower.
+  FORERUN_INLINE void add_step(int step, Sum (&sums)[kRows][kColumns]) const {
     FORERUN_UNROLL
     for (int line = 0; line < kStepLines; ++line) {
+      const uint8_t* lines[kPanels];
+      FORERUN_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const size_t offset = offset_of(panel, step * kStepLines + line);
+        lines[panel] = lines_ + offset;
+        __builtin_prefetch(ahead_ + offset);
+      }
       FORERUN_UNROLL
       for (int part = 0; part < Dot::kParts; ++part) {
-        decltype(Dot::unpack(lines, 0, 0)) weights[kColumns];
+        decltype(Dot::unpack(lines_, 0, 0)) weights[kColumns];
         FORERUN_UNROLL
         for (int column = 0; column < kColumns; ++column) {
-          const uint8_t* panel = lines + column / kPanelVectors * panel_bytes;
-          weights[column] = Dot::unpack(panel + line * kCacheLine, part, column % kPanelVectors);
+          weights[column] =
+              Dot::unpack(lines[column / kPanelVectors], part, column % kPanelVectors);
         }
         const int input = line * kLineInputs + part * (kLineInputs / Dot::kParts);
         FORERUN_UNROLL
@@ -79,47 +85,35 @@ class Tile {
           FORERUN_UNROLL
           for (int column = 0; column < kColumns; ++column) {
             Sum& sum = sums[row][column];
-            sum = Dot::add(sum, weights[column], rows[row].values + input);
+            sum = Dot::add(sum, weights[column], rows_[row].values + input);
           }
         }
       }
     }
   }
 
-  static FORERUN_INLINE void sum_floats(const TileTask& task, Totals (&totals)[kTurns]) {
-    constexpr int kTurnSteps = 64 / kStep;  // long enough to pay for swapping the sums
-    const size_t panel_bytes = task.layout->panel_bytes;
-    const size_t advance = ceil_div(kStepBytes, task.prefetch_divisor);
-    const int steps = task.layout->padded_inputs / kStep;
-    for (int first = 0; first < steps; first += kTurnSteps) {
-      const size_t end = smaller(steps, first + kTurnSteps);
-      FORERUN_NO_UNROLL
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const uint8_t* panels = task.strip + turn * kPanels * panel_bytes;
-        Totals sums;
-        copy(totals[turn], sums);
-        FORERUN_NO_UNROLL
-        for (size_t step = first; step < end; ++step) {
-          const Row* rows = static_cast<const Row*>(task.prepared) + step * kRows;
-          prefetch<kStepLines>(panels, task.prefetch_start + step * advance, panel_bytes);
-          add_step(panels + step * kStepBytes, panel_bytes, rows, sums);
-        }
-        copy(sums, totals[turn]);
-      }
+  FORERUN_INLINE void sum_floats(Totals& totals) {
+    static_assert(kRoundSteps == 1);
+    FORERUN_NO_UNROLL
+    for (; lines_ < end_; lines_ += kRoundBytes, ahead_ += advance_, rows_ += kRows) {
+      add_step(0, totals);
     }
   }
 
+  FORERUN_INLINE const uint8_t* header_of(int column) const {
+    return header_ + column / kPanelVectors * panels_apart_ * layout_.panel_header_bytes;
+  }
+
   // totals += (the step's sums, in the activations' units) * scale + offset * activation total
-  static FORERUN_INLINE void add_scaled(const Layout& layout, const uint8_t* header,
-                                        const Row* rows, const Sum (&sums)[kRows][kColumns],
-                                        Totals& totals) {
+  FORERUN_INLINE void add_scaled(const Sum (&sums)[kRows][kColumns], Totals& totals) const {
     Floats scales[kColumns];
     FORERUN_UNROLL
     for (int column = 0; column < kColumns; ++column) {
-      const uint8_t* panel = header + column / kPanelVectors * layout.panel_bytes;
+      const uint8_t* header = header_of(column);
       const int lane = column % kPanelVectors * kLanes;
+      if (lane == 0) __builtin_prefetch(header + kPrefetchBytes);
       scales[column] =
-          layout.wide_scales ? load<Floats>(panel + lane * 4) : load_halves(panel + lane * 2);
+          layout_.wide_scales ? load<Floats>(header + lane * 4) : load_halves(header + lane * 2);
     }
     FORERUN_UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -127,53 +121,57 @@ class Tile {
       for (int column = 0; column < kColumns; ++column) {
         Floats sum = Dot::widen(sums[row][column]);
         if constexpr (kRoundsInputs<Dot>) {
-          sum = multiply_add(sum, splat(rows[row].scale), splat(rows[row].correction));
+          sum = multiply_add(sum, splat(rows_[row].scale), splat(rows_[row].correction));
         }
         totals[row][column] = multiply_add(sum, scales[column], totals[row][column]);
       }
     }
-    if (!layout.has_offsets) return;
+    if (!layout_.has_offsets) [[likely]]
+      return;
     FORERUN_UNROLL
     for (int column = 0; column < kColumns; ++column) {
-      const uint8_t* panel = header + column / kPanelVectors * layout.panel_bytes;
       const int lane = column % kPanelVectors * kLanes;
-      const Floats offsets = load<Floats>(panel + layout.scale_bytes + lane * 4);
+      const Floats offsets = load<Floats>(header_of(column) + layout_.scale_bytes + lane * 4);
       FORERUN_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        totals[row][column] = multiply_add(offsets, splat(rows[row].total), totals[row][column]);
+        totals[row][column] = multiply_add(offsets, splat(rows_[row].total), totals[row][column]);
       }
     }
   }
 
-  static FORERUN_INLINE void sum_groups(const TileTask& task, Totals (&totals)[kTurns]) {
-    const Layout layout = *task.layout;
-    const int steps = layout.group / kStep;
-    const size_t advance = ceil_div(layout.group_bytes, steps * task.prefetch_divisor);
-    const Row* rows = static_cast<const Row*>(task.prepared);
-    size_t ahead = task.prefetch_start;
-    for (size_t offset = 0; offset < layout.panel_bytes; offset += layout.group_bytes) {
-      for (int step = 0; step < steps; ++step) {
-        FORERUN_NO_UNROLL
-        for (int turn = 0; turn < kTurns; ++turn) {
-          const uint8_t* panels = task.strip + turn * kPanels * layout.panel_bytes;
-          const uint8_t* lines = panels + offset + layout.header_bytes + step * kStepBytes;
-          prefetch<kStepLines + 1>(panels, ahead, layout.panel_bytes);
-          Sum sums[kRows][kColumns] = {};
-          // Hides that the turns read the same activations, which do not fit the registers.
-          __asm__ volatile("" : "+r"(rows));
-          add_step(lines, layout.panel_bytes, rows, sums);
-          add_scaled(layout, panels + offset, rows, sums, totals[turn]);
+  FORERUN_INLINE void sum_groups(Totals& totals) {
+    int group_left = layout_.group;
+    FORERUN_NO_UNROLL
+    for (; lines_ < end_; lines_ += kRoundBytes, ahead_ += advance_) {
+      FORERUN_UNROLL
+      for (int step = 0; step < kRoundSteps; ++step, rows_ += kRows) {
+        // The sums need all the registers, so the totals are kept in memory.
+        if constexpr (kRows > Dot::kRows / 2) __asm__ volatile("" : : "r"(totals) : "memory");
+        Sum sums[kRows][kColumns] = {};
+        add_step(step, sums);
+        add_scaled(sums, totals);
+        if ((group_left -= kStep) == 0) {
+          group_left = layout_.group;
+          header_ += layout_.header_bytes;
         }
-        ahead += advance;
-        rows += kRows;
       }
     }
   }
+
+  const Layout layout_;
+  const size_t panels_apart_;
+  const uint8_t* lines_;  // in the first stream
+  const uint8_t* const end_;
+  const uint8_t* ahead_;
+  const size_t advance_;
+  const uint8_t* header_;
+  const Row* rows_;
 };
 
 template <class Dot, int kStep, int kPanels, int... kIndices>
 constexpr MatmulKernel make_matmul(std::integer_sequence<int, kIndices...>) {
   return {Dot::kRows,
+          kPanels,
           kStep,
           sizeof(Record<Dot, kStep>),
           prepare<Dot, kStep>,
@@ -190,8 +188,7 @@ const MatmulKernel& matmul_of(const Layout& layout) {
     return layout.group < kBlock ? kMatmul<Dot, kBlock / 2, kPanels>
                                  : kMatmul<Dot, kBlock, kPanels>;
   } else {
-    // Four lines a step in the 16-bit formats: prefetches are spread thinly through the work.
-    return kMatmul<Dot, 8, kPanels>;
+    return kMatmul<Dot, 8, kPanels>;  // a line or two of each stream
   }
 }
 

@@ -38,22 +38,21 @@ FORERUN_INLINE Floats search_int4_scale(const Floats (&weights)[kBlock]) {
   return best_scale;
 }
 
-void quantize(const float* source, Format format, uint8_t* group) {
+void quantize(const float* source, Format format, uint8_t* scales, uint8_t* lines) {
   const bool nibbles = format == Format::int4;
   const float centre = nibbles ? 8.f : 128.f;
-  const int line_inputs = nibbles ? 8 : 4;
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     Floats weights[kBlock];
     for (int i = 0; i < kBlock; ++i) weights[i] = load<Floats>(source + i * kPanel + lane);
 
     const Floats scale = nibbles ? search_int4_scale(weights) : extreme(weights) / -centre;
-    store_halves(group + lane * 2, clamp(scale, -kLargestHalf, kLargestHalf));
-    const Floats inverse = reciprocal_or_zero(load_halves(group + lane * 2));
+    store_halves(scales + lane * 2, clamp(scale, -kLargestHalf, kLargestHalf));
+    const Floats inverse = reciprocal_or_zero(load_halves(scales + lane * 2));
 
-    uint8_t* line = group + kPanel * 2 + lane * 4;
-    for (int first = 0; first < kBlock; first += line_inputs, line += kCacheLine) {
+    uint8_t* line = lines + lane * 4;
+    for (int first = 0; first < kBlock; first += line_inputs(format), line += kCacheLine) {
       Words packed{};
-      for (int i = 0; i < line_inputs; ++i) {
+      for (int i = 0; i < line_inputs(format); ++i) {
         const Floats code = round(clamp(weights[first + i] * inverse, -centre, centre - 1));
         packed |= Words(to_ints(code + centre)) << (8 * (i % 4) + 4 * (i / 4));
       }

@@ -90,14 +90,12 @@ int next_above(const float* x, int start, int count, float threshold) {
 }
 
 uint32_t stream(const uint8_t* data, size_t bytes, bool prefetch) {
-  constexpr size_t kStreams = 4;  // memory serves several faster than one
-  constexpr size_t kAhead = 1024;
   Words seen{};
   for (size_t offset = 0; offset < bytes / kStreams; offset += kCacheLine) {
     FORERUN_UNROLL
     for (size_t part = 0; part < kStreams; ++part) {
       const uint8_t* line = data + part * (bytes / kStreams) + offset;
-      if (prefetch) __builtin_prefetch(line + kAhead);
+      if (prefetch) __builtin_prefetch(line + kPrefetchBytes);
       FORERUN_UNROLL
       for (int i = 0; i < kCacheLine; i += kVectorBytes) seen ^= load<Words>(line + i);
     }
