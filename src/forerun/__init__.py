@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from forerun.llm import LLM
     from forerun.outputs import CompletionOutput, Logprob, RequestOutput, SpecDecodeMetrics
     from forerun.sampling.params import SamplingParams
+    from forerun.sampling.structured import StructuredOutputsParams
     from forerun.speculation.draft import Draft
     from forerun.speculation.drafter import Drafter
 
@@ -29,6 +30,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SpecDecodeMetrics",
+    "StructuredOutputsParams",
 ]
 
 # Imported on first use, so that the command's --help does not wait for numpy.
@@ -44,6 +46,7 @@ _HOMES = {
     "RequestOutput": "outputs",
     "SamplingParams": "sampling.params",
     "SpecDecodeMetrics": "outputs",
+    "StructuredOutputsParams": "sampling.structured",
 }
 
 

@@ -24,6 +24,7 @@ class AsyncLLM:
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         engine = load_engine(engine_config({"model": model, "tokenizer": tokenizer, **options}))
+        engine.intake.grammars.prepare()
         self.engine_loop = EngineLoop(engine)  # for forerun's server; not a public interface
         self._intake = engine.intake
         self._running: dict[str, Request] = {}

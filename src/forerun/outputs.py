@@ -1,5 +1,6 @@
 """What a request returns. The names are vLLM's."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 
@@ -61,6 +62,14 @@ class CompletionOutput:
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+def drafted_runs(answer: CompletionOutput, start: int) -> Iterator[tuple[str, str | None]]:
+    """Each token's part of the text from `start` on, with the drafter that supplied it."""
+    ends = [*answer.text_offsets[1:], len(answer.text)]
+    for begin, end, drafter in zip(answer.text_offsets, ends, answer.token_drafters, strict=False):
+        if end > start and (text := answer.text[max(begin, start) : end]):
+            yield text, drafter
 
 
 @dataclass

@@ -1,5 +1,8 @@
 """Where vLLM scripts look for `SamplingParams`."""
 
 from forerun.sampling.params import SamplingParams
+from forerun.sampling.structured import StructuredOutputsParams
 
-__all__ = ["SamplingParams"]
+GuidedDecodingParams = StructuredOutputsParams
+
+__all__ = ["GuidedDecodingParams", "SamplingParams", "StructuredOutputsParams"]

@@ -64,6 +64,22 @@ def test_model_text_cannot_steer_the_terminal_but_drafts_are_coloured(run, tiny)
     assert run(*words, "--show-drafts").out == "\\x1b\x1b[32m\\x1b\x1b[0m\\x1b\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_file_shapes_the_answer(run, tiny, tmp_path, encoding):
+    schema = tmp_path / "schema.json"
+    schema.write_bytes('{\r\n"const": {"town": "Zürich"}\r\n}\r\n'.encode(encoding))
+    out, err = run("generate", tiny, "--prompt", "a", "--json-schema", schema)
+    assert out == '{"town": "Zürich"}\n'
+    assert "grammar: " in err
+
+
+def test_a_broken_schema_file_is_named_before_the_model_loads(run, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"type": "object",\n}')
+    err = run("generate", tmp_path / "none", "--prompt", "a", "--json-schema", schema, status=1).err
+    assert "schema.json" in err and "not valid JSON" in err
+
+
 RECORDS = [
     {"id": "é", "prompt": "the fox", "max_tokens": 9},
     {"messages": [{"role": "user", "content": "the fox"}]},

@@ -15,6 +15,15 @@ TOOL = {"type": "function", "function": {"name": "add"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "picture.png"}}
 
 
+def required(parameters):
+    function = {"name": "add", "parameters": parameters}
+    return {
+        "tools": [{"function": function}],
+        "tool_choice": "required",
+        "truncate_prompt_tokens": 9,
+    }
+
+
 def assert_refused(response, status, words):
     assert response.status_code == status, response.text
     error = response.json()["error"]
@@ -56,11 +65,20 @@ def assert_refused(response, status, words):
         (COMPLETE, {"temprature": 0}, "did you mean 'temperature'"),
         (COMPLETE, {"suffix": "b"}, "suffix"),
         (COMPLETE, {"use_beam_search": True}, "use_beam_search"),
-        (COMPLETE, {"guided_json": {}}, "guided_json"),
-        (COMPLETE, {"structured_outputs": {"regex": "a"}}, "structured_outputs"),
-        (CHAT, {"tools": [TOOL]}, "tools"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (COMPLETE, {"guided_json": {"if": {}}, "stream": True}, '"if"'),
+        (COMPLETE, {"guided_regex": "a", "structured_outputs": {"regex": "b"}}, "given twice"),
+        (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "exactly one"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema.schema"),
+        (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format.type"),
+        (CHAT, {"tools": [TOOL, TOOL]}, "same name"),
+        (CHAT, {"tools": [{"function": {"name": 'a"b'}}]}, "tools.0.function.name"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "tools.0"),
+        (CHAT, {"tool_choice": "required"}, "needs tools"),
+        (CHAT, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "sub"}}}, "names sub"),
+        (CHAT, required({"type": "array"}), "add: The schema's keyword type"),
+        (CHAT, required({"propertyNames": {}}), "propertyNames"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls.0.function"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "--chat-template"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
         (CHAT, {"messages": []}, "messages"),

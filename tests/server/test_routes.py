@@ -63,7 +63,7 @@ def test_capabilities_follow_the_drafter(server):
     assert new["model"]["state"] == "active"
     assert after["speculation"]["acceptance_rule"] == "exact"
     assert after["limits"]["max_model_len"] == 256
-    assert "top_logprobs" in after["fields"]["chat"] and "tools" in after["fields"]["unsupported"]
+    assert "top_logprobs" in after["fields"]["chat"] and "audio" in after["fields"]["unsupported"]
 
 
 def test_metrics_move_by_what_the_reply_reports(server):

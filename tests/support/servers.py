@@ -114,12 +114,15 @@ class Turnstile:
     def allow(self, steps=10**9):
         self._allowed += steps
 
+    def hold_after(self, steps):
+        self._allowed = self.steps + steps
+
 
 @contextmanager
 def serve_thread(model, engine_options=None, **server_options):
-    """The endpoint also has `engine`, `unanswered`, and a `turnstile` that starts closed."""
+    """The endpoint also has `service`, `engine`, `unanswered`, and a closed `turnstile`."""
     llm = AsyncLLM(model, threads=1, **engine_options or {})
-    app = build_app(llm, ServerConfig(api_key=[], **server_options))
+    app = build_app(llm, ServerConfig(**{"api_key": [], **server_options}))
     server = uvicorn.Server(
         uvicorn.Config(app, "127.0.0.1", 0, log_config=None, ws="none", timeout_graceful_shutdown=1)
     )
@@ -131,6 +134,7 @@ def serve_thread(model, engine_options=None, **server_options):
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}")
     endpoint.unanswered = server.server_state.tasks
+    endpoint.service = app.state.service
     endpoint.engine = llm.engine_loop.engine
     endpoint.turnstile = Turnstile(endpoint.engine)
     try:

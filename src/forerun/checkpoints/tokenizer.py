@@ -71,6 +71,10 @@ class Tokenizer:
         starts_word = (self._core.id_to_token(token_id) or "").startswith("▁")
         return " " + alone if starts_word and not alone.startswith(" ") else alone
 
+    def as_json(self) -> str:
+        """In the form of tokenizer.json."""
+        return str(self._core.to_str())
+
     def as_transformers(self) -> Any:
         if self._files.folder:
             return open_with_transformers(self._files.folder)

@@ -12,7 +12,8 @@ from forerun.cli.flags import add_engine_flags, add_sampling_flags, config_from,
 from forerun.cli.parser import Commands
 from forerun.errors import ForerunError
 from forerun.outputs import RequestOutput
-from forerun.textfiles import check_writable, decode_text
+from forerun.sampling.json_schema import prepared_schema
+from forerun.textfiles import check_writable, decode_text, read_text
 
 if TYPE_CHECKING:
     from forerun.engine.engine import Engine
@@ -30,6 +31,9 @@ def register(commands: Commands) -> None:
     parser.add_argument("--output", metavar="FILE", type=Path, help="write JSON Lines here")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--show-drafts", action="store_true", help="colour text by its drafter")
+    parser.add_argument(
+        "--json-schema", metavar="FILE", type=Path, help="answer in JSON that fits this schema"
+    )
     add_engine_flags(parser)
     add_sampling_flags(parser)
     parser.set_defaults(run=run)
@@ -39,6 +43,8 @@ def run(args: argparse.Namespace) -> None:
     from forerun.cli.terminal import AnswerPrinter, command_defaults, print_summary
     from forerun.engine.loader import load_engine
 
+    if args.json_schema:
+        args.structured_outputs = _with_schema(args.structured_outputs, args.json_schema)
     sampling = sampling_from(args)
     # Plain text has no place for logprobs.
     writes_json = args.input or args.output or {"logprobs", "prompt_logprobs"} & set(sampling)
@@ -48,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     config = config_from(args, **({} if writes_json else {"disable_log_stats": True}))
     records = _records(args)
     if args.output:
-        check_writable(args.output, inputs=[Path(args.input)] if args.input else [])
+        check_writable(args.output, map(Path, filter(None, [args.input, args.json_schema])))
 
     engine = load_engine(config)
     defaults = command_defaults(engine) | sampling
@@ -63,6 +69,18 @@ def run(args: argparse.Namespace) -> None:
     else:
         outputs = [AnswerPrinter(engine, args.show_drafts).stream(requests[0])]
     print_summary(engine, outputs)
+
+
+def _with_schema(options: Any, path: Path) -> dict[str, Any]:
+    """`options` are those of --structured-outputs, which may set the layout."""
+    text = read_text(path)
+    try:
+        schema = prepared_schema(text)
+    except ForerunError as error:
+        raise ForerunError(f"{path}: {error}") from None
+    if options is not None and (not isinstance(options, dict) or "json" in options):
+        raise ForerunError("With --json-schema, --structured-outputs can hold only other options.")
+    return {**(options or {}), "json": schema}
 
 
 def _records(args: argparse.Namespace) -> "list[PromptRecord]":

@@ -8,7 +8,7 @@ from typing import Any
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.log import printable
-from forerun.outputs import CompletionOutput, RequestOutput
+from forerun.outputs import CompletionOutput, RequestOutput, drafted_runs
 
 # ANSI colours: green, cyan, magenta, yellow, blue, red.
 _COLOURS = (32, 36, 35, 33, 34, 31)
@@ -53,14 +53,10 @@ class AnswerPrinter:
         return output
 
     def _print(self, answer: CompletionOutput, start: int) -> None:
-        ends = [*answer.text_offsets[1:], len(answer.text)]
-        for begin, end, drafter in zip(
-            answer.text_offsets, ends, answer.token_drafters, strict=False
-        ):
-            if end > start and (text := answer.text[max(begin, start) : end]):
-                encoding = sys.stdout.encoding or "utf-8"
-                text = text.encode(encoding, "replace").decode(encoding)
-                sys.stdout.write(self._painted(text, drafter))
+        encoding = sys.stdout.encoding or "utf-8"
+        for text, drafter in drafted_runs(answer, start):
+            text = text.encode(encoding, "replace").decode(encoding)
+            sys.stdout.write(self._painted(text, drafter))
         sys.stdout.flush()
 
     def _painted(self, text: str, drafter: str | None) -> str:

@@ -11,7 +11,11 @@ from forerun.errors import OptionError
 KEY_VARIABLES = ("FORERUN_API_KEY", "VLLM_API_KEY")
 
 # vLLM's switches that are accepted, and named in the log, since there is nothing for them to do.
-IDLE_SWITCHES = ("enable_prompt_tokens_details", "disable_frontend_multiprocessing")
+IDLE_SWITCHES = (
+    "enable_prompt_tokens_details",
+    "disable_frontend_multiprocessing",
+    "enable_auto_tool_choice",
+)
 
 _CORS_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 
@@ -26,6 +30,18 @@ class ServerConfig:
     )
     chat_template: str | None = option(None, str, "a Jinja file, or the template itself")
     response_role: str = option("assistant", str, "the role of chat answers")
+    tool_call_parser: str | None = option(
+        None,
+        str,
+        "how the model writes tool calls (default: as its chat template says)",
+        choices=("hermes", "llama3_json", "mistral"),
+    )
+    reasoning_parser: str | None = option(
+        None,
+        str,
+        "both read <think> tags (default: on if the chat template has them)",
+        choices=("qwen3", "deepseek_r1", "none"),
+    )
     root_path: str = option("", str, "the path prefix that a proxy in front strips")
     ssl_certfile: str | None = option(None, str, "serve HTTPS with this certificate")
     ssl_keyfile: str | None = option(None, str, "the certificate's private key")

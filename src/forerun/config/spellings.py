@@ -27,6 +27,7 @@ IDLE: dict[str, type] = {
     "disable_custom_all_reduce": bool,
     "disable_logprobs_during_spec_decoding": bool,
     "speculative_disable_mqa_scorer": bool,
+    "guided_decoding_backend": str,
 }
 
 # Accepted at these values alone (and None), and named in the log too.

@@ -1,5 +1,7 @@
 """Turns tokens into text one at a time, with the result of decoding them all at once."""
 
+from collections.abc import Collection
+
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.sampling.params import SamplingParams
 
@@ -11,9 +13,16 @@ _LONGEST_WINDOW = 64
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt: list[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        prompt: list[int],
+        shown: Collection[int] = (),
+    ) -> None:
         self._tokenizer = tokenizer
         self._skips_special = params.skip_special_tokens
+        self._shown = shown
         self._joins_special = not (
             params.skip_special_tokens or params.spaces_between_special_tokens
         )
@@ -42,7 +51,8 @@ class Detokenizer:
         return self._tokenizer.decode(self._window)[self._given :]
 
     def _skips(self, token: int) -> bool:
-        return self._skips_special and token in self._tokenizer.special_ids
+        is_hidden = token in self._tokenizer.special_ids and token not in self._shown
+        return self._skips_special and is_hidden
 
     def _restart(self, lead: list[int]) -> None:
         """Some decoders spoil a whole run of byte tokens if it starts inside a character."""

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from forerun.engine.pooling import Pooler
 from forerun.engine.request import Request
 from forerun.engine.sequence import Sequence
 from forerun.errors import RequestError
+from forerun.sampling.grammars import Grammars
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler, SamplingRules
 
@@ -48,6 +49,7 @@ class Intake:
         eos = generation_config.get("eos_token_id")
         listed = [*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id]
         self._eos_token_ids = {token for token in listed if isinstance(token, int)}
+        self.grammars = Grammars(tokenizer, vocab_size, self._eos_token_ids)
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
 
@@ -62,22 +64,30 @@ class Intake:
         return self.requests([prompt], params, add_special_tokens)[0]
 
     def requests(
-        self, prompts: Iterable[Prompt], params: SamplingParams, add_special_tokens: bool = True
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        add_special_tokens: bool = True,
+        shown: Collection[int] = (),
     ) -> list[Request]:
-        """The options are checked and prepared once, however many prompts share them."""
+        """The options are checked and prepared once, however many prompts share them.
+
+        The special tokens in `shown` appear in the text even where others are skipped.
+        """
         if not isinstance(params, SamplingParams):
             raise RequestError("sampling_params must be a SamplingParams, or a list of them.")
         params = params.clone()
         self._check_params(params)
         tokenised = [self._tokens_of(prompt, params, add_special_tokens) for prompt in prompts]
-        rules = SamplingRules(params, self.tokenizer, self.vocab_size, self._eos_token_ids)
+        form = params.structured_outputs
+        grammar = self.grammars.compiled(form) if form else None
+        rules = SamplingRules(params, self.tokenizer, self.vocab_size, self._eos_token_ids, grammar)
         prediction = self._prediction_tokens(params.prediction)
-        return [
-            Request(
-                str(next(self._ids)), text, tokens, params, self._choices(tokens, rules, prediction)
-            )
-            for text, tokens in tokenised
-        ]
+        requests = []
+        for text, tokens in tokenised:
+            choices = self._choices(tokens, rules, prediction, shown)
+            requests.append(Request(str(next(self._ids)), text, tokens, params, choices))
+        return requests
 
     def embedding_requests(
         self,
@@ -97,7 +107,7 @@ class Intake:
         return requests
 
     def _choices(
-        self, tokens: list[int], rules: SamplingRules, prediction: list[int]
+        self, tokens: list[int], rules: SamplingRules, prediction: list[int], shown: Collection[int]
     ) -> list[Choice]:
         params = rules.params
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -110,7 +120,7 @@ class Intake:
             sequence = Sequence(own_tokens, len(tokens), max_length, sampler, prediction)
             sequence.leader = choices[0].sequence if choices else None
             sequence.reads_cache = index > 0 or params.prompt_logprobs is None
-            choices.append(Choice(sequence, Detokenizer(self.tokenizer, params, tokens)))
+            choices.append(Choice(sequence, Detokenizer(self.tokenizer, params, tokens, shown)))
         return choices
 
     def _check_params(self, params: SamplingParams) -> None:

@@ -13,6 +13,7 @@ from forerun.config.fields import (
     unknown_name,
 )
 from forerun.errors import OptionError
+from forerun.sampling.structured import StructuredOutputsParams, structured_outputs_from
 
 MOST_CHOICES = 1024
 
@@ -25,8 +26,6 @@ ONLY_AT: dict[str, tuple[Any, ...]] = {
     "logits_processors": ([],),
     "flat_logprobs": (False,),
     "extra_args": ({},),
-    "guided_decoding": (),
-    "structured_outputs": (),
 }
 
 
@@ -66,9 +65,13 @@ class SamplingParams:
         None, int, "this request's draft length; 0 is off", low=0, high=MOST_SPECULATIVE_TOKENS
     )
     prediction: str | None = option(None, str, "the expected answer, which is used as a draft")
+    structured_outputs: StructuredOutputsParams | None = option(
+        None, dict, "the answer's form: json (a schema), json_object, regex, choice or grammar"
+    )
 
     def __init__(self, n: int = 1, **options: Any) -> None:
         drop_defaults(options, ONLY_AT)
+        form = _structured_outputs(options)
         known = options_of(self)
         for name, value in options.items():
             if name not in known:
@@ -80,6 +83,7 @@ class SamplingParams:
         # For this option alone None is not the default: it means "until the context is full".
         unlimited = self.max_tokens is None
         check_options(self)
+        self.structured_outputs = form
         if unlimited:
             self.max_tokens = None
         if self.logit_bias:
@@ -105,10 +109,20 @@ class SamplingParams:
             "allowed_token_ids must not be empty; None allows all.": self.allowed_token_ids == [],
             "stop must not hold an empty string.": "" in (self.stop or ()),
             "bad_words must not hold an empty word.": not all(map(str.strip, self.bad_words or ())),
+            "ignore_eos cannot go with a schema, a grammar or a forced tool call, which ends the "
+            "answer itself; leave it out.": self.ignore_eos and self.structured_outputs,
         }
         for message, found in faults.items():
             if found:
                 raise OptionError(message)
+
+
+def _structured_outputs(options: dict[str, Any]) -> StructuredOutputsParams | None:
+    """Takes it out of the options, under its present name or its older one."""
+    present, older = options.pop("structured_outputs", None), options.pop("guided_decoding", None)
+    if present is not None and older is not None:
+        raise OptionError("Give structured_outputs or guided_decoding, not both.")
+    return structured_outputs_from(older if present is None else present)
 
 
 def _checked_bias(entry: tuple[Any, Any]) -> tuple[int, float]:

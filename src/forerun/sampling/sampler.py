@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from forerun.backends.sampling import Draw, LogitEdits, Shaping
 from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.errors import RequestError
+from forerun.sampling.constraint import Constraint, Grammar, Place
 from forerun.sampling.params import SamplingParams
 
 # Below this, 1 / temperature is too large to compute with, and the answer is greedy anyway.
@@ -26,8 +28,10 @@ class SamplingRules:
         tokenizer: Tokenizer,
         vocab_size: int,
         eos_token_ids: Collection[int],
+        grammar: Grammar | None = None,
     ) -> None:
         self.params = params
+        self.grammar = grammar
         self.greedy = params.temperature < _LEAST_TEMPERATURE
         top_k = params.top_k if 0 < params.top_k < vocab_size else 0
         temperature = 0.0 if self.greedy else params.temperature
@@ -63,13 +67,39 @@ class Sampler:
     def __init__(self, rules: SamplingRules, tokens: list[int], seed: int) -> None:
         self.rules = rules
         self.seed = seed
+        self.constraint = Constraint(rules.grammar, tokens) if rules.grammar else None
         self._tokens = tokens
         self._prompt_length = len(tokens)
         self._history = _NO_IDS  # `tokens` as an array, when penalties need it
 
     def draw(self, path: Sequence[int] = ()) -> Draw:
         position = len(self._tokens) + len(path) - self._prompt_length
-        return Draw(self._edits(path, position), self.rules.shaping, self.seed, position)
+        edits = self._edits(path, position)
+        if self.constraint:
+            edits = self._within_grammar(self.constraint.place(path), edits)
+        return Draw(edits, self.rules.shaping, self.seed, position)
+
+    def allows(self, path: Sequence[int], token: int) -> bool:
+        """Whether the grammar, if there is one, lets the token follow the path."""
+        return not self.constraint or self.constraint.place(path).allows(token)
+
+    def dead_end(self, path: Sequence[int]) -> RequestError:
+        """For a draw that left no token."""
+        if self.constraint and (fault := self.constraint.place(path).fault):
+            reason = fault.splitlines()[0][:300]
+            return RequestError(f"The schema or grammar cannot be followed ({reason}); change it.")
+        return RequestError(
+            "No token can be sampled: allowed_token_ids, bad_words, min_tokens and any grammar "
+            "rule out all of them, or the model's logits are not numbers."
+        )
+
+    def _within_grammar(self, place: Place, edits: LogitEdits | None) -> LogitEdits:
+        """A finished grammar ends the answer, whatever min_tokens and allowed_token_ids say."""
+        mask = place.mask()
+        if edits is None or place.is_end:
+            return self.rules.fixed_edits._replace(allowed=mask)
+        listed = edits.allowed
+        return edits._replace(allowed=mask[: len(listed)] & listed if len(listed) else mask)
 
     def _edits(self, path: Sequence[int], position: int) -> LogitEdits | None:
         rules = self.rules

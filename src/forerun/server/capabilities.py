@@ -38,6 +38,8 @@ def capabilities(service: Service) -> Json:
             "weights": engine.target.weight_format,
             "vocab_size": service.intake.vocab_size,
             "chat": service.intake.tokenizer.chat_template.source is not None,
+            "automatic_tool_choice": service.conversations.tool_format is not None,
+            "reasoning": service.conversations.reasons,
             "embeddings": config.task == "embed",
             "sampling_defaults": service.intake.model_defaults(),
         },

@@ -1,14 +1,23 @@
 """/v1/chat/completions"""
 
+import uuid
+
 from forerun.engine.request import Request
 from forerun.outputs import Logprob, RequestOutput
-from forerun.server.conversation import render, text_of
+from forerun.sampling.structured import END_THINK, THINK
+from forerun.server.conversation import text_of
 from forerun.server.errors import ApiError
 from forerun.server.exchange import Json
 from forerun.server.fields import sampling_params
 from forerun.server.generation import Generation, Piece, finite
 from forerun.server.schemas import ChatBody
 from forerun.server.service import Service
+from forerun.server.tools.choice import tool_choice
+from forerun.server.tools.formats import TAGS
+from forerun.server.tools.reader import AnswerReader, CallPart, Delta
+
+# Mistral's templates refuse any other length.
+_CALL_ID_LENGTH = 9
 
 
 class Chat(Generation):
@@ -32,27 +41,78 @@ class Chat(Generation):
         continues = body.continue_final_message or body.add_generation_prompt is False
         self._role = last.role if continues else service.config.response_role
         self._echo = text_of(last) if body.echo and last.role == self._role else ""
+        self._continued = text_of(last) if body.continue_final_message else ""
+        self._tools = tool_choice(
+            body, service.conversations.tool_format, params.structured_outputs
+        )
+        self._reasoning: str | None = None
+        self._readers: dict[int, AnswerReader] = {}  # by the choice's index
+
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or bool(self._tools and self._tools.needs_grammar)
 
     def requests(self) -> list[Request]:
-        intake = self.service.intake
-        text = render(intake.tokenizer.chat_template, self.body.messages, self.body)
-        return [intake.request(text, self.params, bool(self.body.add_special_tokens))]
+        intake, conversations = self.service.intake, self.service.conversations
+        text = conversations.render(self.body.messages, self.body)
+        self._reasoning = conversations.reasoning_after(text, self._continued)
+        form = self.params.structured_outputs
+        if self._tools and self._tools.needs_grammar:
+            form = self._tools.grammar(intake.grammars)
+        if form:
+            self._reasoning = form.reasoning = form.reasoning or self._reasoning
+            self.params.structured_outputs = form
+
+        tags = [*(TAGS if self._tools else ()), *((THINK, END_THINK) if self._reasoning else ())]
+        vocabulary = intake.tokenizer.vocabulary
+        shown = {vocabulary[tag] for tag in tags if tag in vocabulary}
+        return intake.requests([text], self.params, bool(self.body.add_special_tokens), shown)
 
     def prompt_fields(self, output: RequestOutput) -> Json:
         return self.describe_prompt(output)
 
     def choices(self, piece: Piece) -> list[Json]:
+        if piece.is_first:
+            self._readers[piece.index] = AnswerReader(self._reasoning, self._tools)
+        reader = self._readers[piece.index]
+        delta = reader.feed(piece.text, piece.answer.finished())
         choice = self.common_fields(piece) | {"logprobs": self._logprobs(piece)}
+        if choice["finish_reason"] == "stop" and reader.calls and not reader.is_within_call:
+            choice["finish_reason"] = "tool_calls"
+
+        texts = self._texts(delta)
+        calls = list(map(self._call, delta.calls))
         if not self.body.stream:
-            return [choice | {"message": {"role": self._role, "content": self._echo + piece.text}}]
-        choice["delta"] = {"content": piece.text}
-        if not piece.is_first:
-            return [choice]
-        opening = {"role": self._role, "content": self._echo}
+            content = self._echo + delta.content or (None if calls else "")
+            message = texts | {"role": self._role, "content": content}
+            return [choice | {"message": message | ({"tool_calls": calls} if calls else {})}]
+
+        # Clients count on a chunk for each call, and on the finish reason coming after the last.
+        deltas: list[Json] = [{"role": self._role, "content": self._echo}] if piece.is_first else []
+        if texts or not calls:
+            deltas.append(texts or {"content": ""})
+        deltas += [{"tool_calls": [call]} for call in calls]
+        if calls and choice["finish_reason"]:
+            deltas.append({})
+        leading = {"index": piece.index, "logprobs": None, "finish_reason": None}
         return [
-            {"index": piece.index, "delta": opening, "logprobs": None, "finish_reason": None},
-            choice,
+            *(leading | {"delta": each} for each in deltas[:-1]),
+            choice | {"delta": deltas[-1]},
         ]
+
+    def _texts(self, delta: Delta) -> Json:
+        reasoning = "" if self.body.include_reasoning is False else delta.reasoning
+        # Clients read one name for it or the other.
+        texts = {"content": delta.content, "reasoning": reasoning, "reasoning_content": reasoning}
+        return {name: text for name, text in texts.items() if text}
+
+    def _call(self, part: CallPart) -> Json:
+        call: Json = {"index": part.index} if self.body.stream else {}
+        if part.name is None:
+            return call | {"function": {"arguments": part.arguments}}
+        function = {"name": part.name, "arguments": part.arguments}
+        call_id = uuid.uuid4().hex[:_CALL_ID_LENGTH]
+        return call | {"id": call_id, "type": "function", "function": function}
 
     def _logprobs(self, piece: Piece) -> Json | None:
         if self.params.logprobs is None:

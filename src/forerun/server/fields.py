@@ -9,12 +9,21 @@ from forerun.engine.intake import Prompt
 from forerun.sampling import params
 from forerun.sampling.params import SamplingParams
 from forerun.server.errors import ApiError
-from forerun.server.schemas import Body, Content, GenerationBody, Prediction, Prompts
+from forerun.server.schemas import (
+    Body,
+    Content,
+    GenerationBody,
+    Prediction,
+    Prompts,
+    ResponseFormat,
+)
+
+_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 
 # Accepted at any value: they change no answer.
 HARMLESS = (
+    "guided_decoding_backend",
     "metadata",
-    "parallel_tool_calls",
     "prompt_cache_key",
     "prompt_cache_retention",
     "safety_identifier",
@@ -26,20 +35,10 @@ HARMLESS = (
 
 # Accepted at these values alone (and null).
 ONLY_AT: dict[str, tuple[Any, ...]] = params.ONLY_AT | {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_decoding_backend": (),
-    "guided_whitespace_pattern": (),
     "structural_tag": (),
     "reasoning_effort": (),
-    "include_reasoning": (True,),
     "thinking_token_budget": (),
     "chat_template": (),
     "suffix": ("",),
@@ -89,6 +88,7 @@ def sampling_params(
     if isinstance(body.prediction, Prediction):
         given["prediction"] = "".join(texts_of(body.prediction.content))
     given["stop"] = [body.stop] if body.stop and isinstance(body.stop, str) else body.stop or None
+    given["structured_outputs"] = _structured_outputs(body)
 
     for name in ("n", "best_of"):
         _check_limit(name, given[name] or 1, config.max_n, "--max-n", name)
@@ -103,6 +103,27 @@ def sampling_params(
         _check_limit(what, longest, config.max_stop_length, "--max-stop-length", name)
     stated = {name: value for name, value in given.items() if value is not None}
     return SamplingParams(**{**defaults, **stated})
+
+
+def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
+    """Merges the three spellings: vLLM's, its older one, and OpenAI's."""
+    guided = {name: getattr(body, f"guided_{name}") for name in _GUIDED}
+    merged: dict[str, Any] = {}
+    for options in (body.structured_outputs or {}, guided, _form_of(body.response_format)):
+        for name, value in options.items():
+            if value is not None and merged.setdefault(name, value) != value:
+                raise ApiError(400, f"The answer's {name} is given twice, in two ways; keep one.")
+    return merged or None
+
+
+def _form_of(format: ResponseFormat | None) -> dict[str, Any]:
+    if format is None or format.type == "text":
+        return {}
+    if format.type == "json_object":
+        return {"json_object": True}
+    if format.json_schema is None:
+        raise ApiError(400, "response_format needs json_schema.schema.", "response_format")
+    return {"json": format.json_schema.schema_}
 
 
 def texts_of(content: Content) -> Iterator[str]:

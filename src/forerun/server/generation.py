@@ -11,7 +11,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from forerun.engine.request import Request
-from forerun.outputs import CompletionOutput, Logprob, RequestOutput
+from forerun.outputs import CompletionOutput, Logprob, RequestOutput, drafted_runs
 from forerun.sampling.params import SamplingParams
 from forerun.server.exchange import Client, Json
 from forerun.server.figures import speculation_figures, usage
@@ -72,6 +72,10 @@ class Generation:
         }
         self._sent: dict[int, CompletionOutput] = {}  # by the choice's index
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.params.structured_outputs is not None
+
     def requests(self) -> list[Request]:
         """Runs off the event loop."""
         raise NotImplementedError
@@ -90,6 +94,9 @@ class Generation:
             "finish_reason": piece.answer.finish_reason,
             "stop_reason": piece.answer.stop_reason,
         }
+        if self.body.return_drafters:
+            runs = drafted_runs(piece.answer, piece.text_start)
+            fields["drafters"] = [{"text": text, "drafter": drafter} for text, drafter in runs]
         return fields | ({"token_ids": piece.token_ids} if self.body.return_token_ids else {})
 
     def describe_prompt(self, output: RequestOutput) -> Json:
@@ -109,7 +116,8 @@ class Generation:
 
     async def answer(self, client: Client) -> None:
         with self.service.seats(self._sequences):
-            requests = await asyncio.to_thread(self.requests)
+            threads = self.service.compilers if self.has_grammar else None
+            requests = await asyncio.get_running_loop().run_in_executor(threads, self.requests)
             self.service.announce(requests, str(self._head["id"]))
             if self.body.stream:
                 await client.send_events(self._chunks(requests))
@@ -141,10 +149,10 @@ class Generation:
                     running = options.continuous_usage_stats
                     so_far = usage(latest.values(), self.params) if running else None
                     chunks = [chunk | {"usage": so_far} for chunk in chunks]
-                if not unfinished:
-                    if options.include_usage:
-                        totals = usage(latest.values(), self.params)
-                        chunks.append(self._head | {"choices": [], "usage": totals})
+                if not unfinished and options.include_usage:
+                    totals = usage(latest.values(), self.params)
+                    chunks.append(self._head | {"choices": [], "usage": totals})
+                if not unfinished or self.body.return_drafters:
                     chunks[-1] |= self._metrics(list(latest.values()))
                 yield chunks
 

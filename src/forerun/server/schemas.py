@@ -30,6 +30,50 @@ class ContentPart(BaseModel):
 Content: TypeAlias = str | Annotated[list[ContentPart | str], _FAIL_FAST]
 
 
+FunctionName: TypeAlias = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]+$", max_length=128)]
+
+
+class Function(BaseModel):
+    name: FunctionName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def as_shown(self) -> dict[str, Any]:
+        """For a template, which may take each of these keys for granted."""
+        function = {
+            "name": self.function.name,
+            "description": self.function.description or "",
+            "parameters": self.function.parameters or {"type": "object", "properties": {}},
+        }
+        return {"type": self.type, "function": function}
+
+
+class NamedFunction(BaseModel):
+    name: FunctionName
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: NamedFunction
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    function: CalledFunction
+
+
 class Message(BaseModel):
     """Other keys, such as `name`, go to the template as they are."""
 
@@ -37,7 +81,7 @@ class Message(BaseModel):
 
     role: str
     content: Content | None = None
-    tool_calls: Annotated[list[dict[str, Any]], _FAIL_FAST] | None = None
+    tool_calls: Annotated[list[PastCall], _FAIL_FAST] | None = None
 
 
 Messages: TypeAlias = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
@@ -46,6 +90,17 @@ Messages: TypeAlias = Annotated[list[Message], Field(min_length=1, fail_fast=Tru
 class Prediction(BaseModel):
     type: Literal["content"] = "content"
     content: Content
+
+
+class NamedSchema(BaseModel):
+    """`name`, `description` and `strict` change nothing: a schema is always enforced."""
+
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
 
 class StreamOptions(BaseModel):
@@ -59,6 +114,7 @@ def _sampling_fields() -> dict[str, Any]:
         "stop": str | Texts,
         "logit_bias": dict[str, float],
         "prediction": str | Prediction,
+        "structured_outputs": dict[str, Any],
     }
     fields = {}
     for name, (spec, _) in options_of(SamplingParams).items():
@@ -78,6 +134,13 @@ class GenerationBody(_SamplingBody):  # type: ignore[misc]
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    return_drafters: bool | None = Field(None, description="say who drafted each token's text")
+    response_format: ResponseFormat | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     request_id: str | None = Field(None, max_length=200, description="ends the reply's id")
 
 
@@ -94,6 +157,7 @@ class TemplateFields(BaseModel):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Annotated[list[dict[str, Any]], _FAIL_FAST] | None = None
+    tools: Annotated[list[Tool], _FAIL_FAST] | None = None
 
 
 class ChatBody(GenerationBody, TemplateFields):
@@ -107,6 +171,9 @@ class ChatBody(GenerationBody, TemplateFields):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
 
 
 class EmbeddingBody(Body):

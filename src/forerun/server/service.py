@@ -3,17 +3,21 @@
 import math
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from forerun.async_llm import AsyncLLM
 from forerun.config.server import ServerConfig
 from forerun.engine.request import Request
 from forerun.log import logger
+from forerun.server.conversation import Conversations
 from forerun.server.errors import ApiError
 from forerun.server.fields import check_undeclared
 from forerun.server.metrics import Metrics
 from forerun.server.schemas import Body
 from forerun.server.spelling import Spelling
+
+_COMPILING_THREADS = 8
 
 
 class Service:
@@ -26,6 +30,9 @@ class Service:
         self.names = config.served_model_name or [self.engine.config.model]
         self.started = int(time.time())
         self.spelling = Spelling(self.intake.tokenizer)
+        self.conversations = Conversations(self.intake.tokenizer.chat_template, config)
+        # Slow grammars must not use up the threads that prepare other requests.
+        self.compilers = ThreadPoolExecutor(_COMPILING_THREADS, "forerun-grammar")
         self.metrics = Metrics(self.engine, self.names[0])
         self.loop.watchers.append(self.metrics.observe)
         self._seats = self.engine.config.max_num_seqs + config.max_queued

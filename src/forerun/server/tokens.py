@@ -1,6 +1,5 @@
 """/tokenize and /detokenize"""
 
-from forerun.server.conversation import render
 from forerun.server.errors import ApiError
 from forerun.server.exchange import Json
 from forerun.server.schemas import DetokenizeBody, TokenizeBody
@@ -10,7 +9,7 @@ from forerun.server.service import Service
 def tokenize(service: Service, body: TokenizeBody) -> Json:
     tokenizer = service.intake.tokenizer
     if body.messages is not None and body.prompt is None:
-        text = render(tokenizer.chat_template, body.messages, body)
+        text = service.conversations.render(body.messages, body)
         tokens = tokenizer.encode(text, bool(body.add_special_tokens))
     elif body.prompt is not None and body.messages is None:
         tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False)

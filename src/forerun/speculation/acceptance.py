@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.backend import Backend, Rows
-from forerun.backends.sampling import Draw, Ranking
+from forerun.backends.sampling import Draw
 from forerun.config.engine import EngineConfig
-from forerun.errors import RequestError
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.tree import Node
 
@@ -29,15 +28,6 @@ def _verdict(last: Node, next_token: int) -> Verdict:
     while parent := path[-1].parent:
         path.append(parent)
     return Verdict(path[::-1], [*last.path, next_token])
-
-
-def _winner(best: Ranking) -> int:
-    if not best:
-        raise RequestError(
-            "No token can be sampled: allowed_token_ids, bad_words and min_tokens rule out "
-            "all of them, or the model's logits are not numbers."
-        )
-    return best[0][0]
 
 
 def _verified_children(node: Node) -> list[Node]:
@@ -63,7 +53,13 @@ class Exact:
             return tree.context.sampler.draw(node.path)
 
         ranking_of = self._backend.sample_rows(logits, draw_of)
-        return lambda node: _winner(ranking_of(rows[node]))
+
+        def winner(node: Node) -> int:
+            if best := ranking_of(rows[node]):
+                return best[0][0]
+            raise places[rows[node]][0].context.sampler.dead_end(node.path)
+
+        return winner
 
     def verify(self, tree: DraftTree, logits: Rows, samples: Samples | None = None) -> Verdict:
         """`samples` may come from a call of `sample` for the whole batch."""

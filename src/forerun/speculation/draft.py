@@ -42,7 +42,7 @@ class DraftTree:
         return node is self.root or node.token not in self.context.sampler.rules.ending_tokens
 
     def add(self, drafter: str, parent: Node, token: int, confidence: float) -> Node | None:
-        """The node that now holds the token, or None if there is no place for it."""
+        """The node that now holds the token, or None if it has no place or is forbidden."""
         if not 0 <= token < self._vocab_size:
             raise ValueError(f"it offered the token id {token}, outside the vocabulary")
         node = parent.children.get(token)
@@ -50,6 +50,8 @@ class DraftTree:
             return None
         if node and any(claim.kind.drafter == drafter for claim in node.claims):
             return node
+        if not node and not self.context.sampler.allows(parent.path, token):
+            return None
 
         if node:
             others = "same"

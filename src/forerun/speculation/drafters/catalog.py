@@ -9,6 +9,7 @@ from forerun.log import logger
 from forerun.speculation.datastore import Datastore
 from forerun.speculation.drafter import BatchDrafter, Drafter, UserDrafter
 from forerun.speculation.drafters.draft_model import draft_model
+from forerun.speculation.drafters.grammar import GrammarDrafter
 from forerun.speculation.drafters.heads_recipe import heads_recipe
 from forerun.speculation.drafters.layer_skip import layer_skip
 from forerun.speculation.drafters.lookup import Lookup
@@ -20,7 +21,7 @@ from forerun.speculation.recipe import Recipe, Target, Workshop
 from forerun.speculation.speculator import Lineup
 
 _BUILT_IN_NAMES = {"lookup", "prediction", "recycling", "datastore", "model", "self", "layerskip"}
-_BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator"}
+_BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator", "grammar"}
 
 
 class Selection:
@@ -54,12 +55,12 @@ class Selection:
             return Lineup()
         config = self._target.config
         named = [self.named.build(workshop)] if self.named else []
-        prediction = Prediction()
+        prediction, grammar = Prediction(), GrammarDrafter()
         lookup: list[BatchDrafter] = [self._lookup] if config.default_drafters else []
-        planned = [prediction, *lookup, *self._extras, *named]
+        planned = [prediction, *lookup, *self._extras, grammar, *named]
         if config.default_drafters:
             planned.append(Recycling(self._target.backend, config.share_drafts))
-        fixed = named or [prediction, *(self._extras or lookup)]
+        fixed = named or [prediction, *(self._extras or lookup), grammar]
         return Lineup(list(dict.fromkeys(planned)), fixed, chosen=self._extras + named)
 
     def describe(self, lineup: Lineup) -> str:
@@ -69,7 +70,7 @@ class Selection:
         names = [
             self.named.description if self.named and drafter is lineup.chosen[-1] else drafter.name
             for drafter in (lineup.fixed if length else lineup.planned)
-            if not isinstance(drafter, Prediction)
+            if not isinstance(drafter, Prediction | GrammarDrafter)
         ]
         size = f"chains of {length}" if length else "sized automatically"
         return f"{', '.join(names) or 'only from predictions'}; {size}"

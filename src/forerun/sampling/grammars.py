@@ -1,0 +1,120 @@
+"""Compiles grammars for one model's tokens, and keeps the latest."""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Collection
+from contextlib import suppress
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
+
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.errors import RequestError, first_line
+from forerun.sampling.constraint import Grammar
+from forerun.sampling.json_schema import keyword_in
+from forerun.sampling.structured import END_THINK, THINK, StructuredOutputsParams, literal, nested
+from forerun.sampling.trial import check_in_isolation
+
+_MOST_KEPT = 128
+_LIMITS = LLParserLimits(verbose_errors=False)
+_SCHEMA_FAULT = "failed to compile JSON schema: "
+_NAMES = {"json": "schema", "json_object": "schema"}
+
+
+class Grammars:
+    """Safe for several threads. Compiling holds neither a lock nor the GIL."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = sorted(eos_ids)
+        self._index: LLTokenizer | None = None
+        self._kept: OrderedDict[tuple[str, str | None], Grammar] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def prepare(self) -> None:
+        """Indexing the vocabulary does hold the GIL, so a server does it before it has requests."""
+        with suppress(RequestError):
+            self._vocabulary_index()
+
+    def compiled(self, form: StructuredOutputsParams) -> Grammar:
+        key = form.lark(), form.reasoning
+        with self._lock:
+            grammar = self._kept.get(key)
+        if grammar is None or grammar.spoilt:
+            grammar = self._compile(as_lark(key[0]), form)
+        with self._lock:
+            self._kept[key] = grammar
+            self._kept.move_to_end(key)
+            if len(self._kept) > _MOST_KEPT:
+                self._kept.popitem(last=False)
+        return grammar
+
+    def marker(self, text: str) -> str:
+        """Lark's expression for a tag, which some vocabularies hold as a token that is not text."""
+        token = self._special_token(text)
+        return literal(text) if token is None else f"<[{token}]>"
+
+    def text_until(self, tag: str) -> str:
+        """Lark's expression for any text up to and including a tag."""
+        if self._special_token(tag) is None:
+            return nested(f"start: text\ntext[lazy]: /(?s:.*)/ {literal(tag)}")
+        return f"/(?s:.+)/? {self.marker(tag)}"
+
+    def _special_token(self, text: str) -> int | None:
+        token = self._tokenizer.vocabulary.get(text)
+        is_special = token is not None and self._vocabulary_index().is_special_token(token)
+        return token if is_special else None
+
+    def _compile(self, lark: str, form: StructuredOutputsParams) -> Grammar:
+        if form.reasoning:
+            thought = rf"{self.text_until(END_THINK)} /\n\n?/?"
+            if form.reasoning == "optional":
+                thought = f"({self.marker(THINK)} {thought})?"
+            lark = f"start: {thought} {nested(lark)}"
+        check_in_isolation(lark)
+        index = self._vocabulary_index()
+        matcher = LLMatcher(index, lark, log_level=0, limits=_LIMITS)
+        grammar = Grammar(matcher, index)
+        grammar.start.mask()
+        if fault := grammar.start.fault:
+            raise _refusal(_NAMES.get(form.form, form.form), fault)
+        return grammar
+
+    def _vocabulary_index(self) -> LLTokenizer:
+        with self._lock:
+            if self._index:
+                return self._index
+            size = max(self._vocab_size, len(self._tokenizer.vocabulary))
+            try:
+                self._index = LLTokenizer(self._tokenizer.as_json(), size, self._eos_ids)
+            except ValueError as error:
+                raise RequestError(
+                    f"This model's tokenizer cannot follow a grammar ({first_line(error)})."
+                ) from None
+            return self._index
+
+
+def as_lark(grammar: str) -> str:
+    """The grammar itself, or its translation if it is in llama.cpp's GBNF."""
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # the translator raises several kinds
+        raise RequestError(
+            "The grammar is neither Lark with a rule `start` nor GBNF with a rule `root` "
+            f"({first_line(error)})."
+        ) from None
+
+
+def _refusal(name: str, fault: str) -> RequestError:
+    """The compiler also quotes the grammar and draws arrows, which are left out."""
+    lines = fault.splitlines()
+    reason = " ".join([lines[0][:300], *(line for line in lines if line.startswith("error: "))])
+    if _SCHEMA_FAULT in reason:
+        name, reason = "schema", reason.partition(_SCHEMA_FAULT)[2]
+        if keyword := keyword_in(reason):
+            name = f"schema's keyword {keyword}"
+    elif name != "grammar":
+        reason = re.sub(r"^(at )?\d+\(\d+\): ", "", reason)
+    return RequestError(f"The {name} is invalid or not supported: {reason[:400].rstrip('.')}.")
