@@ -8,14 +8,14 @@ CPP_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint format install dev clean
+.PHONY: demo test lint format install dev browser clean
 
 demo: install
 	$(BIN)/forerun generate HuggingFaceTB/SmolLM2-1.7B-Instruct \
 		--speculative-model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--prompt "Explain how a bicycle gear works."
 
-test: dev
+test: dev browser
 	$(BIN)/pytest
 
 lint: dev
@@ -29,6 +29,13 @@ format: dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CPP_FILES)
+
+# For the playground's tests, which skip without it. Only root can use apt.
+browser:
+	@command -v chromium > /dev/null || command -v google-chrome > /dev/null \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+			apt-get install -qq --no-install-recommends chromium fonts-dejavu-core > /dev/null; } \
+		|| echo "Chromium could not be installed, so the playground's tests will be skipped."
 
 install: .venv/.installed
 dev: .venv/.dev

@@ -9,7 +9,7 @@ from forerun import __version__
 from forerun.async_llm import AsyncLLM
 from forerun.config.server import ServerConfig
 from forerun.errors import EngineError, ForerunError
-from forerun.server import routes
+from forerun.server import playground, routes
 from forerun.server.errors import ApiError, handle_error
 from forerun.server.service import Service
 
@@ -28,6 +28,7 @@ def build_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:
     app.state.service = Service(llm, config)
     app.include_router(routes.gated)
     app.include_router(routes.public)
+    app.include_router(playground.router)
     if config.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
