@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(forerun LANGUAGES CXX)
 
-option(FORERUN_EMULATED_AVX512 "Also build the AVX-512 kernels in plain C++, for tests" OFF)
+option(FORERUN_EMULATED_SETS "Also build the AVX-512 and AVX-VNNI kernels in plain C++, for tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -13,7 +13,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 file(GLOB host_sources CONFIGURE_DEPENDS
-  csrc/bindings/*.cpp csrc/core/*.cpp csrc/ops/*.cpp csrc/sampling/*.cpp csrc/weights/*.cpp)
+  csrc/bindings/*.cpp csrc/core/*.cpp csrc/kernels/*.cpp csrc/ops/*.cpp csrc/sampling/*.cpp
+  csrc/weights/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${host_sources})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
@@ -21,6 +22,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # it happened to compile each row count.
 function(use_project_flags target)
   target_include_directories(${target} PRIVATE csrc)
+  target_compile_definitions(${target} PRIVATE $<$<BOOL:${FORERUN_EMULATED_SETS}>:FORERUN_EMULATED_SETS>)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 endfunction()
 use_project_flags(_native)
@@ -37,11 +39,13 @@ add_kernels(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
-    -mavx512vnni -mavx512bf16)
+    -mavx512vnni -mavx512bf16
+    -Wno-uninitialized -Wno-maybe-uninitialized -Wno-unknown-warning-option)  # GCC 12's own headers
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon neon -march=armv8.2-a+dotprod)
 endif()
-if(FORERUN_EMULATED_AVX512)
+if(FORERUN_EMULATED_SETS)
   add_kernels(emulated_avx512 avx512 -O0 -DFORERUN_EMULATING)
-  target_compile_definitions(_native PRIVATE FORERUN_EMULATED_AVX512)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION forerun)

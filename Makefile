@@ -4,7 +4,7 @@ BIN := .venv/bin
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 CPP_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-# Rebuilds only what changed. Test builds add AVX-512 kernels that run on any processor.
+# Rebuilds only what changed. Test builds emulate the instruction sets that a processor may lack.
 INSTALL := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -52,7 +52,7 @@ dev: .venv/.dev
 # torch serves only the tests, where transformers is the oracle.
 .venv/.dev: .venv/.tools pyproject.toml $(NATIVE_SOURCES)
 	$(BIN)/pip install -q torch==2.13.0
-	$(INSTALL) -Ccmake.define.FORERUN_EMULATED_AVX512=ON -e '.[dev]'
+	$(INSTALL) -Ccmake.define.FORERUN_EMULATED_SETS=ON -e '.[dev]'
 	touch $@ .venv/.installed
 
 clean:

@@ -7,7 +7,7 @@ namespace {
 
 using Rows = Array<float, 2>;
 using SpanFields =
-    std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::vector<int32_t>>;
+    std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::vector<int32_t>, int>;
 
 std::vector<float*> memory_of(const std::vector<Rows>& arrays, const std::vector<Value>& values,
                               int rows) {
@@ -26,8 +26,8 @@ void run(Program& program, int rows, std::vector<SpanFields> spans, const std::v
          const std::vector<Rows>& outputs) {
   check(rows >= 1, "a pass needs at least one row");
   Batch batch;
-  for (auto& [tokens, start, block_table, parents] : spans) {
-    batch.add(tokens, start, std::move(parents), std::move(block_table));
+  for (auto& [tokens, start, block_table, parents, skipped] : spans) {
+    batch.add(tokens, start, std::move(parents), std::move(block_table), skipped);
   }
   const std::vector<float*> input_memory = memory_of(inputs, program.inputs, rows);
   const std::vector<float*> output_memory = memory_of(outputs, program.outputs, rows);

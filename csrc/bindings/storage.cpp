@@ -74,7 +74,10 @@ void bind_storage(nb::module_& module) {
       .def("pack_codes", pack_code_arrays, "device"_a, "codes"_a, "scales"_a,
            "offsets"_a = nb::none(), WithoutGil());
 
-  nb::enum_<KvType>(module, "KvType").value("float32", KvType::f32).value("float16", KvType::f16);
+  nb::enum_<KvType>(module, "KvType")
+      .value("float32", KvType::f32)
+      .value("float16", KvType::f16)
+      .value("int8", KvType::int8);
   nb::class_<KvLayout>(module, "KvLayout")
       .def(nb::init<KvType, int, int, int, int>())
       .def_ro("block_bytes", &KvLayout::block_bytes)

@@ -7,10 +7,11 @@
 namespace forerun {
 
 void Batch::add(const std::vector<int32_t>& new_tokens, int start, std::vector<int32_t> parents,
-                std::vector<int32_t> block_table) {
+                std::vector<int32_t> block_table, int skipped) {
   constexpr int kLongest = 1 << 28;
   check(!new_tokens.empty() && new_tokens.size() < kLongest, "a span needs at least one row");
   check(start >= 0 && start < kLongest, "a span's start is out of range");
+  check(skipped >= 0 && skipped < kLongest, "a span's skipped count is out of range");
   const int count = static_cast<int>(new_tokens.size());
   const int end = start + count;
   check(parents.size() < static_cast<size_t>(end), "a span has more parents than indices");
@@ -36,7 +37,7 @@ void Batch::add(const std::vector<int32_t>& new_tokens, int start, std::vector<i
 
   spans.push_back({rows(), count, start, trunk, std::move(parents), std::move(block_table)});
   tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
-  for (int index = start; index < end; ++index) positions.push_back(position(index));
+  for (int index = start; index < end; ++index) positions.push_back(position(index) + skipped);
 }
 
 }  // namespace forerun

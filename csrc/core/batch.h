@@ -24,8 +24,9 @@ struct Span {
 
 struct Batch {
   // `parents` belong to the span's last indices, those of earlier passes included.
+  // `skipped` is added to the positions that embeddings and rotations see.
   void add(const std::vector<int32_t>& new_tokens, int start, std::vector<int32_t> parents,
-           std::vector<int32_t> block_table);
+           std::vector<int32_t> block_table, int skipped = 0);
   int rows() const { return static_cast<int>(tokens.size()); }
 
   std::vector<Span> spans;

@@ -4,25 +4,10 @@
 
 #include <stdexcept>
 
+#include "kernels/choice.h"
+
 namespace forerun {
 namespace {
-
-std::vector<const Kernels*> runnable_kernels() {
-  std::vector<const Kernels*> found;
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16");
-  if (avx512) found.push_back(&avx512_kernels);
-  if (avx2) found.push_back(&avx2_kernels);
-#endif
-  found.push_back(&portable_kernels);
-#if defined(FORERUN_EMULATED_AVX512)
-  found.push_back(&emulated_avx512_kernels);
-#endif
-  return found;
-}
 
 const Kernels& kernels_named(const std::string& isa) {
   for (const Kernels* kernels : runnable_kernels()) {

@@ -10,18 +10,32 @@ namespace {
 
 constexpr int kSlabBlocks = 16;
 
+// One lane of [dim][lanes] keys, which in int8 are followed by [lanes] scales.
+struct KeySource {
+  const void* keys;
+  int lane;
+  int lanes;
+};
+
 template <class Element>
-void copy_key(void* to, const void* from, int from_stride, int dim) {
-  for (int d = 0; d < dim; ++d) {
-    static_cast<Element*>(to)[d * kKeyTile] = static_cast<const Element*>(from)[d * from_stride];
+void copy_key(void* tile, int lane, KeySource source, int dim) {
+  auto* to = static_cast<Element*>(tile);
+  const auto* from = static_cast<const Element*>(source.keys);
+  for (int d = 0; d < dim; ++d) to[d * kKeyTile + lane] = from[d * source.lanes + source.lane];
+  if constexpr (sizeof(Element) == 1) {
+    const auto scale = load<float>(from + dim * source.lanes + source.lane * sizeof(float));
+    store(to + dim * kKeyTile + lane * sizeof(float), scale);
   }
 }
 
-void copy_key(const KvLayout& layout, void* to, const void* from, int from_stride) {
-  if (layout.type == KvType::f32) {
-    copy_key<float>(to, from, from_stride, layout.padded_dim);
-  } else {
-    copy_key<uint16_t>(to, from, from_stride, layout.padded_dim);
+void copy_key(const KvLayout& layout, void* tile, int lane, KeySource source) {
+  switch (layout.type) {
+    case KvType::f32:
+      return copy_key<float>(tile, lane, source, layout.padded_dim);
+    case KvType::f16:
+      return copy_key<uint16_t>(tile, lane, source, layout.padded_dim);
+    case KvType::int8:
+      return copy_key<int8_t>(tile, lane, source, layout.padded_dim);
   }
 }
 
@@ -33,8 +47,8 @@ KvLayout::KvLayout(KvType type, int layers, int heads, int head_dim, int block_s
     check(size >= 1 && size <= kLargestHead, "each size of a KV cache must be 1 to 1024");
   }
   padded_dim = round_up(head_dim, kKeyTile);
-  element_bytes = type == KvType::f32 ? 4 : 2;
-  slot_bytes = size_t{1} * padded_dim * element_bytes;
+  slot_bytes = type == KvType::int8 ? padded_dim + sizeof(float)
+                                    : padded_dim * (type == KvType::f32 ? 4 : 2);
   page_bytes = slot_bytes * round_up(block_size, kKeyTile);
   block_bytes = page_bytes * 2 * heads * layers;
 }
@@ -59,10 +73,6 @@ uint8_t* HeadPages::key_tile(int index) const {
   return key_page(index) + tile_start * layout_.slot_bytes;
 }
 
-uint8_t* HeadPages::key(int index) const {
-  return key_tile(index) + key_lane(index) * layout_.element_bytes;
-}
-
 uint8_t* HeadPages::value(int index) const {
   uint8_t* page = key_page(index) + kSlabBlocks * layout_.page_bytes;
   return page + index % layout_.block_size * layout_.slot_bytes;
@@ -73,12 +83,12 @@ int HeadPages::rest_of_tile(int index) const {
 }
 
 void HeadPages::write(int index, const void* new_key, const void* new_value) const {
-  copy_key(layout_, key(index), new_key, 1);
+  copy_key(layout_, key_tile(index), key_lane(index), {new_key, 0, 1});
   std::memcpy(value(index), new_value, layout_.slot_bytes);
 }
 
 void HeadPages::copy(int from, int to) const {
-  copy_key(layout_, key(to), key(from), kKeyTile);
+  copy_key(layout_, key_tile(to), key_lane(to), {key_tile(from), key_lane(from), kKeyTile});
   std::memcpy(value(to), value(from), layout_.slot_bytes);
 }
 

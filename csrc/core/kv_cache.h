@@ -3,7 +3,7 @@
 // Memory is [slab][layer][head][keys | values][block in slab][page]. A slab is 16 blocks: blocks
 // with low ids touch only the first slabs, and one head's consecutive blocks are contiguous.
 // A page of keys is [tile][dim][16 slots], so that scores need no horizontal sum.
-// A page of values is [slot][dim].
+// A page of values is [slot][dim]. In int8, scales follow each tile of keys and each value.
 #pragma once
 
 #include <cstddef>
@@ -24,8 +24,7 @@ struct KvLayout {
   int head_dim;
   int block_size;
 
-  int padded_dim;  // a multiple of 16; the padding holds zeros
-  int element_bytes;
+  int padded_dim;     // a multiple of 16; the padding holds zeros
   size_t slot_bytes;  // one head's key, or value, for one token
   size_t page_bytes;
   size_t block_bytes;  // all layers and heads
@@ -42,12 +41,11 @@ class HeadPages {
   // How many indices from this one on lie in the same tile.
   int rest_of_tile(int index) const;
 
-  void write(int index, const void* key, const void* value) const;  // each [padded_dim]
+  void write(int index, const void* key, const void* value) const;  // each of slot_bytes
   void copy(int from, int to) const;
 
  private:
   uint8_t* key_page(int index) const;
-  uint8_t* key(int index) const;
 
   const KvLayout& layout_;
   uint8_t* first_page_;

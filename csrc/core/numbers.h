@@ -16,6 +16,9 @@ static inline To reinterpret(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+// Into the second-level cache. The first level has too few miss buffers to look far ahead.
+static inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 template <class T>
 static inline T load(const void* from) {
   T value;

@@ -11,9 +11,12 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime{1000};
 // A few microseconds of spinning between offers of the core to whoever else wants it.
 constexpr int kSpinsPerYield = 256;
+// No offer is made during the usual waits within a pass, since a background job that takes one
+// keeps the core for a whole time slice.
+constexpr int kSpinsBeforeYielding = 4096;
 
 void relax(int spins) {
-  if (spins % kSpinsPerYield == 0) std::this_thread::yield();
+  if (spins >= kSpinsBeforeYielding && spins % kSpinsPerYield == 0) std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)

@@ -24,9 +24,9 @@ struct TileTask {
   int prefetch_divisor;   // prefetches advance this many times slower than the reads
 };
 
-// How far a lone tile prefetches ahead of its reads in each stream. Together they cover memory's
-// latency times its bandwidth; more only queues up, and is slower.
-constexpr size_t kPrefetchBytes = 640;
+// How far a lone tile prefetches ahead of its reads in each stream. On Zen 4, less is slower once
+// several rows keep the core busy, and more gains nothing.
+constexpr size_t kPrefetchBytes = 1536;
 constexpr int kMostTileRows = 12;
 
 struct MatmulKernel {
@@ -39,13 +39,14 @@ struct MatmulKernel {
   void (*tile[kMostTileRows])(const TileTask&);  // by row count - 1
 };
 
-enum class KvType { f32, f16 };
+// In int8, each key and each value is followed by its f32 scale.
+enum class KvType { f32, f16, int8 };
 
 constexpr int kKeyTile = 16;
 constexpr int kLargestHead = 1024;
 
 struct KeyTile {
-  const void* keys;  // [dim][16]
+  const void* keys;  // [dim][16], and in int8 then 16 scales
   int column;        // where its 16 scores go
 };
 
@@ -70,7 +71,7 @@ struct Kernels {
   // Quantises [32 inputs][16 outputs] to 16 f16 scales and the block's lines.
   void (*quantize)(const float* weights, Format format, uint8_t* scales, uint8_t* lines);
 
-  AttentionKernel attention[2];  // by KvType
+  AttentionKernel attention[3];  // by KvType
 
   // out = (x - mean) / sqrt(mean square + epsilon) * gain + bias. The mean is 0 unless `centred`.
   void (*normalize)(const float* x, int count, float epsilon, bool centred, const float* gain,
@@ -87,10 +88,5 @@ struct Kernels {
   // Reads `bytes`, a multiple of 256, as fast as memory allows.
   uint32_t (*stream)(const uint8_t* data, size_t bytes, bool prefetch);
 };
-
-extern const Kernels portable_kernels;
-extern const Kernels avx2_kernels;
-extern const Kernels avx512_kernels;
-extern const Kernels emulated_avx512_kernels;
 
 }  // namespace forerun

@@ -19,8 +19,9 @@ Q, K, V = (
 
 
 class Layer:
-    def __init__(self, exact=True, block_size=16, threads=2, window=0, softcap=0.0):
-        backend, precision = NativeBackend(threads), Precision(exact=exact)
+    def __init__(self, kv="float32", block_size=16, threads=2, window=0, softcap=0.0):
+        backend = NativeBackend(threads)
+        precision = Precision(exact=kv == "float32", int8_kv=kv == "int8")
         blocks = LENGTH // block_size + 1
         self.table = np.random.default_rng(1).permutation(blocks).tolist()
         self.cache = backend.new_cache(KvShape(2, KV_HEADS, DIM), block_size, precision, blocks)
@@ -44,11 +45,18 @@ def path_to(index):
     )
 
 
-def dense(index, key_type, window, softcap):
+def as_cached(rows, kv):
+    heads = rows.reshape(-1, KV_HEADS, DIM)
+    if kv != "int8":
+        return heads.astype(kv)
+    largest = np.abs(heads).max(2, keepdims=True)
+    return np.round(heads * (127 / largest)) * (largest / 127)
+
+
+def dense(index, kv, window, softcap):
     path = path_to(index)[-window:]
     keys, values = (
-        array[path].astype(key_type).reshape(-1, KV_HEADS, DIM).repeat(HEADS // KV_HEADS, axis=1)
-        for array in (K, V)
+        as_cached(array[path], kv).repeat(HEADS // KV_HEADS, axis=1) for array in (K, V)
     )
     query = Q[index].reshape(HEADS, DIM).astype(np.float64)
     scores = np.einsum("hd,khd->hk", query, keys) / DIM**0.5
@@ -57,20 +65,27 @@ def dense(index, key_type, window, softcap):
 
 
 @pytest.mark.parametrize(
-    ("exact", "block_size", "window", "softcap"),
-    [(True, 16, 0, 0), (False, 32, 0, 0), (False, 5, 40, 0), (True, 24, 3, 2.0)],
+    ("kv", "block_size", "window", "softcap"),
+    [
+        ("float32", 16, 0, 0),
+        ("float16", 32, 0, 0),
+        ("float16", 5, 40, 0),
+        ("float32", 24, 3, 2.0),
+        ("int8", 24, 0, 0),
+    ],
 )
-def test_matches_dense_attention(isa, exact, block_size, window, softcap):
-    result = Layer(exact, block_size, 2, window, softcap).run(range(LENGTH), 0, PARENTS)
-    key_type = np.float32 if exact else np.float16
-    expected = [dense(index, key_type, window, softcap) for index in range(LENGTH)]
+def test_matches_dense_attention(isa, kv, block_size, window, softcap):
+    result = Layer(kv, block_size, 2, window, softcap).run(range(LENGTH), 0, PARENTS)
+    expected = [dense(index, kv, window, softcap) for index in range(LENGTH)]
     np.testing.assert_allclose(result, expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("window", [0, 4, 40])
-def test_a_row_in_a_tree_has_the_bits_of_plain_decoding(isa, window):
-    tree = Layer(exact=False, window=window).run(range(LENGTH), 0, PARENTS)
-    layer = Layer(exact=False, block_size=7, threads=3, window=window)
+@pytest.mark.parametrize(
+    ("kv", "window"), [("float16", 0), ("float16", 4), ("float16", 40), ("int8", 0)]
+)
+def test_a_row_in_a_tree_has_the_bits_of_plain_decoding(isa, kv, window):
+    tree = Layer(kv, window=window).run(range(LENGTH), 0, PARENTS)
+    layer = Layer(kv, block_size=7, threads=3, window=window)
     for start in range(0, CONTEXT, 50):
         assert np.array_equal(layer.run(range(start, start + 50), start), tree[start : start + 50])
     for index in range(CONTEXT, LENGTH):
@@ -78,8 +93,9 @@ def test_a_row_in_a_tree_has_the_bits_of_plain_decoding(isa, window):
             assert np.array_equal(layer.run([row], position)[0], tree[row])
 
 
-def test_a_tree_can_grow_pass_by_pass_and_then_become_a_chain():
-    whole, layer = Layer().run(range(LENGTH), 0, PARENTS), Layer()
+@pytest.mark.parametrize("kv", ["float32", "float16", "int8"])
+def test_a_tree_can_grow_pass_by_pass_and_then_become_a_chain(kv):
+    whole, layer = Layer(kv).run(range(LENGTH), 0, PARENTS), Layer(kv)
     layer.run(range(CONTEXT), 0)
     for index in range(CONTEXT, LENGTH - 1):
         result = layer.run([index], index, PARENTS[: index - CONTEXT + 1])
@@ -96,6 +112,7 @@ def test_a_tree_can_grow_pass_by_pass_and_then_become_a_chain():
         (Span([0], 16, [0]), "too short"),
         (Span([0], 0, [999]), "outside the KV cache"),
         (Span([0], -1, [0]), "out of range"),
+        (Span([0], 0, [0], skipped=-1), "out of range"),
         (Span([0], 3, [0], [3]), "parent must come before"),
         (Span([0], 0, [0], [0]), "more parents"),
         (Span([0, 0], 0, [0]), "a span for every row"),

@@ -54,8 +54,8 @@ class Simulation(SteppingDrafter):
         places = [tree.start + node.depth for tree, node in nodes]
         return [random.Random(place).random() < self.accuracy for place in places], Work(len(nodes))
 
-    def sample(self, is_right, draw, count=1):
-        return [(RIGHT if is_right else WRONG, 0.7)]  # its confidence says nothing
+    def sample_rows(self, is_right, draw_of, count=1):
+        return lambda row: [(RIGHT if is_right[row] else WRONG, 0.7)]  # the confidence says nothing
 
     def speedup(self, tokens, batch=1):
         """Over plain decoding of so many more tokens in each of `batch` sequences."""

@@ -1,7 +1,8 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA and F16C, and the same with AVX-VNNI (Intel Core, from the 12th generation).
 #include <immintrin.h>
 
 #define FORERUN_VECTOR_BYTES 32
+#include "kernels/generic/emulation.h"
 #include "kernels/generic/table.h"
 
 namespace forerun {
@@ -18,6 +19,10 @@ FORERUN_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(loa
 
 FORERUN_INLINE void store_halves(void* to, Floats values) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FORERUN_INLINE Ints load_bytes(const int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
 
 FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
@@ -69,8 +74,31 @@ struct Avx2 {
   using Int4Dot = Nibbles;
 };
 
+// In assembly, since a compiler that was allowed AVX-VNNI might use it in the AVX2 table too.
+FORERUN_INLINE Ints add_byte_quads(Ints sum, Ints codes, Ints x) {
+  __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(x));
+  return sum;
+}
+
+template <auto kAddByteQuads>
+struct AvxVnni : Avx2 {
+  template <Format kFormat>
+  struct ByteQuads : IntegerDot<kFormat, kFloatRows> {
+    static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
+      return kAddByteQuads(sum, weights, splat_word(x));
+    }
+  };
+  using Int8Dot = ByteQuads<Format::int8>;
+  using Int4Dot = ByteQuads<Format::int4>;
+};
+
 }  // namespace
 
-constinit const Kernels avx2_kernels = make_kernels<Avx2>("avx2");
+extern constinit const Kernels avx2_kernels = make_kernels<Avx2>("avx2");
+extern constinit const Kernels avx_vnni_kernels = make_kernels<AvxVnni<add_byte_quads>>("avx-vnni");
+#if defined(FORERUN_EMULATED_SETS)
+extern constinit const Kernels emulated_avx_vnni_kernels =
+    make_kernels<AvxVnni<emulate_byte_quads<Ints>>>("emulated-avx-vnni");
+#endif
 
 }  // namespace forerun

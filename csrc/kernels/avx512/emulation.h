@@ -2,7 +2,9 @@
 #pragma once
 
 #include "core/numbers.h"
+#include "kernels/generic/emulation.h"
 
+using __m128i = int8_t __attribute__((vector_size(16)));
 using __m256i = uint16_t __attribute__((vector_size(32)));
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = int32_t __attribute__((vector_size(64)));
@@ -46,12 +48,10 @@ FORERUN_STAND_IN __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   return sum;
 }
 
-// Each lane adds four products of an unsigned byte of `a` and a signed byte of `b`.
 FORERUN_STAND_IN __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
-  for (int lane = 0; lane < 16; ++lane) {
-    for (int shift = 0; shift < 32; shift += 8) {
-      sum[lane] += static_cast<uint8_t>(a[lane] >> shift) * static_cast<int8_t>(b[lane] >> shift);
-    }
-  }
-  return sum;
+  return forerun::emulate_byte_quads(sum, a, b);
+}
+
+FORERUN_STAND_IN __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
+  return __builtin_convertvector(bytes, __m512i);
 }

@@ -1,5 +1,5 @@
-// AVX-512 with VNNI and BF16. Tests also compile this file against plain C++ stand-ins for its
-// intrinsics, so that it is checked on processors that lack them.
+// AVX-512 with VNNI, with and without BF16. Tests also compile this file against plain C++
+// stand-ins for its intrinsics, so that it is checked on processors that lack them.
 #if defined(FORERUN_EMULATING)
 #include "kernels/avx512/emulation.h"
 #else
@@ -25,6 +25,10 @@ FORERUN_INLINE void store_halves(void* to, Floats values) {
   store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+FORERUN_INLINE Ints load_bytes(const int8_t* from) {
+  return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+
 FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   store(to, __builtin_convertvector(values, Bytes));
@@ -48,10 +52,12 @@ struct BfloatPairs {
   }
 };
 
-// Six rows keep both their 12 integer sums and their 12 totals in the 32 registers. Up to two
-// more spill totals once a block, which costs less than a second tile.
+// Six rows keep both their 12 integer sums and their 12 totals in the 32 registers. On Zen 4 a
+// tile that spills its totals takes a tenth longer for each row, which is more than a second tile.
 template <Format kFormat>
-struct ByteQuads : IntegerDot<kFormat, 8> {
+struct ByteQuads : IntegerDot<kFormat, 6> {
+  static constexpr int kResidentRows = 6;
+
   static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(splat_word(x))));
   }
@@ -65,12 +71,18 @@ struct Avx512 {
   using Int4Dot = ByteQuads<Format::int4>;
 };
 
+// Cascade Lake and Ice Lake.
+struct Avx512WithoutBf16 : Avx512 {
+  using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
+};
+
 }  // namespace
 
 #if defined(FORERUN_EMULATING)
-constinit const Kernels emulated_avx512_kernels = make_kernels<Avx512>("emulated-avx512");
+extern constinit const Kernels emulated_avx512_kernels = make_kernels<Avx512>("emulated-avx512");
 #else
-constinit const Kernels avx512_kernels = make_kernels<Avx512>("avx512");
+extern constinit const Kernels avx512_kernels = make_kernels<Avx512>("avx512");
+extern constinit const Kernels avx512_vnni_kernels = make_kernels<Avx512WithoutBf16>("avx512-vnni");
 #endif
 
 }  // namespace forerun

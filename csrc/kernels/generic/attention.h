@@ -9,13 +9,14 @@
 namespace forerun {
 namespace {
 
-// Element is float or uint16_t (f16). kSums is how many accumulators fit the registers.
+// Element is float, uint16_t (f16) or int8_t. kSums is how many accumulators fit the registers.
 template <class Element, int kSums>
 class Attention {
  public:
   static constexpr AttentionKernel kernel() { return {narrow, score, mix}; }
 
  private:
+  static constexpr bool kScaled = std::is_same_v<Element, int8_t>;
   static constexpr int kTileVectors = kKeyTile / kLanes;
   static constexpr int kMostQueries = smaller(6, kSums / kTileVectors);
 
@@ -27,10 +28,25 @@ class Attention {
 
   static FORERUN_INLINE Floats read(const void* base, ptrdiff_t index) {
     const Element* from = static_cast<const Element*>(base) + index;
+    if constexpr (kScaled) return to_floats(load_bytes(from));
     return std::is_same_v<Element, float> ? load<Floats>(from) : load_halves(from);
   }
 
+  static void narrow_to_bytes(const float* from, int8_t* to, int count) {
+    constexpr float kLimit = 127;
+    Floats magnitudes{};
+    for (int i = 0; i < count; i += kLanes)
+      magnitudes = max(abs(load<Floats>(from + i)), magnitudes);
+    const float largest = max_lanes(magnitudes);
+    const float inverse = largest > 1e-30f ? kLimit / largest : 0.f;
+    for (int i = 0; i < count; i += kLanes) {
+      store_bytes(to + i, to_ints(round(clamp(load<Floats>(from + i) * inverse, -kLimit, kLimit))));
+    }
+    store(to + count, largest / kLimit);
+  }
+
   static void narrow(const float* from, void* to, int count) {
+    if constexpr (kScaled) return narrow_to_bytes(from, static_cast<int8_t*>(to), count);
     for (int i = 0; i < count; i += kLanes) {
       const Floats values = load<Floats>(from + i);
       if constexpr (std::is_same_v<Element, float>) {
@@ -52,8 +68,7 @@ class Attention {
       for (int inner = 0; inner < (kByQuery ? kColumns : kQueries); ++inner) {
         const int query = kByQuery ? outer : inner;
         const int column = kByQuery ? inner : outer;
-        sums[query][column] =
-            multiply_add(vector(column), splat(scalar(query)), sums[query][column]);
+        sums[query][column] = multiply_add(vector(column), scalar(query), sums[query][column]);
       }
     }
   }
@@ -68,20 +83,25 @@ class Attention {
     for (ptrdiff_t d = 0; d < dim; ++d) {
       FORERUN_UNROLL
       for (int tile = 0; tile < kTiles && kCold; ++tile) {
-        __builtin_prefetch(static_cast<const Element*>(upcoming[tile].keys) + d * kKeyTile);
+        prefetch(static_cast<const Element*>(upcoming[tile].keys) + d * kKeyTile);
       }
       auto keys = [&](int column) {
         const void* tile = tiles[column / kTileVectors].keys;
         return read(tile, d * kKeyTile + column % kTileVectors * kLanes);
       };
-      add_outer(sums, keys, [&](ptrdiff_t query) { return queries[query * dim + d]; });
+      add_outer(sums, keys, [&](ptrdiff_t query) { return splat(queries[query * dim + d]); });
     }
     FORERUN_UNROLL
     for (int column = 0; column < kColumns; ++column) {
-      float* to = scores + tiles[column / kTileVectors].column + column % kTileVectors * kLanes;
+      const KeyTile& tile = tiles[column / kTileVectors];
+      const int lane = column % kTileVectors * kLanes;
+      const auto* scales = static_cast<const Element*>(tile.keys) + dim * kKeyTile;
       FORERUN_UNROLL
-      for (int query = 0; query < kQueries; ++query)
-        store(to + query * stride, sums[query][column]);
+      for (int query = 0; query < kQueries; ++query) {
+        Floats sum = sums[query][column];
+        if constexpr (kScaled) sum *= load<Floats>(scales + lane * sizeof(float));
+        store(scores + query * stride + tile.column + lane, sum);
+      }
     }
   }
 
@@ -117,10 +137,14 @@ class Attention {
     for (ptrdiff_t key = 0; key < key_count; ++key) {
       FORERUN_UNROLL
       for (int run = 0; run < kRuns && kCold; run += kLineRuns) {
-        __builtin_prefetch(static_cast<const Element*>(upcoming[key]) + first_dim + run * kKeyTile);
+        prefetch(static_cast<const Element*>(upcoming[key]) + first_dim + run * kKeyTile);
       }
       auto value = [&](int column) { return read(values[key], first_dim + column * kLanes); };
-      add_outer(sums, value, [&](ptrdiff_t query) { return weights[query * stride + key]; });
+      add_outer(sums, value, [&](ptrdiff_t query) {
+        const Floats weight = splat(weights[query * stride + key]);
+        const Element* scale = static_cast<const Element*>(values[key]) + dim;
+        return kScaled ? weight * load<float>(scale) : weight;
+      });
     }
     FORERUN_UNROLL
     for (int query = 0; query < kQueries; ++query) {

@@ -1,14 +1,15 @@
 // A "dot" says how one weight format meets one activation type. The matrix kernel is written
 // once against it:
 //
-//   Input     the activations' type: float, Bfloat or int8_t
-//   Sum       the accumulator, one lane an output
-//   kFormat   the weights' format
-//   kParts    how many operands a packed line unpacks into
-//   kRows     the most rows that fit the registers
-//   unpack    one vector of outputs of one part of a line
-//   add       sum += operand . this part's activations
-//   widen     a Sum as floats
+//   Input          the activations' type: float, Bfloat or int8_t
+//   Sum            the accumulator, one lane an output
+//   kFormat        the weights' format
+//   kParts         how many operands a packed line unpacks into
+//   kRows          the most rows whose sums fit the registers
+//   kResidentRows  for integer weights, the most whose scaled totals fit beside them
+//   unpack         one vector of outputs of one part of a line
+//   add            sum += operand . this part's activations
+//   widen          a Sum as floats
 //
 // The dots here compute in fp32 and serve every instruction set.
 #pragma once
@@ -29,6 +30,7 @@ struct FloatDot {
   static constexpr Format kFormat = kWeights;
   static constexpr int kParts = line_inputs(kFormat);
   static constexpr int kRows = kMostRows;
+  static constexpr int kResidentRows = kRows / 2;
 
   static FORERUN_INLINE Floats unpack(const uint8_t* line, int part, int vector) {
     if constexpr (kFormat == Format::f16) {
@@ -60,8 +62,10 @@ struct IntegerDot {
   using Sum = Ints;
   static constexpr Format kFormat = kWeights;
   static constexpr int kParts = 8 / bits_of(kFormat);
-  static constexpr bool kBoundsPairs = false;  // see largest_in
+  static constexpr float kCentre = 1 << (bits_of(kFormat) - 1);  // of what `unpack` gives
+  static constexpr bool kBoundsPairs = false;                    // see largest_in
   static constexpr int kRows = kMostRows;
+  static constexpr int kResidentRows = kRows / 2;
 
   // Bytes as they lie, or the low and then the high nibbles.
   static FORERUN_INLINE Ints unpack(const uint8_t* line, int part, int vector) {

@@ -69,7 +69,7 @@ class Tile {
       for (int panel = 0; panel < kPanels; ++panel) {
         const size_t offset = offset_of(panel, step * kStepLines + line);
         lines[panel] = lines_ + offset;
-        __builtin_prefetch(ahead_ + offset);
+        prefetch(ahead_ + offset);
       }
       FORERUN_UNROLL
       for (int part = 0; part < Dot::kParts; ++part) {
@@ -111,7 +111,7 @@ class Tile {
     for (int column = 0; column < kColumns; ++column) {
       const uint8_t* header = header_of(column);
       const int lane = column % kPanelVectors * kLanes;
-      if (lane == 0) __builtin_prefetch(header + kPrefetchBytes);
+      if (lane == 0) prefetch(header + kPrefetchBytes);
       scales[column] =
           layout_.wide_scales ? load<Floats>(header + lane * 4) : load_halves(header + lane * 2);
     }
@@ -146,7 +146,7 @@ class Tile {
       FORERUN_UNROLL
       for (int step = 0; step < kRoundSteps; ++step, rows_ += kRows) {
         // The sums need all the registers, so the totals are kept in memory.
-        if constexpr (kRows > Dot::kRows / 2) __asm__ volatile("" : : "r"(totals) : "memory");
+        if constexpr (kRows > Dot::kResidentRows) __asm__ volatile("" : : "r"(totals) : "memory");
         Sum sums[kRows][kColumns] = {};
         add_step(step, sums);
         add_scaled(sums, totals);

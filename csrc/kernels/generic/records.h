@@ -44,7 +44,6 @@ FORERUN_INLINE float largest_in(const float* block) {
 template <class Dot, int kStep>
 FORERUN_INLINE void round_record(const float* x, float largest, Record<Dot, kStep>& record) {
   constexpr float kLimit = 127;
-  constexpr float kCentre = 1 << (bits_of(Dot::kFormat) - 1);
   const float inverse = largest > 1e-30f ? kLimit / largest : 0.f;
   Floats total{};
   for (int i = 0; i < kStep; i += kLanes) {
@@ -54,7 +53,7 @@ FORERUN_INLINE void round_record(const float* x, float largest, Record<Dot, kSte
   }
   record.scale = largest / kLimit;
   record.total = sum_lanes(total) * record.scale;
-  record.correction = -kCentre * record.total;
+  record.correction = -Dot::kCentre * record.total;
 }
 
 template <class Dot, int kStep>

@@ -89,13 +89,13 @@ int next_above(const float* x, int start, int count, float threshold) {
   return i;
 }
 
-uint32_t stream(const uint8_t* data, size_t bytes, bool prefetch) {
+uint32_t stream(const uint8_t* data, size_t bytes, bool prefetches) {
   Words seen{};
   for (size_t offset = 0; offset < bytes / kStreams; offset += kCacheLine) {
     FORERUN_UNROLL
     for (size_t part = 0; part < kStreams; ++part) {
       const uint8_t* line = data + part * (bytes / kStreams) + offset;
-      if (prefetch) __builtin_prefetch(line + kPrefetchBytes);
+      if (prefetches) prefetch(line + kPrefetchBytes);
       FORERUN_UNROLL
       for (int i = 0; i < kCacheLine; i += kVectorBytes) seen ^= load<Words>(line + i);
     }

@@ -29,6 +29,7 @@ FORERUN_INLINE Floats max(Floats a, Floats b);  // b if either is NaN
 FORERUN_INLINE Floats min(Floats a, Floats b);
 FORERUN_INLINE Floats load_halves(const void* from);
 FORERUN_INLINE void store_halves(void* to, Floats values);
+FORERUN_INLINE Ints load_bytes(const int8_t* from);
 FORERUN_INLINE void store_bytes(int8_t* to, Ints values);  // each from -127 to 127
 FORERUN_INLINE bool any_above(Floats values, Floats threshold);
 

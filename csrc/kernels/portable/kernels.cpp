@@ -23,6 +23,10 @@ FORERUN_INLINE void store_halves(void* to, Floats values) {
   }
 }
 
+FORERUN_INLINE Ints load_bytes(const int8_t* from) {
+  return Ints{from[0], from[1], from[2], from[3]};
+}
+
 FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<int8_t>(values[lane]);
 }
@@ -42,6 +46,6 @@ struct Portable {
 
 }  // namespace
 
-constinit const Kernels portable_kernels = make_kernels<Portable>("portable");
+extern constinit const Kernels portable_kernels = make_kernels<Portable>("portable");
 
 }  // namespace forerun

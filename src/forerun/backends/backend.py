@@ -29,12 +29,16 @@ class Span(NamedTuple):
     Row i keeps its KV at index start + i of the block table. `parents` gives the parent's index
     for each of the last len(parents) indices, which may reach back into earlier passes. Any other
     index follows the one before it. A row's position is its parent's plus one.
+
+    A drafter may leave blocks out of its table. `skipped` counts their tokens, and is added to the
+    positions that embeddings and rotations see.
     """
 
     tokens: Sequence[int]
     start: int
     block_table: Sequence[int]
     parents: Sequence[int] = ()
+    skipped: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Precision:
     float_type: str | None = None  # converts float weights to this; None keeps them as stored
     quantization: str | None = None  # int8 or int4
     exact: bool = False  # activations and KV stay in fp32
+    int8_kv: bool = False  # whatever `exact` says
 
     def format_of(self, matrix: Matrix) -> str:
         if matrix.coding:

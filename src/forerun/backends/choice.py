@@ -31,6 +31,8 @@ def open_backend(config: EngineConfig) -> Backend:
 def _open(config: EngineConfig) -> Backend:
     if backend_name(config) == "native":
         return NativeBackend(config.threads)
+    if config.kv_cache_dtype != "auto":
+        raise OptionError("Only the native backend has an int8 KV cache; leave out kv_cache_dtype.")
     if not find_spec("torch"):
         raise OptionError(f"The torch backend, which GPUs need too, lacks PyTorch; {_INSTALL}.")
     from forerun.backends.torch.backend import TorchBackend

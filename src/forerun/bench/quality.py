@@ -24,7 +24,9 @@ def bench_quality(config: EngineConfig, text: str, most_tokens: int, window: int
     window = min(window, engine.intake.max_model_len)
     if len(tokens) < 2 or window < 2:
         raise ForerunError("There is too little text to score; give at least two tokens.")
-    reference = load_engine(dataclasses.replace(config, dtype="float32", quantization=None))
+    reference = load_engine(
+        dataclasses.replace(config, dtype="float32", quantization=None, kv_cache_dtype="auto")
+    )
 
     divergences, agreements, losses, reference_losses = [], [], [], []
     for start in range(0, len(tokens) - 1, window):

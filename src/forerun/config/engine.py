@@ -61,6 +61,12 @@ class EngineConfig:
     )
     max_logprobs: int = option(20, int, "the most logprobs a token that a request may ask", low=0)
     block_size: int = option(16, int, "tokens a KV block", low=1, high=1024)
+    kv_cache_dtype: str = option(
+        "auto",
+        str,
+        "int8 halves the model's KV, at a small cost in quality",
+        choices=("auto", "int8"),
+    )
     kv_cache_memory_bytes: int | None = option(
         None, int, "the KV budget of target and drafter together (default: about 4 GiB)", low=1
     )

@@ -44,7 +44,6 @@ ONLY_AT: dict[str, tuple[Any, ...]] = {
     "skip_tokenizer_init": (False,),
     "code_revision": (),
     "load_format": ("auto", "safetensors"),
-    "kv_cache_dtype": ("auto",),
     "cpu_offload_gb": (0,),
     "generation_config": ("auto",),
     "hf_overrides": ({},),

@@ -34,6 +34,7 @@ def open_target(config: EngineConfig) -> Target:
     if config.tokenizer:
         repository = Repository(config.tokenizer, None, config.download_dir)
     precision = source.precision(config.dtype, config.quantization)
+    precision = dataclasses.replace(precision, int8_kv=config.kv_cache_dtype == "int8")
     return Target(config, backend, source, precision, Tokenizer(repository))
 
 

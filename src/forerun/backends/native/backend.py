@@ -121,5 +121,6 @@ class NativeBackend:
 
 def _kv_layout(shape: KvShape, block_size: int, precision: Precision) -> _native.KvLayout:
     # float16 rather than bfloat16: keys and values need its three extra bits more than the range.
-    kv_type = _native.KvType["float32" if precision.exact else "float16"]
+    float_type = "float32" if precision.exact else "float16"
+    kv_type = _native.KvType["int8" if precision.int8_kv else float_type]
     return _native.KvLayout(kv_type, shape.layers, shape.heads, shape.head_dim, block_size)

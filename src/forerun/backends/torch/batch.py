@@ -73,7 +73,11 @@ class Batch:
 
     @cached_property
     def position_ids(self) -> list[int]:
-        return [position for tree in self.trees for position in tree.positions(tree.span.start)]
+        return [
+            position + tree.span.skipped
+            for tree in self.trees
+            for position in tree.positions(tree.span.start)
+        ]
 
     @cached_property
     def tokens(self) -> Tensor:

@@ -1,0 +1,67 @@
+// Which of the kernel tables this processor can run.
+#include "kernels/choice.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace forerun {
+
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels, avx_vnni_kernels, emulated_avx_vnni_kernels;
+extern const Kernels avx512_kernels, avx512_vnni_kernels, emulated_avx512_kernels;
+extern const Kernels neon_kernels;
+
+namespace {
+
+#if defined(__x86_64__)
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+// Not every compiler's __builtin_cpu_supports knows this one.
+bool has_avx_vnni() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
+}
+
+bool has_avx512_vnni() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
+}
+#elif defined(__aarch64__)
+bool has_dot_products() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
+}  // namespace
+
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+  if (has_avx512_vnni() && __builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_kernels);
+  if (has_avx512_vnni()) found.push_back(&avx512_vnni_kernels);
+  if (has_avx_vnni()) found.push_back(&avx_vnni_kernels);
+  if (has_avx2()) found.push_back(&avx2_kernels);
+#elif defined(__aarch64__)
+  if (has_dot_products()) found.push_back(&neon_kernels);
+#endif
+  found.push_back(&portable_kernels);
+#if defined(FORERUN_EMULATED_SETS)
+  found.push_back(&emulated_avx512_kernels);
+#if defined(__x86_64__)
+  if (has_avx2()) found.push_back(&emulated_avx_vnni_kernels);
+#endif
+#endif
+  return found;
+}
+
+}  // namespace forerun
