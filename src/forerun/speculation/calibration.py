@@ -1,9 +1,13 @@
-"""Turns a drafter's confidence into a chance of acceptance, from what was accepted so far."""
+"""What to expect, from what has happened so far: the chance of acceptance that a drafter's
+confidence stands for, and the length of an answer."""
 
 from bisect import bisect
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
+
+from forerun.speculation.context import Context
 
 _BUCKET_EDGES = (0.04, 0.08, 0.15, 0.24, 0.35, 0.48, 0.6, 0.72, 0.82, 0.9, 0.96)
 # A belief counts as much as this many outcomes.
@@ -14,6 +18,9 @@ _HIGHEST_CHANCE = 0.995
 # few early misses may put it to rest, where it would learn too slowly to return.
 _TRIAL_OUTCOMES = 16
 _TRIAL_RATE = 0.8
+# With nothing to go by, an answer runs this much longer, or as long again if that is more.
+_USUAL_TOKENS_TO_COME = 128
+_ANSWERS_REMEMBERED = 32
 
 
 class Kind(NamedTuple):
@@ -52,6 +59,7 @@ class Calibration:
         self._buckets: dict[tuple[Kind, int], _Tally] = defaultdict(_Tally)
         self._kinds: dict[Kind, _Tally] = defaultdict(_Tally)
         self._first_choices: dict[tuple[str, bool], _Tally] = defaultdict(_Tally)
+        self._answer_lengths: deque[int] = deque(maxlen=_ANSWERS_REMEMBERED)
 
     def chance(self, claim: Claim) -> float:
         """The hit rate at this confidence. While that rests on little, the claim itself stands
@@ -67,6 +75,18 @@ class Calibration:
         tally = self._first_choices[drafter, greedy]
         rate = (tally.hits + _TRIAL_RATE) / (tally.trials + 1)
         return rate if tally.trials >= _TRIAL_OUTCOMES else max(rate, _TRIAL_RATE)
+
+    def tokens_to_come(self, context: Context) -> float:
+        """Judged by the recent answers that went on beyond this one's length."""
+        so_far = context.generated
+        rests = [length - so_far for length in self._answer_lengths if length > so_far]
+        rests.append(max(_USUAL_TOKENS_TO_COME, so_far))
+        room = context.max_length - len(context.tokens)
+        return fmean([min(rest, room) for rest in rests])
+
+    def learn_length(self, context: Context) -> None:
+        was_cut = len(context.tokens) >= context.max_length
+        self._answer_lengths.append(context.generated + was_cut * _USUAL_TOKENS_TO_COME)
 
     def learn(self, claim: Claim, hit: bool) -> None:
         kind = claim.kind

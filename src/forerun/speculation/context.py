@@ -22,3 +22,6 @@ class Context:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    def notes_of(self, drafter: str) -> dict[str, Any]:
+        return self.drafter_states.setdefault(drafter, {})

@@ -113,7 +113,7 @@ class Draft:
     @property
     def state(self) -> dict[str, Any]:
         """The drafter's own notes on this sequence, kept from step to step."""
-        return self._tree.context.drafter_states.setdefault(self._drafter, {})
+        return self._tree.context.notes_of(self._drafter)
 
     def offer(self, tokens: Iterable[int], confidence: float = 0.5) -> None:
         """Guesses that `tokens` come next. Offer the best guess first; several make a tree.

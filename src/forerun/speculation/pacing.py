@@ -12,8 +12,6 @@ from forerun.speculation.tree import Node
 Frontier = dict[DraftTree, list[Node]]
 
 _PROBING_SHARE = 0.01
-# An answer is expected to run this much longer, or as long again as it is, if that is more.
-_EXPECTED_TOKENS = 128
 _PASSES_AHEAD = 6
 _WIDTHS = (1, 2, 4, 8)  # nodes a tree that one pass may expand
 
@@ -70,7 +68,8 @@ class Brake:
 class Pacer:
     """Weighs what a drafter's next pass could add to the planned trees against its time."""
 
-    def __init__(self, drafter: str, costs: CostModel) -> None:
+    def __init__(self, drafter: str, costs: CostModel, keys: Callable[[DraftTree], int]) -> None:
+        self._keys = keys
         self._drafter = drafter
         self._costs = costs
         self._allowance = ProbeAllowance()
@@ -80,7 +79,10 @@ class Pacer:
         if not backlogs:
             return []
         catch_up = {tree: self._catch_up_seconds(count) for tree, count in backlogs.items()}
-        spread = {tree: catch_up[tree] / _tokens_to_come(tree) for tree in backlogs}
+        spread = {
+            tree: seconds / round.calibration.tokens_to_come(tree.context)
+            for tree, seconds in catch_up.items()
+        }
         trees = sorted(backlogs, key=spread.__getitem__)
         for count in dict.fromkeys((len(trees), (len(trees) + 1) // 2, 1)):
             roots = {tree: [tree.root] for tree in trees[:count]}
@@ -133,8 +135,8 @@ class Pacer:
                 hoped += [node.unclaimed * rate, node.unclaimed * (1 - rate) * rate / 2]
                 tips.append((node.unclaimed * rate, rate))
             rows += len(nodes)
-            keys += tree.start
-            pairs += tree.start * len(nodes)
+            keys += self._keys(tree)
+            pairs += self._keys(tree) * len(nodes)
 
         prices = round.prices
         pass_price = self._costs.seconds(Work(rows, keys, pairs)) * prices.tokens_per_second
@@ -155,8 +157,3 @@ class Pacer:
         if not tokens:
             return 0.0
         return max(0.0, self._costs.seconds(Work(tokens + 1)) - self._costs.seconds(Work(1)))
-
-
-def _tokens_to_come(tree: DraftTree) -> int:
-    context = tree.context
-    return min(context.max_length - len(context.tokens), max(_EXPECTED_TOKENS, context.generated))

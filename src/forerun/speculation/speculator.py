@@ -125,6 +125,7 @@ class Speculator:
         self._judge(outcomes, step_seconds)
 
     def finish(self, context: Context) -> None:
+        self._calibration.learn_length(context)
         for drafter in self.lineup.all():
             with self._guard(drafter):
                 drafter.finish(context)

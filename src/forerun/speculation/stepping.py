@@ -19,11 +19,15 @@ class SteppingDrafter(BatchDrafter):
         self.backend = backend
         self.costs = costs
         self.expanded: Frontier = {}  # this step's, in the order of their passes
-        self._pacer = Pacer(name, costs)
+        self._pacer = Pacer(name, costs, self.keys)
 
     def backlog(self, tree: DraftTree) -> int:
         """Tokens before the root that the network must read first."""
         return 0
+
+    def keys(self, tree: DraftTree) -> int:
+        """Tokens before the root that each pass attends to."""
+        return tree.start
 
     def catch_up(self, round: Round, trees: list[DraftTree]) -> None:
         """Reads as much of the backlog as should not share the first pass."""

@@ -7,7 +7,7 @@ from forerun.errors import ModelError
 from forerun.log import logger
 from forerun.models.runner import Runner
 from forerun.models.source import ModelSource
-from forerun.speculation.drafters.model import ModelDrafter
+from forerun.speculation.drafters.small_model import SmallModelDrafter
 from forerun.speculation.recipe import Footprint, Recipe, Target, Workshop
 
 
@@ -27,13 +27,11 @@ def draft_model(target: Target, repository: Repository) -> Recipe:
     precision = source.precision(dtype, quantization)
     footprint = target.footprint(source, precision)
 
-    def build(workshop: Workshop) -> ModelDrafter:
+    def build(workshop: Workshop) -> SmallModelDrafter:
         model = source.open()
         cache = backend.new_cache(model.kv_shape, config.block_size, precision, workshop.blocks)
         runner = Runner(backend, model, source.load(backend, precision), cache)
-        costs = target.cost_model(footprint)
-        vocab_size = workshop.runner.model.vocab_size
-        return ModelDrafter("model", runner, costs, vocab_size, workshop.new_ledger())
+        return SmallModelDrafter(runner, target.cost_model(footprint), workshop)
 
     description = f"{source.name} ({source.format_name(precision)})"
     return Recipe(description, build, footprint, prepare=source.open)
@@ -44,13 +42,12 @@ def _target_itself(target: Target) -> Recipe:
     accepted, which makes this the test of a drafter's bookkeeping."""
     footprint = target.footprint(target.source, target.precision)
 
-    def build(workshop: Workshop) -> ModelDrafter:
+    def build(workshop: Workshop) -> SmallModelDrafter:
         backend, model = target.backend, workshop.runner.model
         block_size = target.config.block_size
         cache = backend.new_cache(model.kv_shape, block_size, target.precision, workshop.blocks)
         runner = Runner(backend, model, workshop.runner.weights, cache)
-        costs = target.cost_model(footprint)
-        return ModelDrafter("model", runner, costs, model.vocab_size, workshop.new_ledger())
+        return SmallModelDrafter(runner, target.cost_model(footprint), workshop)
 
     return Recipe("the target itself", build, Footprint(0, footprint.block_bytes))
 

@@ -34,7 +34,7 @@ def layer_skip(target: Target) -> Recipe:
         skipped = _calibrate(target, full)
         runner = Runner(target.backend, full.model, full.weights, full.cache, skipped)
         costs = target.cost_model(target.footprint(target.source, target.precision))
-        drafter = ModelDrafter("layerskip", runner, costs, full.model.vocab_size, ledger=None)
+        drafter = ModelDrafter("layerskip", runner, costs, full.model.vocab_size)
         drafter.advice = "Few models tolerate skipped layers; try [self] or a draft model"
         return drafter
 

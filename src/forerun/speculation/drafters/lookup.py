@@ -23,7 +23,7 @@ class Lookup(BatchDrafter):
 
     def propose_for(self, tree: DraftTree) -> None:
         tokens = tree.context.tokens
-        state = tree.context.drafter_states.setdefault(self.name, {})
+        state = tree.context.notes_of(self.name)
         if not state:
             state.update(read=0, own=Matcher(Corpus(tokens)))
             state["shared"] = self._answers and Matcher(self._answers)

@@ -49,7 +49,7 @@ class Prediction(BatchDrafter):
 
     def propose_for(self, tree: DraftTree) -> None:
         context = tree.context
-        state = context.drafter_states.setdefault(self.name, {})
+        state = context.notes_of(self.name)
         if not state:
             state["follower"] = _Follower(context.prediction)
         follower: _Follower = state["follower"]

@@ -27,7 +27,7 @@ def quantised_self(target: Target) -> Recipe:
             weights = target.source.load(target.backend, precision)
             runner = Runner(target.backend, runner.model, weights, runner.cache)
         costs = target.cost_model(footprint)
-        return ModelDrafter("self", runner, costs, runner.model.vocab_size, ledger=None)
+        return ModelDrafter("self", runner, costs, runner.model.vocab_size)
 
     weight_bytes = 0 if shares_weights else footprint.weight_bytes
     return Recipe(

@@ -66,8 +66,7 @@ class Recycling(BatchDrafter):
     def _table(self, tree: DraftTree) -> _Table:
         if self._shared is not None:
             return self._shared
-        state = tree.context.drafter_states.setdefault(self.name, {"table": {}})
-        table: _Table = state["table"]
+        table: _Table = tree.context.notes_of(self.name).setdefault("table", {})
         return table
 
 
