@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_ITEM_START = re.compile(r"[^\s,]")
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -72,8 +74,20 @@ def parse_records(text: str, name: str) -> list[tuple[str, Any]]:
     """The records of JSON Lines text or of one JSON array, each with its place for messages."""
     values = list(_json_values(text, name))
     if len(values) == 1 and isinstance(values[0][1], list):
-        return [(f"{name}, item {number}", item) for number, item in enumerate(values[0][1], 1)]
+        items = enumerate(zip(_item_lines(text), values[0][1], strict=True), 1)
+        return [(f"{name}, line {line}, item {number}", item) for number, (line, item) in items]
     return [(f"{name}, line {line}", value) for line, value in values]
+
+
+def _item_lines(text: str) -> Iterator[int]:
+    """Where each item starts, in text that is known to be one JSON array."""
+    decoder = json.JSONDecoder()
+    line, counted, end = 1, 0, text.index("[") + 1
+    while (found := _ITEM_START.search(text, end)) and found[0] != "]":
+        line += text.count("\n", counted, found.start())
+        counted = found.start()
+        yield line
+        _, end = decoder.raw_decode(text, counted)
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:

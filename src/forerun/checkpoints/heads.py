@@ -2,12 +2,13 @@
 says: a published EAGLE config is that of a one-layer Llama."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.tensors import StoredTensor, open_file, weight_files
 from forerun.errors import ModelError
 
@@ -27,6 +28,8 @@ _NO_WEIGHTS = re.compile(r"(expected|training_args|optimizer|scheduler|rng_state
 _MOST_LAYERS = 4
 _BACKBONE = re.compile(r"model\..*|lm_head\.weight")
 FULL_MEDUSA_PREFIX = "medusa_head."
+# Of what `forerun train` writes, under the key "forerun" of the config.
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,17 @@ class HeadsCheckpoint:
     tensors: dict[str, StoredTensor]  # without the backbone of a full Medusa model
     has_backbone: bool
 
-    def base_if_other_than(self, target: Repository) -> str | None:
-        """The model that the heads were made for, if they name one and it is not the target."""
+    def base_if_other_than(self, target: Repository, fingerprint: Callable[[], str]) -> str | None:
+        """The model that the heads were made for, if they name one and it is not the target.
+
+        The target's `fingerprint` decides, where the heads record one. Otherwise its name does.
+        """
         if self.has_backbone:
             return None if self.repository.same_as(target) else self.repository.name
         base = _named_base(self.config)
+        if recorded := (self.config.get("forerun") or {}).get("base_fingerprint"):
+            is_same = recorded == fingerprint()
+            return None if is_same else f"other weights ({base}, fingerprint {recorded})"
         if base is None:
             return None
         # A copy may lie anywhere, and the hub's cache keeps org/name in models--org--name.
@@ -57,6 +66,7 @@ def find_heads(repository: Repository) -> HeadsCheckpoint | None:
     if repository.gguf:
         return None
     config = repository.json("config.json")
+    _check_version(Settings(repository.name, config))
     layers = config.get("num_hidden_layers")
     is_deep = isinstance(layers, int) and layers > _MOST_LAYERS
     if is_deep and not (repository.folder or is_full_medusa(config)):
@@ -102,6 +112,14 @@ def base_of_heads(repository: Repository) -> str | None:
         )
     beside = repository.folder.resolve().parent / base if repository.folder else None
     return str(beside) if beside and beside.is_dir() else base
+
+
+def _check_version(config: Settings) -> None:
+    if (version := config.section("forerun").size("format_version", 1)) > FORMAT_VERSION:
+        raise ModelError(
+            f"{config.name} has format version {version}, and this forerun reads up to "
+            f"{FORMAT_VERSION}; upgrade forerun."
+        )
 
 
 def _speaks_of_heads(config: dict[str, Any]) -> bool:

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from forerun import __version__
-from forerun.cli import bench, chat, doctor, generate, index, serve
+from forerun.cli import bench, chat, doctor, generate, index, serve, train
 from forerun.cli.parser import Parser
 from forerun.errors import ForerunError
 from forerun.log import printable
 
-_COMMANDS = (generate, chat, serve, index, bench, doctor)
+_COMMANDS = (generate, chat, serve, index, bench, doctor, train)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -64,7 +64,8 @@ def _heads(engine: Engine, repository: Repository) -> Subject:
         "sizes": f"every tensor fits; reads {read}, of size {model.hidden_size:,}",
         "context": _context(engine, network.max_length),
     }
-    other_base = checkpoint.base_if_other_than(engine.target.source.repository)
+    source = engine.target.source
+    other_base = checkpoint.base_if_other_than(source.repository, lambda: source.fingerprint)
     return Subject(network.description, False, fit, weights.matrices, other_base)
 
 

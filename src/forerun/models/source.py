@@ -1,8 +1,11 @@
 """A model on its way into memory. Everything that can be refused cheaply is refused first."""
 
+import hashlib
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
+
+import ml_dtypes
 
 from forerun.backends.backend import Backend, Precision, Weights
 from forerun.backends.ops import Matrix
@@ -16,6 +19,9 @@ from forerun.models.model import Model, ModelConfig
 from forerun.progress import progress_bar
 
 _OWN_QUANTISATIONS = ("int8", "int4")
+# Enough in a row to include every kind of matrix that a layer has. Drafters store the result.
+_FINGERPRINT_MATRICES = 8
+_FINGERPRINT_ROWS = 4
 
 
 class ModelSource:
@@ -88,6 +94,18 @@ class ModelSource:
     def open(self) -> Model:
         """Downloads the weights if need be, and checks every tensor's name and shape."""
         return self._opened[0]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells fine-tunes apart by a sample of the middle and last layers' weights. It is the same
+        for a renamed, sharded or widened copy."""
+        matrices = [matrix for matrix in self._opened[1] if not matrix.sensitive]
+        middle = matrices[len(matrices) // 2 :][:_FINGERPRINT_MATRICES]
+        digest = hashlib.sha256()
+        for matrix in middle + matrices[-_FINGERPRINT_MATRICES:]:
+            rows = matrix.read()[:_FINGERPRINT_ROWS].astype("float32")
+            digest.update(rows.astype(ml_dtypes.bfloat16).tobytes())
+        return digest.hexdigest()[:16]
 
     def load(self, backend: Backend, precision: Precision) -> Weights:
         matrices = self._opened[1]

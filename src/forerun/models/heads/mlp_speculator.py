@@ -20,6 +20,12 @@ class _Stage(NamedTuple):
     head: Linear
 
 
+def embedding_weight(stages: int, width: int) -> float:
+    """Of a token's embedding, beside the projected state."""
+    state_weight = math.pow(0.5, 0.5 / stages)
+    return math.sqrt((1 - state_weight**2) * width / 2) / state_weight
+
+
 class MlpSpeculator(Heads):
     def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:
         prefix = weights.prefix("speculator.")
@@ -50,8 +56,7 @@ class MlpSpeculator(Heads):
         self._input_norm = None
         if config.flag("scale_input", False):
             self._input_norm = Norm(np.full(hidden, 2**-0.5, np.float32), _EPSILON)
-        state_weight = 0.5 ** (0.5 / count)
-        self._embedding_weight = math.sqrt((1 - state_weight**2) * self.width / 2) / state_weight
+        self._embedding_weight = embedding_weight(count, self.width)
         self.depth = count
         self.description = f"{'a tied' if tied else 'an'} MLP speculator of {count} stages"
 

@@ -28,6 +28,7 @@ class HeadsReader(WeightReader):
         self.name = name
         self.base = base
         self.borrowed: list[Matrix] = []  # of the target
+        self.vectors: dict[str, NDArray[np.float32]] = {}  # by name, for training to update
         self._known_tokens = min(known_tokens, base.vocab_size)
 
     def matches(self, pattern: str) -> list[re.Match[str]]:
@@ -47,6 +48,10 @@ class HeadsReader(WeightReader):
         if stored and stored.shape != shape:
             raise self.misfit(name, list(shape))
         return super().tensor(name, *shape, types=types)
+
+    def vector(self, name: str, size: int) -> NDArray[np.float32]:
+        self.vectors[name] = super().vector(name, size)
+        return self.vectors[name]
 
     def misfit(self, name: str, wanted: object) -> ModelError:
         return ModelError(

@@ -52,14 +52,6 @@ def heads_recipe(target: Target, checkpoint: HeadsCheckpoint) -> Recipe:
             f"num_speculative_tokens is {config.num_speculative_tokens}, but {name} holds "
             f"{outline.description}; unset it, or set it to at most {outline.depth}."
         )
-    if base := checkpoint.base_if_other_than(target.source.repository):
-        logger.warning(
-            "The heads in %s were made for %s, and the model is %s. Heads seldom suit other "
-            "weights; `forerun doctor` measures whether these do.",
-            name,
-            base,
-            target.source.name,
-        )
 
     quantization = config.speculative_model_quantization or backend.drafter_quantization
     if quantization not in ("int8", "int4", "none"):
@@ -80,6 +72,17 @@ def heads_recipe(target: Target, checkpoint: HeadsCheckpoint) -> Recipe:
         store_shape = config.block_size, parts_read(outline), target.source.outline.hidden_size
         state_bytes = StateStore.block_bytes(*store_shape)
 
+    def check_base() -> None:
+        source = target.source
+        if base := checkpoint.base_if_other_than(source.repository, lambda: source.fingerprint):
+            logger.warning(
+                "The heads in %s were made for %s, and the model is %s. Heads seldom suit other "
+                "weights; `forerun doctor` measures whether these do.",
+                name,
+                base,
+                source.name,
+            )
+
     def build(workshop: Workshop) -> HeadsDrafter:
         base = workshop.runner.model
         network, weights = read_heads(checkpoint, target, base)
@@ -97,5 +100,6 @@ def heads_recipe(target: Target, checkpoint: HeadsCheckpoint) -> Recipe:
         f"{name} ({outline.description}, {precision.quantization or 'unquantised'})",
         build,
         Footprint(footprint.weight_bytes, footprint.block_bytes + state_bytes),
+        prepare=check_base,
         tapped_layers=outline.tapped_layers,
     )

@@ -1,0 +1,128 @@
+"""Writes heads in their published layouts."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from forerun import __version__
+from forerun.backends.torch.weights import to_tensor
+from forerun.checkpoints.heads import FORMAT_VERSION, FULL_MEDUSA_PREFIX, HeadsCheckpoint
+from forerun.models.heads.eagle import Eagle3
+from forerun.models.heads.network import Heads
+from forerun.speculation.recipe import Target
+from forerun.training.files import save_tensors, save_text
+from forerun.training.methods.material import Blueprint
+
+# Keys of an EAGLE-3 config that describe the heads, rather than their decoder.
+_EAGLE3_DEFAULTS = {
+    "draft_vocab_size": None,
+    "target_hidden_size": None,
+    # Written out even when false, since readers disagree on what its absence means.
+    "norm_before_residual": False,
+    "norm_before_fc": False,
+    "fc_norm": False,
+    "norm_output": False,
+}
+
+_CARD = """\
+---
+base_model: {quoted}
+tags: [speculative-decoding, {method}, forerun]
+---
+
+# A drafter for {model}
+
+This folder holds {description}, made by `forerun train` {version} from text that the model wrote.
+They fit the weights with the fingerprint `{fingerprint}`, and speed up decoding without changing
+its tokens.
+
+    forerun serve {model} --speculative-model THIS_FOLDER
+
+## Training and results
+
+{results}
+
+They derive from the model's weights, so its licence applies to them.
+"""
+
+
+def blueprint_of(checkpoint: HeadsCheckpoint, network: Heads | None = None) -> Blueprint:
+    """Given the network, the original EAGLE-3 layout becomes the speculators layout, and a full
+    Medusa model loses its backbone."""
+    cpu = torch.device("cpu")
+    tensors = {name: to_tensor(t.read(), cpu) for name, t in checkpoint.tensors.items()}
+    config = checkpoint.config
+    if isinstance(network, Eagle3):
+        tensors = {
+            name.removeprefix("model.").replace("midlayer.", "layers.0."): tensor
+            for name, tensor in tensors.items()
+        }
+        flat = {k: v for k, v in config.items() if k not in (*_EAGLE3_DEFAULTS, "architectures")}
+        config = {
+            "transformer_layer_config": config.get("transformer_layer_config", flat),
+            "eagle_aux_hidden_state_layer_ids": list(network.tapped_layers) or None,
+            **{key: config[key] for key in (*_EAGLE3_DEFAULTS, "eagle_config") if key in config},
+        }
+    elif network and checkpoint.method == "medusa" and not _is_for_vllm(tensors):
+        tensors = {name.removeprefix(FULL_MEDUSA_PREFIX): t for name, t in tensors.items()}
+        layers = sum(name.startswith("0.") and name.endswith("linear.weight") for name in tensors)
+        config = {"medusa_num_heads": network.depth, "medusa_num_layers": layers}
+    return Blueprint(config, tensors)
+
+
+def write_heads(folder: Path, blueprint: Blueprint, method: str, target: Target) -> None:
+    source = target.source
+    # A folder's name must lead to it from wherever the drafter is used.
+    is_local = source.repository.folder and Path(source.name).exists()
+    name = str(Path(source.name).absolute()) if is_local else source.name
+    config = blueprint.config | {"base_model_name_or_path": name}
+    if method == "eagle3":
+        config = _EAGLE3_DEFAULTS | config | _speculators_keys(name, target)
+    config["forerun"] = {"format_version": FORMAT_VERSION, "base_fingerprint": source.fingerprint}
+
+    dtype = torch.float32 if target.precision.exact else torch.bfloat16
+    tensors = {
+        key: tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
+        for key, tensor in blueprint.tensors.items()
+    }
+    is_original = method == "medusa" and not _is_for_vllm(tensors)
+    folder.mkdir(exist_ok=True)
+    save_tensors(folder / f"{'medusa_lm_head' if is_original else 'model'}.safetensors", tensors)
+    save_text(folder / "config.json", json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def write_card(
+    folder: Path, method: str, network: Heads, target: Target, results: list[str]
+) -> None:
+    card = _CARD.format(
+        quoted=json.dumps(target.source.name),
+        model=target.source.name,
+        method=method,
+        description=network.description,
+        version=__version__,
+        fingerprint=target.source.fingerprint,
+        results="\n".join(f"- {line}" for line in results),
+    )
+    save_text(folder / "README.md", card)
+
+
+def _is_for_vllm(tensors: dict[str, torch.Tensor]) -> bool:
+    return any("blocks." in name for name in tensors)
+
+
+def _speculators_keys(base_name: str, target: Target) -> dict[str, Any]:
+    greedy = {"speculative_tokens": 3, "verifier_accept_k": 1, "accept_tolerance": 0.0}
+    architectures = target.source.repository.json("config.json").get("architectures", [])
+    return {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_version": "0.9.0",  # whose layout this is
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", **greedy}],
+            "verifier": {"name_or_path": base_name, "architectures": architectures},
+        },
+    }

@@ -1,0 +1,102 @@
+"""Gradient steps toward the target's distribution."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.errors import ForerunError
+from forerun.training.batch import Batch
+from forerun.training.student import Student
+
+# The share of one depth's roots that go on to the next. Deeper drafts are reached less often.
+_DEEPER_SHARE = 0.35
+# The softmax covers the commonest tokens, the batch's own, and a sample that stands for the rest.
+_COMMON_TOKENS = 1024
+_SAMPLED_TOKENS = 768
+_WARM_UP = 0.03  # of the run
+_TABLE_RATE_FACTOR = 20
+_WEIGHT_DECAY = 0.1
+_TEMPERATURE = 1.0
+
+
+class Learner:
+    def __init__(self, student: Student, rate: float, seed: int) -> None:
+        self.student = student
+        self._seed = seed
+        tensors = student.parameters.values()
+        groups: list[dict[str, Any]] = [
+            {"params": [t for t in tensors if t.ndim == 2], "weight_decay": _WEIGHT_DECAY},
+            {"params": [t for t in tensors if t.ndim == 1], "weight_decay": 0.0},
+        ]
+        dense = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        self._rates: dict[torch.optim.Optimizer, float] = {dense: rate}
+        if student.tables:
+            sparse = torch.optim.SparseAdam(student.tables.values(), betas=(0.0, 0.95))
+            self._rates[sparse] = rate * _TABLE_RATE_FACTOR
+
+    def step(self, batch: Batch, commonest: Tensor, number: int, progress: float) -> float | None:
+        """Returns the first draft's divergence from the target, in nats. `commonest` are the
+        target's ids in that order, and `progress` is the share of the run that is done."""
+        student = self.student
+        chance = torch.Generator().manual_seed(self._seed + number)
+        lots = torch.rand(len(batch.rows), generator=chance).to(student.device)
+        roots = [
+            batch.roots(batch.is_past_opening & (lots < _DEEPER_SHARE**depth), depth)
+            for depth in range(student.depth)
+        ]
+        if not (roots := [own for own in roots if len(own)]):
+            return None
+        columns, log_weights = self._shortlist(batch, commonest, chance)
+        wanted = (student.teacher_logits(batch, columns) / _TEMPERATURE + log_weights).log_softmax(
+            1
+        )
+        losses = []
+        for depth, logits in enumerate(student.logits(batch, roots, columns)):
+            own, guessed = wanted[roots[depth] + depth + 1], (logits + log_weights).log_softmax(1)
+            losses.append((own.exp() * (own - guessed)).sum() / len(roots[0]))
+        torch.stack(losses).sum().backward()
+        if not torch.nn.utils.clip_grad_norm_(student.parameters.values(), 1.0).isfinite():
+            raise ForerunError("Training has diverged; start again with a lower --learning-rate.")
+
+        factor = min(0.05 + progress / _WARM_UP, 1.0, max(0.02, 1 - progress))
+        for optimiser, rate in self._rates.items():
+            for group in optimiser.param_groups:
+                group["lr"] = rate * factor
+            optimiser.step()
+            optimiser.zero_grad()
+        return losses[0].item()
+
+    def _shortlist(
+        self, batch: Batch, commonest: Tensor, chance: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Columns of the logits, and the log of how many tokens each stands for."""
+        ids = self.student.token_ids
+        is_known = ids < len(commonest)  # published heads may draft ids that only pad
+        is_certain = torch.isin(ids, torch.cat([batch.tokens, commonest[:_COMMON_TOKENS]]))
+        certain, rest = is_certain.nonzero()[:, 0], (is_known & ~is_certain).nonzero()[:, 0]
+        sampled = rest[torch.randperm(len(rest), generator=chance)[:_SAMPLED_TOKENS]]
+        weights = torch.ones(len(certain) + len(sampled), device=ids.device)
+        weights[len(certain) :] = len(rest) / max(1, len(sampled))
+        return torch.cat([certain, sampled]), weights.log()
+
+    def state(self) -> dict[str, Tensor]:
+        state = dict(self.student.learnt())
+        for name, tensor in self.student.learnt().items():
+            for optimiser in self._rates:
+                for key, value in optimiser.state.get(tensor, {}).items():
+                    state[f"{name}/{key}"] = torch.as_tensor(value)
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        dense, *sparse = self._rates
+        for full_name, value in state.items():
+            name, _, key = full_name.partition("/")
+            tensor = self.student.learnt()[name]
+            if not key:
+                tensor.data.copy_(value)
+            elif name in self.student.tables and key == "step":
+                sparse[0].state[tensor][key] = int(value)
+            else:
+                optimiser = sparse[0] if name in self.student.tables else dense
+                optimiser.state[tensor][key] = value.to(tensor.device, copy=True)

@@ -1,0 +1,1 @@
+"""How each kind of heads starts: its layout, and weights that already guess well."""

@@ -1,0 +1,173 @@
+"""EAGLE-3 heads in the speculators layout.
+
+From random weights, most of a short run would go into finding two circuits, so they are built in:
+
+- A row's token reaches the output only through attention. So most heads attend to their own row,
+  and with `fc` they carry a linear fit of the target's next state.
+- A row pairs the state at one token with the token after it. So the other heads look for rows
+  whose state shows the current token, and vote for what followed there: they copy.
+"""
+
+import torch
+from torch import Tensor
+
+from forerun.training.batch import Batch
+from forerun.training.methods.material import Blueprint, Material, fit, normed, whiten
+
+_HEAD_SIZES = (128, 96, 80, 64, 32, 16, 8, 4, 2)
+_FEWEST_HEADS = 4
+_MLP_FACTOR = 2
+# So large that the last two thirds of a head hardly turn, and can match tokens at any distance.
+_ROPE_THETA = 1e9
+_COPY_SHARE = 1 / 3
+_OWN_ROW_SCORE = 6.0  # for each fast pair of dimensions
+_MATCH_SCORE = 10.0
+_COPY_VOTE = 4.0  # in logits
+_CODE_SIZE = 0.5
+
+
+def taps_of(layers: int) -> tuple[int, ...]:
+    """The embedding says which token a row is at, and the last layer knows most of the next."""
+    return tuple(sorted({0, layers * 3 // 4, layers}))
+
+
+def eagle3(material: Material) -> Blueprint:
+    width = material.head.shape[1]
+    fitting = [size for size in _HEAD_SIZES if width % size == 0]
+    head_dim = next((size for size in fitting if size * _FEWEST_HEADS <= width), 2)
+    start = _Start(material, head_dim)
+    inner, ids = _MLP_FACTOR * width, material.token_ids
+    is_drafted = torch.zeros(len(material.head), dtype=torch.bool, device=ids.device)
+    layer = {
+        **{f"self_attn.{name}": tensor for name, tensor in start.attention().items()},
+        "mlp.gate_proj.weight": material.noise(inner, width),
+        "mlp.up_proj.weight": material.noise(inner, width),
+        "mlp.down_proj.weight": material.zeros(width, inner),
+    }
+    for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm"):
+        layer[f"{name}.weight"] = material.zeros(width) + 1
+    tensors = {
+        "embed_tokens.weight": start.embedding,
+        **{f"fc_norm.{tap}.weight": gain for tap, gain in enumerate(start.tap_gains)},
+        "fc.weight": start.fc,
+        **{f"layers.0.{name}": tensor for name, tensor in layer.items()},
+        "norm.weight": start.final_gain,
+        "lm_head.weight": start.head[ids],
+        "d2t": ids - torch.arange(len(ids), device=ids.device),
+        "t2d": is_drafted.index_fill(0, ids, True),
+    }
+    config = {
+        "draft_vocab_size": len(ids),
+        "eagle_aux_hidden_state_layer_ids": list(material.taps),
+        "fc_norm": True,
+        "transformer_layer_config": {
+            "model_type": "llama",
+            "vocab_size": len(material.head),
+            "hidden_size": width,
+            "intermediate_size": inner,
+            "num_hidden_layers": 1,
+            "num_attention_heads": width // head_dim,
+            "num_key_value_heads": width // head_dim,
+            "head_dim": head_dim,
+            "attention_bias": True,
+            "hidden_act": "silu",
+            "rms_norm_eps": 1e-6,
+            "max_position_embeddings": material.max_length,
+            "rope_parameters": {"rope_type": "default", "rope_theta": _ROPE_THETA},
+        },
+    }
+    return Blueprint(config, tensors)
+
+
+class _Start:
+    """The last `code` dimensions of the heads' state hold the first of a token's embedding."""
+
+    def __init__(self, material: Material, head_dim: int) -> None:
+        self._material, self._head_dim = material, head_dim
+        self._code = 2 * (head_dim // 3)
+        self.embedding = normed(whiten(material.embedding, material.token_ids).rows)
+        self.head, self._to_state = whiten(material.head, material.token_ids)
+        width = self.head.shape[1]
+        self._kept = kept = width - self._code
+
+        first = next(material.batches())
+        rows = first.rows[first.positions > 1]  # a first token's states can be huge
+        self.tap_gains = [1 / _size(normed(tap[rows]), 0).clamp(min=0.1) for tap in first.taps]
+        # The axes along which the target's states vary least are given up to the code.
+        states = torch.cat([batch.hidden for batch in material.batches()]) @ self._to_state
+        axes = torch.linalg.eigh(states.T.cov()).eigenvectors.flip(1)
+        self.head, self._to_state = self.head @ axes, self._to_state @ axes
+        size = _size(states)
+        self.final_gain = size * torch.where(torch.arange(width).to(size) < kept, 0.8, 0.05)
+        self._to_state /= size
+
+        weight, self._bias = fit(map(self._next, material.batches()))
+        self.fc, self._from_token = weight[:, :-width].clone(), weight[:, -width:]
+        self._from_token[kept:] = self._bias[kept:] = self.fc[kept:] = 0
+        code, _ = fit(map(self._current, material.batches()))
+        self.fc[kept:, :width] = _CODE_SIZE * code
+        self._state = self._read(first)[rows] @ self.fc.T
+
+    def attention(self) -> dict[str, Tensor]:
+        """Queries, keys and values read the token's embedding, and then the state."""
+        material, head_dim, code = self._material, self._head_dim, self._code
+        width, half = self.head.shape[1], head_dim // 2
+        heads = width // head_dim
+        copying = round(heads * _COPY_SHARE)
+        split = (heads - copying) * head_dim
+        queries, keys = (0.1 * material.noise(heads, head_dim, 2 * width) for _ in "qk")
+        values, output = material.zeros(width, 2 * width), material.zeros(width, width)
+        query_bias, key_bias = material.zeros(heads, head_dim), material.zeros(heads, head_dim)
+
+        # Equal biases on the fast dimensions agree only at distance 0.
+        own_row = (_OWN_ROW_SCORE * head_dim**0.5) ** 0.5
+        for bias in (query_bias, key_bias):
+            bias[: heads - copying, : max(1, half // 4)] = own_row
+        left, sizes, right = torch.linalg.svd(self._from_token)
+        values[:split, :width], output[:, :split] = right[:split], left[:, :split] * sizes[:split]
+
+        slow = [at for at in range(head_dim) if at % half >= half - code // 2]
+        shown = normed(self._state)[:, self._kept :]
+        strength = (_MATCH_SCORE * head_dim**0.5 / max(1, code)) ** 0.5
+        for index, at in enumerate(slow):
+            key_strength = strength / shown.std(0).mean()
+            queries[heads - copying :, at, index] = strength
+            keys[heads - copying :, at, 2 * width - code + index] = key_strength
+            key_bias[heads - copying :, at] = -key_strength * shown[:, index].mean()
+        if copying:
+            values[split:, :width], output[:, split:] = self._votes(width - split)
+        return {
+            "q_proj.weight": queries.flatten(0, 1),
+            "q_proj.bias": query_bias.flatten(),
+            "k_proj.weight": keys.flatten(0, 1),
+            "k_proj.bias": key_bias.flatten(),
+            "v_proj.weight": values,
+            "v_proj.bias": material.zeros(width),
+            "o_proj.weight": output,
+            "o_proj.bias": self._bias,
+        }
+
+    def _votes(self, rank: int) -> tuple[Tensor, Tensor]:
+        """Two factors that turn a token's embedding into a rise of its own logit."""
+        ids = self._material.token_ids
+        embedding, head = self.embedding[ids], self.head[ids] * self.final_gain
+        left, sizes, right = torch.linalg.svd(head.T @ embedding / len(ids))
+        return right[:rank], left[:, :rank] * _COPY_VOTE / sizes[:rank].sum()
+
+    def _read(self, batch: Batch) -> Tensor:
+        taps = zip(batch.taps, self.tap_gains, strict=True)
+        return torch.cat([normed(tap) * gain for tap, gain in taps], 1)
+
+    def _next(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        roots = batch.roots(batch.is_past_opening, 0)
+        inputs = torch.cat([self._read(batch), self.embedding[batch.tokens]], 1)
+        return inputs[roots], batch.hidden[roots + 1] @ self._to_state
+
+    def _current(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        roots = batch.roots(batch.is_past_opening, 0)
+        inputs = normed(batch.taps[0][roots + 1]) * self.tap_gains[0]
+        return inputs, self.embedding[batch.tokens[roots], : self._code]
+
+
+def _size(x: Tensor, axis: int | None = None) -> Tensor:
+    return x.square().mean(axis).sqrt()

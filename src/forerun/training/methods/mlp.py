@@ -1,0 +1,50 @@
+"""A tied MLP speculator in IBM's layout, which has no reduced vocabulary."""
+
+import torch
+from torch import Tensor
+
+from forerun.models.heads.mlp_speculator import embedding_weight
+from forerun.training.batch import Batch
+from forerun.training.methods.material import Blueprint, Material, fit, normed, whiten
+
+_STAGES = 3
+# Lifts most values to where GELU is nearly straight, so that a linear fit comes through it.
+_LIFT = 2.0
+
+
+def mlp(material: Material) -> Blueprint:
+    """The first stage starts as a linear fit of the target's next state."""
+    vocabulary, width = material.head.shape
+    embedding = normed(whiten(material.embedding, material.token_ids).rows)
+    head, to_state = whiten(material.head, material.token_ids)
+    size = (next(material.batches()).hidden @ to_state).square().mean().sqrt()
+
+    def following(batch: Batch) -> tuple[Tensor, Tensor]:
+        roots = batch.roots(batch.is_past_opening, 0)
+        inputs = torch.cat([batch.hidden[roots], embedding[batch.tokens[roots]]], 1)
+        return inputs, batch.hidden[roots + 1] @ to_state / size
+
+    weight, bias = fit(map(following, material.batches()))
+    table = embedding @ weight[:, width:].T + bias
+    tensors = {
+        "proj.0.weight": weight[:, :width],
+        "proj.1.weight": material.zeros(width, width),
+        "emb.0.weight": table / embedding_weight(_STAGES, width),
+        "ln.0.weight": material.zeros(width) + 0.8,
+        "ln.0.bias": material.zeros(width) + _LIFT,
+        # Rows that sum to zero do not see the lift.
+        "head.0.weight": size * (head - head.mean(1, keepdim=True)),
+    }
+    config = {
+        "model_type": "mlp_speculator",
+        "architectures": ["MLPSpeculatorPreTrainedModel"],
+        "vocab_size": vocabulary,
+        "emb_dim": width,
+        "inner_dim": width,
+        "n_predict": _STAGES,
+        "top_k_tokens_per_head": [4, 3, 2],
+        "n_candidates": 5,
+        "tie_weights": True,
+        "scale_input": False,
+    }
+    return Blueprint(config, {f"speculator.{name}": tensor for name, tensor in tensors.items()})

@@ -1,0 +1,91 @@
+"""`Ops` for training: the torch backend's, with gradients through attention and no cache."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, linear
+
+from forerun.backends.backend import KvShape
+from forerun.backends.ops import Attention, Linear, Matrix, Rotary
+from forerun.backends.torch import functional
+from forerun.backends.torch.ops import PlainOps
+from forerun.backends.torch.weights import TorchWeights
+from forerun.training.batch import Batch
+
+
+def fastest_type(device: torch.device) -> torch.dtype:
+    """For matrix products. bfloat16 doubles their speed in hardware, and is far slower without."""
+    if device.type == "cuda":
+        has_it = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_it = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if has_it else torch.float32
+
+
+class TrainingOps(PlainOps):
+    """Serves one batch, a depth at a time. Logits come only for `columns`.
+
+    Only matrix products use `product_type`. Weights and all other arithmetic stay in float32.
+    """
+
+    def __init__(
+        self,
+        weights: TorchWeights,
+        batch: Batch,
+        columns: Tensor,
+        product_type: torch.dtype,
+        kv_shape: KvShape | None = None,
+    ) -> None:
+        self.weights = weights
+        self._batch = batch
+        self._columns = columns
+        self._product_type = product_type
+        self._kv_shape = kv_shape
+        self._converted: dict[Matrix, Tensor] = {}  # once for all depths
+        # By layer, and then by depth: roots, keys and values.
+        self._seen: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
+        self.move_to(batch.rows, 0)
+
+    def move_to(self, roots: Tensor, depth: int) -> None:
+        self._roots, self._depth = roots, depth
+
+    def embed(self, table: Matrix) -> Tensor:
+        tokens = self._batch.tokens[self._roots + self._depth]
+        # As when serving, ids that only pad the target's vocabulary count as 0.
+        tokens = tokens.where(tokens < table.outputs, 0)
+        return embedding(tokens, self.weights.matrices[table].values, sparse=True).float()
+
+    def linears(self, x: Tensor, *layers: Linear) -> list[Tensor]:
+        x = x.to(self._product_type)
+        return [self._product(x, layer) for layer in layers]
+
+    def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        def kept(tensor: Tensor) -> Tensor:
+            is_lm_head = layer.matrix.sensitive
+            return tensor.index_select(0, self._columns) if is_lm_head else tensor
+
+        if layer.matrix not in self._converted:
+            weight = self.weights.matrices[layer.matrix].values
+            self._converted[layer.matrix] = kept(weight).to(self._product_type)
+        result = linear(x, self._converted[layer.matrix]).float()
+        return result if layer.bias is None else result + kept(self.weights.vector(layer.bias))
+
+    def angles(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        positions = self._batch.positions[self._roots] + self._depth
+        frequencies = self.weights.vector(rotary.frequencies)
+        return functional.rotary_angles(positions, frequencies, rotary.scale)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        """A row sees its text up to its root, at depth 0, and then its own chain of drafts."""
+        seen = self._seen[attention.layer]
+        seen.append((self._roots, keys, values))
+        all_roots, all_keys, all_values = map(torch.cat, zip(*seen, strict=True))
+        own, text = self._roots[:, None], seen[0][0]
+        visible = all_roots == own
+        visible[:, : len(text)] = (text <= own) & (text >= self._batch.first_rows[own])
+        assert self._kv_shape
+        shape = -1, self._kv_shape.heads, self._kv_shape.head_dim
+        return functional.attend(
+            queries, all_keys.view(shape), all_values.view(shape), visible, attention
+        )

@@ -1,0 +1,91 @@
+"""Divides a run between writing and learning.
+
+A run is a series of rounds. Each writes until its share is used or the disk cap is reached, learns
+from that text, and deletes it. Most runs have one round.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+# More passes over the same text would only memorise it.
+_MOST_EPOCHS = 6
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the weights, this is a checkpoint."""
+
+    seconds: float = 0.0
+    loading_seconds: float = 0.0  # that the engine takes to start
+    tokens: int = 0  # written in the rounds so far
+    steps: int = 0
+    done: float = 0.0  # the share of the learning, which sets the learning rate
+    # Of the current round:
+    first_index: int = 0
+    first_step: int = 0
+    first_second: float = 0.0
+    goal: float | None = None  # what `done` will be at its end; None while it is writing
+
+
+class Schedule(Protocol):
+    def may_start(self, index: int) -> bool:
+        """Whether the run has a conversation of this number."""
+
+    def writing_is_over(self, progress: Progress) -> bool: ...
+
+    def goal(self, progress: Progress, next_index: int) -> float: ...
+
+    def after_step(self, progress: Progress, seconds: float, steps_an_epoch: int) -> float:
+        """The new value of `done`, when a step has taken so long."""
+
+
+@dataclass(frozen=True)
+class ByCounts:
+    """No clock has a say, so the result is always the same."""
+
+    conversations: int
+    steps: int
+
+    def may_start(self, index: int) -> bool:
+        return index < self.conversations
+
+    def writing_is_over(self, progress: Progress) -> bool:
+        return False
+
+    def goal(self, progress: Progress, next_index: int) -> float:
+        return next_index / self.conversations
+
+    def after_step(self, progress: Progress, seconds: float, steps_an_epoch: int) -> float:
+        return progress.steps / self.steps
+
+
+@dataclass(frozen=True)
+class ByTime:
+    clock: Callable[[], float]  # seconds since the run began, over all its sittings
+    end: float
+    writing_share: float
+
+    def may_start(self, index: int) -> bool:
+        return True
+
+    def writing_is_over(self, progress: Progress) -> bool:
+        return self._round_end(progress) >= self.end
+
+    def goal(self, progress: Progress, next_index: int) -> float:
+        share = self._round_end(progress) / self.end
+        return 1.0 if share > 0.95 else share  # no time for a round after it
+
+    def after_step(self, progress: Progress, seconds: float, steps_an_epoch: int) -> float:
+        assert progress.goal is not None
+        steps_left = min(
+            (progress.goal * self.end - self.clock()) / max(seconds, 1e-6),
+            progress.first_step + _MOST_EPOCHS * steps_an_epoch - progress.steps,
+        )
+        if steps_left < 1:
+            return progress.goal
+        return progress.done + (progress.goal - progress.done) / (1 + steps_left)
+
+    def _round_end(self, progress: Progress) -> float:
+        """If its writing stopped now."""
+        return progress.first_second + (self.clock() - progress.first_second) / self.writing_share
