@@ -78,6 +78,10 @@ uint8_t* HeadPages::value(int index) const {
   return page + index % layout_.block_size * layout_.slot_bytes;
 }
 
+const uint8_t* HeadPages::values_of(const uint8_t* key_tile) const {
+  return key_tile + kSlabBlocks * layout_.page_bytes;
+}
+
 int HeadPages::rest_of_tile(int index) const {
   return std::min(kKeyTile - key_lane(index), layout_.block_size - index % layout_.block_size);
 }

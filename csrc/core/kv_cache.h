@@ -38,6 +38,7 @@ class HeadPages {
   uint8_t* key_tile(int index) const;
   int key_lane(int index) const { return index % layout_.block_size % kKeyTile; }
   uint8_t* value(int index) const;
+  const uint8_t* values_of(const uint8_t* key_tile) const;  // [16 slots][dim]
   // How many indices from this one on lie in the same tile.
   int rest_of_tile(int index) const;
 

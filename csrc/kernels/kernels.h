@@ -46,8 +46,9 @@ constexpr int kKeyTile = 16;
 constexpr int kLargestHead = 1024;
 
 struct KeyTile {
-  const void* keys;  // [dim][16], and in int8 then 16 scales
-  int column;        // where its 16 scores go
+  const void* keys;      // [dim][16], and in int8 then 16 scales
+  int column;            // where its 16 scores go
+  const void* upcoming;  // as many bytes to prefetch meanwhile
 };
 
 struct AttentionKernel {
@@ -57,8 +58,9 @@ struct AttentionKernel {
   void (*score)(const float* queries, int query_count, int dim, const KeyTile* tiles,
                 int tile_count, float* scores, int stride);
   // sums[query] += weights[query * stride + key] * values[key], one key after another.
+  // A value's worth of bytes is prefetched from each of `upcoming`, unless that is null.
   void (*mix)(const float* weights, int stride, int query_count, int dim, const void* const* values,
-              int key_count, float* sums);
+              const void* const* upcoming, int key_count, float* sums);
 };
 
 enum class Activation { silu, relu, gelu, gelu_tanh, tanh };

@@ -17,7 +17,14 @@ constexpr int kSegment = 256;
 // A tile's 16 scores may hang over either end of the range that is asked for.
 constexpr int kScoreStride = kSegment + 2 * kKeyTile;
 constexpr int kTaskQueries = 24;
+// Prefetches run this many tiles of 16 keys or values ahead of the reads.
+constexpr int kTilesAhead = 4;
 constexpr float kNoScore = -std::numeric_limits<float>::infinity();
+
+// One head's part of a long prompt's rows lies in pieces too far apart for the hardware to foresee.
+void prefetch_floats(const float* from, int count) {
+  for (int i = 0; i < count; i += kCacheLine / sizeof(float)) prefetch(from + i);
+}
 
 // What one row attends to: positions [first, end). Below `in_place`, position equals index.
 struct Reach {
@@ -112,7 +119,9 @@ class HeadTask {
         kernel_(kernels_.attention[static_cast<int>(op.cache.layout.type)]),
         span_(*group.span),
         reaches_(reaches + group.first_row, group.rows),
-        pages_(op.cache.pages(op.options.layer, head, span_.block_table.data())),
+        pages_(pages_of(head)),
+        next_head_pages_(pages_of((head + 1) % op.cache.layout.heads)),
+        group_(group),
         dim_(op.cache.layout.padded_dim),
         query_count_(group.rows * op.heads_per_key),
         queries_(scratch),
@@ -120,12 +129,19 @@ class HeadTask {
         branch_scores_(scores_ + query_count_ * kScoreStride),
         branch_stride_(span_.end() - span_.trunk + 2 * kKeyTile) {
     const int head_dim = op.cache.layout.head_dim;
-    for (int query = 0; query < query_count_; ++query) {
-      const float* row = pass.row(op.queries, group.first_row + query / op.heads_per_key);
-      const float* from = row + (head * op.heads_per_key + query % op.heads_per_key) * head_dim;
-      float* to = queries_ + query * dim_;
-      for (int d = 0; d < head_dim; ++d) to[d] = from[d] * op.options.scale;
-      std::fill(to + head_dim, to + dim_, 0.f);
+    const int width = op.heads_per_key * head_dim;
+    const float scale = op.options.scale;
+    for (int row = group.first_row; row < group.first_row + group.rows; ++row) {
+      prefetch_floats(pass.row(op.queries, row) + head * width, width);
+      prefetch_floats(pass.row(op.out, row) + head * width, width);
+    }
+    float* to = queries_;
+    for (int row = group.first_row; row < group.first_row + group.rows; ++row) {
+      const float* from = pass.row(op.queries, row) + head * width;
+      for (int i = 0; i < op.heads_per_key; ++i, from += head_dim, to += dim_) {
+        std::transform(from, from + head_dim, to, [=](float value) { return value * scale; });
+        std::fill(to + head_dim, to + dim_, 0.f);
+      }
     }
   }
 
@@ -145,14 +161,15 @@ class HeadTask {
     if (all_first >= all_end) all_first = all_end = start_;
 
     partial.clear();
-    score(any_first, any_end, start_, scores_, kScoreStride);
-    list_values(any_first, any_end);
+    const int tile_count = list_tiles(any_first, any_end);
+    kernel_.score(queries_, query_count_, dim_, tiles_, tile_count, scores_, kScoreStride);
     for (int row = 0; row < std::ssize(reaches_); ++row) {
       weigh(row, partial);
       mix_row(row, clip(reaches_[row].first), all_first, partial);
     }
     kernel_.mix(scores_ + all_first - start_, kScoreStride, query_count_, dim_,
-                values_ + all_first - start_, all_end - all_first, partial.sums);
+                values_ + all_first - start_, upcoming_ + all_first - start_, all_end - all_first,
+                partial.sums);
     for (int row = 0; row < std::ssize(reaches_); ++row) {
       const Reach& reach = reaches_[row];
       mix_row(row, std::max(all_end, clip(reach.first)), clip(reach.end), partial);
@@ -162,28 +179,49 @@ class HeadTask {
  private:
   int clip(int position) const { return std::clamp(position, start_, start_ + kSegment); }
 
-  // Scores indices [first, end); index `origin` lands in column 0.
-  void score(int first, int end, int origin, float* scores, int stride) const {
-    constexpr int kTilesAtOnce = 32;
-    KeyTile tiles[kTilesAtOnce];
-    for (int index = first; index < end;) {
-      int count = 0;
-      for (; count < kTilesAtOnce && index < end; index += pages_.rest_of_tile(index)) {
-        const int tile_start = index - pages_.key_lane(index);
-        tiles[count++] = {pages_.key_tile(index), tile_start - origin};
-      }
-      kernel_.score(queries_, query_count_, dim_, tiles, count, scores, stride);
-    }
+  HeadPages pages_of(int head) const {
+    return op_.cache.pages(op_.options.layer, head, span_.block_table.data());
   }
 
-  void list_values(int first, int end) {
-    for (int index = first; index < end;) {
-      const int run_end = std::min(end, index + pages_.rest_of_tile(index));
-      for (const uint8_t* value = pages_.value(index); index < run_end; ++index) {
-        values_[index - start_] = value;
-        value += op_.cache.layout.slot_bytes;
+  // Fills tiles_, values_ and upcoming_ for indices [first, end), and returns the tile count.
+  // Memory is read in this order: their keys, their values, then the keys of the next segment or
+  // head. Prefetches follow that order, so that memory keeps busy from each part into the next.
+  int list_tiles(int first, int end) {
+    const uint8_t* order[2 * kSegment + kTilesAhead];
+    int count = 0;
+    for (int index = first; index < end; index += pages_.rest_of_tile(index), ++count) {
+      order[count] = pages_.key_tile(index);
+      tiles_[count].column = index - pages_.key_lane(index) - start_;
+    }
+    for (int tile = 0; tile < count; ++tile) order[count + tile] = pages_.values_of(order[tile]);
+    const bool is_last = start_ + kSegment >= group_.end_segment * kSegment;
+    const HeadPages& next = is_last ? next_head_pages_ : pages_;
+    int index = is_last ? group_.first_segment * kSegment : start_ + kSegment;
+    for (int tile = 0; tile < kTilesAhead; ++tile, index += kKeyTile) {
+      order[2 * count + tile] = next.key_tile(std::min(index, span_.end() - 1));
+    }
+
+    const size_t slot_bytes = op_.cache.layout.slot_bytes;
+    for (int tile = 0; tile < count; ++tile) {
+      tiles_[tile].keys = order[tile];
+      tiles_[tile].upcoming = order[tile + kTilesAhead];
+      const int column = tiles_[tile].column;
+      const int lanes = (tile + 1 < count ? tiles_[tile + 1].column : end - start_) - column;
+      for (int lane = std::max(0, -column); lane < lanes; ++lane) {
+        values_[column + lane] = order[count + tile] + lane * slot_bytes;
+        upcoming_[column + lane] = order[count + tile + kTilesAhead] + lane * slot_bytes;
       }
     }
+    return count;
+  }
+
+  void score_branches() {
+    for (int index = span_.trunk; index < span_.end(); index += pages_.rest_of_tile(index)) {
+      const uint8_t* keys = pages_.key_tile(index);
+      const KeyTile tile{keys, index - pages_.key_lane(index) - span_.trunk, keys};
+      kernel_.score(queries_, query_count_, dim_, &tile, 1, branch_scores_, branch_stride_);
+    }
+    branches_scored_ = true;
   }
 
   // Puts the scores of the row's branch at their positions, and turns its scores into weights.
@@ -193,10 +231,7 @@ class HeadTask {
     const int end = clip(reach.end);
     if (first >= end) return;
     const int first_branch = std::max(first, reach.in_place);
-    if (first_branch < end && !branches_scored_) {
-      score(span_.trunk, span_.end(), span_.trunk, branch_scores_, branch_stride_);
-      branches_scored_ = true;
-    }
+    if (first_branch < end && !branches_scored_) score_branches();
     for (int query = row * op_.heads_per_key; query < (row + 1) * op_.heads_per_key; ++query) {
       float* scores = scores_ + query * kScoreStride + first - start_;
       for (int position = first_branch; position < end; ++position) {
@@ -230,7 +265,7 @@ class HeadTask {
     }
     const int query = row * op_.heads_per_key;
     kernel_.mix(scores_ + query * kScoreStride + first - start_, kScoreStride, op_.heads_per_key,
-                dim_, values, end - first, partial.sums + query * dim_);
+                dim_, values, nullptr, end - first, partial.sums + query * dim_);
   }
 
   const AttentionOp& op_;
@@ -239,6 +274,8 @@ class HeadTask {
   const Span& span_;
   std::span<const Reach> reaches_;
   HeadPages pages_;
+  HeadPages next_head_pages_;
+  const RowGroup& group_;
   int dim_;
   int query_count_;
   float* queries_;        // [query][dim], scaled
@@ -246,13 +283,16 @@ class HeadTask {
   float* branch_scores_;  // [query][index - trunk]
   int branch_stride_;
   bool branches_scored_ = false;
-  int start_ = 0;                 // the segment's first position
-  const void* values_[kSegment];  // by position - start_
+  int start_ = 0;  // the segment's first position
+  KeyTile tiles_[kSegment];
+  const void* values_[kSegment];    // by position - start_
+  const void* upcoming_[kSegment];  // what to prefetch beside each value
 };
 
 void AttentionOp::store_rows(const Pass& pass) const {
   const KvLayout& layout = cache.layout;
   const auto narrow = pass.device.kernels.attention[static_cast<int>(layout.type)].narrow;
+  constexpr int kRowsAhead = 4;
   auto store_head = [&](int head, int) {
     float padded[kLargestHead];
     float rounded[2][kLargestHead];
@@ -261,7 +301,10 @@ void AttentionOp::store_rows(const Pass& pass) const {
       const HeadPages pages = cache.pages(options.layer, head, span.block_table.data());
       for (int row = 0; row < span.rows; ++row) {
         for (int part = 0; part < 2; ++part) {
-          const float* from = pass.row(part == 0 ? keys : values, span.first_row + row);
+          const Value source = part == 0 ? keys : values;
+          const int later = std::min(span.first_row + row + kRowsAhead, pass.rows - 1);
+          prefetch_floats(pass.row(source, later) + head * layout.head_dim, layout.head_dim);
+          const float* from = pass.row(source, span.first_row + row);
           std::copy_n(from + head * layout.head_dim, layout.head_dim, padded);
           narrow(padded, rounded[part], layout.padded_dim);
         }

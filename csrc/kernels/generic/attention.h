@@ -18,6 +18,7 @@ class Attention {
  private:
   static constexpr bool kScaled = std::is_same_v<Element, int8_t>;
   static constexpr int kTileVectors = kKeyTile / kLanes;
+  static constexpr int kLineRuns = kCacheLine / (kKeyTile * sizeof(Element));  // runs of 16
   static constexpr int kMostQueries = smaller(6, kSums / kTileVectors);
 
   // How many runs of 16 (keys, or dimensions) go beside this many queries: 4, 2 or 1.
@@ -73,17 +74,19 @@ class Attention {
     }
   }
 
-  // `upcoming` are the tiles to prefetch meanwhile, when kCold.
+  // Only the first queries to meet some keys find them cold, and so prefetch.
   template <int kQueries, int kTiles, bool kCold>
   static FORERUN_INLINE void score_tiles(const float* queries, int dim, const KeyTile* tiles,
-                                         const KeyTile* upcoming, float* scores, int stride) {
+                                         float* scores, int stride) {
     constexpr int kColumns = kTiles * kTileVectors;
     Floats sums[kQueries][kColumns] = {};
     FORERUN_NO_UNROLL
     for (ptrdiff_t d = 0; d < dim; ++d) {
-      FORERUN_UNROLL
-      for (int tile = 0; tile < kTiles && kCold; ++tile) {
-        prefetch(static_cast<const Element*>(upcoming[tile].keys) + d * kKeyTile);
+      if (kCold && d % kLineRuns == 0) {
+        FORERUN_UNROLL
+        for (int tile = 0; tile < kTiles; ++tile) {
+          prefetch(static_cast<const Element*>(tiles[tile].upcoming) + d * kKeyTile);
+        }
       }
       auto keys = [&](int column) {
         const void* tile = tiles[column / kTileVectors].keys;
@@ -111,11 +114,10 @@ class Attention {
     constexpr int kTiles = runs_beside(kQueries);
     int tile = 0;
     for (; tile + kTiles <= tile_count; tile += kTiles) {
-      const KeyTile* upcoming = tiles + smaller(tile + kTiles, tile_count - kTiles);
-      score_tiles<kQueries, kTiles, kCold>(queries, dim, tiles + tile, upcoming, scores, stride);
+      score_tiles<kQueries, kTiles, kCold>(queries, dim, tiles + tile, scores, stride);
     }
     for (; tile < tile_count; ++tile) {
-      score_tiles<kQueries, 1, kCold>(queries, dim, tiles + tile, tiles + tile, scores, stride);
+      score_tiles<kQueries, 1, kCold>(queries, dim, tiles + tile, scores, stride);
     }
   }
 
@@ -123,7 +125,6 @@ class Attention {
   static FORERUN_INLINE void mix_dims(const float* weights, int stride, int dim, int first_dim,
                                       const void* const* values, const void* const* upcoming,
                                       int key_count, float* out) {
-    constexpr int kLineRuns = kCacheLine / (kKeyTile * sizeof(Element));
     constexpr int kColumns = kRuns * kTileVectors;
     Floats sums[kQueries][kColumns];
     FORERUN_UNROLL
@@ -156,23 +157,23 @@ class Attention {
   }
 
   // Keys go in stretches whose values stay in the nearest cache while each run of dimensions
-  // takes its turn, and prefetches its part of the next stretch.
+  // takes its turn.
   template <int kQueries, bool kCold>
   static void mix_queries(const float* weights, int stride, int dim, const void* const* values,
-                          int key_count, float* sums) {
+                          const void* const* upcoming, int key_count, float* sums) {
     constexpr int kRuns = runs_beside(kQueries);
-    constexpr int kStretch = kCold ? 32 : 128;
+    constexpr int kStretch = 64;
     for (int first = 0; first < key_count; first += kStretch) {
       const int count = smaller(kStretch, key_count - first);
-      const void* const* upcoming = values + smaller(first + kStretch, key_count - count);
+      const void* const* ahead = kCold ? upcoming + first : nullptr;
       int d = 0;
       for (; d + kRuns * kKeyTile <= dim; d += kRuns * kKeyTile) {
-        mix_dims<kQueries, kRuns, kCold>(weights + first, stride, dim, d, values + first, upcoming,
+        mix_dims<kQueries, kRuns, kCold>(weights + first, stride, dim, d, values + first, ahead,
                                          count, sums);
       }
       for (; d < dim; d += kKeyTile) {
-        mix_dims<kQueries, 1, kCold>(weights + first, stride, dim, d, values + first, upcoming,
-                                     count, sums);
+        mix_dims<kQueries, 1, kCold>(weights + first, stride, dim, d, values + first, ahead, count,
+                                     sums);
       }
     }
   }
@@ -195,10 +196,13 @@ class Attention {
   }
 
   static void mix(const float* weights, int stride, int query_count, int dim,
-                  const void* const* values, int key_count, float* sums) {
+                  const void* const* values, const void* const* upcoming, int key_count,
+                  float* sums) {
     each_query_tile(0, query_count, [&](int first, auto size) {
-      auto* kernel = first == 0 ? mix_queries<size(), true> : mix_queries<size(), false>;
-      kernel(weights + first * stride, stride, dim, values, key_count, sums + first * dim);
+      auto* kernel =
+          first == 0 && upcoming ? mix_queries<size(), true> : mix_queries<size(), false>;
+      kernel(weights + first * stride, stride, dim, values, upcoming, key_count,
+             sums + first * dim);
     });
   }
 };
