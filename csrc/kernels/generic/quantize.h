@@ -15,20 +15,36 @@ FORERUN_INLINE Floats extreme(const Floats (&weights)[kBlock]) {
   return found;
 }
 
+// An error in a large weight does more harm, so each counts by sqrt(its square + the mean square).
+// `unit` keeps the squares within range.
+FORERUN_INLINE void weigh(const Floats (&weights)[kBlock], Floats unit, Floats (&stakes)[kBlock]) {
+  Floats total{};
+  for (int i = 0; i < kBlock; ++i) {
+    stakes[i] = weights[i] * unit * (weights[i] * unit);
+    total += stakes[i];
+  }
+  for (Floats& stake : stakes) {
+    stake += total * (1.f / kBlock);
+    for (int lane = 0; lane < kLanes; ++lane) stake[lane] = __builtin_sqrtf(stake[lane]);
+  }
+}
+
 // Tries several places for the extreme weight around code -8, clipping it in some, and keeps
 // the least-squares scale of the rounding that leaves the smallest error.
 FORERUN_INLINE Floats search_int4_scale(const Floats (&weights)[kBlock]) {
   const Floats unit = reciprocal_or_zero(extreme(weights));
+  Floats stakes[kBlock];
+  weigh(weights, unit, stakes);
   Floats best_scale{};
   Floats best_fit{};
   for (float place = 6.8f; place < 9.3f; place += 0.2f) {
     const Floats inverse = unit * -place;
     Floats correlation{};
     Floats energy{};
-    for (Floats weight : weights) {
-      const Floats code = round(clamp(weight * inverse, -8.f, 7.f));
-      correlation = multiply_add(code, weight, correlation);
-      energy = multiply_add(code, code, energy);
+    for (int i = 0; i < kBlock; ++i) {
+      const Floats code = round(clamp(weights[i] * inverse, -8.f, 7.f));
+      correlation = multiply_add(code * stakes[i], weights[i], correlation);
+      energy = multiply_add(code * stakes[i], code, energy);
     }
     const Floats scale = correlation * reciprocal_or_zero(energy);
     const Floats fit = scale * correlation;  // the squared error is a constant less this

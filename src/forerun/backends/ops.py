@@ -26,7 +26,7 @@ class Matrix:
     inputs: int
     stored_type: str  # float32, bfloat16 or float16
     read: Callable[[], NDArray[Any]]
-    # Embeddings and LM heads lose most from rounding, so they never go below 8 bits.
+    # Loses much from rounding, as embeddings and LM heads do, so it never goes below 8 bits.
     sensitive: bool = False
     # Set where the checkpoint is already quantised. Loading then reads the codes, not the floats.
     coding: Coding | None = None

@@ -25,6 +25,7 @@ class WeightReader:
         self._tensors = tensors
         self._scheme = scheme
         self._used: set[str] = set()
+        self._sensitive: set[str] = set()
 
     def unused(self) -> list[str]:
         return sorted(set(self._tensors) - self._used)
@@ -38,6 +39,10 @@ class WeightReader:
 
     def ignore_under(self, prefix: str) -> None:
         self._used.update(name for name in self._tensors if name.startswith(prefix))
+
+    def mark_sensitive(self, *names: str) -> None:
+        """For matrices that are yet to be read, and that a checkpoint quantises like any other."""
+        self._sensitive.update(names)
 
     def rename(self, prefix: str, new_prefix: str) -> None:
         """For architectures whose checkpoints come with and without a wrapper's name."""
@@ -86,6 +91,7 @@ class WeightReader:
             tensor = StoredTensor((outputs, inputs), stored.dtype, lambda: stored.read().T)
         else:
             tensor = self.tensor(f"{name}.weight", outputs, inputs)
+        sensitive = sensitive or name in self._sensitive
         matrix = Matrix(name, outputs, inputs, tensor.dtype, tensor.read, sensitive, tensor.coding)
         self.matrices.append(matrix)
         # AutoGPTQ gives every layer a bias, of zeros where the model has none.

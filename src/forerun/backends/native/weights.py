@@ -73,7 +73,7 @@ def _is_permuted(matrix: Matrix) -> bool:
 
 def _layout_arguments(matrix: Matrix, precision: Precision) -> tuple[str, dict[str, Any]]:
     name = precision.format_of(matrix)
-    options: dict[str, Any] = {"balanced": name == "int4"}
+    options: dict[str, Any] = {"balanced": precision.quantization == "int4"}
     if coding := matrix.coding:
         options = {key: getattr(coding, key) for key in ("group", "wide_scales", "has_offsets")}
     return name, {"outputs": matrix.outputs, "inputs": matrix.inputs, **options}

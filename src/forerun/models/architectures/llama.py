@@ -32,6 +32,12 @@ class Llama:
 
         table = self.vocab_size, self.hidden_size
         self.embedding = weights.matrix("model.embed_tokens", *table, sensitive=True)
+        # In SmolLM2 of three sizes, these two made 10 to 23% of int4's error. With few layers they
+        # would also be much of the bytes.
+        if (last := self.kv_shape.layers - 1) >= 15:
+            weights.mark_sensitive(
+                f"model.layers.{last - 1}.mlp.up_proj", f"model.layers.{last}.mlp.down_proj"
+            )
         self.layers = [
             self.read_layer(f"model.layers.{layer}", layer) for layer in range(self.kv_shape.layers)
         ]
