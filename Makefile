@@ -2,13 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
-CPP_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CPP_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 # Rebuilds only what changed. Test builds emulate the instruction sets that a processor may lack.
 INSTALL := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint format install dev browser clean
+.PHONY: demo test bench neon-check lint format install dev browser clean
 
 demo: install
 	$(BIN)/forerun generate HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -17,6 +17,18 @@ demo: install
 
 test: dev browser
 	$(BIN)/pytest
+
+# ARGS names the prompts and the peers' servers; see docs/performance.md.
+bench: install
+	$(BIN)/python benchmarks/peers.py $(or $(ARGS),--help)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+neon-check:
+	mkdir -p build
+	aarch64-linux-gnu-g++ -std=c++20 -O2 -static -march=armv8.2-a+dotprod -Icsrc -ffp-contract=off \
+		-fno-math-errno tests/native/cross_check.cpp csrc/core/*.cpp csrc/ops/*.cpp csrc/weights/*.cpp \
+		csrc/kernels/*.cpp csrc/kernels/portable/*.cpp csrc/kernels/neon/*.cpp -o build/neon-check
+	qemu-aarch64 build/neon-check neon
 
 lint: dev
 	$(BIN)/ruff check .

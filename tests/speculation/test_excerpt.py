@@ -54,7 +54,7 @@ def test_a_fixed_chain_reads_everything_even_after_an_excerpt_of_the_same_prompt
 
 def test_an_excerpt_is_read_once_for_requests_that_share_it(tiny):
     llm = self_drafting(tiny)
-    runner, read = drafter_of(llm)._runner, []
+    runner, read = drafter_of(llm).runner, []
     forward = runner.forward
 
     def counting(spans):

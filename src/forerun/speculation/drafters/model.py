@@ -20,14 +20,14 @@ class ModelDrafter(SteppingDrafter):
 
     def __init__(self, name: str, runner: Runner, costs: CostModel, vocab_size: int) -> None:
         super().__init__(name, runner.backend, costs)
-        self._runner = runner
+        self.runner = runner
         self._vocab_size = vocab_size
 
     def takes(self, tree: DraftTree) -> bool:
         return super().takes(tree) and self.can_expand(tree, tree.root)
 
     def can_expand(self, tree: DraftTree, node: Node) -> bool:
-        return tree.start + node.depth < self._runner.model.max_length
+        return tree.start + node.depth < self.runner.model.max_length
 
     def span(self, tree: DraftTree, nodes: list[Node]) -> Span:
         """Its last rows are the nodes'."""
@@ -42,15 +42,15 @@ class ModelDrafter(SteppingDrafter):
             for end, nodes in zip(ends, frontier.values(), strict=True)
             for row in range(end - len(nodes), end)
         ]
-        logits = self._runner.logits(hidden[index_of(rows)])
+        logits = self.runner.logits(hidden[index_of(rows)])
         # Ids that only pad the drafter's vocabulary must never be offered.
         return logits[:, : self._vocab_size], Work.of(spans)
 
     def _forward(self, spans: list[Span]) -> Rows:
         """Ids that only pad the target's vocabulary have no embedding here."""
-        size = self._runner.model.vocab_size
+        size = self.runner.model.vocab_size
         known = [
             span._replace(tokens=[token if token < size else 0 for token in span.tokens])
             for span in spans
         ]
-        return self._runner.forward(known).hidden
+        return self.runner.forward(known).hidden

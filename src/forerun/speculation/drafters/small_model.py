@@ -74,7 +74,7 @@ class SmallModelDrafter(ModelDrafter):
         kept = outcome.verdict.path[: len(tree.context.tokens) - tree.start]
         read = takewhile(stored.__contains__, kept)
         sources = [tree.start + stored.index(node) for node in read]
-        self._runner.cache.gather(tree.context.block_table, sources, tree.start)
+        self.runner.cache.gather(tree.context.block_table, sources, tree.start)
         self._excerpts[tree].mark(tree.start, tree.start + len(sources))
 
     def _excerpt_for(self, round: Round, tree: DraftTree) -> Excerpt:

@@ -1,0 +1,112 @@
+// Checks the processor's best kernels against the portable ones, and that a row's result does not
+// depend on the rows beside it. It needs no Python, so `make neon-check` can run it under qemu.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "ops/ops.h"
+#include "weights/pack.h"
+
+namespace forerun {
+namespace {
+
+using Floats = std::vector<float>;
+
+// Rows beyond two tiles and one segment of attention. No width needs padding.
+constexpr int kRows = 270, kWidth = 96, kHeadDim = 48, kBlockSize = 16;
+constexpr int kBlocks = ceil_div(kRows, kBlockSize);
+
+struct Case {
+  Format format;
+  KvType kv;
+  bool exact;
+  float tolerance;  // of the error's norm, relative to the result's
+};
+
+Floats random_floats(size_t count, int seed, float deviation) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal(0, deviation);
+  Floats values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+// One layer with every kind of kernel in it, run over all rows in passes of 1, 2, ... most_rows.
+Floats run_layer(const std::string& isa, const Case& test, int threads, int most_rows) {
+  Device device(isa, threads);
+  const Layout layout(test.format, kWidth, kWidth, kBlock, false, false, false);
+  std::vector<uint8_t> packed(layout.bytes);
+  const Matrix matrix{layout, packed.data(), nullptr};
+  const Floats weights = random_floats(kWidth * kWidth, 1, 0.1f);
+  pack_floats(device, matrix, weights.data(), Format::f32, nullptr);
+  const KvLayout kv_layout(test.kv, 1, kWidth / kHeadDim, kHeadDim, kBlockSize);
+  std::vector<uint8_t> pages(kv_layout.bytes(kBlocks));
+
+  Program program(device);
+  const Value input = program.input(kWidth);
+  const Value normal = normalize(program, input, Floats(kWidth, 1.f), {}, 1e-6f, false);
+  const Value keys = linears(program, normal, {{matrix, {}}}, test.exact)[0];
+  const Value mixed = attention(program, normal, keys, input, {kv_layout, kBlocks, pages.data()},
+                                {0, 0.15f, 0, 0.f, 0});
+  program.finish({gate(program, keys, mixed, Activation::silu)});
+
+  std::vector<int32_t> table(kBlocks);
+  for (int block = 0; block < kBlocks; ++block) table[block] = kBlocks - 1 - block;
+  Floats x = random_floats(kRows * kWidth, 2, 1.f);
+  Floats out(x.size());
+  for (int start = 0, pass = 0; start < kRows; ++pass) {
+    const int rows = std::min(pass % most_rows + 1, kRows - start);
+    Batch batch;
+    batch.add(std::vector<int32_t>(rows), start, {}, table);
+    program.run(batch, rows, {&x[start * kWidth]}, {&out[start * kWidth]});
+    start += rows;
+  }
+  return out;
+}
+
+double relative_error(const Floats& result, const Floats& expected) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < result.size(); ++i) {
+    error += std::pow(result[i] - expected[i], 2);
+    size += std::pow(expected[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+bool finds_what_a_scan_does(const Kernels& kernels) {
+  const Floats x = random_floats(1001, 3, 1.f);
+  const auto above = std::find_if(x.begin(), x.end(), [](float value) { return value > 2.5f; });
+  return kernels.next_above(x.data(), 0, 1001, 2.5f) == above - x.begin();
+}
+
+int check_all(const std::string& isa) {
+  const Case cases[] = {
+      {Format::f32, KvType::f32, true, 1e-5f},    {Format::f16, KvType::f16, false, 1e-4f},
+      {Format::bf16, KvType::f16, false, 5e-3f},  {Format::int8, KvType::f32, true, 1e-5f},
+      {Format::int8, KvType::int8, false, 2e-2f}, {Format::int4, KvType::f16, false, 2e-2f},
+  };
+  int failures = !finds_what_a_scan_does(Device(isa, 1).kernels);
+  for (const Case& test : cases) {
+    const Floats alone = run_layer(isa, test, 1, 1);
+    const double error = relative_error(alone, run_layer("portable", test, 1, 1));
+    const bool same_bits = alone == run_layer(isa, test, 3, 30);
+    std::printf("%s, format %d, KV type %d: error %.1e, %s bits in batches\n", isa.c_str(),
+                static_cast<int>(test.format), static_cast<int>(test.kv), error,
+                same_bits ? "the same" : "OTHER");
+    failures += !(error <= test.tolerance && same_bits);
+  }
+  return failures;
+}
+
+}  // namespace
+}  // namespace forerun
+
+int main(int count, char** arguments) {
+  const std::string best = forerun::supported_isas().front();
+  if (count == 2 && best == arguments[1]) return forerun::check_all(best);
+  std::printf("Name the instruction set that is expected. The best one here is %s.\n",
+              best.c_str());
+  return EXIT_FAILURE;
+}
