@@ -20,8 +20,8 @@ from support.runs import (
 )
 
 PROMPT = random_prompt(420)
-# 32 tokens open the excerpt. With nothing measured, 256 or up to a block more close it.
-GAP = range(32, 160)
+# While nothing has been measured, 128 tokens are read at each end, or up to a block more.
+GAP = range(128, 288)
 
 
 def self_drafting(tiny, **options):

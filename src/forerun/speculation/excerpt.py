@@ -1,8 +1,8 @@
 """The part of a sequence that a draft model reads.
 
 Reading a long prompt can take a draft model longer than it then saves. So it may leave out the
-middle: it keeps the first tokens, on which attention rests, and the last, which say most about
-the next one.
+middle. Instructions and a text's main points tend to stand at either end, and prompt lookup still
+sees all of it.
 """
 
 from dataclasses import dataclass, replace
@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from forerun.backends.backend import Span
 from forerun.speculation.context import Context
 from forerun.speculation.ledger import Ledger
-
-_OPENING_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,12 @@ class Excerpt:
         return range(min(end, count + self.skipped), end)
 
     def shortened(self, end: int, most_tokens: int) -> "Excerpt":
-        """With a gap so wide that about this many tokens lie between it and `end`."""
+        """With a gap that leaves about this many tokens before `end`, half on each side of it.
+        What has been read at the start is kept too."""
         size = self.whole.block_size
-        gap_end = (end - most_tokens) // size * size
-        opening = -(-_OPENING_TOKENS // size) * size
-        gap_start = max(opening, self.whole.valid_length(self.context.block_table) // size * size)
+        read = self.whole.valid_length(self.context.block_table)
+        gap_start = max(1, most_tokens // 2 // size, read // size) * size
+        gap_end = (end - most_tokens // 2) // size * size
         if gap_end <= max(gap_start, self.gap_end):
             return self
         return replace(self, gap_start=gap_start, gap_end=gap_end)

@@ -18,8 +18,8 @@ _CATCH_UP_ROWS = 256
 # A backlog up to this long rides along with the root's pass.
 _SHORT_BACKLOG = 16
 # Under the planner, reading may take this share of the time that the answer is expected to.
-_READING_SHARE = 0.05
-_LEAST_TOKENS_READ = 96
+_READING_SHARE = 0.08
+_LEAST_TOKENS_READ = 128
 
 
 class SmallModelDrafter(ModelDrafter):
