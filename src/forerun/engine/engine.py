@@ -223,8 +223,9 @@ class Engine:
             self.totals.generated_tokens += 1
             if choice.finish_reason:
                 break
-        sources = [tree.start + (node.row or 0) for node in verdict.path]
-        self.runner.cache.gather(sequence.block_table, sources, tree.start)
+        if len(verdict.path) > 1:
+            sources = [tree.start + (node.row or 0) for node in verdict.path]
+            self.runner.cache.gather(sequence.block_table, sources, tree.start)
 
         request.metrics.last_token_time = time.time()
         request.metrics.first_token_time = request.metrics.first_token_time or time.time()

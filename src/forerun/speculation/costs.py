@@ -9,7 +9,9 @@ speeds up or slows down, and one that they do not, through which old measurement
 """
 
 import math
+from bisect import bisect
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +50,13 @@ class Work(NamedTuple):
         return cls(rows, keys, pairs)
 
 
+@lru_cache(maxsize=1024)
+def _place_of(rows: int) -> tuple[int, float]:
+    """The knot at or below this row count, and the share of the way from there to the next."""
+    below = min(bisect(_KNOTS, rows), _CURVE - 1) - 1
+    return below, math.log(rows / _KNOTS[below]) / math.log(_KNOTS[below + 1] / _KNOTS[below])
+
+
 class CostModel:
     def __init__(self, keys_per_stream: float) -> None:
         """`keys_per_stream` is how many tokens' KV weighs as much as the weights."""
@@ -68,7 +77,7 @@ class CostModel:
         """Zero until something has been measured."""
         if not self.measured:
             return 0.0
-        return float(self._terms(work).sum())
+        return sum(self._terms(work))
 
     def hopeful_seconds(self, work: Work, most_extra_rows: int) -> NDArray[np.float64]:
         """The cost of the work with 0, 1, ... more rows, leaning low where little is known."""
@@ -87,8 +96,9 @@ class CostModel:
         self._covariance += _DOUBT**2 * np.outer(unsure, unsure)
 
     def record(self, work: Work, seconds: float) -> None:
-        terms = self._terms(work)
-        surprise = math.log(max(seconds, 1e-9) / terms.sum())
+        stream, keys, pairs = self._terms(work)
+        total = stream + keys + pairs
+        surprise = math.log(max(seconds, 1e-9) / total)
         if not self.measured:
             self.measured = True
             self._mean += surprise
@@ -96,21 +106,22 @@ class CostModel:
             self._covariance += 1.0  # the overall level was unknown until now
 
         # How the logarithm of the total moves with each part of the state.
-        shares = terms / terms.sum()
+        below, way = _place_of(work.rows)
         slope = np.zeros(_CURVE + 2)
-        place = float(np.interp(math.log(work.rows), _LOG_KNOTS, range(_CURVE)))
-        below = min(int(place), _CURVE - 2)
-        slope[below : below + 2] = shares[0] * (below + 1 - place), shares[0] * (place - below)
-        slope[_CURVE:] = shares[1:]
+        slope[below], slope[below + 1] = stream * (1 - way) / total, stream * way / total
+        slope[-2], slope[-1] = keys / total, pairs / total
 
         self._covariance += self._drift
         spread = self._covariance @ slope
         variance = float(slope @ spread) + _MEASUREMENT_NOISE**2
         limit = 2.5 * math.sqrt(variance)  # a hiccup of the machine must not teach too much
-        self._mean += spread * (min(max(surprise, -limit), limit) / variance)
-        self._covariance -= np.outer(spread, spread) / variance
+        gain = spread / variance
+        self._mean += gain * min(max(surprise, -limit), limit)
+        self._covariance -= gain[:, None] * spread
 
-    def _terms(self, work: Work) -> NDArray[np.float64]:
-        stream = np.interp(math.log(work.rows), _LOG_KNOTS, self._mean[:_CURVE])
-        per_key, per_pair = self._mean[_CURVE:]
-        return np.asarray(np.exp([stream, per_key, per_pair]) * (1, work.keys, work.pairs))
+    def _terms(self, work: Work) -> tuple[float, float, float]:
+        """Without numpy's functions, which are slow on single numbers: a step calls this often."""
+        below, way = _place_of(work.rows)
+        log = self._mean.item
+        stream = math.exp(log(below) * (1 - way) + log(below + 1) * way)
+        return stream, math.exp(log(-2)) * work.keys, math.exp(log(-1)) * work.pairs
