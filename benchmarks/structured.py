@@ -11,6 +11,7 @@ import statistics
 import time
 
 from forerun import LLM, SamplingParams
+from forerun.sampling.sampler import Sampler
 
 TASKS = [
     (
@@ -88,15 +89,33 @@ def extraction(llm: LLM, rounds: int) -> None:
 
 
 def overhead(llm: LLM, rounds: int) -> None:
-    """Each constrained answer is followed by a free one of the same length."""
-    ratios = []
+    """Each constrained answer is followed by a free one of the same length.
+
+    The machine's drift can exceed their difference, so the grammar's own work is timed too: moving
+    it on by a token and computing the mask, both of which happen in `Sampler.draw`.
+    """
+    draws, ratios, steps, seconds = [], [], 0, 0.0
+    draw = Sampler.draw
+
+    def timed_draw(sampler, path=()):
+        started = time.perf_counter()
+        result = draw(sampler, path)
+        if sampler.constraint:
+            draws.append(time.perf_counter() - started)
+        return result
+
+    Sampler.draw = timed_draw
     for messages, schema in [request(*task) for task in TASKS] * rounds:
         off = {"num_speculative_tokens": 0}
         answer, bound, _ = run(llm, messages, structured_outputs={"json": schema}, **off)
         _, free, _ = run(llm, messages, max_tokens=len(answer.token_ids), ignore_eos=True, **off)
         ratios.append(bound / free - 1)
+        steps += len(answer.token_ids) - 1
+        seconds += free
+    own, step = statistics.mean(draws), seconds / steps
     print(
-        f"A grammar adds {statistics.median(ratios):.1%} to a plain step "
+        f"A grammar's own work is {own * 1e3:.2f} ms of a {step * 1e3:.1f} ms plain step: "
+        f"{own / step:.1%}\nEnd to end it adds {statistics.median(ratios):.1%} "
         f"(the median of {len(ratios)} pairs, from {min(ratios):.1%} to {max(ratios):.1%})"
     )
 

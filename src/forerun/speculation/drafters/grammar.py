@@ -2,7 +2,8 @@
 
 A value is usually copied from the prompt, but after a quote a word has other tokens than after a
 space, so prompt lookup misses it. This drafter matches text instead, guesses where the value
-ends, and goes on with the text that is forced after it. It extends other drafters' guesses too.
+ends, and goes on with the text that is forced after it and a guess at the next value. It extends
+other drafters' guesses too.
 """
 
 import heapq
@@ -22,16 +23,20 @@ _MOST_EXPANSIONS = 40
 _RECENT_TOKENS = 48  # enough to hold a key and its value
 _MOST_SOURCES = 8
 _SOURCE_BYTES = 24  # of what follows a match; only its first token is used
+_PROSE_BYTES = 200  # after one value, in which the next is looked for
 
 # The ways in which a value ends, the usual one first.
 _CLOSERS = (b'",', b'"}', b'"]', b",", b"}", b"]")
 _OPEN_VALUE = re.compile(rb'(?:"([^"]+)": ?)?(?:"([^"]*)|(?<=[ :\[])([-\d.]*))\Z')
+_CLOSED_VALUE = re.compile(rb'(?:"([^"]+)"|([\d.]+)), ?\Z')
+_NAME_OR_NUMBER = re.compile(rb"(?<=[a-z,;:] )[A-Z]\w*(?: [A-Z]\w*)*|(?<= )\d")
 _END_OF_PHRASE = re.compile(rb'[,.;:!?]?(?:["\n)]|\Z)|[,.;:!?] | \(')
 
 # Confidences. They need only tell the cases apart: the planner learns what each is worth.
 _FORCED, _PARTLY_FORCED, _AFTER_ITS_KEY, _COPIED = 1.0, 0.93, 0.55, 0.88
 _ENDS_AT_PUNCTUATION, _ENDS_AFTER_A_NAME, _ENDS_AT_A_SPACE = 0.8, 0.65, 0.3
 _ENDS_WITHIN_A_NAME, _ENDS_WITHIN_A_WORD, _ENDS_UNSEEN = 0.1, 0.02, 0.4
+_NEXT_IN_PROSE = (0.45, 0.2)  # the nearest, and the one after it
 
 
 class GrammarDrafter(BatchDrafter):
@@ -79,13 +84,16 @@ class _Guesser:
             return [(place.forced_tokens[0], _FORCED)]
         if place.forced_text:
             return [(self._first_token(place.forced_text), _PARTLY_FORCED)]
-        found = _OPEN_VALUE.search(self._index.decode_bytes([*recent, *path]))
+        written = self._index.decode_bytes([*recent, *path])
+        found = _OPEN_VALUE.search(written)
         if place.is_end or not found:
             return []
         key, value = found[1], found[2] or found[3]
         if value:
             return self._within_value(place, value)
-        return self._vote(self._sources_after(key), _AFTER_ITS_KEY) if key else []
+        if key and (sources := self._sources_after(key)):
+            return self._vote(sources, _AFTER_ITS_KEY)
+        return self._next_in_prose(place, written[: found.start()])
 
     def _within_value(self, place: Place, value: bytes) -> _Guesses:
         sources = list(islice(self._sources_of(value), _MOST_SOURCES))
@@ -95,6 +103,16 @@ class _Guesser:
         if (closer := self._closer(place)) is not None:
             guesses.append((closer, ending))
         return sorted(guesses, key=lambda guess: -guess[1])
+
+    def _next_in_prose(self, place: Place, written: bytes) -> _Guesses:
+        """Fields tend to follow the text, so a value may be the next name or number in it."""
+        previous = _CLOSED_VALUE.search(written)
+        if not previous:
+            return []
+        following = next(self._sources_of(previous[1] or previous[2], _PROSE_BYTES), b"")
+        starts = [found.start() for found in _NAME_OR_NUMBER.finditer(following)]
+        tokens = dict.fromkeys(self._first_token(following[start:]) for start in starts)
+        return list(zip(filter(place.allows, tokens), _NEXT_IN_PROSE, strict=False))
 
     def _closer(self, place: Place) -> int | None:
         """The token that would end the value. Within a string a comma forces nothing."""
@@ -106,7 +124,7 @@ class _Guesser:
                     return self._first_token(closer + after.forced_text)
         return None
 
-    def _sources_of(self, value: bytes) -> Iterator[bytes]:
+    def _sources_of(self, value: bytes, length: int = _SOURCE_BYTES) -> Iterator[bytes]:
         """What follows the value where it starts a word in the prompt, the latest first."""
         lowered, end = value.lower(), len(self._prompt)
         for _ in range(8 * _MOST_SOURCES):
@@ -114,7 +132,7 @@ class _Guesser:
                 return
             end = start + len(value) - 1
             if not self._prompt[start - 1 : start].isalnum():
-                yield self._prompt[end + 1 : end + 1 + _SOURCE_BYTES]
+                yield self._prompt[end + 1 : end + 1 + length]
 
     def _sources_after(self, key: bytes) -> list[bytes]:
         """What the prompt says after `due_date: `, `"due date": "` or `due date is `."""
