@@ -178,6 +178,13 @@ def test_garbled_unwanted_and_cut_calls(hermes):
     assert ask(hermes, tools=STRICT, stop="coats").finish_reason == "stop"
 
 
+@pytest.mark.parametrize("rambling", ["\n\nI have painted it red. ", "\n<tool_response>\nDone. "])
+def test_a_model_that_rambles_after_its_calls_is_not_forced_into_more(hermes, rambling):
+    hermes.script(DIALECTS["hermes"][1] % (RED, BLUE) + rambling * 9)
+    choice = ask(hermes, tools=TOOLS, tool_choice="required")
+    assert gist(choice) == (None, None, [("Paint", RED), ("Paint", BLUE)], "tool_calls")
+
+
 def test_a_strict_tool_is_kept_to_its_schema_under_auto(hermes):
     hermes.script("On it. " + DIALECTS["hermes"][1] % (RED.replace("2", "0"), BLUE))
     choice = ask(hermes, tools=STRICT, parallel_tool_calls=False)
@@ -241,6 +248,22 @@ def test_what_templates_are_shown(scripted):
     assert prompt_of(scripted, ASK, tools=TOOLS).startswith("<|start|>user\nYou can call")
 
 
+@pytest.mark.parametrize(
+    "mention",
+    [
+        "{% for m in messages if m.content is none %}{{ m.tool_calls }}{% endfor %}",
+        "{% for m in messages if m.tool_calls %}{{ raise_exception('no') }}{% endfor %}",
+    ],
+    ids=["drops", "refuses"],
+)
+def test_earlier_calls_reach_a_template_that_only_mentions_them(scripted, mention):
+    use(scripted, mention + CHAT_TEMPLATE)
+    call = {"function": {"name": "Paint", "arguments": RED}}
+    history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Done"}]
+    shown = prompt_of(scripted, ASK + history)
+    assert f'{{"name": "Paint", "arguments": {RED}}}' in shown and "\nDone\n" in shown
+
+
 def test_an_unknown_format_needs_a_parser_or_a_forced_call(scripted):
     source = template(f"<tool_call><function={NAME}>")
     use(scripted, source)
@@ -279,6 +302,20 @@ def test_a_schema_applies_only_after_the_reasoning(hermes):
         assert (reasoning, content, len(calls)) == (expected[0], None, 2)
     use(hermes, DIALECTS["hermes"][0] + OPENS, reasoning_parser="none")
     assert ask(hermes).message.content.startswith("<think>")
+
+
+def test_the_next_name_or_number_in_the_prose_is_drafted(hermes):
+    record = {"who": "Ida", "town": "Zagreb", "age": 7}
+    kinds = {"who": {"type": "string"}, "town": {"type": "string"}, "age": {"type": "integer"}}
+    schema = {"properties": kinds, "required": list(kinds), "additionalProperties": False}
+    hermes.script(json.dumps(record))
+    messages = [{"role": "user", "content": "So Ida went to Zagreb with Max when she was 7."}]
+    [choice] = hermes.post(
+        "/v1/chat/completions", messages=messages, guided_json=schema, return_drafters=True
+    )["choices"]
+    assert json.loads(choice["message"]["content"]) == record
+    drafters = {token["text"]: token["drafter"] for token in choice["drafters"]}
+    assert drafters["Z"] == drafters["7"] == "grammar"
 
 
 def test_compiling_stalls_no_other_request(hermes, monkeypatch):

@@ -14,7 +14,7 @@ from forerun.server.exchange import Json
 from forerun.server.fields import texts_of
 from forerun.server.schemas import Message, PastCall, TemplateFields
 from forerun.server.tools import prompting
-from forerun.server.tools.formats import HERMES, LLAMA, shows_tools, tool_format
+from forerun.server.tools.formats import HERMES, LLAMA, shows_calls, shows_tools, tool_format
 
 # The server sets these itself, or does not offer them.
 _RESERVED = {
@@ -33,6 +33,7 @@ class Conversations:
         self._template = template
         self._source = template.source or ""
         self._shows_tools = shows_tools(template)
+        self._shows_calls = shows_calls(template)
         self.tool_format = tool_format(template, config.tool_call_parser)
         parser = config.reasoning_parser
         has_tags = THINK in self._source or END_THINK in self._source
@@ -68,7 +69,7 @@ class Conversations:
 
     def _adapted(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         format = self.tool_format or HERMES
-        if "tool_calls" not in self._source:
+        if not self._shows_calls:
             messages = prompting.with_calls_as_text(messages, format)
         elif format is LLAMA:
             messages = prompting.with_one_call_a_message(messages)

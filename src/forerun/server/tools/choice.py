@@ -13,6 +13,9 @@ from forerun.server.tools.formats import HERMES, TAGS, ToolFormat
 _TAG = re.compile(f"({'|'.join(map(re.escape, TAGS))})")
 # The lexer never backs up, so a call that may also be the start of a JSON answer is cut as JSON is.
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |[{}]|[^"{}]+')
+# A model that wants to go on in prose, or to invent the result, passes over the end-of-text token.
+# If only a call could follow, it would write calls forever, so it may start these, and is cut off.
+_WAY_OUT = r'("\n" (/[^<]{1,12}/ | "<tool_response>")?)?'
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class ToolChoice:
         calls = " | ".join(self._call(function, grammars) for function in self.functions)
         more = "" if self.is_single else f"({_spelt(format.between, grammars)} call)*"
         rest = f"call {more} {_spelt(format.end, grammars)}"
+        if format is HERMES and not self.is_single:
+            rest += f" {_WAY_OUT}"
         start = f"{_spelt(format.start, grammars)} {rest}"
         if format.is_bare and not self.is_required:
             start = f"{grammars.marker(format.opener)}? {start}"

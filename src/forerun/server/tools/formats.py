@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from forerun.checkpoints.chat_template import ChatTemplate
+from forerun.checkpoints.chat_template import ChatTemplate, Message
 from forerun.errors import RequestError
 
 
@@ -48,21 +48,35 @@ MISTRAL_ARGS = ToolFormat(
 TAGS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
 _PROBE = "probe_of_the_template"
+_QUESTION = {"role": "user", "content": "?"}
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": _PROBE, "description": "", "parameters": _NO_ARGUMENTS},
+}
 
 
 def shows_tools(template: ChatTemplate) -> bool:
-    function = {
-        "name": _PROBE,
-        "description": "",
-        "parameters": {"type": "object", "properties": {}},
-    }
-    tools = [{"type": "function", "function": function}]
     try:
-        return _PROBE in template.render(
-            [{"role": "user", "content": "?"}], variables={"tools": tools}
-        )
+        return _PROBE in template.render([_QUESTION], variables={"tools": [_TOOL]})
     except RequestError:
         return "tools" in (template.source or "")
+
+
+def shows_calls(template: ChatTemplate) -> bool:
+    """Some templates mention earlier calls and their results, yet drop or refuse them."""
+    function = {"name": f"{_PROBE}_call", "arguments": {}}
+    call = {"id": "123456789", "type": "function", "function": function}
+    messages: list[Message] = [
+        _QUESTION,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": f"{_PROBE}_result"},
+    ]
+    try:
+        text = template.render(messages, variables={"tools": [_TOOL]})
+    except RequestError:
+        return shows_tools(template)
+    return f"{_PROBE}_call" in text and f"{_PROBE}_result" in text
 
 
 def tool_format(template: ChatTemplate, parser: str | None) -> ToolFormat | None:

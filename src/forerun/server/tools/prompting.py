@@ -38,7 +38,8 @@ def with_calls_as_text(messages: list[Json], format: ToolFormat) -> list[Json]:
         if calls := message.get("tool_calls"):
             functions = [call["function"] for call in calls]
             written = _written(format, [(f["name"], f["arguments"]) for f in functions])
-            plain.append(message | {"content": f"{message['content']}\n{written}".lstrip()})
+            content = f"{message['content']}\n{written}".lstrip()
+            plain.append({"role": message["role"], "content": content})
         elif message["role"] == "tool":
             earlier = plain.pop()["content"] + "\n" if before.get("role") == "tool" else ""
             result = f"<tool_response>\n{message['content']}\n</tool_response>"
