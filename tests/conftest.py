@@ -1,10 +1,17 @@
 import functools
+import os
 
 import pytest
 import torch
 
+# Triton reads this when it is first imported, which transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from forerun import _native
 from forerun.backends import choice
+from forerun.backends.torch import backend as torch_backend
+from forerun.engine import memory
 from support.backends import BackendUnderTest
 from support.heads import Language, fit
 from support.models import load_oracle, write_llama
@@ -51,14 +58,35 @@ def near(tmp_path_factory, tiny):
 def native_by_default():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(choice, "_has_cuda", lambda: False)
+        if torch.cuda.is_available():  # where KV takes memory at once, and tests run side by side
+            patch.setattr(memory, "_MOST_DEFAULT_BLOCKS", 1024)
         yield
 
 
-@pytest.fixture(params=["native", "torch"])
-def backend(request, monkeypatch):
+@pytest.fixture
+def no_falling_back(caplog):
+    """Or a test of the kernels would pass on the plain path."""
+    yield
+    assert not [r.message for r in caplog.get_records("call") if "their check" in r.message]
+
+
+@pytest.fixture
+def kernels(monkeypatch, no_falling_back):
+    """Has the torch backend use Triton even on a CPU, in its interpreter."""
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
+    monkeypatch.setattr(torch_backend, "_has_kernels", lambda device: True)
+    if not torch.cuda.is_available():  # the interpreter takes a tenth of a second for a row
+        monkeypatch.setattr("forerun.backends.torch.kernels.checks._ROWS", 3)
+        monkeypatch.setattr("forerun.backends.torch.kernels.checks._ROW_COUNTS", (2, 1))
+
+
+@pytest.fixture(params=["native", pytest.param("torch", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch, no_falling_back):
     """Decides `backend="auto"` for the test and the fixtures after it. torch takes any GPU."""
     monkeypatch.setattr(choice, "_has_cuda", lambda: request.param == "torch")
-    return BackendUnderTest(request.param)
+    threads = torch.get_num_threads()
+    yield BackendUnderTest(request.param)
+    torch.set_num_threads(threads)  # the option `threads` sets it for the whole process
 
 
 @pytest.fixture(params=_native.supported_isas())

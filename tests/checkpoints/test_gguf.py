@@ -107,7 +107,7 @@ def test_llama_3_scaling_comes_from_its_tensor(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["F16", "BF16", "Q8_0", "Q4_0"])
-def test_a_whole_model_has_the_values_of_its_file(floats, tmp_path, name):
+def test_a_whole_model_has_the_values_of_its_file(backend, floats, tmp_path, name):
     kind, oracle = gguf.GGMLQuantizationType[name], eager_oracle(floats)
     for parameter in oracle.parameters():
         if parameter.ndim == 2:

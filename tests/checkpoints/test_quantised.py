@@ -51,7 +51,7 @@ def gptq(floats, tmp_path):
 
 
 @pytest.mark.parametrize("name", UPSTREAM)
-def test_checkpoints_from_the_upstream_tools_give_their_logits(name, caplog):
+def test_checkpoints_from_the_upstream_tools_give_their_logits(backend, name, caplog):
     folder = shared_path(f"data/checkpoints/{name}")
     prompt = json.loads((folder / "expected.json").read_text())["prompt"]
     ours = our_logits(plain(str(folder), dtype="float32"), prompt, prefill=10)
@@ -74,14 +74,14 @@ def test_the_config_alone_gives_the_size_in_memory(name):
 
 
 @pytest.mark.parametrize(("model_type", "method", "options"), CASES, ids=str)
-def test_every_value_is_kept(tmp_path, model_type, method, options):
+def test_every_value_is_kept(backend, tmp_path, model_type, method, options):
     source = write_model(tmp_path / "source", model_type)
     quantised, twin = write_quantised(source, tmp_path, method, **options)
     llm = plain(str(quantised), dtype="float32", quantization=method)
     expected = oracle_logits(eager_oracle(twin), TOKENS)
     np.testing.assert_allclose(our_logits(llm, TOKENS, 20), expected, atol=3e-4)
 
-    # The usual kernels round their activations to 8 bits.
+    # The usual kernels round their activations or their KV.
     fast = our_logits(plain(str(quantised)), TOKENS, 20)
     assert 0 < np.median(np.abs(fast - expected)) < 0.03 * expected.std()
 

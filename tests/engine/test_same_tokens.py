@@ -33,13 +33,19 @@ REPETITIVE = greedy(logprobs=2, allowed_token_ids=[40, 41, 42], max_tokens=48)
 
 @pytest.mark.parametrize("options", FORMATS, ids=str)
 @pytest.mark.parametrize("length", [1, 3, 8, None])
-def test_every_drafter_in_every_format(tiny, near, bad, options, length):
+def test_every_drafter_in_every_format(backend, tiny, near, bad, options, length):
+    if not backend.bit_exact and (length, *options.values()) not in [
+        (3, "float32"),
+        (None, "int4"),
+    ]:
+        pytest.skip("plain PyTorch is slow, and keeps the tokens only in fp32; two cases show it")
+    options = options | backend.steady
     off = plain(tiny, **options)
     for drafter in (tiny, near, bad, "[ngram]", "[self]", "[layerskip]"):
         llm = use_free_rows(drafted(tiny, drafter, length, **options))
         for params in (greedy(logprobs=2), SEEDED, REPETITIVE):
             completion = answer(llm, CYCLE, params)
-            assert essence(completion) == essence(answer(off, CYCLE, params))
+            assert backend.essence(completion) == backend.essence(answer(off, CYCLE, params))
             if drafter == tiny and length:
                 assert_all_accepted(completion)
         totals = llm._engine.speculator.review.stats.totals
@@ -66,17 +72,20 @@ def test_on_every_instruction_set(tiny, isa, options):
     ],
     ids=str,
 )
-def test_a_batch_gives_what_each_prompt_gives_alone(tiny, near, weights, options):
+def test_a_batch_gives_what_each_prompt_gives_alone(backend, tiny, near, weights, options):
+    if not backend.bit_exact and (weights or options.get("threads", 1) > 1):
+        pytest.skip("plain PyTorch is slow, and more so with more threads than cores")
     prompts = [random_prompt(5 + 295 * index // 15, seed=index % 5) for index in range(16)]
     params = [
         SamplingParams(temperature=i % 2, seed=i, max_tokens=8 + 4 * i, ignore_eos=True, logprobs=1)
         for i in range(16)
     ]
+    weights = weights | backend.steady
     llm, off = drafted(tiny, near, 3, **options, **weights), plain(tiny, **weights)
     completions = [output.outputs[0] for output in llm.generate(prompts, params)]
     for prompt, own, completion in zip(prompts, params, completions, strict=True):
         off.reset_prefix_cache()
-        assert essence(completion) == essence(answer(off, prompt, own))
+        assert backend.essence(completion) == backend.essence(answer(off, prompt, own))
     totals = llm._engine.speculator.review.stats.totals
     assert 0 < totals.num_accepted_draft_tokens < totals.num_draft_tokens
     scheduler = llm._engine.scheduler
@@ -129,12 +138,14 @@ def test_random_trees(scripted, branches, prompt_length, temperature):
 
 
 @pytest.mark.parametrize("drafter", ["near", "[self]"])
-def test_planned_trees_from_several_drafters(tiny, near, drafter):
+def test_planned_trees_from_several_drafters(backend, tiny, near, drafter):
     llm = drafted(tiny, near if drafter == "near" else drafter, None, block_size=4)
     use_free_rows(llm)
     params = [greedy(logprobs=2), SEEDED, REPETITIVE]
     for own, output in zip(params, llm.generate([CYCLE] * 3, params), strict=True):
-        assert essence(output.outputs[0]) == essence(answer(plain(tiny), CYCLE, own))
+        assert backend.essence(output.outputs[0]) == backend.essence(
+            answer(plain(tiny), CYCLE, own)
+        )
     stats = llm._engine.speculator.review.stats.drafters
     names = ["lookup", "model" if drafter == "near" else "self", "recycling"]
     assert all(stats[name].proposed and stats[name].right_first_choices for name in names)

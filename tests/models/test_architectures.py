@@ -21,7 +21,6 @@ from support.runs import (
     answer,
     assert_all_accepted,
     drafted,
-    essence,
     greedy,
     plain,
     random_prompt,
@@ -137,18 +136,21 @@ def test_longrope_takes_its_long_factors_when_a_long_context_is_asked_for(tmp_pa
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
 @pytest.mark.parametrize("model_type", SETTINGS)
-def test_drafts_and_batches_change_nothing(tmp_path, model_type, quantization):
+def test_drafts_and_batches_change_nothing(backend, tmp_path, model_type, quantization):
     model = write_model(tmp_path / "target", model_type)
     bad = write_model(tmp_path / "bad", model_type, seed=1)
     prompts = [random_prompt(length, seed=length) for length in (28, 32, 36)]
-    params = greedy(max_tokens=100, logprobs=2, temperature=1.0, seed=3)
-    off = plain(model, quantization=quantization)
-    expected = [essence(answer(off, prompt, params)) for prompt in prompts]
+    params = greedy(
+        max_tokens=100 if backend.bit_exact else 16, logprobs=2, temperature=1.0, seed=3
+    )
+    options = {"quantization": quantization, **backend.steady}
+    off = plain(model, **options)
+    expected = [backend.essence(answer(off, prompt, params)) for prompt in prompts]
 
     for drafter, length in [(model, 3), (bad, 3), (bad, None)]:
-        llm = drafted(model, drafter, length, quantization=quantization)
+        llm = drafted(model, drafter, length, **options)
         completions = [out.outputs[0] for out in llm.generate(prompts, params, use_tqdm=False)]
-        assert list(map(essence, completions)) == expected
+        assert list(map(backend.essence, completions)) == expected
         for completion in completions:
             if drafter == model:
                 assert_all_accepted(completion)
@@ -163,7 +165,7 @@ def test_experts_match_transformers_on_every_instruction_set(tmp_path, isa):
 
 
 @pytest.mark.parametrize("model_type", ["opt", "gpt2"])
-def test_learned_positions_reach_the_end_of_the_context(tmp_path, model_type):
+def test_learned_positions_reach_the_end_of_the_context(backend, tmp_path, model_type):
     model = write_model(tmp_path / "target", model_type, max_position_embeddings=64)
     shorter = write_model(tmp_path / "shorter", model_type, max_position_embeddings=48)
     prompts = [random_prompt(length) for length in (40, 47, 48, 49, 63)]

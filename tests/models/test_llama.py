@@ -32,7 +32,7 @@ LLAMA3_ROPE = {
     ],
     ids=lambda variant: "-".join(variant) or "plain",
 )
-def test_logits_match_transformers_in_fp32(tmp_path, variant):
+def test_logits_match_transformers_in_fp32(backend, tmp_path, variant):
     model = write_llama(tmp_path, **variant)
     tokens = random_prompt(270)["prompt_token_ids"]
     ours = our_logits(plain(model, dtype="float32"), tokens, prefill=250)
@@ -49,11 +49,13 @@ def dequantised(llm, matrix):
     """The weights as the kernels hold them, read back through the embedding operation."""
     runner = llm._engine.runner
     program = runner.backend.compile(lambda ops: [ops.embed(matrix)], runner.weights)
-    return torch.tensor(program([Span(range(matrix.outputs), 0, [])])[0])
+    return torch.tensor(runner.backend.to_numpy(program([Span(range(matrix.outputs), 0, [])])[0]))
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_a_quantised_model_matches_transformers_on_the_same_weights(tiny, isa, quantization):
+def test_a_quantised_model_matches_transformers_on_the_same_weights(
+    backend, tiny, isa, quantization
+):
     llm, oracle = plain(tiny, quantization=quantization, dtype="float32"), load_oracle(tiny)
     for matrix in llm._engine.runner.weights.matrices:
         oracle.get_submodule(matrix.name).weight.data = dequantised(llm, matrix)

@@ -8,6 +8,7 @@ import torch
 from support.runs import essence
 
 HAS_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU; see `make gpu-check`")
 
 
 class _Near(float):

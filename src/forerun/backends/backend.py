@@ -76,10 +76,19 @@ class Program(Protocol):
         """Seconds by kind of operation since the last call."""
 
 
+class OwnMemory(Protocol):
+    """What a backend that `has_own_memory` also does."""
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """The most bytes that the work holds at once."""
+
+
 class Backend(Protocol):
-    description: str
     has_own_memory: bool  # as a GPU has: what the engine does not take lies idle
     drafter_quantization: str  # the default: int8 where that is faster than floats, or else none
+
+    @property
+    def description(self) -> str: ...
 
     def free_memory(self) -> int:
         """Bytes that weights and KV may still take."""

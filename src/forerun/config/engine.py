@@ -68,7 +68,7 @@ class EngineConfig:
         choices=("auto", "int8"),
     )
     kv_cache_memory_bytes: int | None = option(
-        None, int, "the KV budget of target and drafter together (default: about 4 GiB)", low=1
+        None, int, "the KV budget of target and drafter together (CPU default: about 4 GiB)", low=1
     )
     num_gpu_blocks_override: int | None = option(
         None, int, "the KV budget in blocks", low=1, high=2**24

@@ -8,6 +8,7 @@ _STEP_SECONDS = 1.2
 _FIRST_ROWS = 64
 # From 24 rows on a CPU's matrix products are near their full rate; past 512 nothing is gained.
 _CHUNK_ROWS = (512, 384, 256, 192, 128, 96, 72, 60, 48, 36, 24)
+MOST_PROMPT_ROWS = _CHUNK_ROWS[0]
 
 
 def token_budget(fixed: int | None, scheduler: Scheduler, costs: CostModel) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from functools import partial
 from typing import Any
 
 from forerun.backends.choice import open_backend
@@ -12,7 +13,7 @@ from forerun.config.engine import EngineConfig
 from forerun.engine.blocks import BlockPool
 from forerun.engine.engine import Engine
 from forerun.engine.intake import Intake
-from forerun.engine.memory import plan_memory
+from forerun.engine.memory import plan_memory, profile_step, report_context
 from forerun.engine.scheduler import Scheduler
 from forerun.errors import OptionError
 from forerun.log import logger
@@ -61,21 +62,28 @@ def load_engine(config: EngineConfig) -> Engine:
     selection = Selection(target)
     footprint = target.footprint(source, precision)
     drafter_footprint = selection.named.footprint if selection.named else Footprint()
-    blocks, max_model_len = plan_memory(
+    plan = partial(
+        plan_memory,
         config,
         [footprint, drafter_footprint],
         backend.free_memory(),
         source.outline.max_length,
         source.is_quantised,
     )
+    # On a GPU this first plan only refuses what can never fit.
+    blocks, max_model_len = plan(step_bytes=0 if backend.has_own_memory else None)
     generation_config = source.generation_config
 
     if selection.named:
         selection.named.prepare()
     model = source.open()
-    cache = backend.new_cache(model.kv_shape, config.block_size, precision, blocks)
     taps = selection.named.tapped_layers if selection.named else ()
-    runner = Runner(backend, model, source.load(backend, precision), cache, tapped_layers=taps)
+    weights = source.load(backend, precision)
+    if backend.has_own_memory:
+        blocks, max_model_len = plan(step_bytes=profile_step(target, model, weights, taps))
+    report_context(config, max_model_len, source.outline.max_length)
+    cache = backend.new_cache(model.kv_shape, config.block_size, precision, blocks)
+    runner = Runner(backend, model, weights, cache, tapped_layers=taps)
     pool = BlockPool(blocks, config.block_size)
     lineup = selection.build(Workshop(runner, blocks, pool.new_ledger))
     rule = acceptance_rule(config, backend)

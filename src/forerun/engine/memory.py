@@ -1,10 +1,17 @@
 """Fits the weights and one KV budget, shared by target and drafter, into memory."""
 
+from typing import cast
+
+from forerun.backends.backend import OwnMemory, Span, Weights
+from forerun.backends.sampling import Draw, Shaping
 from forerun.config.engine import EngineConfig
+from forerun.engine.budget import MOST_PROMPT_ROWS
 from forerun.errors import ModelError, OptionError
 from forerun.log import logger
+from forerun.models.model import Model
+from forerun.models.runner import Runner
 from forerun.speculation.planner import MOST_ROWS_A_TREE
-from forerun.speculation.recipe import Footprint
+from forerun.speculation.recipe import Footprint, Target
 
 # Pages are touched only when used, so this is a ceiling, not a cost.
 _DEFAULT_KV_BYTES = 4 << 30
@@ -20,8 +27,12 @@ def plan_memory(
     free_bytes: int,
     model_limit: int,
     is_quantised: bool = False,
+    step_bytes: int | None = None,
 ) -> tuple[int, int]:
-    """Returns the number of KV blocks and the longest sequence."""
+    """Returns the number of KV blocks and the longest sequence.
+
+    Once a GPU's `step_bytes` have been measured, the KV takes all that is left.
+    """
     length = config.max_model_len or model_limit
     if length > model_limit:
         raise OptionError(
@@ -29,10 +40,12 @@ def plan_memory(
         )
     weight_bytes = sum(footprint.weight_bytes for footprint in footprints)
     block_bytes = sum(footprint.block_bytes for footprint in footprints)
-    spare_bytes = free_bytes - weight_bytes - _WORKING_BYTES
+    spare_bytes = free_bytes - weight_bytes - _WORKING_BYTES - (step_bytes or 0)
     if spare_bytes < 2 * block_bytes:
         is_final = is_quantised or config.quantization == "int4"
         remedy = "" if is_final else "--quantization int8 or int4, or "
+        if config.gpu_memory_utilization:
+            remedy = f"a higher --gpu-memory-utilization, or {remedy}"
         raise ModelError(
             f"{config.model} is too large: its weights need {weight_bytes / 1e9:.1f} GB of memory "
             f"and {free_bytes / 1e9:.1f} GB is free; use {remedy}a smaller model."
@@ -46,6 +59,8 @@ def plan_memory(
                 f"{spare_bytes / 1e9:.1f} GB of memory left beside the weights; lower it."
             )
         blocks = asked
+    elif step_bytes is not None:
+        blocks = min(spare_bytes // block_bytes, _MOST_DEFAULT_BLOCKS)
     else:
         blocks = min(_DEFAULT_KV_BYTES // block_bytes, _MOST_DEFAULT_BLOCKS)
         if config.max_model_len:
@@ -58,11 +73,32 @@ def plan_memory(
             f"The KV cache holds {room:,} tokens, fewer than max_model_len ({length:,}); lower "
             "that, or raise kv_cache_memory_bytes or num_gpu_blocks_override."
         )
-    if room < length:
+    return blocks, min(length, room)
+
+
+def report_context(config: EngineConfig, length: int, model_limit: int) -> None:
+    if length < (config.max_model_len or model_limit):
         logger.info(
             "The context is limited to the %d tokens that the KV budget holds, of the model's %d; "
             "set max_model_len or kv_cache_memory_bytes for more.",
-            room,
             length,
+            model_limit,
         )
-    return blocks, min(length, room)
+
+
+def profile_step(target: Target, model: Model, weights: Weights, taps: tuple[int, ...]) -> int:
+    """Bytes to keep free on a GPU, from the largest step that the options allow."""
+    config, backend = target.config, target.backend
+    rows = config.max_num_batched_tokens or MOST_PROMPT_ROWS + config.max_num_seqs
+    length = min(rows, model.max_length)
+    blocks = -(-length // config.block_size)
+    cache = backend.new_cache(model.kv_shape, config.block_size, target.precision, blocks)
+    runner = Runner(backend, model, weights, cache, tapped_layers=taps)
+    spans = [Span([0] * min(length, rows - at), 0, range(blocks)) for at in range(0, rows, length)]
+
+    def step() -> None:
+        logits = runner.logits(runner.forward(spans).hidden[: config.max_num_seqs])
+        backend.sample_rows(logits, lambda _: Draw(None, Shaping(1.0, top_p=0.9)))
+
+    # As much again for draft rows, drafters and the graphs, which keep memory of their own.
+    return 2 * cast(OwnMemory, backend).peak_memory(step)

@@ -24,7 +24,8 @@ _LOG_KNOTS = np.log(_KNOTS)
 _CURVE = len(_KNOTS)  # the state is the curve, then per_key and per_pair
 
 # The prior: this many rows hide under the weight stream. The rest are standard deviations.
-_FREE_ROWS = 5.0
+CPU_FREE_ROWS = 5.0
+GPU_FREE_ROWS = 64.0
 _MEASUREMENT_NOISE = 0.06
 _SHARED_DRIFT = 0.02  # a measurement
 _BEND_DRIFT = 0.008  # arithmetic and memory slow down for different reasons
@@ -58,14 +59,14 @@ def _place_of(rows: int) -> tuple[int, float]:
 
 
 class CostModel:
-    def __init__(self, keys_per_stream: float) -> None:
+    def __init__(self, keys_per_stream: float, free_rows: float = CPU_FREE_ROWS) -> None:
         """`keys_per_stream` is how many tokens' KV weighs as much as the weights."""
         self.measured = False
-        excess = (_KNOTS / _FREE_ROWS) ** 3
+        excess = (_KNOTS / free_rows) ** 3
         per_key = 1 / keys_per_stream
-        self._mean = np.append(np.log1p(excess) / 3, np.log([per_key, per_key / _FREE_ROWS]))
+        self._mean = np.append(np.log1p(excess) / 3, np.log([per_key, per_key / free_rows]))
 
-        bend = np.append(excess / (1 + excess), [0, 0])  # how the curve moves with _FREE_ROWS
+        bend = np.append(excess / (1 + excess), [0, 0])  # how the curve moves with free_rows
         self._covariance = 0.6**2 * np.outer(bend, bend) + 0.1**2
         nearness = np.exp(-np.abs(_LOG_KNOTS[:, None] - _LOG_KNOTS))
         self._covariance[:_CURVE, :_CURVE] += 0.12**2 * nearness + 0.04**2 * np.eye(_CURVE)

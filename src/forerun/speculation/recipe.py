@@ -8,7 +8,7 @@ from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.models.runner import Runner
 from forerun.models.source import ModelSource
-from forerun.speculation.costs import CostModel
+from forerun.speculation.costs import CPU_FREE_ROWS, GPU_FREE_ROWS, CostModel
 from forerun.speculation.drafter import BatchDrafter
 from forerun.speculation.ledger import Ledger
 
@@ -37,7 +37,9 @@ class Target:
         return Footprint(source.weight_bytes(self.backend, precision), block_bytes)
 
     def cost_model(self, footprint: "Footprint") -> CostModel:
-        return CostModel(footprint.weight_bytes / footprint.block_bytes * self.config.block_size)
+        keys_per_stream = footprint.weight_bytes / footprint.block_bytes * self.config.block_size
+        free_rows = GPU_FREE_ROWS if self.backend.has_own_memory else CPU_FREE_ROWS
+        return CostModel(keys_per_stream, free_rows)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Implements `Backend` with PyTorch."""
 
+import gc
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,6 +20,10 @@ from forerun.backends.torch.cache import TorchKvCache, kv_type
 from forerun.backends.torch.program import Function, PlainProgram
 from forerun.backends.torch.weights import TorchWeights, weight_bytes
 from forerun.errors import OptionError, first_line
+from forerun.log import logger
+
+if TYPE_CHECKING:  # needs Triton, which only a GPU calls for
+    from forerun.backends.torch.kernels.compiler import Compiler
 
 _BANDWIDTH_PROBE_BYTES = 1 << 30
 _DEFAULT_MEMORY_SHARE = 0.9
@@ -36,26 +42,52 @@ class TorchBackend:
         self.has_own_memory = self.device.type == "cuda"
         if threads:
             torch.set_num_threads(threads)
-        self.drafter_quantization = "none"
-        threads = torch.get_num_threads()
-        self.description = f"torch ({self.device}, {threads} thread{'s' if threads > 1 else ''})"
+        self._compiler: Compiler | None = None
+        self._race: sampling.Race = sampling.race
+        if _has_kernels(self.device):
+            with self._falling_back():
+                from forerun.backends.torch.kernels import compiler
+
+                self._compiler = compiler.Compiler(self.device, enforce_eager)
+                self._race = self._compiler.race
+        self.drafter_quantization = "int8" if self._compiler else "none"
+
+    @property
+    def description(self) -> str:
+        if self.device.type == "cuda":
+            parts = [str(self.device), torch.cuda.get_device_name(self.device)]
+        else:
+            threads = torch.get_num_threads()
+            parts = [str(self.device), f"{threads} thread{'s' if threads > 1 else ''}"]
+        if self._compiler:
+            parts.append("Triton, CUDA graphs" if self._compiler.uses_graphs else "Triton")
+        return f"torch ({', '.join(parts)})"
 
     def free_memory(self) -> int:
         if self.device.type != "cuda":
             return machine.free_memory()
+        gc.collect()  # an engine that was dropped may still hold its KV
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         return min(free, int(self._memory_share * total))
 
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        before = torch.cuda.memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        return torch.cuda.max_memory_allocated(self.device) - before
+
     def bandwidth(self) -> float:
         memory = torch.ones(_BANDWIDTH_PROBE_BYTES // 4, device=self.device)
+        reads = 16 if self.has_own_memory else 1  # so that a GPU's launch and wait do not count
         seconds = []
-        for _ in range(5):
+        for _ in range(3):
             self.wait()
             started = time.perf_counter()
-            memory.sum()
+            for _ in range(reads):
+                memory.sum()
             self.wait()
-            seconds.append(time.perf_counter() - started)
+            seconds.append((time.perf_counter() - started) / reads)
         return _BANDWIDTH_PROBE_BYTES / min(seconds)
 
     def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int:
@@ -90,6 +122,9 @@ class TorchBackend:
         cache: Any = None,
         input_widths: Sequence[int] = (),
     ) -> Program:
+        if self._compiler:
+            with self._falling_back():
+                return self._compiler.compile(function, weights, cache, input_widths)
         return PlainProgram(function, weights, cache)
 
     def wait(self) -> None:
@@ -122,7 +157,8 @@ class TorchBackend:
         self, logits: Tensor | list[Tensor], draw_of: Callable[[int], Draw], count: int = 1
     ) -> Callable[[int], Ranking]:
         rows = self.stack(logits) if isinstance(logits, list) else logits
-        return sampling.sample(rows, list(map(draw_of, range(len(rows)))), count).__getitem__
+        draws = list(map(draw_of, range(len(rows))))
+        return sampling.sample(rows, draws, count, self._race).__getitem__
 
     def probabilities(self, logits: Tensor, draw: Draw) -> NDArray[np.float32]:
         return self.to_numpy(sampling.probabilities(logits, draw))
@@ -130,14 +166,35 @@ class TorchBackend:
     def logprobs(self, logits: Tensor, token: int, count: int) -> tuple[float, int, Ranking]:
         return sampling.logprobs(logits, token, count)
 
+    @contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._compiler = None
+            logger.warning(
+                "The Triton kernels failed their check (%s: %s). Plain PyTorch stands in, which "
+                "is slower, and on which drafts and batches may change the tokens.",
+                type(error).__name__,
+                first_line(error),
+            )
+            logger.debug("The kernels' failure:", exc_info=True)
+
+
+def _has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
 
 def _open_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.zeros(1, device=name).cpu().to(name).device  # with its index filled in
+        device = torch.zeros(1, device=name).cpu().to(name).device  # with its index filled in
     except Exception as error:  # torch raises many kinds, by the kind of device
         raise OptionError(
             f"PyTorch cannot use the device {name!r} ({first_line(error)}); name another, such as "
             "cpu or cuda:0."
         ) from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device

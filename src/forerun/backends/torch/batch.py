@@ -12,6 +12,7 @@ from torch import Tensor
 from forerun.backends.backend import Span
 from forerun.backends.ops import Attention
 from forerun.backends.torch import functional
+from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.transfer import upload
 
 
@@ -61,15 +62,22 @@ class View(NamedTuple):
 
 
 class Batch:
-    def __init__(self, spans: Sequence[Span], block_size: int, device: torch.device) -> None:
+    def __init__(
+        self, spans: Sequence[Span], cache: TorchKvCache | None, device: torch.device
+    ) -> None:
         self.trees = list(map(Tree, spans))
-        self._block_size = block_size
+        self.block_size, self.blocks = (cache.block_size, cache.blocks) if cache else (1, 0)
         self._device = device
         self._views: dict[tuple[int, int], list[View]] = {}
 
     @cached_property
     def token_ids(self) -> list[int]:
         return [token for tree in self.trees for token in tree.span.tokens]
+
+    @cached_property
+    def depths(self) -> list[int]:
+        """The positions that attention goes by, which count no skipped tokens."""
+        return [depth for tree in self.trees for depth in tree.positions(tree.span.start)]
 
     @cached_property
     def position_ids(self) -> list[int]:
@@ -92,6 +100,15 @@ class Batch:
         """Where each row's KV goes."""
         slots = [self._slots_of(tree, tree.span.start) for tree in self.trees]
         return upload(np.concatenate(slots), self._device)
+
+    def check_tokens(self, limit: int) -> None:
+        """On a GPU a bad index would spoil the whole process, so the host looks first."""
+        if not 0 <= min(self.token_ids) <= max(self.token_ids) < limit:
+            raise ValueError("a token id lies outside the vocabulary")
+
+    def check_positions(self, limit: int) -> None:
+        if max(self.position_ids) >= limit:
+            raise ValueError("a position lies beyond the model's context")
 
     def views(self, attention: Attention) -> list[View]:
         reach = attention.window, attention.first_position
@@ -118,6 +135,6 @@ class Batch:
         return View(rows, slots, upload(visible, self._device))
 
     def _slots_of(self, tree: Tree, start: int) -> NDArray[np.int64]:
-        blocks, within = np.divmod(np.arange(start, tree.end), self._block_size)
-        slots: NDArray[np.int64] = np.array(tree.span.block_table)[blocks] * self._block_size
+        blocks, within = np.divmod(np.arange(start, tree.end), self.block_size)
+        slots: NDArray[np.int64] = np.array(tree.span.block_table)[blocks] * self.block_size
         return slots + within

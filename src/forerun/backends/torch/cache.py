@@ -24,6 +24,12 @@ class TorchKvCache:
         self.slots = torch.empty(size, dtype=dtype, device=device)
         self.layers = [(keys, values) for keys, values in self.slots]
 
+    def scratch(self, slots: int) -> "TorchKvCache":
+        """Another cache of this kind, with room for so many tokens."""
+        layers, _, _, heads, head_dim = self.slots.shape
+        shape, blocks = KvShape(layers, heads, head_dim), -(-slots // self.block_size)
+        return TorchKvCache(shape, self.block_size, self.slots.dtype, blocks, self.slots.device)
+
     def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
         size = self.block_size
         moves = [

@@ -20,14 +20,11 @@ class PlainOps:
         self._angles: dict[Rotary, tuple[Tensor, Tensor]] = {}
 
     def embed(self, table: Matrix) -> Tensor:
-        # On a GPU a bad index would spoil the whole process, so it is caught here.
-        if not 0 <= min(self.batch.token_ids) <= max(self.batch.token_ids) < table.outputs:
-            raise ValueError("a token id lies outside the vocabulary")
+        self.batch.check_tokens(table.outputs)
         return self.weights.matrices[table].look_up(self.batch.tokens)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
-        if max(self.batch.position_ids) + offset >= table.outputs:
-            raise ValueError("a position lies beyond the model's context")
+        self.batch.check_positions(table.outputs - offset)
         return self.weights.matrices[table].look_up(self.batch.positions + offset)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:

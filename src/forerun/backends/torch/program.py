@@ -25,7 +25,7 @@ class PlainProgram:
     @torch.inference_mode()
     def __call__(self, spans: Sequence[Span], *inputs: Tensor) -> list[Tensor]:
         device, cache = self._weights.device, self._cache
-        ops = PlainOps(self._weights, Batch(spans, cache.block_size if cache else 1, device), cache)
+        ops = PlainOps(self._weights, Batch(spans, cache, device), cache)
         return list(self._function(ops, *(torch.as_tensor(x, device=device) for x in inputs)))
 
     def take_profile(self) -> dict[str, float]:

@@ -25,7 +25,7 @@ def quantise(weights: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     middle = 2 ** (bits - 1)
 
     def rounded(scales: Tensor) -> Tensor:
-        return groups.div(scales).nan_to_num_(0, 0, 0).round_().clamp_(-middle, middle - 1)
+        return torch.div(groups, scales).nan_to_num_(0, 0, 0).round_().clamp_(-middle, middle - 1)
 
     peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
     scales = peaks / (middle - 1)

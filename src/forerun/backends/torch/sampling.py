@@ -4,7 +4,8 @@ A token's score is logit - temperature * log(time), so the best score wins the r
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,29 +21,37 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 _MASS_UNIT = 2.0**-40
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]:
-    scores = candidates(logits, draws).nan_to_num(-math.inf, math.inf, -math.inf)
+class Leaders(NamedTuple):
+    """By row: the best tokens, their scores, and the log of the sum of exp(score) over all."""
+
+    tokens: list[list[float]]
+    scores: list[list[float]]
+    log_totals: list[float]
+
+
+Race = Callable[[Tensor, Sequence[Draw], int], Leaders]
+
+
+def sample(logits: Tensor, draws: Sequence[Draw], count: int, race: Race) -> list[Ranking]:
+    leaders = race(candidates(logits, draws), draws, count)
+    return list(map(_ranking, *leaders, (draw.shaping.temperature for draw in draws)))
+
+
+def race(logits: Tensor, draws: Sequence[Draw], count: int) -> Leaders:
+    scores = logits.nan_to_num(-math.inf, math.inf, -math.inf)
     temperatures = [draw.shaping.temperature for draw in draws]
     if any(temperatures):
         keys = upload(np.array([noise_key(draw) for draw in draws]), logits.device)
         heat = upload(np.array(temperatures, np.float32), logits.device)
         scores -= heat[:, None] * _times(keys, logits.shape[1]).log()
-    if count == 1:
+    if count == 1:  # the share goes unused
         best, tokens = scores.max(-1, keepdim=True)
-        totals = best
-    else:
-        best, tokens = scores.topk(min(count, scores.shape[1]))
-        totals = scores.logsumexp(-1, keepdim=True)
-    # One transfer for all. float32 holds any token id exactly.
-    table = torch.cat([totals, best, tokens.float()], -1).tolist()
-    width = best.shape[1]
-    return [
-        ranking(row[1 + width :], row[1 : 1 + width], row[0], temperature)
-        for row, temperature in zip(table, temperatures, strict=True)
-    ]
+        return Leaders(tokens.tolist(), best.tolist(), [0.0] * len(draws))
+    best, tokens = scores.topk(min(count, scores.shape[1]))
+    return Leaders(tokens.tolist(), best.tolist(), scores.logsumexp(-1).tolist())
 
 
-def ranking(
+def _ranking(
     tokens: Sequence[float], scores: Sequence[float], log_total: float, temperature: float
 ) -> Ranking:
     """Shares are of the race among these tokens or, when greedy, of the whole softmax."""

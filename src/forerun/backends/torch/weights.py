@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -72,7 +73,7 @@ class Weight:
     def is_like(self, other: "Weight") -> bool:
         """Whether the two can be rows of one matrix."""
         return (
-            self._kind() == other._kind()
+            self.kind == other.kind
             and _same(self.permutation, other.permutation)
             and _same(self.balance, other.balance)
         )
@@ -80,8 +81,9 @@ class Weight:
     def above(self, others: Sequence["Weight"]) -> "Weight":
         return self._with(lambda name: torch.cat([getattr(w, name) for w in (self, *others)]))
 
-    def _kind(self) -> tuple[object, ...]:
-        tensors = self.values, self.scales, self.offsets
+    @property
+    def kind(self) -> tuple[object, ...]:
+        tensors = self.values, self.scales, self.offsets, self.permutation, self.balance
         return self.bits, self.group, *(None if t is None else t.dtype for t in tensors)
 
     def _with(self, new: Callable[[str], Any]) -> "Weight":
@@ -101,6 +103,14 @@ class Product:
     widths: list[int]
 
 
+class Stack(NamedTuple):
+    """Matrices of one shape and format, one below another. Each prepares its input its own way."""
+
+    weight: Weight
+    permutations: Tensor | None  # [matrices, inputs]
+    balances: Tensor | None
+
+
 class TorchWeights:
     def __init__(self, device: torch.device, precision: Precision) -> None:
         self.device = device
@@ -109,6 +119,15 @@ class TorchWeights:
         # By the array's id. The entry holds the array, so that the id is never used again.
         self._vectors: dict[int, tuple[NDArray[np.float32], Tensor]] = {}
         self._products: dict[tuple[Linear, ...], list[Product]] = {}
+        self._stacks: dict[tuple[Matrix, ...], Stack] = {}
+
+    @cached_property
+    def input_type(self) -> torch.dtype:
+        """What a GPU multiplies in: the weights' own type, or a 16-bit one for codes."""
+        types = {weight.values.dtype for weight in self.matrices.values()}
+        if self.precision.exact or types == {torch.float32}:
+            return torch.float32
+        return torch.float16 if torch.float16 in types else torch.bfloat16
 
     def add(self, matrix: Matrix) -> None:
         """Reads the matrix, whose `read` may give any view, such as a slice of a larger one."""
@@ -127,14 +146,32 @@ class TorchWeights:
             self._products[layers] = list(map(self._join, groups))
         return self._products[layers]
 
+    def stack(self, matrices: tuple[Matrix, ...]) -> Stack:
+        if matrices not in self._stacks:
+            members = [self.matrices[matrix] for matrix in matrices]
+            if len({member.kind for member in members}) > 1:
+                raise ValueError("the experts of a layer are stored in different formats")
+            orders = [w.permutation.long() for w in members if w.permutation is not None]
+            balances = [w.balance for w in members if w.balance is not None]
+            extras = (torch.stack(parts) if parts else None for parts in (orders, balances))
+            self._stacks[matrices] = Stack(self._gather(matrices), *extras)
+        return self._stacks[matrices]
+
+    def _gather(self, matrices: Sequence[Matrix]) -> Weight:
+        """Moves the matrices into one, of which each is then a view."""
+        first, *others = (self.matrices[matrix] for matrix in matrices)
+        if not others:
+            return first
+        whole, start = first.above(others), 0
+        for matrix in matrices:
+            own, part = self.matrices[matrix], whole.rows(slice(start, start + matrix.outputs))
+            self.matrices[matrix] = replace(part, permutation=own.permutation, balance=own.balance)
+            start += matrix.outputs
+        return whole
+
     def _join(self, layers: tuple[Linear, ...]) -> Product:
-        weight, *others = (self.matrices[layer.matrix] for layer in layers)
+        weight = self._gather([layer.matrix for layer in layers])
         widths = [layer.matrix.outputs for layer in layers]
-        if others:
-            weight, start = weight.above(others), 0
-            for layer, width in zip(layers, widths, strict=True):  # lets go of the old copies
-                self.matrices[layer.matrix] = weight.rows(slice(start, start + width))
-                start += width
         if all(layer.bias is None for layer in layers):
             return Product(weight, None, widths)
         biases = [

@@ -1,0 +1,200 @@
+"""Paged attention over chains and trees.
+
+A row's keys fall in two parts, by position alone. The last NEAR, which as a rule hold all its
+branch of the tree, are gathered for that row. Rows that have the same far ones read them together,
+in fixed runs that are dealt in turn to a fixed number of splits. So a token's sums are the same in
+a prompt, in a tree and alone.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forerun.backends.ops import Attention
+from forerun.backends.torch.kernels.launch import await_inputs, launch
+from forerun.backends.torch.kernels.layout import NEAR, TILE_FIELDS, TILE_ROWS, Layout
+from forerun.backends.torch.kernels.rowwise import tanh
+
+_STORE_BLOCK = 512
+# Stands in for the peak of no scores. It is finite, so that peaks can be subtracted.
+_NO_PEAK = tl.constexpr(-1e30)
+
+
+def attend(
+    new: tuple[Tensor, Tensor, Tensor],
+    stores: tuple[Tensor, Tensor],
+    layout: Layout,
+    block_size: int,
+    attention: Attention,
+    to: torch.dtype,
+) -> Tensor:
+    """`new` holds the queries, keys and values; `stores` the layer's cached keys and values."""
+    queries, keys, values = new
+    rows, (_, kv_heads, dim) = len(queries), stores[0].shape
+    heads = queries.shape[1] // dim
+    launch(
+        _store,
+        (rows, triton.cdiv(kv_heads * dim, _STORE_BLOCK)),
+        *(keys, keys.stride(0), values, values.stride(0), *stores, layout.near, kv_heads * dim),
+        NEAR=NEAR,
+        BLOCK=_STORE_BLOCK,
+    )
+
+    splits = 8 if kv_heads >= 16 else 16  # enough programs for one row to fill a large GPU
+    lanes = max(16, triton.next_power_of_2(dim))
+    # By row, head and split: the weighted values, and the peak and total of the weights.
+    sums = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32)
+    norms = queries.new_empty(rows, heads, splits, 2, dtype=torch.float32)
+    shared = queries, queries.stride(0), *stores, layout.depths, sums, norms
+    shared_constants = {
+        "SCALE": attention.scale,
+        "SOFTCAP": attention.softcap,
+        "KV_HEADS": kv_heads,
+        "GROUP": heads // kv_heads,
+        "DIM": dim,
+        "LANES": lanes,
+        "SPLITS": splits,
+        "KEYS": 64 if lanes * stores[0].itemsize <= 256 else 32,
+        "NEAR": NEAR,
+    }
+    reach = attention.window or 2**30, attention.first_position
+    launch(
+        _attend_far,
+        (splits, kv_heads, math.ceil(rows / 16)),
+        *(*shared, *reach, layout.tile_count, layout.tiles, layout.tables),
+        **shared_constants,
+        BLOCK_SIZE=block_size,
+        TILE_ROWS=TILE_ROWS,
+        TILE_FIELDS=TILE_FIELDS,
+        PAIRS=64 if stores[0].itemsize == 2 else 16,
+        num_stages=2,
+    )
+    out = queries.new_empty(queries.shape, dtype=to)
+    launch(_attend_near, (rows, heads), *shared, *reach, layout.near, out, **shared_constants)
+    return out
+
+
+@triton.jit
+def _store(
+    keys, key_stride, values, value_stride, key_store, value_store, near, width,
+    NEAR: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(near + row * NEAR).to(tl.int64)
+    key = tl.load(keys + row * key_stride + at, at < width, 0).to(tl.float32)
+    value = tl.load(values + row * value_stride + at, at < width, 0).to(tl.float32)
+    if key_store.dtype.element_ty == tl.float16:
+        key, value = tl.clamp(key, -65504, 65504), tl.clamp(value, -65504, 65504)
+    if slot >= 0:
+        tl.store(key_store + slot * width + at, key, at < width)
+        tl.store(value_store + slot * width + at, value, at < width)
+
+
+@triton.jit
+def _scores(products, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):
+    """In base 2."""
+    scores = products * SCALE
+    if SOFTCAP > 0:
+        scores = tanh(scores * (1 / SOFTCAP)) * SOFTCAP
+    return scores * 1.4426950408889634
+
+
+@triton.jit(do_not_specialize=["window", "first_position"])
+def _attend_far(
+    queries, stride, keys, values, positions, sums, norms, window, first_position,
+    tile_count, tiles, tables,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
+    NEAR: tl.constexpr, BLOCK_SIZE: tl.constexpr, TILE_ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    TILE_FIELDS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """A task is PAIRS of a tile's pairs of a row and a head, which share one KV head."""
+    await_inputs(EARLY)
+    split, kv_head = tl.program_id(0), tl.program_id(1)
+    lane = tl.arange(0, LANES)
+    count = tl.load(tile_count)
+    for task in range(tl.program_id(2), count * (TILE_ROWS * GROUP // PAIRS), tl.num_programs(2)):
+        tile = tiles + task % count * TILE_FIELDS
+        first_row, rows, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+        last_key, fork, branch = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
+        first_pair = task // count * PAIRS
+        if (first_pair < rows * GROUP) & (split * KEYS <= last_key):
+            pair = first_pair + tl.arange(0, PAIRS)
+            is_pair = pair < rows * GROUP
+            row = (first_row + tl.minimum(pair // GROUP, rows - 1)).to(tl.int64)
+            head = kv_head * GROUP + pair % GROUP
+            inside = is_pair[:, None] & (lane < DIM)[None, :]
+            query = tl.load(queries + (row * stride + head * DIM)[:, None] + lane, inside, 0)
+            query = query.to(keys.dtype.element_ty)
+            position = tl.load(positions + row)
+            lowest = tl.maximum(position - window + 1, first_position)
+
+            peak = tl.full((PAIRS,), _NO_PEAK, tl.float32)
+            total = tl.zeros((PAIRS,), tl.float32)
+            mixed = tl.zeros((PAIRS, LANES), tl.float32)
+            skipped = tl.min(lowest) // (SPLITS * KEYS) * SPLITS
+            for start in range((skipped + split) * KEYS, last_key + 1, SPLITS * KEYS):
+                key = start + tl.arange(0, KEYS)
+                is_key = (key >= first_position) & (key <= last_key)
+                entry = tl.where(key < fork, table + key // BLOCK_SIZE, branch + key - fork)
+                entry = tl.load(tables + entry, is_key, 0).to(tl.int64)
+                slot = tl.where(key < fork, entry * BLOCK_SIZE + key % BLOCK_SIZE, entry)
+                cells = ((slot * KV_HEADS + kv_head) * DIM)[:, None] + lane
+                held = is_key[:, None] & (lane < DIM)[None, :]
+                key_rows = tl.load(keys + cells, held, 0)
+                value_rows = tl.load(values + cells, held, 0)
+
+                products = tl.dot(query, key_rows.T, input_precision="ieee")
+                visible = (key >= lowest[:, None]) & (key <= position[:, None] - NEAR)
+                scores = tl.where(visible, _scores(products, SCALE, SOFTCAP), -float("inf"))
+                higher = tl.maximum(peak, tl.max(scores, 1))
+                fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
+                peak, total = higher, total * fade + tl.sum(weights, 1)
+                weights = weights.to(value_rows.dtype)
+                mixed = tl.dot(weights, value_rows, mixed * fade[:, None], input_precision="ieee")
+
+            part = (row * KV_HEADS * GROUP + head) * SPLITS + split
+            tl.store(sums + part[:, None] * DIM + lane, mixed, inside)
+            tl.store(norms + part * 2, peak, is_pair)
+            tl.store(norms + part * 2 + 1, total, is_pair)
+
+
+@triton.jit(do_not_specialize=["window", "first_position"])
+def _attend_near(
+    queries, stride, keys, values, positions, sums, norms, window, first_position, near, out,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
+    NEAR: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Also merges the splits of the far keys."""
+    await_inputs(EARLY)
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    lane, back, split = tl.arange(0, LANES), tl.arange(0, NEAR), tl.arange(0, SPLITS)
+    position = tl.load(positions + row)
+    slot = tl.load(near + row * NEAR + back).to(tl.int64)
+    query = tl.load(queries + row * stride + head * DIM + lane, lane < DIM, 0).to(tl.float32)
+
+    visible = (slot >= 0) & (back < window) & (position - back >= first_position)
+    cells = ((slot * KV_HEADS + head // GROUP) * DIM)[:, None] + lane
+    held = visible[:, None] & (lane < DIM)[None, :]
+    key_rows, value_rows = tl.load(keys + cells, held, 0), tl.load(values + cells, held, 0)
+
+    pair = row * KV_HEADS * GROUP + head
+    part, ran = pair * SPLITS + split, split * KEYS <= position - NEAR
+    far_peaks = tl.load(norms + part * 2, ran, _NO_PEAK)
+    far_totals = tl.load(norms + part * 2 + 1, ran, 0)
+    far_sums = tl.load(sums + part[:, None] * DIM + lane, ran[:, None] & (lane < DIM)[None, :], 0)
+
+    products = tl.sum(key_rows.to(tl.float32) * query, 1)
+    scores = tl.where(visible, _scores(products, SCALE, SOFTCAP), -float("inf"))
+    peak = tl.maximum(tl.max(scores), tl.max(far_peaks))
+    weights, fades = tl.exp2(scores - peak), tl.exp2(far_peaks - peak)
+    total = tl.sum(weights) + tl.sum(fades * far_totals)
+    mixed = tl.sum(weights[:, None] * value_rows.to(tl.float32), 0)
+    mixed += tl.sum(fades[:, None] * far_sums, 0)
+    tl.store(out + pair * DIM + lane, mixed / tl.maximum(total, 1e-30), lane < DIM)

@@ -1,0 +1,53 @@
+"""Launches a kernel so that it starts while the one before it still runs.
+
+A decoding pass is hundreds of kernels of a few microseconds, so the gaps between them count.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """The kernel takes a tensor first and the constant EARLY, and must await its inputs."""
+    device = arguments[0].device
+    # Triton launches on the calling thread's device, and the engine's loop has its own thread.
+    if device.type == "cuda" and torch.cuda.current_device() != device.index:
+        torch.cuda.set_device(device)
+    # Whether the compiler fuses a multiply and an add could vary with a tile's shape.
+    constants["enable_fp_fusion"] = False
+    if starts_early(device):
+        kernel[grid](*arguments, **constants, EARLY=True, launch_pdl=True)
+    else:
+        kernel[grid](*arguments, **constants, EARLY=False)
+
+
+@cache
+def starts_early(device: torch.device) -> bool:
+    """Programmatic dependent launch came with Hopper."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr):
+    """For a short kernel, which lets the next one start at once."""
+    release_next(EARLY)
+    await_previous(EARLY)
+
+
+@triton.jit
+def await_previous(EARLY: tl.constexpr):
+    """Before this a kernel may write nothing, and read only weights."""
+    if EARLY:
+        cuda.gdc_wait()
+
+
+@triton.jit
+def release_next(EARLY: tl.constexpr):
+    if EARLY:
+        cuda.gdc_launch_dependents()
