@@ -38,7 +38,7 @@ for output in llm.generate(["Hello", "red green"], params):
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "Hello 16 1.0\nred green 16 1.0\n", run.stderr
-    assert "tensor_parallel_size, use_v2_block_manager" in run.stderr
+    assert "nothing to do here: use_v2_block_manager" in run.stderr
     assert "without a GPU: gpu_memory_utilization" in run.stderr
     assert "Backend: native (" in run.stderr
     assert "Drafters: the target itself; chains of 5. Acceptance rule: exact." in run.stderr

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Callable
 
 # Control codes other than tab and newline.
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,6 +19,17 @@ class _FallbackHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
             print(printable(self.format(record)), file=sys.stderr, flush=True)
+
+
+class Relay(logging.Handler):
+    """In a helper process, hands each record's level and text to the process that started it."""
+
+    def __init__(self, send: Callable[[int, str], object]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(record.levelno, self.format(record))
 
 
 def _make_logger() -> logging.Logger:

@@ -23,10 +23,12 @@ from forerun.server.app import build_app
 
 # Only a test that is about to fail waits this long.
 PATIENCE = 60
+# For processes to start, of which Ray has a dozen.
+START_PATIENCE = 400
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
@@ -83,7 +85,7 @@ def serve_process(*flags, module=("forerun", "serve"), environment=None):
             return re.search(r"Serving at (\S+) ", Path(log.name).read_text())
 
         try:
-            endpoint = Endpoint(wait_until(address)[1])
+            endpoint = Endpoint(wait_until(address, START_PATIENCE)[1])
             endpoint.process, endpoint.log = process, Path(log.name).read_text
             with endpoint.http:
                 yield endpoint

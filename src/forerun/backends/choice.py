@@ -16,6 +16,8 @@ _INSTALL = "install it with `pip install 'forerun[torch]'`"
 def backend_name(config: EngineConfig) -> str:
     if config.backend != "auto":
         return config.backend
+    if config.tensor_parallel_size > 1:
+        return "torch"
     wants_torch = _has_cuda() if config.device == "auto" else config.device != "cpu"
     return "torch" if wants_torch else "native"
 

@@ -15,6 +15,7 @@ _SHORT_FLAGS = {
     "speculative_config": "-sc",
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
     "speculative_draft_tensor_parallel_size": "-spec-draft-tp",
 }
 

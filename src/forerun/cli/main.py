@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from forerun import __version__
 from forerun.cli import bench, chat, doctor, generate, index, serve, train
 from forerun.cli.parser import Parser
-from forerun.errors import ForerunError
+from forerun.errors import EngineError, ForerunError
 from forerun.log import printable
 
 _COMMANDS = (generate, chat, serve, index, bench, doctor, train)
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
         sys.stdout.flush()
-    except ForerunError as error:
+    except (ForerunError, EngineError) as error:
         return _fail(str(error))
     except MemoryError:
         return _fail("Memory ran out; use --quantization, a smaller KV budget or a smaller model.")

@@ -52,6 +52,22 @@ class EngineConfig:
         "last", str, "embed the last token's state, or the mean of all", choices=("last", "mean")
     )
 
+    tensor_parallel_size: int = option(
+        1, int, "split the model over so many devices or processes", low=1, high=256
+    )
+    speculative_draft_tensor_parallel_size: int = option(
+        1, int, "1 keeps the drafter on one rank; tensor_parallel_size splits it too", low=1
+    )
+    distributed_executor_backend: str | None = option(
+        None, str, "ranks are local processes (the default) or Ray actors", choices=("mp", "ray")
+    )
+    distributed_timeout_seconds: float = option(
+        120.0, float, "a rank that makes no progress for so long has stalled", low=1, high=10**6
+    )
+    data_parallel_size: int = option(
+        1, int, "serve so many engines behind one address, on Ray", low=1, high=1024
+    )
+
     max_model_len: int | None = option(
         None, int, "the longest prompt plus answer, in tokens (default: the model's)", low=2
     )
@@ -140,6 +156,16 @@ class EngineConfig:
             raise OptionError(f"The native backend cannot use {self.device!r}; use backend torch.")
         if self.pooling != "last" and self.task != "embed":
             raise OptionError("pooling applies only to embeddings; also set task to embed.")
+        if self.backend == "native" and self.tensor_parallel_size > 1:
+            raise OptionError(
+                "tensor_parallel_size needs the torch backend; the native one already uses every "
+                "core, so leave out one or the other."
+            )
+        if self.speculative_draft_tensor_parallel_size not in (1, self.tensor_parallel_size):
+            raise OptionError(
+                "speculative_draft_tensor_parallel_size must be 1 or tensor_parallel_size "
+                f"({self.tensor_parallel_size}), not {self.speculative_draft_tensor_parallel_size}."
+            )
         longest = self.ngram_prompt_lookup_max
         if longest is not None and longest < self.ngram_prompt_lookup_min:
             raise OptionError("ngram_prompt_lookup_min exceeds ngram_prompt_lookup_max; lower it.")

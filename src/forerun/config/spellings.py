@@ -32,12 +32,7 @@ IDLE: dict[str, type] = {
 
 # Accepted at these values alone (and None), and named in the log too.
 ONLY_AT: dict[str, tuple[Any, ...]] = {
-    "tensor_parallel_size": (1,),
-    "speculative_draft_tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
-    "data_parallel_size": (1,),
-    "distributed_executor_backend": (),
-    "worker_use_ray": (False,),
     "runner": ("auto", "generate"),
     "tokenizer_mode": ("auto",),
     "tokenizer_revision": (),
@@ -66,6 +61,7 @@ TRANSLATED = {
     "speculative_config": Option("vLLM's JSON form of the speculation options", dict),
     "spec_method": Option("the `method` of --speculative-config", str),
     "parallel_decoding_lookahead": Option("draft length plus one; 1 is off", int, low=1),
+    "worker_use_ray": Option("the same as --distributed-executor-backend ray", bool),
 }
 
 _SPECULATIVE_KEYS = {
@@ -123,6 +119,8 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
     if "parallel_decoding_lookahead" in given:
         name = "parallel_decoding_lookahead"
         _set(given, "num_speculative_tokens", TRANSLATED[name].checked(name, given.pop(name)) - 1)
+    if TRANSLATED["worker_use_ray"].checked("worker_use_ray", given.pop("worker_use_ray", False)):
+        _set(given, "distributed_executor_backend", "ray")
 
     idle = [name for name in given if name in IDLE or name in ONLY_AT]
     drop_defaults(given, ONLY_AT)

@@ -123,8 +123,9 @@ class Doctor:
         gc.collect()  # the last engine's weights must go before this one's are sized
         with _collected(logging.WARNING) as report.warnings:
             try:
+                alone = dataclasses.replace(config, data_parallel_size=1)
                 engine = load_engine(
-                    dataclasses.replace(config, disable_log_stats=True, enable_prefix_caching=True)
+                    dataclasses.replace(alone, disable_log_stats=True, enable_prefix_caching=True)
                 )
             except ForerunError as error:
                 if must_load:

@@ -14,7 +14,7 @@ from forerun.engine.request import Request
 from forerun.engine.scheduler import Chunk, Scheduler
 from forerun.engine.sequence import Sequence
 from forerun.engine.stats import StatsLog, Totals
-from forerun.errors import ForerunError, first_line
+from forerun.errors import EngineError, ForerunError, first_line
 from forerun.log import logger
 from forerun.models.runner import Runner, States
 from forerun.outputs import Logprob
@@ -154,6 +154,8 @@ class Engine:
         A pass writes nothing but its own rows' KV, so it can be repeated."""
         try:
             return self._run(chunks, drafts)
+        except EngineError:
+            raise
         except Exception as error:
             logger.warning("A pass failed (%s); its requests run one by one.", first_line(error))
         results = [_Result(chunk, None, States(None, []), None) for chunk in chunks]
@@ -282,6 +284,8 @@ class Engine:
     def _failing_alone(self, request: Request) -> Iterator[None]:
         try:
             yield
+        except EngineError:  # no request is at fault, and none can go on
+            raise
         except Exception as error:
             request.error = error
             if not isinstance(error, ForerunError):

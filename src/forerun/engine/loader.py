@@ -56,7 +56,25 @@ def _with_base(config: EngineConfig, base: str) -> EngineConfig:
 
 def load_engine(config: EngineConfig) -> Engine:
     started = time.perf_counter()
+    if config.data_parallel_size > 1:
+        raise OptionError("data_parallel_size is an option of `forerun serve` alone; leave it out.")
     target = open_target(config)
+    if config.tensor_parallel_size == 1:
+        if config.distributed_executor_backend:
+            logger.info("Accepted, with nothing to do for one rank: distributed_executor_backend.")
+        return _load(target, started)
+    from forerun.distributed.backend import sharded, start_ranks
+
+    ranks = start_ranks(target.config, target.source, target.backend)
+    try:
+        backend = sharded(ranks, target.source)
+        return _load(dataclasses.replace(target, backend=backend, ranks=ranks), started)
+    except BaseException:
+        ranks.close()
+        raise
+
+
+def _load(target: Target, started: float) -> Engine:
     config = target.config
     backend, source, precision = target.backend, target.source, target.precision
     selection = Selection(target)

@@ -111,6 +111,8 @@ class EngineLoop:
     def check_health(self, stall_seconds: float) -> None:
         if self._ending:
             raise EngineError(self._ending)
+        if ranks := self.engine.target.ranks:
+            ranks.check_health()
         since = self._busy_since
         if since is not None and (seconds := time.monotonic() - since) > stall_seconds:
             raise EngineError(f"The engine has stalled: one step has taken {seconds:.0f} s.")
@@ -136,6 +138,8 @@ class EngineLoop:
         while not self._orders.empty():
             self._orders.get()()
         self._fail(list(self._readers), EngineError(self._ending))
+        if ranks := self.engine.target.ranks:
+            ranks.close()
 
     def _turn(self) -> None:
         if not self.engine.busy:
@@ -148,6 +152,8 @@ class EngineLoop:
             return
         try:
             news = self.engine.step()
+        except EngineError as error:  # a rank has gone
+            self._end(str(error))
         except Exception as error:
             # No one request is to blame, so all that may have been in the step are given up.
             logger.exception("A step failed. Its requests fail, and the engine goes on.")

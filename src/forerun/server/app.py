@@ -1,5 +1,7 @@
 """Puts the routes, the error handlers and CORS together."""
 
+import dataclasses
+
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
@@ -7,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from forerun import __version__
 from forerun.async_llm import AsyncLLM
+from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.errors import EngineError, ForerunError
 from forerun.server import playground, routes
@@ -15,6 +18,14 @@ from forerun.server.service import Service
 
 # Only what falls through to `Exception` is logged with its traceback.
 _ERRORS = (ApiError, ForerunError, EngineError, RequestValidationError, HTTPException, Exception)
+
+
+def load_llm(config: EngineConfig, template: str | None) -> AsyncLLM:
+    fields = dataclasses.fields(config)
+    llm = AsyncLLM(**{field.name: getattr(config, field.name) for field in fields})
+    if template is not None:
+        llm.engine_loop.engine.intake.tokenizer.chat_template.source = template
+    return llm
 
 
 def build_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:

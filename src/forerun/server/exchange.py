@@ -69,16 +69,21 @@ class Exchange(Response):
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        working = asyncio.ensure_future(self._work(Client(send)))
-        leaving = asyncio.ensure_future(_disconnect(receive))
-        try:
-            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            working.cancel()
-        await asyncio.wait([working])
-        if not working.cancelled() and (error := working.exception()):
+        if error := await until_disconnect(self._work(Client(send)), receive):
             await _reported(error).response()(scope, receive, send)
+
+
+async def until_disconnect(work: Awaitable[None], receive: Receive) -> BaseException | None:
+    """Cancels the work if the client leaves. Returns what it raised."""
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.ensure_future(_disconnect(receive))
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        working.cancel()
+    await asyncio.wait([working])
+    return None if working.cancelled() else working.exception()
 
 
 def _reported(error: BaseException) -> ApiError:

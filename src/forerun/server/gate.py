@@ -26,9 +26,9 @@ class GatedRoute(APIRoute):
 
         async def handle_if_admitted(request: Request) -> Response:
             config: ServerConfig = request.app.state.service.config
-            _check_key(request, config.api_key or [])
+            check_key(request, config.api_key or [])
             if request.method == "POST":
-                request = _ParsedRequest(request, await _read_body(request, config.max_body_bytes))
+                request = _ParsedRequest(request, await read_body(request, config.max_body_bytes))
                 _check_items(await request.json(), config.max_body_items)
             return await handle(request)
 
@@ -57,7 +57,7 @@ class _ParsedRequest(Request):
         return self._value
 
 
-def _check_key(request: Request, keys: list[str]) -> None:
+def check_key(request: Request, keys: list[str]) -> None:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
     matches = [hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys]
@@ -91,7 +91,7 @@ def _check_items(body: Any, limit: int) -> None:
                 pending += item.values() if isinstance(item, dict) else item
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int) -> bytes:
     # A web page can post other types to this machine without the browser asking first.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "The body must be JSON; send `Content-Type: application/json`.")

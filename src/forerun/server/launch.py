@@ -1,23 +1,27 @@
 """The server's life: check what can fail, load the model, serve, drain."""
 
 import asyncio
-import dataclasses
 import errno
 import ipaddress
 import logging
 import signal
 import socket
 import ssl
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from forerun.async_llm import AsyncLLM
 from forerun.checkpoints.chat_template import read_template
 from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
+from forerun.distributed.cluster import require_ray
 from forerun.errors import OptionError, first_line
 from forerun.log import logger
-from forerun.server.app import build_app
+from forerun.server.app import build_app, load_llm
 
 # After the drain has been cut short: for the last step to end, and its errors to be sent.
 _GRACE_SECONDS = 5
@@ -26,28 +30,52 @@ _GRACE_SECONDS = 5
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     template = read_template(config.chat_template) if config.chat_template else None
     _check_tls(config)
-    with _reserve(config.host, config.port) as listener:
-        fields = dataclasses.fields(engine_config)
-        llm = AsyncLLM(**{field.name: getattr(engine_config, field.name) for field in fields})
-        if template is not None:
-            llm.engine_loop.engine.intake.tokenizer.chat_template.source = template
+    start = _one_engine if engine_config.data_parallel_size == 1 else _replicas
+    with (
+        _reserve(config.host, config.port) as listener,
+        start(engine_config, config, template) as served,
+    ):
         # uvicorn raises the signal again after draining, which would make the exit a failure.
         signal.signal(signal.SIGTERM, lambda *_: None)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            _Server(llm, config).run([listener])
-        finally:
-            llm.shutdown()
+        _Server(served, config).run([listener])
+
+
+class _Served(NamedTuple):
+    app: ASGIApp
+    fail_open_requests: Callable[[], None]
+
+
+@contextmanager
+def _one_engine(
+    engine_config: EngineConfig, config: ServerConfig, template: str | None
+) -> Iterator[_Served]:
+    llm = load_llm(engine_config, template)
+    try:
+        yield _Served(build_app(llm, config), partial(llm.engine_loop.stop, wait=False))
+    finally:
+        llm.shutdown()
+
+
+@contextmanager
+def _replicas(
+    engine_config: EngineConfig, config: ServerConfig, template: str | None
+) -> Iterator[_Served]:
+    require_ray()
+    from forerun.server.replicas.deployment import deploy
+
+    with deploy(engine_config, config, template) as front:
+        yield _Served(front, front.stop_engines)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, llm: AsyncLLM, options: ServerConfig) -> None:
-        self._llm = llm
+    def __init__(self, served: _Served, options: ServerConfig) -> None:
+        self._served = served
         self._options = options
         logging.getLogger("uvicorn").handlers = logger.handlers
         super().__init__(
             uvicorn.Config(
-                build_app(llm, options),
+                served.app,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -68,8 +96,8 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get an error, rather than a cut connection."""
-        stop = self._llm.engine_loop.stop
-        asyncio.get_running_loop().call_later(self._options.shutdown_timeout, stop, False)
+        cut_short = self._served.fail_open_requests
+        asyncio.get_running_loop().call_later(self._options.shutdown_timeout, cut_short)
         await super().shutdown(sockets)
 
 

@@ -1,7 +1,8 @@
 """A drafter that has been checked and sized, but not yet loaded."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from forerun.backends.backend import Backend, Precision
 from forerun.checkpoints.tokenizer import Tokenizer
@@ -11,6 +12,9 @@ from forerun.models.source import ModelSource
 from forerun.speculation.costs import CPU_FREE_ROWS, GPU_FREE_ROWS, CostModel
 from forerun.speculation.drafter import BatchDrafter
 from forerun.speculation.ledger import Ledger
+
+if TYPE_CHECKING:  # it imports torch
+    from forerun.distributed.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,17 @@ class Target:
     source: ModelSource
     precision: Precision
     tokenizer: Tokenizer
+    ranks: "Ranks | None" = None  # under tensor parallelism
+
+    def for_drafter(self, source: ModelSource | None = None) -> "Target":
+        """With the backend for a draft model of its own weights, or without one for heads."""
+        if self.ranks is None:
+            return self
+        if self.config.speculative_draft_tensor_parallel_size == 1:
+            return replace(self, backend=self.ranks.first.backend)
+        from forerun.distributed.backend import sharded
+
+        return replace(self, backend=sharded(self.ranks, source))
 
     @property
     def weight_format(self) -> str:

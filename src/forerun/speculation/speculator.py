@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from forerun.config.engine import EngineConfig
-from forerun.errors import first_line
+from forerun.errors import EngineError, first_line
 from forerun.log import logger
 from forerun.models.runner import States
 from forerun.speculation.acceptance import Exact
@@ -198,6 +198,8 @@ class Speculator:
         started = self.clock()
         try:
             yield
+        except EngineError:  # a rank has gone, which is not the drafter's fault
+            raise
         except Exception as error:
             self.lineup.drop(drafter)
             logger.error(

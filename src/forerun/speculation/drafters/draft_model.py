@@ -12,13 +12,15 @@ from forerun.speculation.recipe import Footprint, Recipe, Target, Workshop
 
 
 def draft_model(target: Target, repository: Repository) -> Recipe:
-    config, backend = target.config, target.backend
+    config = target.config
     quantization = config.speculative_model_quantization
     is_target = repository.same_as(target.source.repository)
     if is_target and quantization in (None, target.precision.quantization or "none"):
         return _target_itself(target)
 
     source = ModelSource(repository)
+    target = target.for_drafter(source)
+    backend = target.backend
     if not is_target:
         check_same_tokens(target, source)
     quantization = quantization or ("none" if source.is_quantised else backend.drafter_quantization)

@@ -7,7 +7,7 @@ row is not kept, but computed again from the true state.
 
 from itertools import accumulate
 
-from forerun.backends.backend import KvCache, Rows, Span, Weights
+from forerun.backends.backend import Backend, KvCache, Rows, Span, Weights
 from forerun.backends.ops import Ops, Tensor
 from forerun.models.heads.eagle import Eagle, Eagle3
 from forerun.models.runner import States
@@ -36,6 +36,7 @@ class EagleDrafter(HeadsDrafter):
 
     def __init__(
         self,
+        backend: Backend,
         network: Eagle,
         weights: Weights,
         cache: KvCache,
@@ -43,7 +44,7 @@ class EagleDrafter(HeadsDrafter):
         store: StateStore,
         workshop: Workshop,
     ) -> None:
-        backend, base = workshop.runner.backend, workshop.runner.model
+        base = workshop.runner.model
         name = "eagle3" if isinstance(network, Eagle3) else "eagle"
         super().__init__(name, backend, costs, network, base.vocab_size)
 

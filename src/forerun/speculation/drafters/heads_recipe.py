@@ -44,6 +44,7 @@ def read_heads(
 
 
 def heads_recipe(target: Target, checkpoint: HeadsCheckpoint) -> Recipe:
+    target = target.for_drafter()
     config, backend = target.config, target.backend
     name = checkpoint.repository.name
     outline, weights = read_heads(checkpoint, target, target.source.outline)
@@ -94,7 +95,8 @@ def heads_recipe(target: Target, checkpoint: HeadsCheckpoint) -> Recipe:
         assert isinstance(network, Eagle)
         cache = backend.new_cache(network.kv_shape, config.block_size, precision, workshop.blocks)
         store = StateStore(backend, workshop.blocks, *store_shape)
-        return EagleDrafter(network, loaded, cache, target.cost_model(footprint), store, workshop)
+        costs = target.cost_model(footprint)
+        return EagleDrafter(backend, network, loaded, cache, costs, store, workshop)
 
     return Recipe(
         f"{name} ({outline.description}, {precision.quantization or 'unquantised'})",

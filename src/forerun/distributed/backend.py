@@ -1,0 +1,148 @@
+"""A `Backend` that spreads a model over the ranks. Engine, planner and drafters cannot tell."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from forerun.backends.backend import Backend, KvShape, Precision, Rows, Span
+from forerun.backends.ops import Matrix
+from forerun.backends.torch.backend import TorchBackend
+from forerun.config.engine import EngineConfig
+from forerun.distributed.graph import Function, trace
+from forerun.distributed.plan import Plan, plan_for
+from forerun.distributed.ranks import Ranks
+from forerun.distributed.share import Share
+from forerun.log import logger
+from forerun.models.source import ModelSource
+
+
+def start_ranks(config: EngineConfig, source: ModelSource, backend: Backend) -> Ranks:
+    """A model that cannot be split is refused before any process starts."""
+    plan_for(source.name, source.outline, config.tensor_parallel_size)
+    assert isinstance(backend, TorchBackend)
+    return Ranks(config, backend.device)
+
+
+def sharded(ranks: Ranks, source: ModelSource | None) -> Backend:
+    """For that model. Draft heads, which have no source, are cut by outputs alone."""
+    plan = plan_for(source.name, source.outline, ranks.count) if source else Plan()
+    return ShardedBackend(ranks, plan)
+
+
+class ShardedWeights:
+    def __init__(self, ranks: Ranks, shares: list[Share]) -> None:
+        self.key = ranks.new_key(self)
+        self.shares = shares
+
+
+class ShardedCache:
+    def __init__(self, ranks: Ranks) -> None:
+        self.key = ranks.new_key(self)
+        self._ranks = ranks
+
+    def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
+        if any(source != index for index, source in enumerate(sources, start)):
+            self._ranks.tell("gather", self.key, block_table, sources, start)
+
+
+class ShardedProgram:
+    def __init__(self, ranks: Ranks, vocab_size: int | None) -> None:
+        self.key = ranks.new_key(self)
+        self._ranks = ranks
+        self._vocab_size = vocab_size
+
+    def __call__(self, spans: Sequence[Span], *inputs: Rows) -> list[Rows]:
+        size = self._vocab_size
+        # No rank would claim it, and it would be embedded as zeros.
+        if size and not all(min(s.tokens) >= 0 and max(s.tokens) < size for s in spans):
+            raise ValueError("a token id lies outside the vocabulary")
+        rows = len(inputs[0]) if inputs else 0
+        return list(self._ranks.tell("run", self.key, spans, rows, inputs=inputs))
+
+    def take_profile(self) -> dict[str, float]:
+        return dict(self._ranks.first.held[self.key].run.take_profile())
+
+
+class ShardedBackend:
+    """Sizes are those on one rank. Whatever needs no weights, such as sampling, is rank 0's."""
+
+    def __init__(self, ranks: Ranks, plan: Plan) -> None:
+        self._ranks = ranks
+        self._plan = plan
+        self._own = ranks.first.backend
+        self.description = f"{self._own.description}, the first of {ranks.count} ranks"
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def free_memory(self) -> int:
+        free, machines = (
+            self._ranks.ask("free_memory", [()] * self._ranks.count),
+            self._ranks.machines,
+        )
+        if not self._own.has_own_memory:
+            free = [size // machines.count(at) for size, at in zip(free, machines, strict=True)]
+        return int(min(free))
+
+    def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int:
+        shares = self._shares(matrices)
+        return max(self._own.weight_bytes(share.pieces, precision) for share in shares)
+
+    def load(
+        self,
+        matrices: Sequence[Matrix],
+        precision: Precision,
+        on_loaded: Callable[[Matrix], None],
+        origin: str | None = None,
+    ) -> ShardedWeights:
+        weights = ShardedWeights(self._ranks, self._shares(matrices))
+        wholes = dict(zip(weights.shares[0].pieces, matrices, strict=True))
+        orders = [(weights.key, share.pieces, precision) for share in weights.shares]
+        sizes = self._ranks.ask("load", orders, on_loaded=lambda piece: on_loaded(wholes[piece]))
+        total = self._own.weight_bytes(matrices, precision)
+        for rank, size in enumerate(sizes):
+            logger.info("Rank %d has loaded %.1f of %.1f MB.", rank, size / 1e6, total / 1e6)
+        return weights
+
+    def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int:
+        return self._own.block_bytes(self._own_heads(shape), block_size, precision)
+
+    def new_cache(
+        self, shape: KvShape, block_size: int, precision: Precision, blocks: int
+    ) -> ShardedCache:
+        cache = ShardedCache(self._ranks)
+        order = cache.key, self._own_heads(shape), block_size, precision, blocks
+        self._ranks.ask("new_cache", [order] * self._ranks.count)
+        return cache
+
+    def compile(
+        self,
+        function: Function,
+        weights: ShardedWeights,
+        cache: Any = None,
+        input_widths: Sequence[int] = (),
+    ) -> ShardedProgram:
+        graph = trace(function, len(input_widths))
+        vocabulary = weights.shares[0].vocabulary(graph)
+        program = ShardedProgram(self._ranks, vocabulary.size if vocabulary else None)
+        held = weights.key, cache and cache.key, input_widths
+        orders = [
+            (program.key, share.rewrite(graph), share.vocabulary(graph), *held)
+            for share in weights.shares
+        ]
+        self._ranks.ask("compile", orders)
+        return program
+
+    def wait(self) -> None:
+        """A GPU that was freed from waiting for a dead rank has computed nonsense."""
+        self._own.wait()
+        self._ranks.check_health()
+
+    def _shares(self, matrices: Sequence[Matrix]) -> list[Share]:
+        count = self._ranks.count
+        return [Share(self._plan, matrices, rank, count) for rank in range(count)]
+
+    def _own_heads(self, shape: KvShape) -> KvShape:
+        if not self._plan.cuts_heads:
+            return shape
+        return dataclasses.replace(shape, heads=max(1, shape.heads // self._ranks.count))

@@ -1,0 +1,25 @@
+import os
+import secrets
+from unittest import mock
+
+import pytest
+
+from forerun.distributed import cluster
+
+
+@pytest.fixture(scope="package", autouse=True)
+def own_ray_settings():
+    """Keeps the tests off any cluster of the user's, and Ray's token out of their home."""
+    with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(16)):
+        os.environ.pop("RAY_ADDRESS", None)
+        yield
+
+
+@pytest.fixture(scope="package")
+def local_ray(own_ray_settings):
+    """One cluster, started as the product starts it. Gives its address."""
+    assert cluster.connect()
+    import ray
+
+    yield ray.get_runtime_context().gcs_address
+    ray.shutdown()
