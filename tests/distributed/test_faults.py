@@ -130,6 +130,39 @@ def test_a_rank_that_lives_but_hangs(tiny, log):
         ranks.ask("forget", [[[]], [Hang()]])
 
 
+# Gives a rank the kernels, in Triton's interpreter. On rank 1 a later operation is wrong.
+WITH_KERNELS = """
+from forerun.backends.torch import backend
+from forerun.backends.torch.kernels import checks, ops
+backend._has_kernels = lambda device: True
+checks._ROWS, checks._ROW_COUNTS = 2, (1,)
+"""
+WRONG_GATE = "ops.KernelOps.gate = lambda self, gates, x, activation: x\n"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_ranks_use_the_kernels_or_fall_back_together(tmp_path, is_wrong, monkeypatch, log):
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
+    model = write_model(tmp_path, "llama", num_hidden_layers=1, num_attention_heads=2)
+    options = {"dtype": "float32", "num_speculative_tokens": 0, "num_gpu_blocks_override": 4}
+    prompt, params = {"prompt_token_ids": [5, 6]}, greedy(max_tokens=2, logprobs=1)
+    wanted = answer(LLM(model, backend="native", **options), prompt, params)
+
+    monkeypatch.setattr("forerun.backends.torch.backend._has_kernels", lambda device: True)
+    monkeypatch.setattr("forerun.backends.torch.kernels.checks._ROWS", 2)
+    monkeypatch.setattr("forerun.backends.torch.kernels.checks._ROW_COUNTS", (1,))
+    worker = f"import sys; sys.path[:] = sys.argv[2:]{WITH_KERNELS}{WRONG_GATE * is_wrong}"
+    monkeypatch.setattr(launchers, "_WORKER", worker + launchers._WORKER)
+    llm = LLM(model, **TWO, **options)
+    found = answer(llm, prompt, params)
+    assert found.token_ids == wanted.token_ids
+    assert found.cumulative_logprob == pytest.approx(wanted.cumulative_logprob, abs=1e-3)
+    assert ("Triton" in llm._engine.target.backend.description) != is_wrong
+    warnings = [message[:7] for message in log.messages if "failed their check" in message]
+    assert warnings == ["Rank 1:"] * is_wrong
+
+
 def test_ranks_end_with_their_engine(tmp_path, tiny, log):
     """Also when it is refused after they have started."""
     drafter = write_model(tmp_path, "llama", num_attention_heads=3, num_key_value_heads=3)

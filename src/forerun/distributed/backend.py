@@ -10,6 +10,7 @@ from forerun.backends.torch.backend import TorchBackend
 from forerun.config.engine import EngineConfig
 from forerun.distributed.graph import Function, trace
 from forerun.distributed.plan import Plan, plan_for
+from forerun.distributed.rank import Blueprint
 from forerun.distributed.ranks import Ranks
 from forerun.distributed.share import Share
 from forerun.log import logger
@@ -70,16 +71,17 @@ class ShardedBackend:
         self._ranks = ranks
         self._plan = plan
         self._own = ranks.first.backend
-        self.description = f"{self._own.description}, the first of {ranks.count} ranks"
+
+    @property
+    def description(self) -> str:
+        return f"{self._own.description}, the first of {self._ranks.count} ranks"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
 
     def free_memory(self) -> int:
-        free, machines = (
-            self._ranks.ask("free_memory", [()] * self._ranks.count),
-            self._ranks.machines,
-        )
+        free = self._ranks.ask("free_memory", [()] * self._ranks.count)
+        machines = self._ranks.machines
         if not self._own.has_own_memory:
             free = [size // machines.count(at) for size, at in zip(free, machines, strict=True)]
         return int(min(free))
@@ -126,12 +128,17 @@ class ShardedBackend:
         vocabulary = weights.shares[0].vocabulary(graph)
         program = ShardedProgram(self._ranks, vocabulary.size if vocabulary else None)
         held = weights.key, cache and cache.key, input_widths
-        orders = [
-            (program.key, share.rewrite(graph), share.vocabulary(graph), *held)
+        blueprints = [
+            Blueprint(share.rewrite(graph), share.vocabulary(graph), *held)
             for share in weights.shares
         ]
-        self._ranks.ask("compile", orders)
-        return program
+        # Graphs pad their rows and kernels round their inputs, so all ranks must run alike.
+        levels = self._ranks.ask("rehearse", [(blueprint,) for blueprint in blueprints])
+        while True:
+            orders = [(program.key, blueprint, min(levels)) for blueprint in blueprints]
+            levels = self._ranks.ask("compile", orders)
+            if len(set(levels)) == 1:
+                return program
 
     def wait(self) -> None:
         """A GPU that was freed from waiting for a dead rank has computed nonsense."""

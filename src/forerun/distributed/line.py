@@ -24,10 +24,14 @@ class Invitation(NamedTuple):
 
 @dataclass
 class Progress:
-    """All ranks take the same steps, so the one with the fewest holds the others up."""
+    """All ranks obey the same orders, so the one that is furthest behind holds the others up."""
 
-    steps: int = 0
+    marks: int = 0  # one for the start of each order, and one for its end
+    steps: int = 0  # since the last mark
     is_busy: bool = False
+
+    def mark(self, is_busy: bool) -> None:
+        self.marks, self.steps, self.is_busy = self.marks + 1, 0, is_busy
 
 
 class Line:

@@ -3,6 +3,7 @@
 The group is our own rather than torch's default one, which belongs to the user's program.
 """
 
+import copy
 import os
 import time
 from collections.abc import Callable
@@ -62,6 +63,7 @@ class Links:
         self._ranks = ranks = len(meeting.addresses)
         self._device = device
         self._progress = progress
+        self._is_muted = False
         store, timeout = store or _store_of(meeting), meeting.timeout
         self._group: Any
         if device.type == "cuda":
@@ -99,6 +101,12 @@ class Links:
         self._exchange(self._group.broadcast, rows, 0)
         return rows
 
+    def muted(self) -> "Links":
+        """Sends nothing, and takes this rank's part for every rank's."""
+        muted = copy.copy(self)
+        muted._is_muted = True
+        return muted
+
     def abort(self) -> None:
         """Frees a GPU that waits for a rank which has gone. Gloo sees that by itself."""
         if self._device.type == "cuda":
@@ -106,6 +114,9 @@ class Links:
 
     def _gather(self, part: Tensor) -> Tensor:
         """[ranks, rows, width]"""
+        if self._is_muted:
+            self._progress.steps += 1
+            return torch.stack([part] * self._ranks)
         with torch.inference_mode(False):  # Gloo fills it from a thread of its own
             parts = torch.empty((self._ranks, *part.shape), dtype=part.dtype, device=part.device)
             flat = parts.flatten(0, 1)

@@ -2,18 +2,29 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from forerun.backends.backend import Backend, KvShape, Precision, Program, Rows, Span
+from forerun.backends.backend import KvShape, Precision, Program, Rows, Span
 from forerun.backends.choice import open_backend
 from forerun.backends.ops import Matrix
+from forerun.backends.torch.backend import Level, TorchBackend
 from forerun.config.engine import EngineConfig
 from forerun.distributed.graph import Graph
 from forerun.distributed.line import Progress
 from forerun.distributed.links import Links, Meeting
 from forerun.distributed.share import Vocabulary
+
+
+class Blueprint(NamedTuple):
+    """What a rank compiles. Weights and cache go by their keys."""
+
+    graph: Graph
+    vocabulary: Vocabulary | None
+    weights: int
+    cache: int | None
+    input_widths: Sequence[int]
 
 
 class _Program(NamedTuple):
@@ -23,7 +34,7 @@ class _Program(NamedTuple):
 
 
 class Rank:
-    backend: Backend
+    backend: TorchBackend
     links: Links
 
     def __init__(self, progress: Progress) -> None:
@@ -32,11 +43,9 @@ class Rank:
 
     def obey(self, order: str, arguments: Sequence[Any], **own: Any) -> Any:
         """`own` are arguments that only rank 0 has."""
-        self._progress.steps += 1
-        self._progress.is_busy = True
+        self._progress.mark(is_busy=True)
         answer = getattr(self, order)(*arguments, **own)
-        self._progress.steps += 1
-        self._progress.is_busy = False
+        self._progress.mark(is_busy=False)
         return answer
 
     def settle(self) -> None:
@@ -46,8 +55,8 @@ class Rank:
         self._progress.is_busy = False
 
     def open(self, config: EngineConfig) -> str:
-        self.backend = open_backend(config)
-        self._device = torch.device(config.device)
+        self.backend = cast(TorchBackend, open_backend(config))
+        self._device = self.backend.device
         return self.backend.description
 
     def join(self, meeting: Meeting, rank: int, store: Any = None) -> None:
@@ -76,18 +85,18 @@ class Rank:
     def gather(self, key: int, table: Sequence[int], sources: Sequence[int], start: int) -> None:
         self.held[key].gather(table, sources, start)
 
-    def compile(
-        self,
-        key: int,
-        graph: Graph,
-        vocabulary: Vocabulary | None,
-        weights: int,
-        cache: int | None,
-        input_widths: Sequence[int],
-    ) -> None:
-        function, own_cache = partial(graph.run, self.links), self.held[cache] if cache else None
-        program = self.backend.compile(function, self.held[weights], own_cache, input_widths)
-        self.held[key] = _Program(program, input_widths, vocabulary)
+    def rehearse(self, blueprint: Blueprint) -> Level:
+        """A check that fails midway would leave the other ranks waiting in a sum. So each rank
+        first runs its checks alone."""
+        if self.backend.level != Level.PLAIN:
+            self._build(blueprint, self.links.muted())
+        return self.backend.level
+
+    def compile(self, key: int, blueprint: Blueprint, level: Level) -> Level:
+        self.backend.fall_back_to(level)
+        program = self._build(blueprint, self.links)
+        self.held[key] = _Program(program, blueprint.input_widths, blueprint.vocabulary)
+        return self.backend.level
 
     def run(
         self, key: int, spans: Sequence[Span], rows: int, inputs: Sequence[Rows] = ()
@@ -101,3 +110,9 @@ class Rank:
     def forget(self, keys: list[int]) -> None:
         for key in keys:
             self.held.pop(key, None)
+
+    def _build(self, blueprint: Blueprint, links: Links) -> Program:
+        graph, _, weights, cache, input_widths = blueprint
+        own_cache = self.held[cache] if cache else None
+        function = partial(graph.run, links)
+        return self.backend.compile(function, self.held[weights], own_cache, input_widths)

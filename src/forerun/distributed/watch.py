@@ -59,7 +59,7 @@ class Watch:
 
     def _run(self) -> None:
         lines = [peer.line for peer in self.peers]
-        steps: list[int] = []
+        places: list[tuple[int, int]] = []
         standstill, then = 0.0, monotonic()
         while not self.fault:
             ready = readable(lines, BEAT_SECONDS)
@@ -72,12 +72,12 @@ class Watch:
                 elif peer.silence > self._timeout:
                     self.end(f"{peer} has stalled: it has been silent for {self._timeout:g} s.")
             progress = [self.own_progress, *(peer.progress for peer in self.peers)]
-            before, steps = steps, [each.steps for each in progress]
+            before, places = places, [(each.marks, each.steps) for each in progress]
             has_work = self.is_awaited or any(each.is_busy for each in progress)
-            is_stuck = has_work and steps == before
+            is_stuck = has_work and places == before
             standstill = standstill + elapsed if is_stuck else 0.0
             if standstill > self._timeout:
-                self._blame_the_slowest(steps)
+                self._blame_the_slowest(places)
         with self._ending:
             for line in lines:
                 line.close()
@@ -99,9 +99,9 @@ class Watch:
         else:
             self.end(f"{peer} has failed ({news}).")
 
-    def _blame_the_slowest(self, steps: list[int]) -> None:
+    def _blame_the_slowest(self, places: list[tuple[int, int]]) -> None:
         names = ["Rank 0 (this process)", *map(str, self.peers)]
-        slowest = [name for name, count in zip(names, steps, strict=True) if count == min(steps)]
+        slowest = [name for name, place in zip(names, places, strict=True) if place == min(places)]
         self.end(
             f"{' or '.join(slowest)} has stalled: it has done nothing for {self._timeout:g} s."
         )

@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +28,14 @@ if TYPE_CHECKING:  # needs Triton, which only a GPU calls for
 
 _BANDWIDTH_PROBE_BYTES = 1 << 30
 _DEFAULT_MEMORY_SHARE = 0.9
+
+
+class Level(IntEnum):
+    """How programs run. A failed check lowers it."""
+
+    PLAIN = 0
+    KERNELS = 1
+    GRAPHS = 2
 
 
 class TorchBackend:
@@ -62,6 +71,19 @@ class TorchBackend:
         if self._compiler:
             parts.append("Triton, CUDA graphs" if self._compiler.uses_graphs else "Triton")
         return f"torch ({', '.join(parts)})"
+
+    @property
+    def level(self) -> Level:
+        if not self._compiler:
+            return Level.PLAIN
+        return Level.GRAPHS if self._compiler.uses_graphs else Level.KERNELS
+
+    def fall_back_to(self, level: Level) -> None:
+        """For the programs that are compiled from now on."""
+        if level == Level.PLAIN:
+            self._compiler = None
+        elif level == Level.KERNELS and self._compiler:
+            self._compiler.uses_graphs = False
 
     def free_memory(self) -> int:
         if self.device.type != "cuda":

@@ -33,7 +33,8 @@ class Compiler:
         program = KernelProgram(function, weights, cache, input_widths)
         program.warm_up()
         checks.check_kernels(program)
-        if self._keeps_bits and not checks.keeps_bits(program):
+        # It runs even after a failure, since ranks must all make the same passes.
+        if not checks.keeps_bits(program) and self._keeps_bits:
             self._keeps_bits = False
             logger.warning(
                 "The kernels failed their check that the row count changes no result, so on this "
