@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import openai
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from support.models import CYCLE
 from support.processes import assert_only_loopback, leaving_nothing, logged_process
@@ -33,6 +34,7 @@ def server(tiny):
     flags += ["--max-body-bytes", 10000, "--shutdown-timeout", 0.1]
     with serve_process(tiny, *flags) as server:
         server.http.headers.update(KEY)
+        server.http.timeout = START_PATIENCE
         yield server
 
 
@@ -40,8 +42,28 @@ def complete(server):
     return server.complete(prompt=CYCLE, max_tokens=32)["choices"][0]["text"]
 
 
+def of_each(server, name):
+    """A replica that is slow to answer is left out of a scrape, so this waits for both."""
+
+    def scrape():
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        samples = [s for family in families for s in family.samples if s.name == f"vllm:{name}"]
+        values = {sample.labels["engine"]: sample.value for sample in samples}
+        return len(values) == 2 and [values["0"], values["1"]]
+
+    return wait_until(scrape, START_PATIENCE)
+
+
 def running(server):
-    return [server.metric("num_requests_running", engine=engine) for engine in "01"]
+    return of_each(server, "num_requests_running")
+
+
+def generated(server):
+    return of_each(server, "generation_tokens_total")
+
+
+def is_healthy(server):
+    return server.http.get("/health").status_code == 200
 
 
 def events(response):
@@ -51,9 +73,8 @@ def events(response):
 def test_both_replicas_answer_as_one_engine_does(server, tiny, wanted):
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(complete, [server] * 32)) == {wanted}
-    for engine in "01":
-        assert server.metric("spec_decode_num_accepted_tokens_total", engine=engine) > 0
-    assert sum(server.metric("generation_tokens_total", engine=e) for e in "01") == 32 * 32
+    assert all(of_each(server, "spec_decode_num_accepted_tokens_total"))
+    assert sum(generated(server)) == 32 * 32
 
     options = {"model": tiny, "prompt": CYCLE, "temperature": 0, "max_tokens": 32}
     chunks = server.client(api_key="sesame").completions.create(
@@ -72,21 +93,28 @@ def test_the_guards_and_routes_are_those_of_one_engine(server, tiny):
     assert refusal.status_code == 400 and "top_p" in refusal.json()["error"]["message"]
     assert server.http.get("/v1/models").json()["data"][0]["id"] == tiny
     assert server.http.get("/nothing").status_code == 404
-    assert server.http.get("/health").status_code == 200
+    wait_until(lambda: is_healthy(server))
     assert "sesame" not in server.log()
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_stops_its_work(server, stream):
-    def generated():
-        return sum(server.metric("generation_tokens_total", engine=engine) for engine in "01")
-
-    before, body = generated(), json.dumps(LONG | {"stream": stream}).encode()
+    before, body = sum(generated(server)), json.dumps(LONG | {"stream": stream}).encode()
     head = f"Authorization: Bearer sesame\r\nContent-Length: {len(body)}"
     with server.send_raw(head, body):
         wait_until(lambda: any(running(server)))
     wait_until(lambda: not any(running(server)))
-    assert generated() - before < LONG["n"] * LONG["max_tokens"]
+    assert sum(generated(server)) - before < LONG["n"] * LONG["max_tokens"]
+
+
+def test_a_frozen_replica_leaves_the_metrics_of_the_other(server):
+    replica = logged_process(server.log(), "Replica 0")
+    replica.suspend()
+    try:
+        scrape = wait_until(lambda: server.http.get("/metrics").text)
+    finally:
+        replica.resume()
+    assert 'engine="1"' in scrape and 'engine="0"' not in scrape
 
 
 def test_a_killed_replica_under_load(server, wanted):
@@ -101,16 +129,10 @@ def test_a_killed_replica_under_load(server, wanted):
         *_, failure, done = lost
         assert json.loads(failure)["error"]["code"] == 503 and done == "[DONE]"
         assert set(later) == {wanted}
-    assert server.http.get("/health").status_code == 200
+    wait_until(lambda: is_healthy(server))
 
-    wait_until(lambda: f'engine="{number}"' in server.http.get("/metrics").text, START_PATIENCE)
+    wait_until(lambda: complete(server) == wanted and generated(server)[number])
     assert logged_process(server.log(), f"Replica {number}") != replica
-    wait_until(
-        lambda: (
-            complete(server) == wanted
-            and server.metric("generation_tokens_total", engine=str(number))
-        )
-    )
     assert "Traceback" not in server.log()
 
 

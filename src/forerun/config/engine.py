@@ -62,7 +62,7 @@ class EngineConfig:
         None, str, "ranks are local processes (the default) or Ray actors", choices=("mp", "ray")
     )
     distributed_timeout_seconds: float = option(
-        120.0, float, "a rank that makes no progress for so long has stalled", low=1, high=10**6
+        120.0, float, "a rank or replica that is stuck for so long has failed", low=1, high=10**6
     )
     data_parallel_size: int = option(
         1, int, "serve so many engines behind one address, on Ray", low=1, high=1024

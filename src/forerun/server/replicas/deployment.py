@@ -22,9 +22,9 @@ from forerun.log import logger
 from forerun.server.replicas.front import Front
 from forerun.server.replicas.replica import Entry, Logbook, Replica
 
-# Serve replaces a replica that has died at its next check, and any other after three failures.
+# Serve replaces a replica that has died at its next check, and any other after a few failures.
 _CHECK_PERIOD_SECONDS = 1.0
-_CHECK_TIMEOUT_SECONDS = 10.0
+_FAILED_CHECKS = 3
 _POLL_SECONDS = 0.2
 _PATH_OPTIONS = ("model", "tokenizer", "speculative_model", "datastore", "download_dir")
 
@@ -51,7 +51,7 @@ def deploy(
             # A replica has its own queue, and answers 429 when that is full.
             max_ongoing_requests=2 * (engine_config.max_num_seqs + config.max_queued) + 64,
             health_check_period_s=_CHECK_PERIOD_SECONDS,
-            health_check_timeout_s=_CHECK_TIMEOUT_SECONDS,
+            health_check_timeout_s=engine_config.distributed_timeout_seconds / _FAILED_CHECKS,
             # Requests drain at the front, so a replica that is stopped is idle or broken.
             graceful_shutdown_wait_loop_s=_POLL_SECONDS,
             graceful_shutdown_timeout_s=2.0,

@@ -96,11 +96,13 @@ class Front:
 
     async def _ask_all(self, method: str) -> list[Any]:
         """The answers that come in time."""
+        # `results_async` would drop them all if one were late.
+        results = self._handle.broadcast(method).results
         try:
-            answers = await self._handle.broadcast(method).results_async(
-                timeout_s=_PROBE_SECONDS, return_exceptions=True
+            answers = await asyncio.to_thread(
+                results, timeout_s=_PROBE_SECONDS, return_exceptions=True
             )
-        except (TimeoutError, asyncio.TimeoutError, RayServeException):
+        except (TimeoutError, RayServeException):
             return []
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
