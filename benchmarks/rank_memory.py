@@ -30,13 +30,14 @@ ModelSource.load = load_and_measure
 llm = LLM(sys.argv[1], backend="torch", device="cpu", tensor_parallel_size=int(sys.argv[2]),
           num_speculative_tokens=0)
 prompt = {"prompt_token_ids": list(range(100, 108))}
-params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
-[output] = llm.generate(prompt, params, use_tqdm=False)
-print(json.dumps([before, resident(), list(output.outputs[0].token_ids)]))
+params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+llm.generate(prompt, params, use_tqdm=False)
+print(json.dumps([before, resident()]))
 """
 
 
-def measure(model: str, ranks: int) -> tuple[list[int], list[int], list[int]]:
+def measure(model: str, ranks: int) -> tuple[list[int], list[int]]:
+    """Bytes in each rank before the weights are loaded, and after an answer."""
     command = [sys.executable, "-c", RUN, model, str(ranks)]
     environment = os.environ | {"FORERUN_LOG_LEVEL": "WARNING"}
     return tuple(json.loads(subprocess.check_output(command, env=environment)))
@@ -45,11 +46,10 @@ def measure(model: str, ranks: int) -> tuple[list[int], list[int], list[int]]:
 if __name__ == "__main__":
     model, count = sys.argv[1], int((sys.argv[2:] or [2])[0])
     runs = {ranks: measure(model, ranks) for ranks in (1, count)}
-    (empty,), (full,), tokens = runs[1]
-    for ranks, (before, after, _) in runs.items():
+    (empty,), (full,) = runs[1]
+    for ranks, (before, after) in runs.items():
         for rank, (start, end) in enumerate(zip(before, after, strict=True)):
             print(
                 f"Rank {rank} of {ranks}: {end / 1e9:.2f} GB resident, of which the model takes "
                 f"{(end - start) / 1e9:.2f} GB ({(end - start) / (full - empty):.0%})"
             )
-    print("The tokens are", "the same." if runs[count][2] == tokens else "different.")

@@ -1,5 +1,6 @@
 """Matrices on a torch device, as floats or as integer codes."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -144,6 +145,8 @@ class TorchWeights:
             first, *others = (self.matrices[layer.matrix] for layer in layers)
             groups = [layers] if all(map(first.is_like, others)) else [(one,) for one in layers]
             self._products[layers] = list(map(self._join, groups))
+            if others and self.device.type == "cpu":
+                _return_freed_memory()
         return self._products[layers]
 
     def stack(self, matrices: tuple[Matrix, ...]) -> Stack:
@@ -199,6 +202,12 @@ def to_tensor(array: NDArray[Any], device: torch.device) -> Tensor:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
     return torch.from_numpy(array).to(device)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks of under 32 MiB, such as the matrices that were just joined."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _float_type(matrix: Matrix, precision: Precision) -> torch.dtype:
