@@ -76,6 +76,15 @@ def test_drafts_break_no_grammar(request, off, tiny, near, drafter):
     assert len({found.text for found in answers[:8]}) > 4
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_each_backend_keeps_to_a_grammar_under_drafts(backend, tiny, near, temperature):
+    prompt, params = random_prompt(9), formed({"json": SCHEMA}, temperature=temperature)
+    found = answer(use_free_rows(LLM(tiny, speculative_model=near)), prompt, params)
+    jsonschema.validate(json.loads(found.text), SCHEMA)
+    assert found.token_ids == answer(plain(tiny), prompt, params).token_ids
+    assert found.spec_decode_metrics.num_accepted_draft_tokens > 0
+
+
 @pytest.mark.parametrize("rule", ["rejection_sampler", "typical_acceptance_sampler"])
 def test_other_acceptance_rules_keep_to_the_grammar(tiny, near, rule):
     llm = drafted(tiny, near, 4, spec_decoding_acceptance_method=rule)

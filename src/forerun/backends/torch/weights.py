@@ -238,7 +238,7 @@ def _read(
         return Weight(floats.to(dtype), matrix.inputs)
 
     bits, balance = int(name.removeprefix("int")), None
-    if bits == 4:
+    if precision.quantization == "int4":  # an int8 matrix among them may be another's guide
         guide = earlier.get(matrix.guide) if matrix.guide else None
         balance = guide.balance if guide else None
         balance = quantiser.balance_of(floats) if balance is None else balance

@@ -49,7 +49,7 @@ class GrammarDrafter(BatchDrafter):
     def propose_for(self, tree: DraftTree) -> None:
         context = tree.context
         assert context.sampler.constraint
-        state = context.drafter_states.setdefault(self.name, {})
+        state = context.notes_of(self.name)
         if not state:
             prompt = context.tokens[: context.prompt_length]
             state["guesser"] = _Guesser(context.sampler.constraint, prompt)
