@@ -78,6 +78,18 @@ def test_a_rank_that_does_not_start(tiny, monkeypatch, code, message):
     assert psutil.Process().children() == before
 
 
+def test_a_rank_that_ends_before_it_is_invited(tiny, monkeypatch):
+    class Ended(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.wait()
+
+    monkeypatch.setattr(launchers, "_WORKER", "exit(3)")
+    monkeypatch.setattr(subprocess, "Popen", Ended)
+    with pytest.raises(EngineError, match=r"Rank 1 has not started \(exit code 3\)"):
+        LLM(tiny, **TWO)
+
+
 def test_a_rank_that_cannot_load(tiny, monkeypatch, capsys, log):
     first_rank, by_inputs = os.getpid(), pieces.by_inputs
 

@@ -58,7 +58,7 @@ class Processes:
             start_new_session=True,  # Ctrl-C is for rank 0, which may want to go on
         )
         assert process.stdin
-        with process.stdin:
+        with suppress(BrokenPipeError), process.stdin:  # `ending` says why it has already gone
             pickle.dump(invitation, process.stdin)
 
     def ending(self, rank: int, patience: float) -> str | None:
