@@ -89,6 +89,14 @@ def test_agreement_in_training_equals_agreement_in_the_engine(method, language, 
     assert compared == set(range(DEPTH))
 
 
+@pytest.mark.gpu
+@each_method
+def test_training_in_bfloat16_on_the_torch_backend(method, language, trained, tmp_path):
+    """That backend takes a GPU if there is one."""
+    folder = train(language.path, tmp_path, method=method, backend="torch", dtype="bfloat16")
+    assert accepted(language, folder)[1] > 0.7 * accepted(language, trained(method))[1] > 0.5
+
+
 @pytest.mark.parametrize("method", ["eagle3", "medusa"])
 def test_a_reduced_vocabulary(method, language, trained, tmp_path):
     folder = train(language.path, tmp_path, method=method, draft_vocab_size=130)

@@ -13,11 +13,11 @@ from forerun.training.student import Student
 _DEEPER_SHARE = 0.35
 # The softmax covers the commonest tokens, the batch's own, and a sample that stands for the rest.
 _COMMON_TOKENS = 1024
-_SAMPLED_TOKENS = 768
+_SAMPLED_TOKENS = 512
+_COLUMN_MULTIPLE = 256  # so that shapes recur, and their kernels with them
 _WARM_UP = 0.03  # of the run
 _TABLE_RATE_FACTOR = 20
 _WEIGHT_DECAY = 0.1
-_TEMPERATURE = 1.0
 
 
 class Learner:
@@ -48,9 +48,7 @@ class Learner:
         if not (roots := [own for own in roots if len(own)]):
             return None
         columns, log_weights = self._shortlist(batch, commonest, chance)
-        wanted = (student.teacher_logits(batch, columns) / _TEMPERATURE + log_weights).log_softmax(
-            1
-        )
+        wanted = (student.teacher_logits(batch, columns) + log_weights).log_softmax(1)
         losses = []
         for depth, logits in enumerate(student.logits(batch, roots, columns)):
             own, guessed = wanted[roots[depth] + depth + 1], (logits + log_weights).log_softmax(1)
@@ -75,7 +73,8 @@ class Learner:
         is_known = ids < len(commonest)  # published heads may draft ids that only pad
         is_certain = torch.isin(ids, torch.cat([batch.tokens, commonest[:_COMMON_TOKENS]]))
         certain, rest = is_certain.nonzero()[:, 0], (is_known & ~is_certain).nonzero()[:, 0]
-        sampled = rest[torch.randperm(len(rest), generator=chance)[:_SAMPLED_TOKENS]]
+        count = _SAMPLED_TOKENS + -len(certain) % _COLUMN_MULTIPLE
+        sampled = rest[torch.randperm(len(rest), generator=chance)[:count]]
         weights = torch.ones(len(certain) + len(sampled), device=ids.device)
         weights[len(certain) :] = len(rest) / max(1, len(sampled))
         return torch.cat([certain, sampled]), weights.log()

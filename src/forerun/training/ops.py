@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear
+from torch.nn.functional import embedding, linear, pad
 
 from forerun.backends.backend import KvShape
 from forerun.backends.ops import Attention, Linear, Matrix, Rotary
@@ -12,6 +12,9 @@ from forerun.backends.torch import functional
 from forerun.backends.torch.ops import PlainOps
 from forerun.backends.torch.weights import TorchWeights
 from forerun.training.batch import Batch
+
+# On a CPU, torch compiles and keeps a bfloat16 kernel for each shape, so shapes must recur.
+_ROW_MULTIPLE = 32
 
 
 def fastest_type(device: torch.device) -> torch.dtype:
@@ -57,10 +60,10 @@ class TrainingOps(PlainOps):
         return embedding(tokens, self.weights.matrices[table].values, sparse=True).float()
 
     def linears(self, x: Tensor, *layers: Linear) -> list[Tensor]:
-        x = x.to(self._product_type)
-        return [self._product(x, layer) for layer in layers]
+        padded = pad(x.to(self._product_type), (0, 0, 0, -len(x) % _ROW_MULTIPLE))
+        return [self._product(padded, layer, len(x)) for layer in layers]
 
-    def _product(self, x: Tensor, layer: Linear) -> Tensor:
+    def _product(self, x: Tensor, layer: Linear, rows: int) -> Tensor:
         def kept(tensor: Tensor) -> Tensor:
             is_lm_head = layer.matrix.sensitive
             return tensor.index_select(0, self._columns) if is_lm_head else tensor
@@ -68,7 +71,7 @@ class TrainingOps(PlainOps):
         if layer.matrix not in self._converted:
             weight = self.weights.matrices[layer.matrix].values
             self._converted[layer.matrix] = kept(weight).to(self._product_type)
-        result = linear(x, self._converted[layer.matrix]).float()
+        result = linear(x, self._converted[layer.matrix])[:rows].float()
         return result if layer.bias is None else result + kept(self.weights.vector(layer.bias))
 
     def angles(self, rotary: Rotary) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "eagle3": Method(eagle3, 4e-4, 0.55),
+    "eagle3": Method(eagle3, 3e-4, 0.5),
     "medusa": Method(medusa, 4e-4, 0.7),
     "mlp_speculator": Method(mlp, 4e-4, 0.7),
 }
