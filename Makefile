@@ -19,7 +19,7 @@ demo: install
 		--prompt "Explain how a bicycle gear works."
 
 test: dev browser
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --maxprocesses 4 --dist loadfile --durations 15
 
 # ARGS names the prompts and the peers' servers; see docs/performance.md.
 bench: install
