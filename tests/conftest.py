@@ -1,4 +1,5 @@
 import functools
+import signal
 import os
 
 import pytest
@@ -23,6 +24,12 @@ def own_weight_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def heeded_interrupts():
+    """A shell's background job ignores Ctrl-C, and the processes of a test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

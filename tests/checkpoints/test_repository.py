@@ -29,6 +29,9 @@ class HubHandler(BaseHTTPRequestHandler):
         name = path.rpartition("/")[2]
         if "/gated/" in path:
             self.reply(401, b"", "GatedRepo")
+        elif name in self.server.blips:
+            self.server.blips.remove(name)
+            self.reply(403, b"")  # as a proxy might; the client itself does not try again
         elif "/tree/" in path:
             listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
             self.reply(200, json.dumps(listing).encode())
@@ -59,7 +62,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.home, self.folder = home, None
-        self.requests, self.sent = 0, set()
+        self.requests, self.sent, self.blips = 0, set(), []
 
     def load(self, name):
         """In a process of its own, since the client reads its endpoint on import."""
@@ -100,6 +103,12 @@ def test_only_the_needed_files_are_downloaded(hub, tmp_path):
         (hub.folder / name).write_text("unwanted")
     hub.assert_loads_then_needs_no_hub("owner/model")
     assert hub.sent == needed
+
+
+def test_a_download_outlasts_one_failed_request(hub, tiny):
+    hub.folder, hub.blips = Path(tiny), ["model.safetensors"]
+    hub.assert_loads_then_needs_no_hub("owner/model")
+    assert not hub.blips
 
 
 def test_a_gptq_file_of_any_name_is_found(hub, tmp_path):

@@ -2,9 +2,11 @@ import os
 import secrets
 from unittest import mock
 
+import psutil
 import pytest
 
 from forerun.distributed import cluster
+from support.processes import sockets_of
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -13,6 +15,12 @@ def own_ray_settings():
     with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(16)):
         os.environ.pop("RAY_ADDRESS", None)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_sockets():
+    """Only connections to other machines, so that whatever listens is still checked."""
+    return {ends for ends in sockets_of(psutil.Process()) if ends[1]}
 
 
 @pytest.fixture(scope="package")

@@ -230,7 +230,7 @@ def test_each_rank_holds_its_share(target, spread, tmp_path):
 
 
 @pytest.mark.parametrize("executor", ["mp", "ray"])
-def test_ranks_cannot_disagree(executor, spread, language, drafters):
+def test_ranks_cannot_disagree(executor, spread, language, drafters, earlier_sockets):
     """Unseeded, with one request that ends at the context limit."""
     options = {"speculative_model": drafters("model"), "num_speculative_tokens": 4}
     llm = spread(language.path, 2, executor, max_model_len=48, **options)
@@ -240,4 +240,4 @@ def test_ranks_cannot_disagree(executor, spread, language, drafters):
     later = [answer(llm, language.prompt(5), params) for _ in range(3)]
     assert len({essence(completion)[1] for completion in later}) > 1
     assert sum(c.spec_decode_metrics.num_accepted_draft_tokens for c in later) > 0
-    assert_only_loopback(psutil.Process())
+    assert_only_loopback(psutil.Process(), earlier_sockets)

@@ -34,13 +34,20 @@ def leaving_nothing(processes):
                 process.kill()
 
 
-def assert_only_loopback(root):
-    """Neither the process nor its descendants listen on, or talk to, any other address."""
+def sockets_of(process):
+    return {(connection.laddr, connection.raddr) for connection in process.net_connections()}
+
+
+def assert_only_loopback(root, earlier=frozenset()):
+    """Neither the process nor its descendants listen on, or talk to, any other address.
+
+    `earlier` are sockets from before the test, such as one that downloaded a model.
+    """
     addresses = set()
     for process in (root, *root.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
-            for connection in process.net_connections():
-                addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+            for ends in sockets_of(process) - earlier:
+                addresses |= {end.ip for end in ends if end}
     assert addresses
     for address in addresses:
         assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, addresses

@@ -1,7 +1,8 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ from forerun.textfiles import read_json_object
 if TYPE_CHECKING:
     from forerun.checkpoints.gguf.header import GgufModel
 
+_RETRY_SECONDS = (1, 4)
+
 
 class Repository:
     """Downloads only the files that are asked for, and never asks the hub about a cached one."""
@@ -25,6 +28,7 @@ class Repository:
         self._revision = revision
         self._download_dir = download_dir
         self._reached = False  # a file has been found, so the model exists
+        self._has_downloaded = False
         self._offline = False
         self._home, self._gguf_choice = _split_name(name)
         path = Path(self._home).expanduser()
@@ -140,7 +144,7 @@ class Repository:
                 return Path(cached) if isinstance(cached, str) else None
             logger.debug("Asking the hub for %s of %s.", filename, self.name)
             try:
-                return Path(hub.hf_hub_download(self._home, filename, **where))
+                return self._download(filename, where)
             except errors.LocalEntryNotFoundError:
                 if not self._reached:
                     raise
@@ -148,6 +152,19 @@ class Repository:
             except errors.EntryNotFoundError:
                 pass
             return None
+
+    def _download(self, filename: str, where: dict[str, Any]) -> Path:
+        """Once the hub has answered, its silence is more likely a blip than a lost connection."""
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        for pause in _RETRY_SECONDS if self._has_downloaded else ():
+            with suppress(errors.LocalEntryNotFoundError):
+                return Path(hub.hf_hub_download(self._home, filename, **where))
+            time.sleep(pause)
+        path = Path(hub.hf_hub_download(self._home, filename, **where))
+        self._has_downloaded = True
+        return path
 
     @contextmanager
     def _explained(self, wanted: str) -> Iterator[None]:

@@ -53,6 +53,7 @@ def replay(
             continue
         drafter.expanded = {tree: []}
         round = Round([tree], [], RowPrices(), calibration, time.perf_counter, False)
+        drafter.survey(round)
         drafter.catch_up(round, [tree])
         node = tree.root
         for index in range(root + 1, min(len(tokens), root + 1 + depth)):

@@ -21,6 +21,9 @@ class SteppingDrafter(BatchDrafter):
         self.expanded: Frontier = {}  # this step's, in the order of their passes
         self._pacer = Pacer(name, costs, self.keys)
 
+    def survey(self, round: Round) -> None:
+        """Called first in each step."""
+
     def backlog(self, tree: DraftTree) -> int:
         """Tokens before the root that the network must read first."""
         return 0
@@ -40,6 +43,7 @@ class SteppingDrafter(BatchDrafter):
         return True
 
     def propose(self, round: Round) -> None:
+        self.survey(round)
         backlogs = {tree: self.backlog(tree) for tree in round.trees if not tree.limits.fixed}
         fixed = [tree for tree in round.trees if tree.limits.fixed]
         trees = fixed + self._pacer.admit(round, backlogs)

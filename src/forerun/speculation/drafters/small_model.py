@@ -28,9 +28,8 @@ class SmallModelDrafter(ModelDrafter):
         self._ledgers = workshop.new_ledger(), workshop.new_ledger()
         self._excerpts: dict[DraftTree, Excerpt] = {}  # in this step
 
-    def propose(self, round: Round) -> None:
+    def survey(self, round: Round) -> None:
         self._excerpts = {tree: self._excerpt_for(round, tree) for tree in round.trees}
-        super().propose(round)
 
     def backlog(self, tree: DraftTree) -> int:
         return self._excerpts[tree].backlog(tree.start)
