@@ -118,6 +118,17 @@ def test_a_useless_drafter_costs_little_draws_one_warning_and_is_tried_again(len
     assert simulation.speedup(500) > 1.3
 
 
+@pytest.mark.parametrize("length", [None, 5])
+def test_idle_time_buys_no_probes(length):
+    simulation = Simulation(CURVES["knee at 3"], 0.0, 0.5, length)
+    simulation.speedup(200)
+    speedups = []
+    for _ in range(30):
+        simulation.now += 600
+        speedups.append(simulation.speedup(40))
+    assert sum(speedups) / len(speedups) >= 0.98
+
+
 def test_a_few_early_misses_do_not_put_a_drafter_to_rest():
     simulation = Simulation(CURVES["knee at 3"], 0.0, 0.2)
     simulation.speedup(9)

@@ -33,6 +33,7 @@ class Round:
     calibration: Calibration
     clock: Callable[[], float]
     keeps_distributions: bool  # the acceptance rule needs `Node.drawn_from`
+    seconds_decoded: float = 0.0  # by the engine so far, without its idle time
 
 
 class Outcome(NamedTuple):

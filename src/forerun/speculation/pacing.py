@@ -23,7 +23,10 @@ class ProbeAllowance:
         self._since: float | None = None
 
     def allows(self, now: float, seconds: float) -> bool:
-        """Call at each step of a rest. True means that the probe should be made now."""
+        """Call at each step of a rest. True means that the probe should be made now.
+
+        `now` counts only time spent decoding, or each request after a pause would pay for a probe.
+        """
         if self._since is None:
             self._since = now
         if (now - self._since) * _PROBING_SHARE < seconds:
@@ -90,7 +93,7 @@ class Pacer:
                 self._allowance.reset()
                 return trees[:count]
         probe_seconds = catch_up[trees[0]] + self._costs.seconds(Work(1))
-        return trees[:1] if self._allowance.allows(round.clock(), probe_seconds) else []
+        return trees[:1] if self._allowance.allows(round.seconds_decoded, probe_seconds) else []
 
     def next_frontier(
         self, round: Round, expanded: Frontier, can_expand: Callable[[DraftTree, Node], bool]

@@ -166,11 +166,12 @@ class Speculator:
     def _run_drafters(
         self, fixed: list[DraftTree], planned: list[DraftTree], prices: RowPrices
     ) -> None:
+        decoded = self.review.stats.seconds
         for drafter in self.lineup.all():
             trees = planned.copy() if drafter in self.lineup.planned else []
             if fixed and drafter in self.lineup.fixed:
                 brake = self.review.brakes[drafter.name]
-                if brake.allows(self.clock()):
+                if brake.allows(decoded):
                     trees += fixed[:1] if brake.engaged else fixed
             if trees := [tree for tree in trees if drafter.takes(tree)]:
                 self._shown[drafter] = set(trees)
@@ -178,7 +179,7 @@ class Speculator:
                 keeps = self.rule.needs_distributions
                 with self._guard(drafter):
                     drafter.propose(
-                        Round(trees, planned, prices, self._calibration, self.clock, keeps)
+                        Round(trees, planned, prices, self._calibration, self.clock, keeps, decoded)
                     )
 
     def _judge(self, outcomes: list[Outcome], step_seconds: float) -> None:
