@@ -1,6 +1,6 @@
 import functools
-import signal
 import os
+import signal
 
 import pytest
 import torch
