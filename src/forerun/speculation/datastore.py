@@ -7,8 +7,6 @@ Format version 1:
     suffixes   int32 [n]: the places in `tokens`, sorted by the text that starts there
 """
 
-import os
-import tempfile
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -20,6 +18,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from forerun.atomic import atomic_write
 from forerun.checkpoints.tensors import open_safetensors
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ModelError, first_line
@@ -57,13 +56,9 @@ def write_datastore(folder: Path, documents: Iterable[NDArray[Any]], tokenizer: 
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".unfinished-") as scratch:
-            unfinished = Path(scratch, FILE_NAME)
+        with atomic_write(folder / FILE_NAME, shared=True) as partial:
             arrays = {"tokens": tokens.reshape(-1, width), "suffixes": suffixes}
-            safetensors.numpy.save_file(arrays, unfinished, metadata)
-            with unfinished.open("rb") as file:
-                os.fsync(file.fileno())
-            unfinished.replace(folder / FILE_NAME)
+            safetensors.numpy.save_file(arrays, partial, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         raise ModelError(
             f"Cannot write the datastore in {folder} ({first_line(error)}); check the path and "

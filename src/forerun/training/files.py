@@ -1,6 +1,5 @@
 """Files that are either whole or absent, whenever the process stops."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,35 +8,31 @@ import safetensors
 import safetensors.torch
 import torch
 
+from forerun.atomic import atomic_write
 from forerun.errors import ForerunError, first_line
 
 
 @contextmanager
-def _atomic(path: Path) -> Iterator[Path]:
+def _saving(path: Path) -> Iterator[Path]:
     """Yields the path to write to."""
-    partial = path.with_suffix(".partial")
     try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with atomic_write(path) as partial:
+            yield partial
     except (OSError, safetensors.SafetensorError) as error:
         raise ForerunError(
             f"Could not write {path} ({first_line(error)}); make room on the disk, and the same "
             "command resumes."
         ) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save_text(path: Path, text: str) -> None:
-    with _atomic(path) as partial:
+    with _saving(path) as partial:
         partial.write_text(text, "utf-8", errors="replace")
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], **metadata: str) -> None:
     plain = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
-    with _atomic(path) as partial:
+    with _saving(path) as partial:
         partial.write_bytes(safetensors.torch.save(plain, {"format": "pt", **metadata}))
 
 

@@ -6,7 +6,6 @@ the weights are then packed again.
 
 import os
 import shutil
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from forerun.atomic import atomic_write
 from forerun.backends.native.machine import usable_cores
 from forerun.errors import OptionError, first_line
 from forerun.log import logger
@@ -82,19 +82,15 @@ class WeightCache:
             )
 
     def _write(self, key: str, memory: NDArray[np.uint8]) -> None:
-        """The entry gets its name only when it is whole."""
-        descriptor, partial = tempfile.mkstemp(".partial", key, self._folder)
-        try:
-            with open(descriptor, "wb") as file:
-                digests = b""
-                for start in range(0, len(memory), _CHUNK_BYTES):
-                    chunk = memory[start : start + _CHUNK_BYTES].data
-                    digests += xxhash.xxh3_128_digest(chunk)
-                    file.write(chunk)
-                file.write(_checksum(key, digests))
-            os.replace(partial, self._folder / (key + _SUFFIX))
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        """Loading does not wait for the disk: the checksum shows what a power cut has damaged."""
+        path = self._folder / (key + _SUFFIX)
+        with atomic_write(path, shared=True, synced=False) as partial, partial.open("wb") as file:
+            digests = b""
+            for start in range(0, len(memory), _CHUNK_BYTES):
+                chunk = memory[start : start + _CHUNK_BYTES].data
+                digests += xxhash.xxh3_128_digest(chunk)
+                file.write(chunk)
+            file.write(_checksum(key, digests))
 
     def _make_room(self, size: int) -> None:
         """Drops the entries unused for longest, and what killed processes left half written."""
