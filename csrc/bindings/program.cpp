@@ -5,6 +5,7 @@
 namespace forerun {
 namespace {
 
+using namespace nb::literals;
 using Rows = Array<float, 2>;
 using SpanFields =
     std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::vector<int32_t>, int>;
@@ -17,22 +18,29 @@ std::vector<float*> memory_of(const std::vector<Rows>& arrays, const std::vector
     check(arrays[i].shape(0) == static_cast<size_t>(rows) &&
               arrays[i].shape(1) == static_cast<size_t>(values[i].stride()),
           "an array must be [rows, stride]");
-    memory.push_back(arrays[i].data());
+    memory.push_back(aligned_data(arrays[i]));
   }
   return memory;
 }
 
 void run(Program& program, int rows, std::vector<SpanFields> spans, const std::vector<Rows>& inputs,
          const std::vector<Rows>& outputs) {
-  check(rows >= 1, "a pass needs at least one row");
+  program.check_finished();
+  check(rows >= 1 && rows <= kMostRows, "a pass needs 1 to 2^20 rows");
   Batch batch;
   for (auto& [tokens, start, block_table, parents, skipped] : spans) {
     batch.add(tokens, start, std::move(parents), std::move(block_table), skipped);
   }
   const std::vector<float*> input_memory = memory_of(inputs, program.inputs, rows);
   const std::vector<float*> output_memory = memory_of(outputs, program.outputs, rows);
-  const nb::gil_scoped_release without_gil;
+  const WithoutGil without_gil;
   program.run(batch, rows, input_memory, output_memory);
+}
+
+std::map<std::string, double> take_profile(Program& program) {
+  program.check_finished();
+  const WithoutGil without_gil;
+  return program.take_profile();
 }
 
 std::vector<Value> record_linears(Program& program, Value x,
@@ -70,15 +78,14 @@ void bind_program(nb::module_& module) {
   nb::class_<Value>(module, "Value")
       .def_ro("width", &Value::width)
       .def_prop_ro("stride", &Value::stride);
-  // A program keeps alive the device, matrices and caches that its operations point into.
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("input", &Program::input)
-      .def("linears", record_linears, nb::keep_alive<1, 3>())
-      .def("attention", record_attention, nb::keep_alive<1, 5>())
-      .def("embed", embed, nb::keep_alive<1, 2>())
-      .def("embed_positions", embed_positions, nb::keep_alive<1, 2>())
-      .def("experts", record_experts, nb::keep_alive<1, 4>())
+      .def("linears", record_linears)
+      .def("attention", record_attention)
+      .def("embed", embed)
+      .def("embed_positions", embed_positions)
+      .def("experts", record_experts)
       .def("rotary_angles", rotary_angles)
       .def("rotate", rotate)
       .def("normalize", normalize)
@@ -89,8 +96,8 @@ void bind_program(nb::module_& module) {
       .def("concatenate", concatenate)
       .def("slice", slice)
       .def("finish", &Program::finish)
-      .def("run", run)
-      .def("take_profile", &Program::take_profile, WithoutGil());
+      .def("run", run, "rows"_a, "spans"_a, "inputs"_a, "outputs"_a.noconvert())
+      .def("take_profile", take_profile);
 }
 
 }  // namespace forerun

@@ -17,7 +17,7 @@ using Ranking = std::vector<std::pair<int, float>>;
 template <class T>
 std::span<const T> view(const Array<const T, 1>& array) {
   check(array.size() <= 1 << 28, "an array is too long to sample with");
-  return {array.data(), array.size()};
+  return {aligned_data(array), array.size()};
 }
 
 LogitEdits edits_from(const std::optional<EditFields>& fields) {
@@ -48,7 +48,8 @@ Ranking sample_row(const Device& device, Logits logits, const std::optional<Edit
 void fill_probabilities(const Device& device, Logits logits, const std::optional<EditFields>& edits,
                         ShapingFields shaping, Array<float, 1> out) {
   check(out.size() == logits.size(), "the result must be as long as the logits");
-  probabilities(device.kernels, view(logits), edits_from(edits), shaping_from(shaping), out.data());
+  probabilities(device.kernels, view(logits), edits_from(edits), shaping_from(shaping),
+                aligned_data(out));
 }
 
 std::tuple<float, int, Ranking> row_logprobs(const Device& device, Logits logits, int token,

@@ -1,4 +1,6 @@
 // Packed matrices and KV caches, as views of arrays that Python allocates.
+#include <algorithm>
+
 #include "bindings/bindings.h"
 #include "core/kv_cache.h"
 #include "weights/pack.h"
@@ -9,17 +11,28 @@ namespace {
 using namespace nb::literals;
 using Bytes = Array<uint8_t, 1>;
 
-void init_matrix(Matrix* self, const Layout& layout, Bytes memory,
-                 std::optional<Array<const int32_t, 1>> permutation) {
-  check(memory.size() == layout.bytes, "the memory differs in size from the layout");
-  if (permutation) {
-    check(permutation->size() == static_cast<size_t>(layout.inputs),
-          "a permutation needs one entry an input");
-    for (int32_t input : std::span(permutation->data(), permutation->size())) {
-      check(input >= 0 && input < layout.inputs, "a permutation names an input out of range");
-    }
+// Holding the array, rather than its object, also keeps a bytearray or a map from being emptied.
+std::shared_ptr<const void> owner_of(const Bytes& memory) {
+  return std::make_shared<Bytes>(memory);
+}
+
+// A copy, since Python could change the indices after they were checked.
+std::shared_ptr<const int32_t[]> checked_permutation(const Array<const int32_t, 1>& given,
+                                                     int inputs) {
+  check(given.size() == static_cast<size_t>(inputs), "a permutation needs one entry an input");
+  std::shared_ptr<int32_t[]> copy(new int32_t[inputs]);
+  std::copy_n(aligned_data(given), inputs, copy.get());
+  for (int32_t input : std::span(copy.get(), inputs)) {
+    check(input >= 0 && input < inputs, "a permutation names an input out of range");
   }
-  new (self) Matrix{layout, memory.data(), permutation ? permutation->data() : nullptr};
+  return copy;
+}
+
+void init_matrix(Matrix* self, const Layout& layout, const Bytes& memory,
+                 const std::optional<Array<const int32_t, 1>>& permutation) {
+  check(memory.size() == layout.bytes, "the memory differs in size from the layout");
+  const auto order = permutation ? checked_permutation(*permutation, layout.inputs) : nullptr;
+  new (self) Matrix{layout, memory.data(), order.get(), owner_of(memory), order};
 }
 
 template <class T>
@@ -27,16 +40,18 @@ bool has_shape(const Array<T, 2>& array, size_t rows, size_t columns) {
   return array.shape(0) == rows && array.shape(1) == columns;
 }
 
-void pack_float_bytes(const Matrix& matrix, Device& device, Array<const uint8_t, 2> source,
+void pack_float_bytes(const Matrix& matrix, Device& device, const Array<const uint8_t, 2>& source,
                       Format format, const Matrix* guide) {
   const Layout& layout = matrix.layout;
   check(has_shape(source, layout.outputs, size_t{1} * layout.inputs * bits_of(format) / 8),
         "the weights differ in shape from the layout");
+  const WithoutGil without_gil;
   pack_floats(device, matrix, source.data(), format, guide);
 }
 
-void pack_code_arrays(const Matrix& matrix, Device& device, Array<const uint8_t, 2> codes,
-                      Array<const float, 2> scales, std::optional<Array<const float, 2>> offsets) {
+void pack_code_arrays(const Matrix& matrix, Device& device, const Array<const uint8_t, 2>& codes,
+                      const Array<const float, 2>& scales,
+                      const std::optional<Array<const float, 2>>& offsets) {
   const Layout& layout = matrix.layout;
   const int groups = ceil_div(layout.inputs, layout.group);
   check(has_shape(codes, layout.outputs, layout.inputs), "the codes differ from the layout");
@@ -44,12 +59,14 @@ void pack_code_arrays(const Matrix& matrix, Device& device, Array<const uint8_t,
   check(offsets ? layout.has_offsets && has_shape(*offsets, layout.outputs, groups)
                 : !layout.has_offsets,
         "the offsets differ from the layout");
-  pack_codes(device, matrix, codes.data(), scales.data(), offsets ? offsets->data() : nullptr);
+  const WithoutGil without_gil;
+  pack_codes(device, matrix, codes.data(), aligned_data(scales),
+             offsets ? aligned_data(*offsets) : nullptr);
 }
 
-void init_cache(KvCache* self, const KvLayout& layout, int blocks, Bytes memory) {
+void init_cache(KvCache* self, const KvLayout& layout, int blocks, const Bytes& memory) {
   check(memory.size() == layout.bytes(blocks), "the memory differs in size from the layout");
-  new (self) KvCache{layout, blocks, memory.data()};
+  new (self) KvCache{layout, blocks, aligned_data(memory, alignof(float)), owner_of(memory)};
 }
 
 }  // namespace
@@ -68,11 +85,11 @@ void bind_storage(nb::module_& module) {
       .def_ro("bytes", &Layout::bytes);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", init_matrix, "layout"_a, "memory"_a.noconvert(),
-           "permutation"_a.noconvert() = nb::none(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+           "permutation"_a.noconvert() = nb::none())
       .def("pack_floats", pack_float_bytes, "device"_a, "source"_a, "format"_a,
-           "guide"_a = nb::none(), WithoutGil())
+           "guide"_a = nb::none())
       .def("pack_codes", pack_code_arrays, "device"_a, "codes"_a, "scales"_a,
-           "offsets"_a = nb::none(), WithoutGil());
+           "offsets"_a = nb::none());
 
   nb::enum_<KvType>(module, "KvType")
       .value("float32", KvType::f32)
@@ -83,8 +100,7 @@ void bind_storage(nb::module_& module) {
       .def_ro("block_bytes", &KvLayout::block_bytes)
       .def("bytes", &KvLayout::bytes);
   nb::class_<KvCache>(module, "KvCache")
-      .def("__init__", init_cache, "layout"_a, "blocks"_a, "memory"_a.noconvert(),
-           nb::keep_alive<1, 4>())
+      .def("__init__", init_cache, "layout"_a, "blocks"_a, "memory"_a.noconvert())
       .def("gather", [](const KvCache& cache, const std::vector<int32_t>& block_table,
                         const std::vector<int32_t>& sources,
                         int start) { cache.gather(block_table, sources, start); });

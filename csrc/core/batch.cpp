@@ -9,7 +9,8 @@ namespace forerun {
 void Batch::add(const std::vector<int32_t>& new_tokens, int start, std::vector<int32_t> parents,
                 std::vector<int32_t> block_table, int skipped) {
   constexpr int kLongest = 1 << 28;
-  check(!new_tokens.empty() && new_tokens.size() < kLongest, "a span needs at least one row");
+  check(!new_tokens.empty(), "a span needs at least one row");
+  check(tokens.size() + new_tokens.size() <= kMostRows, "the spans have too many rows");
   check(start >= 0 && start < kLongest, "a span's start is out of range");
   check(skipped >= 0 && skipped < kLongest, "a span's skipped count is out of range");
   const int count = static_cast<int>(new_tokens.size());
@@ -24,6 +25,7 @@ void Batch::add(const std::vector<int32_t>& new_tokens, int start, std::vector<i
     ++trunk;
   }
   parents.erase(parents.begin(), first_branch);
+  check(parents.size() <= kMostBranchRows, "a tree has too many rows beside its trunk");
 
   std::vector<int32_t> branch_positions;
   auto position = [&](int index) {

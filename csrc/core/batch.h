@@ -6,6 +6,10 @@
 
 namespace forerun {
 
+// With these, no count of tasks and no index into attention's scores overflows an int.
+constexpr int kMostRows = 1 << 20;
+constexpr int kMostBranchRows = 1 << 14;
+
 // Consecutive rows of one sequence. Row i keeps its key and value at index start + i.
 //
 // Indices below `trunk` form a chain, and there index and position are equal. Each index from

@@ -1,13 +1,18 @@
 #include "core/device.h"
 
-#include <unistd.h>
+#include <pthread.h>
 
+#include <memory>
 #include <stdexcept>
 
 #include "kernels/choice.h"
 
 namespace forerun {
 namespace {
+
+// The forks between the process that loaded this module and this one. Process ids can repeat.
+int forks_so_far = 0;
+[[maybe_unused]] const int fork_counter = pthread_atfork(nullptr, nullptr, [] { ++forks_so_far; });
 
 const Kernels& kernels_named(const std::string& isa) {
   for (const Kernels* kernels : runnable_kernels()) {
@@ -24,24 +29,26 @@ std::vector<std::string> supported_isas() {
   return names;
 }
 
-Device::Crew::Crew(int threads) : process(getpid()), pool(threads) {}
+Device::Crew::Crew(int threads) : forks(forks_so_far), pool(threads) {
+  scratch.by_thread.resize(threads);
+}
 
 Device::Device(const std::string& isa, int threads)
-    : kernels(kernels_named(isa)), crew_(std::make_unique<Crew>(threads)) {
-  thread_scratch.resize(threads);
-}
+    : kernels(kernels_named(isa)), crew_(new Crew(threads)) {}
 
 // A crew inherited through a fork is leaked: its threads do not exist here to be joined.
 Device::~Device() {
-  if (crew_->process != getpid()) static_cast<void>(crew_.release());
+  if (Crew* crew = crew_; crew->forks == forks_so_far) delete crew;
 }
 
 std::unique_lock<std::mutex> Device::acquire() {
-  if (crew_->process != getpid()) {
-    const int threads = crew_.release()->pool.threads();
-    crew_ = std::make_unique<Crew>(threads);
+  Crew* crew = crew_;
+  if (crew->forks != forks_so_far) {
+    auto fresh = std::make_unique<Crew>(crew->pool.threads());
+    // If another thread of the child was first, `crew` becomes the one that it made.
+    if (crew_.compare_exchange_strong(crew, fresh.get())) crew = fresh.release();
   }
-  return std::unique_lock(crew_->busy);
+  return std::unique_lock(crew->busy);
 }
 
 }  // namespace forerun

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <sys/types.h>
-
-#include <memory>
+#include <atomic>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -13,6 +11,13 @@
 
 namespace forerun {
 
+// Working memory. Nothing in it outlasts a pass.
+struct Scratch {
+  Buffer values;  // of the running program
+  Buffer shared;  // of the running operation
+  std::vector<Buffer> by_thread;
+};
+
 // One instruction set's kernels, with the threads and working memory that run them.
 class Device {
  public:
@@ -22,22 +27,22 @@ class Device {
   // Take this before using the pool or any scratch: calls from several threads queue here.
   [[nodiscard]] std::unique_lock<std::mutex> acquire();
 
-  ThreadPool& pool() { return crew_->pool; }
+  ThreadPool& pool() { return crew_.load()->pool; }
+  Scratch& scratch() { return crew_.load()->scratch; }
 
   const Kernels& kernels;
-  Buffer shared_scratch;
-  std::vector<Buffer> thread_scratch;
 
  private:
-  // What a fork leaves unusable in the child, which then gets a new one.
+  // What a fork leaves unusable, or half changed, in the child, which then gets a new one.
   struct Crew {
     explicit Crew(int threads);
-    pid_t process;
+    int forks;  // that led to the process which made it
     std::mutex busy;
     ThreadPool pool;
+    Scratch scratch;
   };
 
-  std::unique_ptr<Crew> crew_;
+  std::atomic<Crew*> crew_;
 };
 
 // The instruction sets that this processor runs, fastest first.

@@ -62,23 +62,20 @@ size_t KvLayout::bytes(int blocks) const {
 HeadPages::HeadPages(const KvLayout& layout, uint8_t* first_page, const int32_t* block_table)
     : layout_(layout), first_page_(first_page), block_table_(block_table) {}
 
-uint8_t* HeadPages::key_page(int index) const {
+uint8_t* HeadPages::key_tile(int index) const {
   const size_t block = block_table_[index / layout_.block_size];
   const size_t in_slab = block % kSlabBlocks;
-  return first_page_ + (block - in_slab) * layout_.block_bytes + in_slab * layout_.page_bytes;
-}
-
-uint8_t* HeadPages::key_tile(int index) const {
+  uint8_t* page =
+      first_page_ + (block - in_slab) * layout_.block_bytes + in_slab * layout_.page_bytes;
   const int tile_start = index % layout_.block_size / kKeyTile * kKeyTile;
-  return key_page(index) + tile_start * layout_.slot_bytes;
+  return page + tile_start * layout_.slot_bytes;
 }
 
 uint8_t* HeadPages::value(int index) const {
-  uint8_t* page = key_page(index) + kSlabBlocks * layout_.page_bytes;
-  return page + index % layout_.block_size * layout_.slot_bytes;
+  return values_of(key_tile(index)) + key_lane(index) * layout_.slot_bytes;
 }
 
-const uint8_t* HeadPages::values_of(const uint8_t* key_tile) const {
+uint8_t* HeadPages::values_of(uint8_t* key_tile) const {
   return key_tile + kSlabBlocks * layout_.page_bytes;
 }
 
@@ -93,7 +90,7 @@ void HeadPages::write(int index, const void* new_key, const void* new_value) con
 
 void HeadPages::copy(int from, int to) const {
   copy_key(layout_, key_tile(to), key_lane(to), {key_tile(from), key_lane(from), kKeyTile});
-  std::memcpy(value(to), value(from), layout_.slot_bytes);
+  std::memmove(value(to), value(from), layout_.slot_bytes);
 }
 
 HeadPages KvCache::pages(int layer, int head, const int32_t* block_table) const {
@@ -113,9 +110,16 @@ void KvCache::gather(std::span<const int32_t> block_table, std::span<const int32
                      int start) const {
   check(start >= 0, "a path cannot start before index 0");
   int to = start;
+  int length = 0;
   for (int32_t from : sources) {
     check(from >= to && from < INT32_MAX, "a path can only move towards its start");
-    check_table(block_table, from + 1);
+    length = std::max(length, from + 1);
+    ++to;
+  }
+  check_table(block_table, length);
+
+  to = start;
+  for (int32_t from : sources) {
     for (int layer = 0; layer < layout.layers && from != to; ++layer) {
       for (int head = 0; head < layout.heads; ++head) {
         pages(layer, head, block_table.data()).copy(from, to);

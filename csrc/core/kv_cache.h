@@ -1,4 +1,4 @@
-// Paged keys and values. Python owns the memory and the block tables.
+// Paged keys and values. Python allocates the memory and keeps the block tables.
 //
 // Memory is [slab][layer][head][keys | values][block in slab][page]. A slab is 16 blocks: blocks
 // with low ids touch only the first slabs, and one head's consecutive blocks are contiguous.
@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 
 #include "kernels/kernels.h"
@@ -38,7 +39,7 @@ class HeadPages {
   uint8_t* key_tile(int index) const;
   int key_lane(int index) const { return index % layout_.block_size % kKeyTile; }
   uint8_t* value(int index) const;
-  const uint8_t* values_of(const uint8_t* key_tile) const;  // [16 slots][dim]
+  uint8_t* values_of(uint8_t* key_tile) const;  // [16 slots][dim]
   // How many indices from this one on lie in the same tile.
   int rest_of_tile(int index) const;
 
@@ -46,8 +47,6 @@ class HeadPages {
   void copy(int from, int to) const;
 
  private:
-  uint8_t* key_page(int index) const;
-
   const KvLayout& layout_;
   uint8_t* first_page_;
   const int32_t* block_table_;
@@ -57,6 +56,7 @@ struct KvCache {
   KvLayout layout;
   int blocks;
   uint8_t* data;
+  std::shared_ptr<const void> data_owner = nullptr;
 
   HeadPages pages(int layer, int head, const int32_t* block_table) const;
   void check_table(std::span<const int32_t> block_table, int length) const;

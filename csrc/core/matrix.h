@@ -24,6 +24,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "core/numbers.h"
 
@@ -69,11 +70,14 @@ struct Layout {
   size_t bytes;
 };
 
-// A view of packed weights. Python owns the memory.
+// A view of packed weights, in memory that Python allocates.
 struct Matrix {
   Layout layout;
   uint8_t* data;
   const int32_t* permutation;  // packed input i reads activation permutation[i]; may be null
+  // What those two point into, which so lasts as long as any program that uses the matrix.
+  std::shared_ptr<const void> data_owner = nullptr;
+  std::shared_ptr<const void> permutation_owner = nullptr;
 
   // For packing. Kernels do not call these, since the linker would share them between sets.
   uint8_t* line(int panel, unsigned index) const {

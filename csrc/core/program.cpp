@@ -1,37 +1,49 @@
 #include "core/program.h"
 
+#include <atomic>
 #include <chrono>
 #include <utility>
 
 #include "core/check.h"
 
 namespace forerun {
+namespace {
+
+std::atomic<uint64_t> programs_made = 0;
+
+}  // namespace
+
+Program::Program(Device& device) : device(device), serial_(++programs_made) {}
+
+void Program::check_recording() const { check(!finished_, "the program is already finished"); }
+
+void Program::check_finished() const { check(finished_, "the program is not finished"); }
 
 Value Program::new_value(int width) {
-  check(!finished_, "the program is already finished");
+  check_recording();
   check(width >= 1 && width <= 1 << 24, "a value's width must be 1 to 2^24");
-  return values_.emplace_back(Value{static_cast<int>(values_.size()), width});
+  return values_.emplace_back(Value{serial_, static_cast<int>(values_.size()), width});
 }
 
 Value Program::input(int width) { return inputs.emplace_back(new_value(width)); }
 
 void Program::check_known(const std::vector<Value>& values) const {
   for (Value value : values) {
-    check(static_cast<size_t>(value.id) < values_.size() && values_[value.id].width == value.width,
-          "a value belongs to another program");
+    check(value.program == serial_, "a value belongs to another program");
   }
 }
 
 void Program::append(const char* name, std::vector<Value> reads, std::vector<Value> writes,
                      Action action) {
+  check_recording();
   check_known(reads);
   operations_.push_back({name, std::move(reads), std::move(writes), std::move(action)});
 }
 
 void Program::finish(std::vector<Value> results) {
-  check(!finished_, "the program is already finished");
+  check_recording();
   check_known(results);
-  std::vector<int> slot_starts(values_.size(), 0);
+  std::vector<int64_t> slot_starts(values_.size(), 0);
   for (Value value : inputs) slot_starts[value.id] = kCallerOwned;
   for (Value value : results) {
     check(slot_starts[value.id] != kCallerOwned, "each result must be a new, distinct value");
@@ -51,13 +63,13 @@ void Program::assign_slots() {
     for (Value value : operations_[step].reads) last_use[value.id] = step;
   }
   std::vector<std::vector<Value>> dying(operations_.size());
-  std::map<int, std::vector<int>> free_by_stride;
+  std::map<int, std::vector<int64_t>> free_by_stride;
   for (size_t step = 0; step < operations_.size(); ++step) {
     for (Value value : operations_[step].writes) {
       if (slot_starts_[value.id] == kCallerOwned) continue;
-      std::vector<int>& free = free_by_stride[value.stride()];
+      std::vector<int64_t>& free = free_by_stride[value.stride()];
       if (free.empty()) {
-        free.push_back(static_cast<int>(floats_per_row_));
+        free.push_back(floats_per_row_);
         floats_per_row_ += value.stride();
       }
       slot_starts_[value.id] = free.back();
@@ -73,14 +85,14 @@ void Program::assign_slots() {
 void Program::run(const Batch& batch, int rows, const std::vector<float*>& input_arrays,
                   const std::vector<float*>& output_arrays) {
   using Clock = std::chrono::steady_clock;
-  check(finished_, "the program is not finished");
+  check(floats_per_row_ <= INT32_MAX, "the program's values are too wide together");
   const auto turn = device.acquire();
 
-  float* workspace = workspace_.reserve<float>(floats_per_row_ * rows);
+  float* workspace = device.scratch().values.reserve<float>(floats_per_row_ * rows);
   Pass pass{device, batch, rows, std::vector<float*>(values_.size())};
   for (Value value : values_) {
     if (slot_starts_[value.id] == kCallerOwned) continue;
-    pass.memory[value.id] = workspace + static_cast<size_t>(slot_starts_[value.id]) * rows;
+    pass.memory[value.id] = workspace + slot_starts_[value.id] * rows;
   }
   for (size_t i = 0; i < inputs.size(); ++i) pass.memory[inputs[i].id] = input_arrays[i];
   for (size_t i = 0; i < outputs.size(); ++i) pass.memory[outputs[i].id] = output_arrays[i];

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "core/batch.h"
-#include "core/buffer.h"
 #include "core/device.h"
 
 namespace forerun {
 
 // Names a [rows, width] array of floats.
 struct Value {
+  uint64_t program;  // its serial number
   int id;
   int width;
 
@@ -47,12 +47,15 @@ class Program {
  public:
   using Action = std::function<void(const Pass&)>;
 
-  explicit Program(Device& device) : device(device) {}
+  explicit Program(Device& device);
 
   Value input(int width);
   Value new_value(int width);
   void append(const char* name, std::vector<Value> reads, std::vector<Value> writes, Action action);
   void finish(std::vector<Value> results);
+
+  // A finished program records nothing more, so any thread may then call the two functions below.
+  void check_finished() const;
 
   // Each array is [rows, stride] of the matching input or output.
   void run(const Batch& batch, int rows, const std::vector<float*>& input_arrays,
@@ -75,15 +78,16 @@ class Program {
   };
   static constexpr int kCallerOwned = -1;
 
+  void check_recording() const;
   void check_known(const std::vector<Value>& values) const;
   void assign_slots();
 
+  const uint64_t serial_;
   bool finished_ = false;
   std::vector<Value> values_;
   std::vector<Operation> operations_;
-  std::vector<int> slot_starts_;  // by value id, in floats a row; or kCallerOwned
-  size_t floats_per_row_ = 0;
-  Buffer workspace_;
+  std::vector<int64_t> slot_starts_;  // by value id, in floats a row; or kCallerOwned
+  int64_t floats_per_row_ = 0;
 };
 
 }  // namespace forerun

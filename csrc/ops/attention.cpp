@@ -4,35 +4,14 @@
 // segment gives a partial result, and partials merge in order. So the result does not depend on
 // where the keys lie, which rows share the pass, or which thread took which segment.
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
 #include "core/check.h"
-#include "ops/ops.h"
+#include "ops/attention_task.h"
 
 namespace forerun {
 namespace {
 
-constexpr int kSegment = 256;
-// A tile's 16 scores may hang over either end of the range that is asked for.
-constexpr int kScoreStride = kSegment + 2 * kKeyTile;
 constexpr int kTaskQueries = 24;
-// Prefetches run this many tiles of 16 keys or values ahead of the reads.
-constexpr int kTilesAhead = 4;
-constexpr float kNoScore = -std::numeric_limits<float>::infinity();
-
-// One head's part of a long prompt's rows lies in pieces too far apart for the hardware to foresee.
-void prefetch_floats(const float* from, int count) {
-  for (int i = 0; i < count; i += kCacheLine / sizeof(float)) prefetch(from + i);
-}
-
-// What one row attends to: positions [first, end). Below `in_place`, position equals index.
-struct Reach {
-  int first;
-  int in_place;
-  int end;
-  std::vector<int> branch;  // the indices of positions [in_place, end)
-};
 
 Reach reach_of(const Span& span, int index, const AttentionOptions& options) {
   std::vector<int> branch;
@@ -44,249 +23,11 @@ Reach reach_of(const Span& span, int index, const AttentionOptions& options) {
   return {first, index + 1, end, std::move(branch)};
 }
 
-// Rows of one span that share their reads of the cache.
-struct RowGroup {
-  const Span* span;
-  int first_row;  // in the batch
-  int rows;
-  int first_segment;
-  int end_segment;
-};
-
-// An unnormalised softmax-weighted sum for each query of a task, over one or more segments.
-struct Partial {
-  static size_t floats(int queries, int dim) { return round_up(queries * (dim + 2), kKeyTile); }
-  Partial(float* memory, int queries, int dim)
-      : queries(queries),
-        dim(dim),
-        sums(memory),
-        peaks(sums + queries * dim),
-        totals(peaks + queries) {}
-
-  void clear() const {
-    std::fill_n(sums, queries * dim, 0.f);
-    std::fill_n(peaks, queries, kNoScore);
-    std::fill_n(totals, queries, 0.f);
-  }
-
-  void merge(const Partial& next) const {
-    for (int query = 0; query < queries; ++query) {
-      if (next.peaks[query] == kNoScore) continue;
-      const float peak = std::max(peaks[query], next.peaks[query]);
-      const float own = peaks[query] == kNoScore ? 0.f : std::exp(peaks[query] - peak);
-      const float other = std::exp(next.peaks[query] - peak);
-      for (int i = query * dim; i < (query + 1) * dim; ++i) {
-        sums[i] = sums[i] * own + next.sums[i] * other;
-      }
-      totals[query] = totals[query] * own + next.totals[query] * other;
-      peaks[query] = peak;
-    }
-  }
-
-  int queries;
-  int dim;
-  float* sums;    // [queries][dim]
-  float* peaks;   // [queries], the largest score
-  float* totals;  // [queries], the sum of exp(score - peak)
-};
-
-struct AttentionOp {
-  Value queries;
-  Value keys;
-  Value values;
-  Value out;
-  KvCache cache;
-  AttentionOptions options;
-  int heads_per_key;
-
+struct AttentionOp : AttentionLayer {
   void operator()(const Pass& pass) const;
   void store_rows(const Pass& pass) const;
   std::vector<RowGroup> group_rows(const Pass& pass, const std::vector<Reach>& reaches) const;
   void write_result(const Pass& pass, const RowGroup& group, int head, const Partial& all) const;
-};
-
-// One group of rows against one KV head. Queries are ordered [row][head of the group].
-class HeadTask {
- public:
-  static size_t scratch_floats(int queries, int dim, int branches) {
-    return size_t{1} * queries * (dim + kScoreStride + branches + 2 * kKeyTile);
-  }
-
-  HeadTask(const AttentionOp& op, const Pass& pass, const RowGroup& group, const Reach* reaches,
-           int head, float* scratch)
-      : op_(op),
-        kernels_(pass.device.kernels),
-        kernel_(kernels_.attention[static_cast<int>(op.cache.layout.type)]),
-        span_(*group.span),
-        reaches_(reaches + group.first_row, group.rows),
-        pages_(pages_of(head)),
-        next_head_pages_(pages_of((head + 1) % op.cache.layout.heads)),
-        group_(group),
-        dim_(op.cache.layout.padded_dim),
-        query_count_(group.rows * op.heads_per_key),
-        queries_(scratch),
-        scores_(queries_ + query_count_ * dim_ + kKeyTile),
-        branch_scores_(scores_ + query_count_ * kScoreStride),
-        branch_stride_(span_.end() - span_.trunk + 2 * kKeyTile) {
-    const int head_dim = op.cache.layout.head_dim;
-    const int width = op.heads_per_key * head_dim;
-    const float scale = op.options.scale;
-    for (int row = group.first_row; row < group.first_row + group.rows; ++row) {
-      prefetch_floats(pass.row(op.queries, row) + head * width, width);
-      prefetch_floats(pass.row(op.out, row) + head * width, width);
-    }
-    float* to = queries_;
-    for (int row = group.first_row; row < group.first_row + group.rows; ++row) {
-      const float* from = pass.row(op.queries, row) + head * width;
-      for (int i = 0; i < op.heads_per_key; ++i, from += head_dim, to += dim_) {
-        std::transform(from, from + head_dim, to, [=](float value) { return value * scale; });
-        std::fill(to + head_dim, to + dim_, 0.f);
-      }
-    }
-  }
-
-  void attend(int segment, const Partial& partial) {
-    start_ = segment * kSegment;
-    // Positions that any row reads in place, and those that all of them do.
-    int any_first = start_ + kSegment;
-    int any_end = start_;
-    int all_first = start_;
-    int all_end = start_ + kSegment;
-    for (const Reach& reach : reaches_) {
-      any_first = std::min(any_first, clip(reach.first));
-      any_end = std::max(any_end, clip(reach.in_place));
-      all_first = std::max(all_first, clip(reach.first));
-      all_end = std::min(all_end, clip(reach.in_place));
-    }
-    if (all_first >= all_end) all_first = all_end = start_;
-
-    partial.clear();
-    const int tile_count = list_tiles(any_first, any_end);
-    kernel_.score(queries_, query_count_, dim_, tiles_, tile_count, scores_, kScoreStride);
-    for (int row = 0; row < std::ssize(reaches_); ++row) {
-      weigh(row, partial);
-      mix_row(row, clip(reaches_[row].first), all_first, partial);
-    }
-    kernel_.mix(scores_ + all_first - start_, kScoreStride, query_count_, dim_,
-                values_ + all_first - start_, upcoming_ + all_first - start_, all_end - all_first,
-                partial.sums);
-    for (int row = 0; row < std::ssize(reaches_); ++row) {
-      const Reach& reach = reaches_[row];
-      mix_row(row, std::max(all_end, clip(reach.first)), clip(reach.end), partial);
-    }
-  }
-
- private:
-  int clip(int position) const { return std::clamp(position, start_, start_ + kSegment); }
-
-  HeadPages pages_of(int head) const {
-    return op_.cache.pages(op_.options.layer, head, span_.block_table.data());
-  }
-
-  // Fills tiles_, values_ and upcoming_ for indices [first, end), and returns the tile count.
-  // Memory is read in this order: their keys, their values, then the keys of the next segment or
-  // head. Prefetches follow that order, so that memory keeps busy from each part into the next.
-  int list_tiles(int first, int end) {
-    const uint8_t* order[2 * kSegment + kTilesAhead];
-    int count = 0;
-    for (int index = first; index < end; index += pages_.rest_of_tile(index), ++count) {
-      order[count] = pages_.key_tile(index);
-      tiles_[count].column = index - pages_.key_lane(index) - start_;
-    }
-    for (int tile = 0; tile < count; ++tile) order[count + tile] = pages_.values_of(order[tile]);
-    const bool is_last = start_ + kSegment >= group_.end_segment * kSegment;
-    const HeadPages& next = is_last ? next_head_pages_ : pages_;
-    int index = is_last ? group_.first_segment * kSegment : start_ + kSegment;
-    for (int tile = 0; tile < kTilesAhead; ++tile, index += kKeyTile) {
-      order[2 * count + tile] = next.key_tile(std::min(index, span_.end() - 1));
-    }
-
-    const size_t slot_bytes = op_.cache.layout.slot_bytes;
-    for (int tile = 0; tile < count; ++tile) {
-      tiles_[tile].keys = order[tile];
-      tiles_[tile].upcoming = order[tile + kTilesAhead];
-      const int column = tiles_[tile].column;
-      const int lanes = (tile + 1 < count ? tiles_[tile + 1].column : end - start_) - column;
-      for (int lane = std::max(0, -column); lane < lanes; ++lane) {
-        values_[column + lane] = order[count + tile] + lane * slot_bytes;
-        upcoming_[column + lane] = order[count + tile + kTilesAhead] + lane * slot_bytes;
-      }
-    }
-    return count;
-  }
-
-  void score_branches() {
-    for (int index = span_.trunk; index < span_.end(); index += pages_.rest_of_tile(index)) {
-      const uint8_t* keys = pages_.key_tile(index);
-      const KeyTile tile{keys, index - pages_.key_lane(index) - span_.trunk, keys};
-      kernel_.score(queries_, query_count_, dim_, &tile, 1, branch_scores_, branch_stride_);
-    }
-    branches_scored_ = true;
-  }
-
-  // Puts the scores of the row's branch at their positions, and turns its scores into weights.
-  void weigh(int row, const Partial& partial) {
-    const Reach& reach = reaches_[row];
-    const int first = clip(reach.first);
-    const int end = clip(reach.end);
-    if (first >= end) return;
-    const int first_branch = std::max(first, reach.in_place);
-    if (first_branch < end && !branches_scored_) score_branches();
-    for (int query = row * op_.heads_per_key; query < (row + 1) * op_.heads_per_key; ++query) {
-      float* scores = scores_ + query * kScoreStride + first - start_;
-      for (int position = first_branch; position < end; ++position) {
-        const int column = reach.branch[position - reach.in_place] - span_.trunk;
-        scores[position - first] = branch_scores_[query * branch_stride_ + column];
-      }
-      const int count = end - first;
-      if (op_.options.softcap != 0) cap(scores, count);
-      const float peak = kernels_.maximum(scores, count);
-      partial.peaks[query] = peak;
-      partial.totals[query] = kernels_.exponentiate(scores, count, peak, 1.f, scores);
-    }
-  }
-
-  void cap(float* scores, int count) const {
-    for (int i = 0; i < count; ++i) scores[i] /= op_.options.softcap;
-    kernels_.activate(Activation::tanh, scores, nullptr, count, scores);
-    for (int i = 0; i < count; ++i) scores[i] *= op_.options.softcap;
-  }
-
-  // Adds the values at positions [first, end) that this row reads without the others.
-  void mix_row(int row, int first, int end, const Partial& partial) const {
-    const Reach& reach = reaches_[row];
-    end = std::min(end, reach.end);
-    if (first >= end) return;
-    const void* values[kSegment];
-    for (int position = first; position < end; ++position) {
-      values[position - first] = position < reach.in_place
-                                     ? values_[position - start_]
-                                     : pages_.value(reach.branch[position - reach.in_place]);
-    }
-    const int query = row * op_.heads_per_key;
-    kernel_.mix(scores_ + query * kScoreStride + first - start_, kScoreStride, op_.heads_per_key,
-                dim_, values, nullptr, end - first, partial.sums + query * dim_);
-  }
-
-  const AttentionOp& op_;
-  const Kernels& kernels_;
-  const AttentionKernel& kernel_;
-  const Span& span_;
-  std::span<const Reach> reaches_;
-  HeadPages pages_;
-  HeadPages next_head_pages_;
-  const RowGroup& group_;
-  int dim_;
-  int query_count_;
-  float* queries_;        // [query][dim], scaled
-  float* scores_;         // [query][position - start_], then the weights
-  float* branch_scores_;  // [query][index - trunk]
-  int branch_stride_;
-  bool branches_scored_ = false;
-  int start_ = 0;  // the segment's first position
-  KeyTile tiles_[kSegment];
-  const void* values_[kSegment];    // by position - start_
-  const void* upcoming_[kSegment];  // what to prefetch beside each value
 };
 
 void AttentionOp::store_rows(const Pass& pass) const {
@@ -370,7 +111,7 @@ void AttentionOp::operator()(const Pass& pass) const {
   const size_t partial_floats = Partial::floats(most_queries, dim);
   const size_t floats = 2 * partial_floats + HeadTask::scratch_floats(most_queries, dim, branches);
   std::vector<float*> scratch;
-  for (Buffer& buffer : pass.device.thread_scratch) {
+  for (Buffer& buffer : pass.device.scratch().by_thread) {
     scratch.push_back(buffer.reserve<float>(floats));
   }
   auto partial_at = [&](float* memory, const RowGroup& group) {
@@ -386,7 +127,7 @@ void AttentionOp::operator()(const Pass& pass) const {
   const bool split = segments > 1 && units < 4 * pool.threads();
   float* stored = nullptr;  // [unit][segment] partials
   if (split) {
-    stored = pass.device.shared_scratch.reserve<float>(partial_floats * units * segments);
+    stored = pass.device.scratch().shared.reserve<float>(partial_floats * units * segments);
     pool.run(units * segments, [&](int task, int thread) {
       const RowGroup& group = groups[task / segments % group_count];
       const int segment = group.first_segment + task % segments;
@@ -429,7 +170,7 @@ Value attention(Program& program, Value queries, Value keys, Value values, KvCac
   const Value out = program.new_value(queries.width);
   program.append(
       "attention", {queries, keys, values}, {out},
-      AttentionOp{queries, keys, values, out, cache, options, queries.width / key_width});
+      AttentionOp{{queries, keys, values, out, cache, options, queries.width / key_width}});
   return out;
 }
 

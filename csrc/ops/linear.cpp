@@ -27,6 +27,11 @@ struct Tiling {
   int tiles;
 };
 
+bool same_permutation(const Matrix& a, const Matrix& b) {
+  if (!a.permutation || !b.permutation) return a.permutation == b.permutation;
+  return std::equal(a.permutation, a.permutation + a.layout.inputs, b.permutation);
+}
+
 bool same_balance(const Matrix& a, const Matrix& b) {
   return std::equal(a.data + a.layout.balance_start, a.data + a.layout.bytes,
                     b.data + b.layout.balance_start, b.data + b.layout.bytes);
@@ -44,7 +49,7 @@ class SharedInput {
 
   bool suits(const Matrix& matrix, const MatmulKernel& kernel) const {
     const Matrix& first = products_[0].layer.matrix;
-    return &kernel == &kernel_ && matrix.permutation == first.permutation &&
+    return &kernel == &kernel_ && same_permutation(matrix, first) &&
            matrix.layout.padded_inputs == first.layout.padded_inputs && same_balance(matrix, first);
   }
 
@@ -86,7 +91,7 @@ class SharedInput {
   }
 
   uint8_t* prepare(const Pass& pass, const Tiling& tiling) const {
-    uint8_t* prepared = pass.device.shared_scratch.reserve<uint8_t>(row_bytes_ * pass.rows);
+    uint8_t* prepared = pass.device.scratch().shared.reserve<uint8_t>(row_bytes_ * pass.rows);
     pass.device.pool().run(tiling.tiles, [&](int tile, int) {
       const int start = tiling.start(tile);
       for (int row = 0; row < tiling.size(tile); ++row) {
@@ -155,8 +160,9 @@ std::vector<LinearStep> plan_linears(const Kernels& kernels, Value x, std::vecto
 
 std::vector<Value> linears(Program& program, Value x, std::vector<Linear> layers, bool exact) {
   std::vector<Value> results;
-  for (const Linear& layer : layers)
+  for (const Linear& layer : layers) {
     results.push_back(program.new_value(layer.matrix.layout.outputs));
+  }
   for (LinearStep& step :
        plan_linears(program.device.kernels, x, std::move(layers), results, exact)) {
     program.append("linear", {x}, std::move(step.writes), std::move(step.action));

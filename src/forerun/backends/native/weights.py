@@ -52,14 +52,10 @@ def pack(
     is_cached = key is not None and cache.fetch(key, memory)
 
     packed: dict[Matrix, _native.Matrix] = {}
-    # Matrices that hold the very same permutation share the preparation of their input.
-    permutations: dict[bytes, NDArray[np.int32]] = {}
     for matrix, layout, data, permutation in _places(matrices, precision, memory):
         if not is_cached:
             guide = packed.get(matrix.guide) if matrix.guide else None
             _fill(device, matrix, _native.Matrix(layout, data), permutation, guide)
-        if permutation is not None:
-            permutation = permutations.setdefault(permutation.tobytes(), permutation)
         packed[matrix] = _native.Matrix(layout, data, permutation)
         on_loaded(matrix)
     if key and not is_cached:

@@ -1,0 +1,220 @@
+"""Makes sound calls to every binding, and before each a few with a hostile argument.
+
+usage: python -m support.native_fuzz FIRST_SEED COUNT
+
+Prints each seed as it starts, and at the end how each binding answered, as JSON.
+"""
+
+import json
+import math
+import random
+import sys
+import warnings
+from collections import Counter, defaultdict
+from functools import partial
+
+import numpy as np
+
+from forerun import _native
+
+_INTEGERS = [-(2**31), -1, 0, 1, 33, 1025, 2**24 + 1, 2**28 - 1, 2**31 - 1, 2**31, 2**64]
+_FLOATS = [math.nan, math.inf, -math.inf, 0.0, -1.0, 1e-45, 3e38]
+_CLASSES = [_native.Device, _native.Layout, _native.Matrix, _native.KvCache, _native.Value]
+_STRANGERS = [None, "x", b"", (), 1.5, *(kind.__new__(kind) for kind in _CLASSES)]
+
+
+def misaligned(array):
+    room = np.zeros(array.nbytes + 1, np.uint8)[1:]
+    room[:] = np.frombuffer(array.tobytes(), np.uint8)
+    return room.view(array.dtype).reshape(array.shape)
+
+
+class Fuzzer:
+    def __init__(self, seed, outcomes):
+        self.random = random.Random(seed)
+        self.numbers = np.random.default_rng(seed)
+        self.outcomes = outcomes
+        self.made = defaultdict(list)  # by type; hostile calls that succeed add their odd results
+
+    def spoil(self, value):
+        """Something like the value, but wrong."""
+        choose = self.random.choice
+        if self.random.random() < 0.1:
+            return choose(_STRANGERS)
+        if isinstance(value, int):
+            return choose([choose(_INTEGERS), value + 1, value - 1, value * 2])
+        if isinstance(value, float):
+            return choose(_FLOATS)
+        if isinstance(value, np.ndarray):
+            return self.spoil_array(value)
+        if isinstance(value, list | tuple) and value:
+            if self.random.random() < 0.25:
+                return choose([value[:-1], value * 2, value[::-1], []])
+            return self.spoil_one(value)
+        return choose(self.made[type(value)] or _STRANGERS)
+
+    def spoil_one(self, values):
+        at = self.random.randrange(len(values))
+        return [*values[:at], self.spoil(values[at]), *values[at + 1 :]]
+
+    def spoil_array(self, array):
+        wrong = array.copy()
+        if self.random.random() < 0.5:
+            extremes = _FLOATS if array.dtype.kind == "f" else _INTEGERS[:-2]
+            some = self.numbers.random(array.shape) < self.random.choice([0.1, 1])
+            wrong[some] = np.array(self.random.choice(extremes)).astype(array.dtype)
+            return wrong
+        wrong.flags.writeable = False
+        shapes = [array[:-1], array[..., :-1], array[:0], array[None], array[::-1], array.T]
+        return self.random.choice(
+            [
+                *(shape.copy() for shape in shapes),
+                array[::-1],
+                array.astype(np.int64),
+                misaligned(array),
+                wrong,
+            ]
+        )
+
+    def call(self, name, function, *arguments):
+        for _ in range(4):
+            try:
+                self.keep(function(*self.spoil_one(arguments)))
+            except (TypeError, ValueError):
+                self.outcomes[name]["refused"] += 1
+        result = self.keep(function(*arguments))
+        self.outcomes[name]["answered"] += 1
+        return result
+
+    def keep(self, result):
+        self.made[type(result)].append(result)
+        return result
+
+    def make(self, kind, *arguments):
+        return self.call(f"{kind.__name__}.__init__", kind, *arguments)
+
+    def method(self, owner, name, *arguments):
+        """Unbound, so that the owner too is spoilt."""
+        kind = type(owner)
+        return self.call(f"{kind.__name__}.{name}", getattr(kind, name), owner, *arguments)
+
+    def size(self, most):
+        return self.random.randint(1, most)
+
+    def floats(self, *shape):
+        return self.numbers.normal(size=shape).astype(np.float32)
+
+    def flip(self):
+        return self.random.random() < 0.5
+
+    def matrix(self, outputs, inputs):
+        form = self.random.choice(list(_native.Format))
+        if form.name.startswith("int") and self.flip():
+            return self.coded_matrix(form, outputs, inputs)
+        layout = self.make(_native.Layout, form, outputs, inputs, 32, False, False, self.flip())
+        matrix = self.make(_native.Matrix, layout, np.zeros(layout.bytes, np.uint8))
+        source = self.floats(outputs, inputs).view(np.uint8)
+        self.method(matrix, "pack_floats", self.device, source, _native.Format.float32, None)
+        return matrix
+
+    def coded_matrix(self, form, outputs, inputs):
+        group, has_offsets = self.random.choice([16, 32, 96]), self.flip()
+        layout = self.make(_native.Layout, form, outputs, inputs, group, self.flip(), has_offsets)
+        order = self.numbers.permutation(inputs).astype(np.int32) if self.flip() else None
+        matrix = self.make(_native.Matrix, layout, np.zeros(layout.bytes, np.uint8), order)
+        codes = self.numbers.integers(256, size=(outputs, inputs), dtype=np.uint8)
+        scales = self.floats(outputs, math.ceil(inputs / group))
+        self.method(
+            matrix, "pack_codes", self.device, codes, scales, scales if has_offsets else None
+        )
+        return matrix
+
+    def cache(self, heads, dim):
+        self.block_size = self.random.choice([1, 5, 16, 24, 64])
+        self.blocks = 300 // self.block_size + 1
+        kind = self.random.choice(list(_native.KvType))
+        layout = self.make(_native.KvLayout, kind, 2, heads, dim, self.block_size)
+        memory = np.zeros(self.method(layout, "bytes", self.blocks), np.uint8)
+        return self.make(_native.KvCache, layout, self.blocks, memory)
+
+    def record(self, program):
+        """Whatever a hostile call manages to record is run too."""
+        record = partial(self.method, program)
+        width, heads, dim, inner = self.size(50), self.size(2), 2 * self.size(12), self.size(40)
+        activation = self.random.choice(list(_native.Activation))
+        given = self.keep(program.input(width))
+        x = record("add", given, record("embed", self.matrix(20, width)))
+        x = record("add", x, record("embed_positions", self.matrix(340, width), 2))
+        x = record("normalize", x, [1.0] * width, [0.5] * width, 1e-5, self.flip())
+        widths = [heads * dim * self.size(4), heads * dim, heads * dim, 2]
+        layers = [(self.matrix(size, width), [0.5] * size) for size in widths]
+        queries, keys, values, scores = map(self.keep, record("linears", x, layers, self.flip()))
+        keys = record("rotate", keys, record("rotary_angles", [0.5] * (dim // 2), 1.0), dim)
+        self.kv = self.cache(heads, dim)
+        window, softcap = self.random.choice([0, 1, 20]), self.random.choice([0.0, 5.0])
+        mixed = record("attention", queries, keys, values, self.kv, 1, 0.2, window, softcap, 0)
+        expert = self.matrix(inner, width), self.matrix(inner, width), self.matrix(width, inner)
+        y = record("experts", x, scores, [expert] * 2, self.size(2), True, activation, self.flip())
+        y = record("gate", record("activate", y, activation), record("scale", x, 0.5), activation)
+        return given, record("slice", record("concatenate", [y, mixed]), 1, width)
+
+    def span(self):
+        rows, start = self.size(9), self.random.choice([1, self.size(280), 250])
+        branch = range(max(1, start - self.size(4)), start + rows) if self.flip() else ()
+        parents = [self.random.randrange(max(0, index - 30), index) for index in branch]
+        table = self.numbers.permutation(self.blocks).tolist()
+        return self.random.choices(range(20), k=rows), start, table, parents, self.size(9)
+
+    def use_a_program(self):
+        other = self.make(_native.Program, self.device)
+        self.call("Program.finish", _finish_new_program, self.device, 3, [0])
+        self.method(other, "input", self.size(50))
+        program = _native.Program(self.device)
+        given, result = self.record(program)
+        program.finish([result])
+        spans = [self.span() for _ in range(self.size(3))]
+        rows = sum(len(span[0]) for span in spans)
+        arrays = [self.floats(rows, given.stride)], [self.floats(rows, result.stride)]
+        try:
+            self.method(program, "run", rows, spans, *arrays)
+        except ValueError:  # an operation that a hostile call recorded suits no such pass
+            self.outcomes["Program.run"]["refused"] += 1
+        self.method(program, "take_profile")
+        self.method(self.kv, "gather", spans[0][2], [40, 43, 299], 39)
+
+    def sample(self):
+        logits = self.floats(self.size(200))
+        ids = self.numbers.integers(len(logits), size=9, dtype=np.int32)
+        allowed = self.numbers.integers(2**32, size=self.size(8), dtype=np.uint32)
+        edits = (allowed, ids[:2], ids, self.floats(9), ids, 4, 1.2, 0.1, 0.1)
+        shaping = tuple(map(self.random.choice, [(0.0, 0.8), (0, 5), (1.0, 0.9), (0.0, 0.05)]))
+        shared = self.device, logits, edits if self.flip() else None, shaping
+        self.call("sample", _native.sample, *shared, 7, 3, self.size(4))
+        self.call("probabilities", _native.probabilities, *shared, logits.copy())
+        self.call("logprobs", _native.logprobs, self.device, logits, int(ids[0]), 3)
+
+    def run(self):
+        isa = self.random.choice(_native.supported_isas())
+        self.device = self.make(_native.Device, isa, self.size(2))
+        self.method(self.device, "stream", np.zeros(1 << 20, np.uint8), True)
+        self.use_a_program()
+        for _ in range(10):
+            self.sample()
+
+
+def _finish_new_program(device, width, picks):
+    """A program can be finished only once, so each attempt gets its own."""
+    program = _native.Program(device)
+    given = program.input(width)
+    values = {0: program.scale(given, 2.0), 1: given}
+    program.finish([values.get(pick, pick) for pick in picks])
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", RuntimeWarning)  # nanobind's, about uninitialised objects
+    first, count = map(int, sys.argv[1:])
+    outcomes = defaultdict(Counter)
+    for seed in range(first, first + count):
+        print("seed", seed, flush=True)
+        Fuzzer(seed, outcomes).run()
+    print(json.dumps(outcomes))
