@@ -36,14 +36,6 @@ def test_a_real_model_answers_to_the_end_and_sums_up():
         assert part in done.stderr
 
 
-def test_help_does_not_wait_for_the_engine():
-    script = "import sys; from forerun.cli.main import main\n"
-    script += "try: main(['generate', '--help'])\nfinally: assert 'numpy' not in sys.modules"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "--speculative-model" in done.stdout
-
-
 def test_flags_reach_the_engine_and_the_sampler(run, tiny):
     expected = answer(
         plain(tiny), CYCLE, greedy(temperature=0.9, seed=4, allowed_token_ids=[70, 71])

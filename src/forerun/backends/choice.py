@@ -7,10 +7,10 @@ from forerun.backends.backend import Backend
 from forerun.backends.native.backend import NativeBackend
 from forerun.config.engine import EngineConfig
 from forerun.errors import OptionError
+from forerun.extras import install_command, require_extra
 from forerun.log import logger
 
 _GPU_OPTIONS = ("enforce_eager", "gpu_memory_utilization")
-_INSTALL = "install it with `pip install 'forerun[torch]'`"
 
 
 def backend_name(config: EngineConfig) -> str:
@@ -35,8 +35,7 @@ def _open(config: EngineConfig) -> Backend:
         return NativeBackend(config.threads)
     if config.kv_cache_dtype != "auto":
         raise OptionError("Only the native backend has an int8 KV cache; leave out kv_cache_dtype.")
-    if not find_spec("torch"):
-        raise OptionError(f"The torch backend, which GPUs need too, lacks PyTorch; {_INSTALL}.")
+    require_extra("torch", "The torch backend, which runs GPUs and tensor parallelism,")
     from forerun.backends.torch.backend import TorchBackend
 
     share = config.gpu_memory_utilization
@@ -51,7 +50,10 @@ def _has_cuda() -> bool:
 
         if torch.cuda.is_available():
             return True
-    logger.warning("The GPU goes unused, for want of a PyTorch that can drive it; %s.", _INSTALL)
+    logger.warning(
+        "The GPU goes unused, for want of a PyTorch that can drive it; run `%s`.",
+        install_command("torch"),
+    )
     return False
 
 

@@ -1,11 +1,11 @@
 """Draws a report: the cost of rows, the speed-up by category and acceptance by position."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from forerun.bench.report import Report
 from forerun.errors import ForerunError
+from forerun.extras import require_extra
 from forerun.textfiles import check_writable
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -13,8 +13,7 @@ _POSITIONS_SHOWN = 8
 
 
 def check_plot(path: Path) -> None:
-    if find_spec("matplotlib") is None:
-        raise ForerunError("--plot needs matplotlib; run `pip install matplotlib`.")
+    require_extra("plot", "--plot")
     if path.suffix.lower() not in _FORMATS:
         raise ForerunError(f"The name of the plot {path} must end in {', '.join(_FORMATS)}.")
     check_writable(path)

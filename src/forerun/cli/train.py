@@ -3,13 +3,12 @@
 import argparse
 import shlex
 import time
-from importlib.util import find_spec
 
 from forerun.cli.flags import add_engine_flags, add_flags, config_from, given_options
 from forerun.cli.parser import Commands
 from forerun.config.fields import options_of
 from forerun.config.training import TrainingConfig
-from forerun.errors import ForerunError
+from forerun.extras import require_extra
 from forerun.log import printable
 
 _OPTIONS = {name: spec for name, (spec, _) in options_of(TrainingConfig).items()}
@@ -25,10 +24,7 @@ def register(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> None:
     started = time.monotonic()
     options, config = TrainingConfig(**given_options(args, _OPTIONS)), config_from(args)
-    if not find_spec("torch"):
-        raise ForerunError(
-            "Training needs PyTorch; install it with `pip install 'forerun[torch]'`."
-        )
+    require_extra("torch", "Training")
     from forerun.training.run import train
 
     lines = train(config, options, lambda: time.monotonic() - started)

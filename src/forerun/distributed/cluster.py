@@ -3,10 +3,10 @@
 import ipaddress
 import logging
 import os
-from importlib.util import find_spec
 from unittest import mock
 
 from forerun.errors import EngineError, OptionError, first_line
+from forerun.extras import require_extra
 from forerun.log import logger
 
 # Ray's processes inherit these.
@@ -23,8 +23,7 @@ _OBJECT_STORE_BYTES = 256 << 20
 
 
 def require_ray() -> None:
-    if not find_spec("ray"):
-        raise OptionError("Ray is not installed; install forerun with its extra `ray`.")
+    require_extra("ray", "Running on Ray")
 
 
 def connect() -> bool:
