@@ -10,12 +10,12 @@ import argparse
 import dataclasses
 import json
 from collections import Counter
-from itertools import cycle, islice
 
-from forerun.bench.timing import Timing, time_batch
+from forerun.bench.timing import take_turns
 from forerun.config.spellings import engine_config
 from forerun.engine.engine import Engine
 from forerun.engine.loader import load_engine
+from forerun.engine.request import Request
 from forerun.prompt_files import PromptRecord, read_prompts
 from forerun.speculation.drafters.catalog import Selection
 from forerun.speculation.recipe import Workshop
@@ -39,24 +39,18 @@ def main(args: argparse.Namespace) -> None:
     setups = [PLAIN, *args.setups]
     speculators = {setup: speculator_for(engine, shared | json.loads(setup)) for setup in setups}
 
-    def run(setup: str, batch: list[PromptRecord], tokens: int) -> Timing:
+    def requests_for(batch: list[PromptRecord], setup: str) -> list[Request]:
         engine.speculator = speculators[setup]
-        engine.scheduler.pool.forget_drafters()
-        sampling = {"temperature": args.temperature, "seed": 0, "max_tokens": tokens}
-        return time_batch(engine, [record.request(engine.intake, sampling) for record in batch])
+        sampling = {"temperature": args.temperature, "seed": 0, "max_tokens": args.max_tokens}
+        return [record.request(engine.intake, sampling) for record in batch]
 
-    for setup in setups:
-        engine.reset()
-        run(setup, [PromptRecord("", {"prompt": "Say hello."})], 8)
+    warm_up = [PromptRecord("", {"prompt": "Say hello.", "max_tokens": 8})]
+    next(take_turns(engine, [warm_up], setups, requests_for))
 
-    records = read_prompts(args.prompts)
+    records, size = read_prompts(args.prompts), args.concurrency
+    batches = [records[at : at + size] for at in range(0, len(records), size)]
     totals: dict[str, Counter[str]] = {setup: Counter() for setup in setups}
-    for turn, start in enumerate(range(0, len(records), args.concurrency)):
-        batch = records[start : start + args.concurrency]
-        engine.reset()
-        run(PLAIN, batch, 1)  # the target reads the prompts once for all set-ups
-        order = islice(cycle(setups), turn, turn + len(setups))
-        timings = {setup: run(setup, batch, args.max_tokens) for setup in order}
+    for timings in take_turns(engine, batches, setups, requests_for):
         for setup, timing in timings.items():
             totals[setup].update(tokens=timing.decode_tokens, seconds=timing.decode_seconds)
             for ours, plain in zip(timing.outputs, timings[PLAIN].outputs, strict=True):

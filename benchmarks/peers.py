@@ -16,10 +16,11 @@ from pathlib import Path
 
 from server import CHAT, COMPLETIONS, QUESTIONS, chat_body, checked, serving
 
+from forerun.bench.client import Remote
 from forerun.bench.quality import bench_quality
 from forerun.bench.report import Report, processor_name
 from forerun.bench.rows import bench_rows
-from forerun.bench.serve import Remote, request_bodies, send_all
+from forerun.bench.serve import request_bodies, send_all
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig

@@ -15,7 +15,8 @@ from itertools import pairwise
 from statistics import median, quantiles
 
 from forerun import LLM, SamplingParams
-from forerun.bench.serve import Remote, random_records, send_all
+from forerun.bench.client import Remote
+from forerun.bench.serve import random_records, send_all
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOPICS = ("tides", "bread", "chess", "vaccines", "bridges", "jazz", "compilers", "bees")

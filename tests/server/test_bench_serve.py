@@ -3,7 +3,8 @@ import socket
 
 import pytest
 
-from forerun.bench.serve import Remote, Trace, summarise
+from forerun.bench.client import Remote, Trace
+from forerun.bench.serve import summarise
 from forerun.cli.main import main
 from support.runs import answer, greedy
 

@@ -3,9 +3,7 @@
 import random
 from typing import Any
 
-import numpy as np
-
-from forerun.bench.report import Report, setup_of
+from forerun.bench.report import Report, setup_of, spread
 from forerun.bench.timing import Timing, time_batch
 from forerun.engine.engine import Engine
 from forerun.errors import OptionError
@@ -44,14 +42,7 @@ def bench_latency(
     if all(timing.decode_tokens for timing in timings):
         answers = batch_size * (params.best_of or params.n)
         measures["time per token"] = [t.decode_seconds * answers / t.decode_tokens for t in timings]
-    rows = [
-        {
-            "measure": name,
-            "mean_ms": 1000 * float(np.mean(seconds)),
-            **{f"p{p}_ms": 1000 * float(np.percentile(seconds, p)) for p in (10, 50, 90)},
-        }
-        for name, seconds in measures.items()
-    ]
+    rows = [spread(name, seconds) for name, seconds in measures.items()]
     shape = f"{batch_size} x ({input_length} tokens in, {output_length} out)"
     notes = ["Random prompts say little about acceptance; `bench speculation` uses real ones."]
     return Report(setup_of(engine) | {"batch": shape}, rows, notes)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -46,6 +47,16 @@ def _cell(value: Any) -> Text:
     if isinstance(value, float):
         value = f"{value:#.3g}" if 0 < abs(value) < 1 else f"{value:,.2f}"
     return Text(printable("-" if value is None else str(value)))
+
+
+def spread(measure: str, seconds: list[float]) -> dict[str, Any]:
+    """A report's row for many timings of one thing."""
+    return {
+        "measure": measure,
+        "mean_ms": 1000 * float(np.mean(seconds)),
+        **{f"p{p}_ms": 1000 * float(np.percentile(seconds, p)) for p in (10, 50, 90, 99)},
+        "max_ms": 1000 * max(seconds),
+    }
 
 
 def processor_name() -> str:

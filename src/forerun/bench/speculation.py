@@ -7,8 +7,9 @@ from itertools import cycle, islice
 from typing import Any
 
 from forerun.bench.report import Report, setup_of
-from forerun.bench.timing import Timing, time_batch
+from forerun.bench.timing import Timing, take_turns
 from forerun.engine.engine import Engine
+from forerun.engine.request import Request
 from forerun.errors import OptionError
 from forerun.progress import progress_bar
 from forerun.prompt_files import PromptRecord
@@ -67,11 +68,7 @@ def bench_speculation(
     concurrency: int = 1,
     raw: bool = False,
 ) -> Report:
-    """`lengths` are the draft lengths to try; None is the engine's own setting.
-
-    The settings take each batch in turn, in rotating order. The target reads a prompt once for
-    all of them. Drafters start each run empty, so their reading counts as decoding time.
-    """
+    """`lengths` are the draft lengths to try; None is the engine's own setting."""
     defaults = {"temperature": 0.0, "max_tokens": 96, "seed": 0} | sampling
     for record in records:
         record.request(engine.intake, defaults, raw)
@@ -80,24 +77,17 @@ def bench_speculation(
     if _OFF in settings[1:] or not engine.speculator.lineup.all():
         raise OptionError("This benchmark compares with speculation off by itself; leave it on.")
 
-    def run(batch: list[PromptRecord], **changes: Any) -> Timing:
-        engine.scheduler.pool.forget_drafters()
-        changed = [PromptRecord(record.place, record.fields | changes) for record in batch]
-        return time_batch(
-            engine, [record.request(engine.intake, defaults, raw) for record in changed]
-        )
+    def requests_for(batch: list[PromptRecord], length: int | None) -> list[Request]:
+        change = {"num_speculative_tokens": length}
+        changed = [PromptRecord(record.place, record.fields | change) for record in batch]
+        return [record.request(engine.intake, defaults, raw) for record in changed]
 
     tallies: dict[tuple[int | None, str], _Tally] = defaultdict(_Tally)
-    starts = range(0, len(records), concurrency)
-    with progress_bar("Timing", len(starts) * len(settings)) as advance:
-        for turn, start in enumerate(starts):
-            batch = records[start : start + concurrency]
-            engine.reset()
-            run(batch, max_tokens=1, min_tokens=0)
-            timings = {}
-            for length in islice(cycle(settings), turn, turn + len(settings)):
-                timings[length] = run(batch, num_speculative_tokens=length)
-                advance(1)
+    batches = [records[at : at + concurrency] for at in range(0, len(records), concurrency)]
+    turns = take_turns(engine, batches, settings, requests_for)
+    with progress_bar("Timing", len(batches)) as advance:
+        for batch, timings in zip(batches, turns, strict=True):
+            advance(1)
             category = str(batch[0].fields.get("category", "all")) if concurrency == 1 else "all"
             for length in settings[1:]:
                 for name in {category, "all"}:

@@ -1,10 +1,15 @@
-"""Runs a batch of requests to its end, and says how long its parts took."""
+"""Runs batches of requests to their end, and says how long their parts took."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
+from typing import NamedTuple, TypeVar
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.outputs import RequestOutput
+from forerun.prompt_files import PromptRecord
+
+Setting = TypeVar("Setting")
 
 
 class Timing(NamedTuple):
@@ -25,3 +30,26 @@ def time_batch(engine: Engine, requests: list[Request]) -> Timing:
     sequences = [choice.sequence for request in requests for choice in request.choices]
     tokens = sum(max(0, sequence.generated - 1) for sequence in sequences)
     return Timing(outputs, sum(waits) / len(waits), last - min(firsts), tokens)
+
+
+def take_turns(
+    engine: Engine,
+    batches: Sequence[list[PromptRecord]],
+    settings: Sequence[Setting],
+    requests_for: Callable[[list[PromptRecord], Setting], list[Request]],
+) -> Iterator[dict[Setting, Timing]]:
+    """Times each batch under every setting, in rotating order.
+
+    The target reads a prompt once for all of them. Drafters start each run empty, so their
+    reading counts as decoding time.
+    """
+    for turn, batch in enumerate(batches):
+        engine.reset()
+        one_token = {"max_tokens": 1, "min_tokens": 0}
+        brief = [PromptRecord(record.place, record.fields | one_token) for record in batch]
+        time_batch(engine, requests_for(brief, settings[0]))
+        timings = {}
+        for setting in islice(cycle(settings), turn, turn + len(settings)):
+            engine.scheduler.pool.forget_drafters()
+            timings[setting] = time_batch(engine, requests_for(batch, setting))
+        yield timings

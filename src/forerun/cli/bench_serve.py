@@ -42,6 +42,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
 
 def measure_server(args: argparse.Namespace) -> "Report":
     from forerun.bench import serve
+    from forerun.bench.client import Remote
     from forerun.prompt_files import read_prompts
 
     if not args.request_rate > 0:
@@ -54,7 +55,7 @@ def measure_server(args: argparse.Namespace) -> "Report":
     else:
         records = serve.random_records(args.num_prompts or 32, args.input_len, args.seed)
 
-    remote = serve.Remote(url, args.api_key or os.environ.get("FORERUN_API_KEY"))
+    remote = Remote(url, args.api_key or os.environ.get("FORERUN_API_KEY"))
     model = args.model or remote.first_model()
     given = given_options(args, _REQUEST_FIELDS)
     extra = _REQUEST_FIELDS["extra_body"].checked("--extra-body", given.pop("extra_body", {}))

@@ -3,16 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from forerun.backends.backend import Backend
 from forerun.bench.timing import Timing, time_batch
 from forerun.doctor.findings import Speed
 from forerun.engine.engine import Engine
-from forerun.models.runner import Runner, States
+from forerun.engine.watching import watch_states
+from forerun.models.runner import States
 from forerun.prompt_files import PromptRecord
 from forerun.sampling.sampler import SamplingRules
 from forerun.speculation.context import Context
-from forerun.speculation.draft import DraftTree
-from forerun.speculation.drafter import BatchDrafter
 
 # Plain steps hardly vary, so a few say what a whole answer would take.
 _PLAIN_STEPS = 5
@@ -23,26 +21,6 @@ class Transcript(NamedTuple):
     prompt_length: int
     rules: SamplingRules
     states: States  # of each token but the last. The last tap is what enters the final norm.
-
-
-class _Recorder(BatchDrafter):
-    name = "the doctor's recorder"
-    reads_states = True
-
-    def __init__(self) -> None:
-        self.rows: dict[int, list[Any]] = {}  # by index: the last state, then the taps
-
-    def takes(self, tree: DraftTree) -> bool:
-        return False
-
-    def observe(self, context: Context, start: int, states: States) -> None:
-        for index, parts in enumerate(zip(states.hidden, *states.taps, strict=True), start):
-            self.rows[index] = list(parts)
-
-    def states(self, backend: Backend, count: int) -> States:
-        parts = zip(*(self.rows[at] for at in range(count)), strict=True)
-        hidden, *taps = map(backend.stack, parts)
-        return States(hidden, taps)
 
 
 @dataclass
@@ -81,16 +59,13 @@ class Trial:
 
     def __init__(self, engine: Engine, tapped_layers: tuple[int, ...]) -> None:
         self.engine = engine
-        old = engine.runner
-        taps = (*tapped_layers, len(old.model.layers))
-        engine.runner = Runner(old.backend, old.model, old.weights, old.cache, tapped_layers=taps)
-        self._recorder = _Recorder()
-        engine.speculator.lineup.planned.append(self._recorder)
+        self._rows: dict[int, list[Any]] = {}  # by index: the last state, then the taps
+        watch_states(engine, (*tapped_layers, len(engine.runner.model.layers)), self._keep)
 
     def run(self, record: PromptRecord, length: int, watch: Stopwatch | None = None) -> Transcript:
         """Leaves the transcript in the prefix cache."""
         self.engine.reset()
-        self._recorder.rows.clear()
+        self._rows.clear()
         if watch:
             off = {"num_speculative_tokens": 0, "ignore_eos": True}
             plain, _ = self._time(record, _PLAIN_STEPS + 1, **off)
@@ -99,12 +74,13 @@ class Trial:
             watch.add(plain, drafted)
         prompt = drafted.outputs[0].prompt_token_ids
         tokens = [*prompt, *drafted.outputs[0].outputs[0].token_ids]
-        return Transcript(
-            tokens,
-            len(prompt),
-            rules,
-            self._recorder.states(self.engine.runner.backend, len(tokens) - 1),
-        )
+        parts = zip(*(self._rows[at] for at in range(len(tokens) - 1)), strict=True)
+        hidden, *taps = map(self.engine.runner.backend.stack, parts)
+        return Transcript(tokens, len(prompt), rules, States(hidden, taps))
+
+    def _keep(self, context: Context, start: int, states: States) -> None:
+        for index, parts in enumerate(zip(states.hidden, *states.taps, strict=True), start):
+            self._rows[index] = list(parts)
 
     def _time(
         self, record: PromptRecord, length: int, **options: Any

@@ -11,11 +11,10 @@ import torch
 from forerun.config.engine import EngineConfig
 from forerun.engine.loader import load_engine
 from forerun.engine.request import Request
-from forerun.models.runner import Runner, States
+from forerun.engine.watching import watch_states
+from forerun.models.runner import States
 from forerun.sampling.params import SamplingParams
 from forerun.speculation.context import Context
-from forerun.speculation.draft import DraftTree
-from forerun.speculation.drafter import BatchDrafter
 from forerun.speculation.states import StateStore
 from forerun.training.features import Transcript
 from forerun.training.scripts import Script, Scripts
@@ -29,16 +28,10 @@ _GREEDY_ANSWER = _ANSWER | {"temperature": 0.0}
 _Turns = Generator[Request, None, None]
 
 
-class _Recorder(BatchDrafter):
-    name = "the trainer's recorder"
-    reads_states = True
-
+class _Recorder:
     def __init__(self, store: StateStore) -> None:
         self._store = store
         self._tables: dict[Context, list[int]] = {}  # a sequence loses its own when it ends
-
-    def takes(self, tree: DraftTree) -> bool:
-        return False
 
     def observe(self, context: Context, start: int, states: States) -> None:
         self._store.write(context.block_table, start, [states.hidden, *states.taps])
@@ -56,11 +49,10 @@ class Writer:
     def __init__(self, config: EngineConfig, taps: tuple[int, ...], scripts: Scripts) -> None:
         off: dict[str, Any] = {"num_speculative_tokens": 0, "disable_log_stats": True}
         self._engine = engine = load_engine(dataclasses.replace(config, **off))
-        old, pool = engine.runner, engine.scheduler.pool
-        engine.runner = Runner(old.backend, old.model, old.weights, old.cache, tapped_layers=taps)
-        shape = pool.count, pool.block_size, 1 + len(taps), old.model.hidden_size
-        self._recorder = _Recorder(StateStore(old.backend, *shape))
-        engine.speculator.lineup.planned.append(self._recorder)
+        runner, pool = engine.runner, engine.scheduler.pool
+        shape = pool.count, pool.block_size, 1 + len(taps), runner.model.hidden_size
+        self._recorder = _Recorder(StateStore(runner.backend, *shape))
+        watch_states(engine, taps, self._recorder.observe)
         self._scripts = scripts
         self._tokenizer = engine.intake.tokenizer
         self._opening = self._template_opening()
