@@ -42,8 +42,7 @@ class ShardedCache:
         self._ranks = ranks
 
     def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
-        if any(source != index for index, source in enumerate(sources, start)):
-            self._ranks.tell("gather", self.key, block_table, sources, start)
+        self._ranks.tell("gather", self.key, block_table, sources, start)
 
 
 class ShardedProgram:

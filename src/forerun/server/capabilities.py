@@ -47,7 +47,7 @@ def capabilities(service: Service) -> Json:
         "speculation": {
             "num_speculative_tokens": config.num_speculative_tokens,
             "acceptance_rule": config.spec_decoding_acceptance_method,
-            "estimated_speedup": 1.0 + sum(_gain(speculator, own) for own in stats.values()),
+            "estimated_speedup": speculator.review.stats.speedup,
             "drafters": [
                 _drafter(speculator, name, stats.get(name) or DrafterStats(), name in names)
                 for name in dict.fromkeys([*names, *stats])
@@ -68,11 +68,6 @@ def capabilities(service: Service) -> Json:
     }
 
 
-def _gain(speculator: Speculator, stats: DrafterStats) -> float:
-    seconds = speculator.review.stats.seconds
-    return stats.net_seconds / seconds if seconds else 0.0
-
-
 def _drafter(speculator: Speculator, name: str, stats: DrafterStats, in_lineup: bool) -> Json:
     brake = speculator.review.brakes.get(name)
     state = "suspended" if brake and brake.engaged else "active"
@@ -81,5 +76,5 @@ def _drafter(speculator: Speculator, name: str, stats: DrafterStats, in_lineup: 
         "state": state if in_lineup else "failed",
         "num_draft_tokens": stats.proposed,
         "num_accepted_draft_tokens": stats.accepted,
-        "estimated_speedup": 1.0 + _gain(speculator, stats),
+        "estimated_speedup": speculator.review.stats.speedup_of(stats),
     }

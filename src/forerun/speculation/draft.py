@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.backends.backend import Span
+from forerun.backends.backend import KvCache, Span
 from forerun.speculation.calibration import Calibration, Claim, Kind
 from forerun.speculation.context import Context
 from forerun.speculation.tree import Node
@@ -79,6 +79,11 @@ class DraftTree:
 
     def span(self) -> Span:
         return span_of(self, self.rows, self.rows)
+
+    def make_chain(self, cache: KvCache, rows: list[int]) -> None:
+        """Moves the KV of a path from the root, which lies in these rows, to follow the root."""
+        if rows != list(range(len(rows))):
+            cache.gather(self.context.block_table, [self.start + row for row in rows], self.start)
 
 
 def span_of(tree: DraftTree, stored: list[Node], fresh: list[Node]) -> Span:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from forerun.backends.backend import Span
 from forerun.speculation.context import Context
-from forerun.speculation.ledger import Ledger
+from forerun.speculation.ledger import Bookmark, Ledger
 
 
 @dataclass(frozen=True)
@@ -18,57 +18,62 @@ class Excerpt:
     the sequence's own, except in the spans that `cut` returns."""
 
     context: Context
-    whole: Ledger  # KV that was computed from all the tokens before it
-    rough: Ledger  # the same, and KV that was computed across a gap
+    whole: Bookmark  # in KV that was computed from all the tokens before it
+    head: Bookmark  # in the same, and KV that was computed across a gap
+    tail: Bookmark  # likewise, from the gap's end
     gap_start: int = 0
     gap_end: int = 0
+
+    @classmethod
+    def without_gap(cls, context: Context, whole: Ledger, rough: Ledger) -> "Excerpt":
+        head = Bookmark(rough, context)
+        return cls(context, Bookmark(whole, context), head, head)
 
     @property
     def skipped(self) -> int:
         return self.gap_end - self.gap_start
 
-    @property
-    def block_table(self) -> list[int]:
-        table, size = self.context.block_table, self.whole.block_size
-        return table[: self.gap_start // size] + table[self.gap_end // size :]
-
     def backlog(self, end: int) -> int:
         """The unread tokens before `end`, which lies past the gap."""
-        return max(0, end - self.skipped - self._read_count())
+        first = self._first_unread()
+        return max(0, end - first - (self.skipped if first < self.gap_start else 0))
 
     def unread(self, end: int) -> range:
         """The first run of those tokens."""
-        count = self._read_count()
-        if count < self.gap_start:
-            return range(count, self.gap_start)
-        return range(min(end, count + self.skipped), end)
+        first = self._first_unread()
+        return range(min(first, end), self.gap_start if first < self.gap_start else end)
 
     def shortened(self, end: int, most_tokens: int) -> "Excerpt":
         """With a gap that leaves about this many tokens before `end`, half on each side of it.
         What has been read at the start is kept too."""
-        size = self.whole.block_size
-        read = self.whole.valid_length(self.context.block_table)
-        gap_start = max(1, most_tokens // 2 // size, read // size) * size
+        size = self.whole.ledger.block_size
+        gap_start = max(1, most_tokens // 2 // size, self.whole.position() // size) * size
         gap_end = (end - most_tokens // 2) // size * size
         if gap_end <= max(gap_start, self.gap_end):
             return self
-        return replace(self, gap_start=gap_start, gap_end=gap_end)
+        tail = Bookmark(self.head.ledger, self.context, gap_end)
+        return replace(self, tail=tail, gap_start=gap_start, gap_end=gap_end)
 
     def cut(self, span: Span) -> Span:
         """The span as the draft model runs it. It must lie on one side of the gap."""
         if not self._follows_gap(span.start):
             return span
+        table, size = self.context.block_table, self.whole.ledger.block_size
+        kept = table[: self.gap_start // size] + table[self.gap_end // size :]
         parents = [parent - self.skipped for parent in span.parents]
-        return Span(span.tokens, span.start - self.skipped, self.block_table, parents, self.skipped)
+        return Span(span.tokens, span.start - self.skipped, kept, parents, self.skipped)
 
     def mark(self, start: int, end: int) -> None:
         """Tokens [start, end) have been read."""
-        self.rough.mark(self.context.block_table, start, end)
+        self.head.ledger.mark(self.context.block_table, start, end)
         if not self._follows_gap(start):
-            self.whole.mark(self.context.block_table, start, end)
+            self.whole.ledger.mark(self.context.block_table, start, end)
 
     def _follows_gap(self, index: int) -> bool:
         return index >= self.gap_end > 0
 
-    def _read_count(self) -> int:
-        return (self.rough if self.skipped else self.whole).valid_length(self.block_table)
+    def _first_unread(self) -> int:
+        if not self.skipped:
+            return self.whole.position()
+        first = self.head.position()
+        return first if first < self.gap_start else self.tail.position()

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from forerun.speculation.context import Context
+
 
 class Ledger:
     """A drafter shares the target's block ids but may lag, so a cached block can hold the
@@ -14,11 +16,8 @@ class Ledger:
     def clear(self, block: int) -> None:
         self._filled[block] = 0
 
-    def valid_length(self, block_table: Sequence[int]) -> int:
-        for index, block in enumerate(block_table):
-            if self._filled[block] < self.block_size:
-                return index * self.block_size + self._filled[block]
-        return len(block_table) * self.block_size
+    def filled(self, block: int) -> int:
+        return self._filled[block]
 
     def mark(self, block_table: Sequence[int], start: int, end: int) -> None:
         """Indices [start, end) are now valid, as all before them are."""
@@ -26,3 +25,24 @@ class Ledger:
         for index in range(start // size, -(-end // size)):
             block = block_table[index]
             self._filled[block] = max(self._filled[block], min(size, end - index * size))
+
+
+class Bookmark:
+    """Follows a sequence's first invalid slot from `start` on, which begins a block. A full block
+    stays full while the sequence holds it, so each is looked at once."""
+
+    def __init__(self, ledger: Ledger, context: Context, start: int = 0) -> None:
+        self.ledger = ledger
+        self._context = context
+        self._table = context.block_table
+        self._first_block = self._block = start // ledger.block_size
+
+    def position(self) -> int:
+        table, size = self._context.block_table, self.ledger.block_size
+        if table is not self._table:  # the sequence was preempted
+            self._table, self._block = table, self._first_block
+        while self._block < len(table):
+            if (filled := self.ledger.filled(table[self._block])) < size:
+                return self._block * size + filled
+            self._block += 1
+        return self._block * size

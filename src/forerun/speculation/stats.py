@@ -39,9 +39,11 @@ class SpeculationStats:
     @property
     def speedup(self) -> float:
         """Estimated from the measured cost of a plain step."""
-        return self._speedup(sum(stats.net_seconds for stats in self.drafters.values()))
+        # Listed in one go, since the engine's thread may add one while another thread reads.
+        return self.speedup_of(*self.drafters.values())
 
-    def _speedup(self, net_seconds: float) -> float:
+    def speedup_of(self, *drafters: DrafterStats) -> float:
+        net_seconds = sum(stats.net_seconds for stats in drafters)
         return 1 + net_seconds / self.seconds if self.seconds else 1.0
 
     def count_draft(
@@ -68,7 +70,7 @@ class SpeculationStats:
                 f"{name}: {stats.accepted} of {stats.proposed} accepted"
                 + (f" (by position {rates})" if rates else "")
                 + f", {stats.seconds / max(self.seconds, 1e-9):.1%} of the time, "
-                f"estimated speed-up {self._speedup(stats.net_seconds):.2f}x"
+                f"estimated speed-up {self.speedup_of(stats):.2f}x"
             )
         return lines
 

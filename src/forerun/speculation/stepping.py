@@ -1,5 +1,7 @@
 """The loop of a drafter that runs a network: each pass looks one token beyond some nodes."""
 
+from collections.abc import Iterable
+
 from forerun.backends.backend import Backend, Rows
 from forerun.speculation.costs import CostModel, Work
 from forerun.speculation.draft import DraftTree
@@ -7,7 +9,16 @@ from forerun.speculation.drafter import BatchDrafter, Round
 from forerun.speculation.pacing import Frontier, Pacer
 from forerun.speculation.tree import Node
 
+# A drafter with KV of its own reads its backlog in passes of this many rows.
+CATCH_UP_ROWS = 256
+# A backlog up to this long rides along with the root's pass.
+SHORT_BACKLOG = 16
 _BRANCHES = 4
+
+
+def within(tokens: Iterable[int], table_rows: int) -> list[int]:
+    """Ids that only pad the target's vocabulary have no embedding in a drafter."""
+    return [token if token < table_rows else 0 for token in tokens]
 
 
 class SteppingDrafter(BatchDrafter):

@@ -15,15 +15,13 @@ from forerun.speculation.context import Context
 from forerun.speculation.costs import CostModel, Work
 from forerun.speculation.draft import DraftTree, span_of
 from forerun.speculation.drafter import Round
-from forerun.speculation.drafters.heads import HeadsDrafter, within
+from forerun.speculation.drafters.heads import HeadsDrafter
+from forerun.speculation.ledger import Bookmark
 from forerun.speculation.pacing import Frontier
 from forerun.speculation.recipe import Workshop
 from forerun.speculation.states import StateStore
+from forerun.speculation.stepping import CATCH_UP_ROWS, SHORT_BACKLOG, within
 from forerun.speculation.tree import Node
-
-_CATCH_UP_ROWS = 256
-# A backlog up to this long rides along with the root's pass.
-_SHORT_BACKLOG = 16
 
 
 def parts_read(network: Eagle) -> int:
@@ -76,14 +74,18 @@ class EagleDrafter(HeadsDrafter):
         return node.parent in self._states and tree.start + node.depth <= self.network.max_length
 
     def backlog(self, tree: DraftTree) -> int:
-        return max(0, tree.start - max(1, self._ledger.valid_length(tree.context.block_table)))
+        notes = tree.context.notes_of(self.name)
+        if not notes:
+            notes["bookmark"] = Bookmark(self._ledger, tree.context)
+        bookmark: Bookmark = notes["bookmark"]
+        return max(0, tree.start - max(1, bookmark.position()))
 
     def catch_up(self, round: Round, trees: list[DraftTree]) -> None:
         self._states = {}
         for tree in trees:
-            while (backlog := self.backlog(tree)) > _SHORT_BACKLOG:
+            while (backlog := self.backlog(tree)) > SHORT_BACKLOG:
                 started = round.clock()
-                spans = [self._span(tree, tree.start - backlog, min(backlog, _CATCH_UP_ROWS))]
+                spans = [self._span(tree, tree.start - backlog, min(backlog, CATCH_UP_ROWS))]
                 self._read(spans)
                 self.backend.wait()
                 self.costs.record(Work.of(spans), round.clock() - started)
@@ -113,7 +115,7 @@ class EagleDrafter(HeadsDrafter):
         )
 
     def _embeddable(self, span: Span) -> Span:
-        return span._replace(tokens=within(list(span.tokens), self.network.embedding.outputs))
+        return span._replace(tokens=within(span.tokens, self.network.embedding.outputs))
 
     def _read(self, spans: list[Span]) -> Rows:
         """Runs the sequences' own tokens, whose rows stay valid."""

@@ -43,13 +43,8 @@ class LastStateDrafter(HeadsDrafter):
         # root. So the state stays with the sequence, and rows computed again leave it alone.
         last = len(states.hidden) - 1
         if start + last == len(context.tokens) - 2:
-            context.drafter_states[self.name] = {"hidden": states.hidden[[last]]}
+            context.notes_of(self.name)["hidden"] = states.hidden[[last]]
 
     def last_states(self, trees: list[DraftTree]) -> Rows:
-        states = [tree.context.drafter_states[self.name]["hidden"] for tree in trees]
+        states = [tree.context.notes_of(self.name)["hidden"] for tree in trees]
         return self.backend.concatenate(states)
-
-
-def within(tokens: list[int], table_rows: int) -> list[int]:
-    """Ids that only pad the target's vocabulary have no embedding in the heads."""
-    return [token if token < table_rows else 0 for token in tokens]

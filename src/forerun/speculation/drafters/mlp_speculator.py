@@ -9,8 +9,9 @@ from forerun.models.model import Model
 from forerun.speculation.costs import Work
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import Round
-from forerun.speculation.drafters.heads import LastStateDrafter, within
+from forerun.speculation.drafters.heads import LastStateDrafter
 from forerun.speculation.pacing import Frontier
+from forerun.speculation.stepping import within
 from forerun.speculation.tree import Node
 
 

@@ -11,7 +11,7 @@ from forerun.models.runner import Runner
 from forerun.speculation.costs import CostModel, Work
 from forerun.speculation.draft import DraftTree, span_of
 from forerun.speculation.pacing import Frontier
-from forerun.speculation.stepping import SteppingDrafter
+from forerun.speculation.stepping import SteppingDrafter, within
 from forerun.speculation.tree import Node
 
 
@@ -47,10 +47,6 @@ class ModelDrafter(SteppingDrafter):
         return logits[:, : self._vocab_size], Work.of(spans)
 
     def _forward(self, spans: list[Span]) -> Rows:
-        """Ids that only pad the target's vocabulary have no embedding here."""
         size = self.runner.model.vocab_size
-        known = [
-            span._replace(tokens=[token if token < size else 0 for token in span.tokens])
-            for span in spans
-        ]
+        known = [span._replace(tokens=within(span.tokens, size)) for span in spans]
         return self.runner.forward(known).hidden

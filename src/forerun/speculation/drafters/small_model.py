@@ -12,11 +12,9 @@ from forerun.speculation.drafters.model import ModelDrafter
 from forerun.speculation.excerpt import Excerpt
 from forerun.speculation.pacing import Frontier
 from forerun.speculation.recipe import Workshop
+from forerun.speculation.stepping import CATCH_UP_ROWS, SHORT_BACKLOG
 from forerun.speculation.tree import Node
 
-_CATCH_UP_ROWS = 256
-# A backlog up to this long rides along with the root's pass.
-_SHORT_BACKLOG = 16
 # Under the planner, reading may take this share of the time that the answer is expected to.
 _READING_SHARE = 0.08
 _LEAST_TOKENS_READ = 128
@@ -41,8 +39,8 @@ class SmallModelDrafter(ModelDrafter):
         for tree in trees:
             excerpt = tree.context.notes_of(self.name)["excerpt"] = self._excerpts[tree]
             while True:
-                unread = excerpt.unread(tree.start)[:_CATCH_UP_ROWS]
-                if unread.stop == tree.start and len(unread) <= _SHORT_BACKLOG:
+                unread = excerpt.unread(tree.start)[:CATCH_UP_ROWS]
+                if unread.stop == tree.start and len(unread) <= SHORT_BACKLOG:
                     break
                 started = round.clock()
                 span = self._span_over(excerpt, unread.start, unread.stop)
@@ -72,14 +70,17 @@ class SmallModelDrafter(ModelDrafter):
             return
         kept = outcome.verdict.path[: len(tree.context.tokens) - tree.start]
         read = takewhile(stored.__contains__, kept)
-        sources = [tree.start + stored.index(node) for node in read]
-        self.runner.cache.gather(tree.context.block_table, sources, tree.start)
-        self._excerpts[tree].mark(tree.start, tree.start + len(sources))
+        rows = [stored.index(node) for node in read]
+        tree.make_chain(self.runner.cache, rows)
+        self._excerpts[tree].mark(tree.start, tree.start + len(rows))
 
     def _excerpt_for(self, round: Round, tree: DraftTree) -> Excerpt:
         """A fixed chain never depends on timing, so for that everything is read."""
         context = tree.context
-        excerpt = context.notes_of(self.name).get("excerpt") or Excerpt(context, *self._ledgers)
+        notes = context.notes_of(self.name)
+        if not notes:
+            notes["excerpt"] = Excerpt.without_gap(context, *self._ledgers)
+        excerpt: Excerpt = notes["excerpt"]
         if tree.limits.fixed or excerpt.backlog(tree.start) <= _LEAST_TOKENS_READ:
             return excerpt
         affordable = self._affordable_tokens(round, context)
@@ -88,11 +89,11 @@ class SmallModelDrafter(ModelDrafter):
         return excerpt.shortened(tree.start, affordable)
 
     def _affordable_tokens(self, round: Round, context: Context) -> int:
-        chunk_price = self.costs.seconds(Work(_CATCH_UP_ROWS)) * round.prices.tokens_per_second
+        chunk_price = self.costs.seconds(Work(CATCH_UP_ROWS)) * round.prices.tokens_per_second
         if not chunk_price:  # nothing has been measured yet
-            return _CATCH_UP_ROWS
+            return CATCH_UP_ROWS
         allowance = _READING_SHARE * round.calibration.tokens_to_come(context)
-        return max(_LEAST_TOKENS_READ, int(allowance / chunk_price * _CATCH_UP_ROWS))
+        return max(_LEAST_TOKENS_READ, int(allowance / chunk_price * CATCH_UP_ROWS))
 
     def _span_over(self, excerpt: Excerpt, start: int, end: int) -> Span:
         context = excerpt.context
