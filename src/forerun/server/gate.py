@@ -28,7 +28,9 @@ class GatedRoute(APIRoute):
             config: ServerConfig = request.app.state.service.config
             check_key(request, config.api_key or [])
             if request.method == "POST":
-                request = _ParsedRequest(request, await read_body(request, config.max_body_bytes))
+                data = await read_body(request, config.max_body_bytes)
+                _check_structure(data, config.max_body_items)
+                request = _ParsedRequest(request, data)
                 _check_items(await request.json(), config.max_body_items)
             return await handle(request)
 
@@ -69,6 +71,22 @@ def check_key(request: Request, keys: list[str]) -> None:
         )
 
 
+def _check_structure(data: bytes, limit: int) -> None:
+    """Parsing millions of empty lists would hold up the event loop too. This looks only at
+    quotes and brackets, and refuses nothing that could pass `_check_items`."""
+    most = limit + len(_PROMPT_FIELDS) + 1  # the body and its lists of prompts are not counted
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    parts = unescaped.split(b'"', 4 * (most + 1))  # a string with its key has four quotes
+    outside_strings = b"".join(parts[::2])
+    containers = outside_strings.count(b"[") + outside_strings.count(b"{")
+    if max(containers, len(parts) // 4) > most:
+        raise ApiError(400, _too_many("The body", limit))
+
+
+def _too_many(subject: str, limit: int) -> str:
+    return f"{subject} holds over {limit:,} JSON values; send fewer or raise --max-body-items."
+
+
 def _check_items(body: Any, limit: int) -> None:
     """Validating a few megabytes of tiny values would hold up the event loop for seconds."""
     count = 0
@@ -81,12 +99,7 @@ def _check_items(body: Any, limit: int) -> None:
             item = pending.pop()
             count += 1
             if count > limit:
-                raise ApiError(
-                    400,
-                    f"With {field[:100]} the body holds over {limit:,} values; send fewer or raise "
-                    "--max-body-items.",
-                    field[:100],
-                )
+                raise ApiError(400, _too_many(f"With {field[:100]} the body", limit), field[:100])
             if isinstance(item, dict | list):
                 pending += item.values() if isinstance(item, dict) else item
 
