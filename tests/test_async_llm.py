@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import logging
 from contextlib import aclosing
 
@@ -21,6 +22,7 @@ def llm(tiny):
         speculative_model_quantization="none",
         num_speculative_tokens=3,
         max_num_seqs=4,
+        num_gpu_blocks_override=256,
     )
     yield made
     made.shutdown()
@@ -81,31 +83,43 @@ def test_closing_the_generator_frees_the_blocks(llm):
     assert turnstile.steps <= 2
 
 
-def test_a_broken_step_spares_the_requests_that_had_not_started(llm, tiny):
-    engine = llm.engine_loop.engine
-    learn = engine.speculator.learn
+@pytest.mark.parametrize("stage", ["_admit", "reserve_draft_rows", "advance", "remove"])
+def test_a_fault_in_the_scheduler_fails_only_the_request_that_causes_it(llm, tiny, stage):
+    scheduler = llm.engine_loop.engine.scheduler
+    prompts = [random_prompt(20, seed) for seed in range(6)]
+    method, turnstile = getattr(scheduler, stage), Turnstile(llm.engine_loop.engine)
 
-    def break_once(*arguments):
-        if not engine.scheduler.waiting:
-            return learn(*arguments)
-        engine.speculator.learn = learn
-        raise RuntimeError("broken")
-
-    engine.speculator.learn = break_once
-    turnstile = Turnstile(engine)
+    def breaking(*arguments):
+        sequence = arguments[0] if arguments else next(iter(scheduler.waiting), None)
+        if sequence and sequence.tokens[:20] == prompts[2]["prompt_token_ids"]:
+            scheduler.pool.grow([], 10**9)  # and leaves the books in a mess
+            raise RuntimeError("broken")
+        return method(*arguments)
 
     async def run():
-        calls = asyncio.gather(
-            *(last_answer(llm, "red", greedy(max_tokens=300)) for _ in range(6)),
-            return_exceptions=True,
-        )
+        calls = asyncio.ensure_future(together(*(last_answer(llm, p, greedy()) for p in prompts)))
         await asyncio.to_thread(wait_until, lambda: len(llm._running) == 6)
         turnstile.allow()
         return await calls
 
-    results = asyncio.run(run())
-    spared = [result.text for result in results if not isinstance(result, RuntimeError)]
-    assert spared == [answer(plain(tiny), "red", greedy(max_tokens=300)).text] * 2
+    setattr(scheduler, stage, breaking)
+    results, reference = asyncio.run(run()), plain(tiny)
+    if stage != "remove":  # by then its answer is whole
+        assert isinstance(results[2], RuntimeError)
+        del prompts[2], results[2]
+    for prompt, found in zip(prompts, results, strict=True):
+        assert essence(found) == essence(answer(reference, prompt, greedy()))
+        assert_all_accepted(found)
+    assert scheduler.pool.available == scheduler.pool.count
+
+
+def test_a_fault_that_passes_fails_nobody(llm, tiny):
+    speculator = llm.engine_loop.engine.speculator
+    learn, steps = speculator.learn, itertools.count()
+    speculator.learn = lambda *arguments: 1 / 0 if next(steps) == 3 else learn(*arguments)
+    results = asyncio.run(together(*(last_answer(llm, "red", greedy()) for _ in range(6))))
+    assert next(steps) > 3
+    assert list(map(essence, results)) == [essence(answer(plain(tiny), "red", greedy()))] * 6
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -139,15 +138,6 @@ def test_ctrl_c_at_any_line_leaves_the_engine_usable(tiny):
         assert_all_accepted(outputs[0].outputs[0])
         assert llm._engine.scheduler.pool.available == llm._engine.scheduler.pool.count
     assert interruptions > 40
-
-
-def test_calls_from_several_threads_and_from_a_fork(llm):
-    expected = answer(llm, CYCLE, greedy()).text
-    with ThreadPoolExecutor(4) as threads:
-        assert set(threads.map(lambda _: answer(llm, CYCLE, greedy()).text, range(8))) == {expected}
-    if (child := os.fork()) == 0:
-        os._exit(answer(llm, CYCLE, greedy()).text != expected)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 def edit_config(folder, **changes):

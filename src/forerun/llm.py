@@ -1,8 +1,6 @@
 """The offline API."""
 
-import threading
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
 from forerun.checkpoints.chat_template import Message
@@ -10,6 +8,7 @@ from forerun.config.spellings import engine_config
 from forerun.engine.intake import Prompt
 from forerun.engine.loader import load_engine
 from forerun.engine.request import Request
+from forerun.engine.turns import Turns
 from forerun.errors import RequestError
 from forerun.outputs import EmbeddingRequestOutput, RequestOutput
 from forerun.progress import progress_bar
@@ -28,7 +27,7 @@ class LLM:
         self._engine = load_engine(
             engine_config({"model": model, "tokenizer": tokenizer, **options})
         )
-        self._turn = threading.Lock()
+        self._turns = Turns(self._engine)
 
     def generate(
         self,
@@ -92,8 +91,7 @@ class LLM:
         return SamplingParams(**self._engine.intake.model_defaults())
 
     def reset_prefix_cache(self) -> bool:
-        with self._turn:
-            self._engine.reset()
+        self._turns.reset()
         return True
 
     def _complete(
@@ -115,13 +113,8 @@ class LLM:
         return [request.output() for request in requests]
 
     def _run(self, requests: list[Request], label: str, shows_progress: bool) -> None:
-        with (
-            self._turn,
-            progress_bar(label, len(requests), shows_progress) as advance,
-            closing(self._engine.run(requests)) as updates,
-        ):
-            for news in updates:
-                advance(sum(request.finished for request in news))
+        with progress_bar(label, len(requests), shows_progress) as advance:
+            self._turns.run(requests, lambda news: advance(sum(each.finished for each in news)))
 
 
 def _listed(prompts: Any) -> list[Any]:

@@ -1,7 +1,9 @@
 """What a request returns. The names are vLLM's."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,10 @@ class CompletionOutput:
 
 def drafted_runs(answer: CompletionOutput, start: int) -> Iterator[tuple[str, str | None]]:
     """Each token's part of the text from `start` on, with the drafter that supplied it."""
-    ends = [*answer.text_offsets[1:], len(answer.text)]
-    for begin, end, drafter in zip(answer.text_offsets, ends, answer.token_drafters, strict=False):
-        if end > start and (text := answer.text[max(begin, start) : end]):
+    first = max(0, bisect(answer.text_offsets, start) - 1)
+    borders = pairwise([*answer.text_offsets[first:], len(answer.text)])
+    for (begin, end), drafter in zip(borders, answer.token_drafters[first:], strict=True):
+        if text := answer.text[max(begin, start) : end]:
             yield text, drafter
 
 

@@ -128,7 +128,7 @@ def test_health_fails_while_a_step_stalls_but_not_while_idle(tiny):
 
 def test_health_and_requests_fail_once_the_loop_has_died(tiny):
     with serve_thread(tiny) as server:
-        server.engine.step = server.engine.reset = None
+        server.engine.step = server.engine.recover = None
         for response in (
             server.http.post("/v1/completions", json={"prompt": "a"}),
             wait_until(lambda: (r := server.http.get("/health")).is_error and r),

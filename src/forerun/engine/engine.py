@@ -3,7 +3,7 @@
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple, cast
 
 from forerun.backends.backend import Rows, Span, index_of
@@ -78,11 +78,27 @@ class Engine:
         for choice in request.choices:
             if self._owners.pop(choice.sequence, None):
                 self.scheduler.remove(choice.sequence)
+                choice.sequence.drafter_states.clear()
 
     def reset(self) -> None:
         """Drops every request and the prefix cache. This mends any half-finished step."""
         self._owners.clear()
         self.scheduler.clear()
+
+    def recover(self, error: Exception) -> None:
+        """After a step raised outside any one request. Those that it may have been working on
+        start again, one at a time, and one that meets a failure even then gets the error."""
+        suspects = self.scheduler.running or list(islice(self.scheduler.waiting, 1))
+        for sequence in suspects:
+            if sequence.runs_alone and sequence in self._owners:
+                self._owners[sequence][0].error = error
+            sequence.runs_alone = True
+        self._owners = {
+            sequence: (request, choice)
+            for sequence, (request, choice) in self._owners.items()
+            if not (request.error or choice.finish_reason)
+        }
+        self.scheduler.restart([choice.sequence for _, choice in self._owners.values()])
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
         """Steps until the requests are done, and yields what each step returns."""
@@ -122,8 +138,10 @@ class Engine:
 
         outcomes = []
         for request, result in zip(requests, results, strict=True):
+            if request.error:
+                continue
             with self._failing_alone(request):
-                outcome = None if request.error else self._commit(result)
+                outcome = self._commit(result)
                 self._share_states(result, outcome)
                 if outcome and result.chunk.sequence in drafts:
                     outcomes.append(outcome)
@@ -225,9 +243,7 @@ class Engine:
             self.totals.generated_tokens += 1
             if choice.finish_reason:
                 break
-        if len(verdict.path) > 1:
-            sources = [tree.start + (node.row or 0) for node in verdict.path]
-            self.runner.cache.gather(sequence.block_table, sources, tree.start)
+        tree.make_chain(self.runner.cache, [node.row or 0 for node in verdict.path])
 
         request.metrics.last_token_time = time.time()
         request.metrics.first_token_time = request.metrics.first_token_time or time.time()
@@ -255,8 +271,8 @@ class Engine:
             self.scheduler.remove(sequence)
             self.speculator.finish(sequence)
             sequence.drafter_states.clear()
-        if request.finished:
-            request.metrics.finished_time = time.time()
+            if request.finished:
+                request.metrics.finished_time = time.time()
 
     def _score_prompt(self, request: Request, result: _Result) -> None:
         """Row i gives the logprobs of prompt token i + 1. A preempted prompt skips those it has."""

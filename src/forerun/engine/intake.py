@@ -50,7 +50,8 @@ class Intake:
         listed = [*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id]
         self._eos_token_ids = {token for token in listed if isinstance(token, int)}
         self.grammars = Grammars(tokenizer, vocab_size, self._eos_token_ids)
-        self._seeds = random.Random(config.seed)
+        # The system's generator has no state for forked processes to share.
+        self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._ids = itertools.count()
 
     def model_defaults(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import queue
 import threading
 import time
@@ -13,12 +14,10 @@ from functools import partial
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
+from forerun.engine.turns import STOP_SECONDS
 from forerun.errors import EngineError, first_line
 from forerun.log import logger
 from forerun.outputs import RequestOutput
-
-# `stop` waits this long for the step in progress.
-_STOP_SECONDS = 10.0
 
 
 class _Mailbox:
@@ -67,6 +66,7 @@ class EngineLoop:
         self._busy_since: float | None = None
         self._ending: str | None = None  # why no more orders are taken
         self._ending_lock = threading.Lock()
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
         self._thread.start()
 
@@ -78,6 +78,7 @@ class EngineLoop:
         Between a request's first output and its last, each comes at least `interval` seconds
         after the one before. With an infinite interval only the last comes.
         """
+        self._check_process()
         mailbox = _Mailbox()
         with self._ending_lock:
             if self._ending:
@@ -109,6 +110,7 @@ class EngineLoop:
         self._orders.put(partial(self._abort, requests))
 
     def check_health(self, stall_seconds: float) -> None:
+        self._check_process()
         if self._ending:
             raise EngineError(self._ending)
         if ranks := self.engine.target.ranks:
@@ -119,9 +121,15 @@ class EngineLoop:
 
     def stop(self, wait: bool = True) -> None:
         """Unfinished requests fail with `EngineError`."""
+        if self._process != os.getpid():  # a fork has no thread to stop
+            return
         self._end("The engine has been shut down.")
         if wait and threading.current_thread() is not self._thread:
-            self._thread.join(_STOP_SECONDS)
+            self._thread.join(STOP_SECONDS)
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            raise EngineError("An AsyncLLM does not survive a fork; make one in each process.")
 
     def _end(self, reason: str) -> None:
         with self._ending_lock:
@@ -155,13 +163,9 @@ class EngineLoop:
         except EngineError as error:  # a rank has gone
             self._end(str(error))
         except Exception as error:
-            # No one request is to blame, so all that may have been in the step are given up.
-            logger.exception("A step failed. Its requests fail, and the engine goes on.")
-            started = [r for r in self._readers if r.metrics.first_scheduled_time]
-            self._fail(started or list(self._readers), error)
-            self.engine.reset()
-            for request in self._readers:
-                self.engine.add(request)
+            logger.exception("A step failed. Its requests run again, one by one.")
+            self.engine.recover(error)
+            self._report([request for request in self._readers if request.finished])
         else:
             self._report(news)
 

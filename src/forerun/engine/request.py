@@ -31,7 +31,9 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return self.error is not None or all(choice.finish_reason for choice in self.choices)
+        # Choices run in order, so one that has not ended is soonest found from the last.
+        choices = reversed(self.choices)
+        return self.error is not None or all(choice.finish_reason for choice in choices)
 
     @property
     def picks_best(self) -> bool:

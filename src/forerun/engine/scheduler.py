@@ -4,7 +4,7 @@ There are no prefill and decode phases. Each sequence's computed tokens chase it
 under one budget a step, first come first served.
 """
 
-from collections import deque
+from collections import OrderedDict
 from typing import NamedTuple
 
 from forerun.engine.blocks import BlockPool, extend_hashes
@@ -26,19 +26,19 @@ class Scheduler:
     def __init__(self, pool: BlockPool, max_sequences: int, caches_prefixes: bool) -> None:
         self.pool = pool
         self.max_sequences = max_sequences
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._caches_prefixes = caches_prefixes
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        elif sequence in self.running:
             self.running.remove(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
         self.pool.shrink(sequence.block_table, 0)
 
     def clear(self) -> None:
@@ -46,10 +46,20 @@ class Scheduler:
         self.running.clear()
         self.pool.reset()
 
+    def restart(self, sequences: list[Sequence]) -> None:
+        """Trusts no block table. These are computed again, as after a preemption."""
+        self.clear()
+        for sequence in sequences:
+            sequence.block_table = []
+            self.add(sequence)
+
     def schedule(self, budget: int) -> list[Chunk]:
         preempted = self._make_room()
         chunks: list[Chunk] = []
-        while budget and (len(chunks) < len(self.running) or (not preempted and self._admit())):
+        while budget:
+            is_next_running = len(chunks) < len(self.running)
+            if not is_next_running and (preempted or not self._has_seat() or not self._admit()):
+                break
             sequence = self.running[len(chunks)]
             count = min(budget, len(sequence.tokens) - sequence.computed)
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
@@ -82,14 +92,20 @@ class Scheduler:
                 continue
             newest = self.running.pop()
             self.pool.shrink(newest.block_table, 0)
-            self.waiting.appendleft(newest)
+            self.waiting[newest] = None
+            self.waiting.move_to_end(newest, last=False)
             self.preemptions += 1
         return self.preemptions > before
 
-    def _admit(self) -> bool:
+    def _has_seat(self) -> bool:
+        """For the first in line."""
         if not self.waiting or len(self.running) >= self.max_sequences:
             return False
-        sequence = self.waiting[0]
+        pair = (self.running[0], next(iter(self.waiting))) if self.running else ()
+        return not any(sequence.runs_alone for sequence in pair)
+
+    def _admit(self) -> bool:
+        sequence = next(iter(self.waiting))
         prefix = []
         if self._caches_prefixes and sequence.reads_cache:
             leader = sequence.leader
@@ -106,5 +122,6 @@ class Scheduler:
         sequence.computed = len(prefix) * self.pool.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self.running.append(self.waiting.popleft())
+        del self.waiting[sequence]
+        self.running.append(sequence)
         return True

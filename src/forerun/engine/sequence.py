@@ -15,6 +15,7 @@ class Sequence(Context):
     reads_cache: bool = True
     # Another choice of the same request, whose prompt this one waits to reuse.
     leader: "Sequence | None" = None
+    runs_alone: bool = False  # it was in a step that failed, and may be the cause
 
     @property
     def is_decoding(self) -> bool:

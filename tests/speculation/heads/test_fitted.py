@@ -264,3 +264,14 @@ def test_useless_heads_draw_a_warning_within_200_tokens(length, language, tmp_pa
     make_drafts_look_cheap(llm)
     answer(llm, language.prompt(12), greedy(max_tokens=200))
     assert "Run `forerun doctor`" in caplog.text
+
+
+@each_kind
+def test_a_request_whose_pass_fails_does_not_take_the_heads_with_it(kind, language, with_heads):
+    llm = with_heads(kind)
+    runner = engine_of(llm).runner
+    forward, runner.forward = runner.forward, lambda spans: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        answer(llm, language.prompt(12), greedy())
+    runner.forward = forward
+    assert first_rate(answer(llm, language.prompt(12), greedy())) > WELL_ABOVE_CHANCE
