@@ -21,6 +21,10 @@ demo: install
 test: dev browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --maxprocesses 4 --dist loadfile --durations 15
 
+.PHONY: soak
+soak: dev
+	OMP_NUM_THREADS=1 SOAK_MINUTES=$(or $(SOAK_MINUTES),20) $(BIN)/pytest -s tests/soak
+
 # ARGS names the prompts and the peers' servers; see docs/performance.md.
 bench: install
 	$(BIN)/python benchmarks/peers.py $(or $(ARGS),--help)
