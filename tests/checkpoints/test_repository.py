@@ -27,8 +27,10 @@ class HubHandler(BaseHTTPRequestHandler):
         path, folder = unquote(urlsplit(self.path).path), self.server.folder
         files = {file.name: file for file in folder.iterdir() if file.is_file()}
         name = path.rpartition("/")[2]
-        if "/gated/" in path:
+        if "/gated/" in path or self.server.is_gated:
             self.reply(401, b"", "GatedRepo")
+        elif self.server.is_down:
+            self.reply(503, b"")
         elif name in self.server.blips:
             self.server.blips.remove(name)
             self.reply(403, b"")  # as a proxy might; the client itself does not try again
@@ -63,13 +65,14 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.home, self.folder = home, None
         self.requests, self.sent, self.blips = 0, set(), []
+        self.is_gated = self.is_down = False
 
-    def load(self, name):
+    def load(self, name, *flags, **variables):
         """In a process of its own, since the client reads its endpoint on import."""
         self.requests = 0
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "no_proxy": "*"}
-        environment |= {"HF_HOME": str(self.home), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment |= {"HF_HOME": str(self.home), "HF_HUB_DISABLE_TELEMETRY": "1"} | variables
         command = [
             sys.executable,
             "-m",
@@ -78,13 +81,23 @@ class Hub(ThreadingHTTPServer):
             name,
             "--prompt=red",
             "--max-tokens=2",
+            *flags,
         ]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-    def assert_loads_then_needs_no_hub(self, name):
-        first = self.load(name)
+    def fill_cache(self, folder):
+        """As `hf download owner/model` leaves it, with no note of the files that do not exist."""
+        root = self.home / "hub/models--owner--model"
+        shutil.copytree(folder, snapshot := root / "snapshots" / ("c" * 40))
+        (root / "refs").mkdir()
+        (root / "refs/main").write_text("c" * 40)
+        self.folder = Path(folder)
+        return snapshot
+
+    def assert_loads_then_needs_no_hub(self, name, *flags, **variables):
+        first = self.load(name, *flags, **variables)
         assert first.returncode == 0, first.stderr
-        assert self.load(name).returncode == 0
+        assert self.load(name, *flags, **variables).returncode == 0
         assert self.requests == 0
 
 
@@ -109,6 +122,38 @@ def test_a_download_outlasts_one_failed_request(hub, tiny):
     hub.folder, hub.blips = Path(tiny), ["model.safetensors"]
     hub.assert_loads_then_needs_no_hub("owner/model")
     assert not hub.blips
+
+
+def test_a_file_that_the_hub_fails_to_send_is_not_taken_for_absent(hub, tiny):
+    hub.fill_cache(tiny).joinpath("chat_template.jinja").unlink()
+    hub.blips = ["chat_template.jinja"] * 9
+    assert "Could not download chat_template.jinja" in hub.load("owner/model").stderr
+
+
+def test_a_downloaded_gated_model_opens_without_a_token(hub, tiny):
+    snapshot, hub.is_gated = hub.fill_cache(tiny), True
+    assert hub.load("owner/model").returncode == 0
+    (snapshot / "model.safetensors").unlink()
+    message = hub.load("owner/model").stderr
+    assert "not fully downloaded (model.safetensors" in message and "is gated" in message
+
+
+def test_a_downloaded_model_does_not_wait_for_a_hub_that_is_down(hub, tiny):
+    hub.fill_cache(tiny)
+    hub.is_down = True
+    assert (hub.load("owner/model").returncode, hub.requests) == (0, 1)
+
+
+def test_offline_mode_uses_the_cache_and_is_named_where_that_falls_short(hub, tiny):
+    hub.fill_cache(tiny)
+    assert hub.load("owner/model", HF_HUB_OFFLINE="1").returncode == 0
+    assert "HF_HUB_OFFLINE is set" in hub.load("owner/other", HF_HUB_OFFLINE="1").stderr
+    assert hub.requests == 0
+
+
+def test_a_download_folder_may_start_with_a_tilde(hub, tiny, tmp_path):
+    hub.folder = Path(tiny)
+    hub.assert_loads_then_needs_no_hub("owner/model", "--download-dir=~/kept", HOME=str(tmp_path))
 
 
 def test_a_gptq_file_of_any_name_is_found(hub, tmp_path):

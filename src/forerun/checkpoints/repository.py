@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,14 +27,14 @@ class Repository:
     ) -> None:
         self.name = name
         self._revision = revision
-        self._download_dir = download_dir
+        self._download_dir = download_dir and os.path.expanduser(download_dir)
         self._reached = False  # a file has been found, so the model exists
-        self._has_downloaded = False
-        self._offline = False
+        self._hub_has_answered = False
+        self._hub_fault: ModelError | None = None  # why the cache has to do without the hub
         self._home, self._gguf_choice = _split_name(name)
-        path = Path(self._home).expanduser()
-        self.folder = path if path.is_dir() else None
-        if path.is_file():
+        path = os.path.expanduser(self._home)
+        self.folder = Path(path) if os.path.isdir(path) else None
+        if os.path.isfile(path):
             raise ModelError(
                 f"{name} is a file but not GGUF; give the folder that holds the model."
             )
@@ -77,9 +78,11 @@ class Repository:
     def _locate(self, filename: str) -> Path | None:
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
             raise ModelError(f"{self.name} names the file {filename}, outside its own folder.")
+        if not filename.isprintable():
+            raise ModelError(f"{self.name} names the file {filename!r:.80}, which cannot be one.")
         if self.folder:
             path = self.folder / filename
-            return path if path.is_file() else None
+            return path if os.path.isfile(path) else None
         found = self._from_hub(filename)
         if found and not self._reached:
             self._reached = True
@@ -94,10 +97,9 @@ class Repository:
         return path
 
     def missing(self, what: str) -> ModelError:
-        if self._offline:
+        if self._hub_fault:
             return ModelError(
-                f"{self.name} is not fully downloaded ({what} is missing) and the hub cannot be "
-                "reached; connect and try again."
+                f"{self.name} is not fully downloaded ({what} is missing). {self._hub_fault}"
             )
         if "gguf" in self.name.lower() and not self._gguf_choice:
             return ModelError(
@@ -126,7 +128,7 @@ class Repository:
         """The hub cache's folder for this revision."""
         from huggingface_hub import constants
 
-        cache = Path(self._download_dir or constants.HF_HUB_CACHE).expanduser()
+        cache = Path(self._download_dir or constants.HF_HUB_CACHE)
         root = cache / f"models--{self._home.replace('/', '--')}"
         reference = root / "refs" / (self._revision or "main")
         commit = reference.read_text().strip() if reference.is_file() else self._revision
@@ -139,44 +141,49 @@ class Repository:
         where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._download_dir}
         with self._explained(filename):
             cached = hub.try_to_load_from_cache(self._home, filename, **where)
-            if cached is not None or self._offline:
-                # The cache also remembers files that do not exist.
-                return Path(cached) if isinstance(cached, str) else None
-            logger.debug("Asking the hub for %s of %s.", filename, self.name)
+        if cached is not None or not self._can_ask_hub(filename):
+            # The cache also remembers files that do not exist.
+            return Path(cached) if isinstance(cached, str) else None
+        logger.debug("Asking the hub for %s of %s.", filename, self.name)
+        with self._explained(filename), suppress(errors.RemoteEntryNotFoundError):
+            return self._download(filename, where)
+        return None
+
+    def _can_ask_hub(self, filename: str) -> bool:
+        """`hf download` does not note which files a model lacks. Its copy must still open without
+        a connection or a token, and without waiting out the retries of a download."""
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        if self._reached and not self._hub_has_answered and not self._hub_fault:
             try:
-                return self._download(filename, where)
-            except errors.LocalEntryNotFoundError:
-                if not self._reached:
-                    raise
-                self._offline = True
-            except errors.EntryNotFoundError:
-                pass
-            return None
+                with self._explained("the rest"), suppress(errors.RemoteEntryNotFoundError):
+                    url = hub.hf_hub_url(self._home, filename, revision=self._revision)
+                    hub.get_hf_file_metadata(url)
+                self._hub_has_answered = True
+            except ModelError as fault:
+                self._hub_fault = fault
+        return not self._hub_fault
 
     def _download(self, filename: str, where: dict[str, Any]) -> Path:
         """Once the hub has answered, its silence is more likely a blip than a lost connection."""
         import huggingface_hub as hub
         from huggingface_hub import errors
 
-        for pause in _RETRY_SECONDS if self._has_downloaded else ():
+        for pause in _RETRY_SECONDS if self._hub_has_answered else ():
             with suppress(errors.LocalEntryNotFoundError):
                 return Path(hub.hf_hub_download(self._home, filename, **where))
             time.sleep(pause)
         path = Path(hub.hf_hub_download(self._home, filename, **where))
-        self._has_downloaded = True
+        self._hub_has_answered = True
         return path
 
     @contextmanager
     def _explained(self, wanted: str) -> Iterator[None]:
-        from huggingface_hub import errors
+        from huggingface_hub import constants, errors
 
         try:
             yield
-        except errors.LocalEntryNotFoundError as error:
-            raise ModelError(
-                f"{self.name} is not a folder, is not downloaded, and the hub did not provide it "
-                f"({first_line(error.__cause__ or error)}); check the name and the connection."
-            ) from None
         except errors.GatedRepoError:
             raise ModelError(
                 f"{self.name} is gated; accept its terms on the hub and run `hf auth login`."
@@ -189,8 +196,16 @@ class Repository:
                 "`hf auth login` if it is private."
             ) from None
         except Exception as error:  # the HTTP client's errors share no base class with OSError
+            if constants.HF_HUB_OFFLINE:
+                raise ModelError(
+                    f"The hub is not asked for {self.name} while HF_HUB_OFFLINE is set; unset it, "
+                    "or give a folder."
+                ) from None
+            # This one only says that the cache could not stand in for the hub.
+            is_wrapper = isinstance(error, errors.LocalEntryNotFoundError)
+            reason = first_line((is_wrapper and error.__cause__) or error)
             raise ModelError(
-                f"Could not download {wanted} of {self.name} ({first_line(error)}); check the "
+                f"Could not download {wanted} of {self.name} from the hub ({reason}); check the "
                 "name, the connection and the disk, and try again."
             ) from None
 
@@ -200,18 +215,19 @@ def _split_name(name: str) -> tuple[str, str | None]:
 
     The forms are PATH.gguf, OWNER/REPOSITORY/FILE.gguf and FOLDER_OR_REPOSITORY:TAG.
     """
-    path = Path(name).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
         return name, None
     home, _, tag = name.rpartition(":")
-    if home and tag and not path.is_file():
+    if home and tag and not os.path.isfile(path):
         return home, tag
     if not is_gguf(name):
         return name, None
-    if name.count("/") > 1 and not name.startswith((".", "/", "~")) and not path.parent.is_dir():
+    is_hub_name = not name.startswith((".", "/", "~")) and not os.path.isdir(path.parent)
+    if is_hub_name and name.count("/") > 1:
         owner, repository, filename = name.split("/", 2)
         return f"{owner}/{repository}", filename
-    if not path.parent.is_dir() and name.count("/") == 1 and not name.startswith((".", "~")):
+    if is_hub_name:
         return name, None  # some repositories' own names end in .gguf
     return str(path.parent), path.name
 
