@@ -6,13 +6,25 @@ import re
 import sys
 from collections.abc import Callable
 
-# Control codes other than tab and newline.
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Control codes other than tab and newline; marks that reorder the text after them; and lone
+# surrogates, which leave as raw bytes.
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """The text with control codes spelled out, so that it cannot steer a terminal."""
-    return _CONTROL_CODES.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL_CODES.sub(_spelled_out, text)
+
+
+def _spelled_out(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
+
+
+def make_printable(record: logging.LogRecord) -> bool:
+    """A logging filter, for handlers that are not ours."""
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
 
 
 class _FallbackHandler(logging.Handler):
@@ -37,6 +49,7 @@ def _make_logger() -> logging.Logger:
     handler = _FallbackHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
     made.addHandler(handler)
+    made.addFilter(make_printable)
     wanted = os.environ.get("FORERUN_LOG_LEVEL", "INFO").upper()
     try:
         made.setLevel(wanted)

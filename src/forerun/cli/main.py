@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in _COMMANDS:
         command.register(commands)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack some characters
+        sys.stdout.reconfigure(errors="replace")
     try:
         args.run(args)
         sys.stdout.flush()

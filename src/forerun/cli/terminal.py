@@ -53,9 +53,7 @@ class AnswerPrinter:
         return output
 
     def _print(self, answer: CompletionOutput, start: int) -> None:
-        encoding = sys.stdout.encoding or "utf-8"
         for text, drafter in drafted_runs(answer, start):
-            text = text.encode(encoding, "replace").decode(encoding)
             sys.stdout.write(self._painted(text, drafter))
         sys.stdout.flush()
 
