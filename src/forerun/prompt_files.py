@@ -22,9 +22,9 @@ class PromptRecord:
     fields: dict[str, Any]  # the prompt, any sampling options, and whatever else the user keeps
 
     def params(self, defaults: dict[str, Any]) -> SamplingParams:
-        own = {
-            name: self.fields[name] for name in options_of(SamplingParams) if name in self.fields
-        }
+        """Exported tables give every row every column, so a null counts as absent."""
+        given = {name: self.fields.get(name) for name in options_of(SamplingParams)}
+        own = {name: value for name, value in given.items() if value is not None}
         return SamplingParams(**(defaults | own))
 
     def request(self, intake: Intake, defaults: dict[str, Any], raw: bool = False) -> Request:

@@ -10,6 +10,8 @@ from typing import Any
 
 from forerun.errors import ForerunError
 
+# Python's `open` leaves it in the text, and joining files with `cat` leaves it between lines.
+BYTE_ORDER_MARK = "\ufeff"
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -17,6 +19,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_VALUE_START = re.compile(rf"[^\s{BYTE_ORDER_MARK}]")
 _ITEM_START = re.compile(r"[^\s,]")
 
 
@@ -26,8 +29,9 @@ def decode_text(data: bytes, name: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ForerunError(f"{name}, line {line}, is not UTF-8 text; save it as UTF-8.") from None
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        kind = encoding.removesuffix("-sig").upper()
+        raise ForerunError(f"{name}, line {line}, is not {kind} text; save it as UTF-8.") from None
     if "\0" in text:
         raise ForerunError(f"{name} holds NUL bytes, so it is not text; save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -46,12 +50,10 @@ def _json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
     decoder = json.JSONDecoder()
     position, line = 0, 1
     while True:
-        # Joining files with `cat` leaves byte-order marks between values.
-        while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
-            line += text[position] == "\n"
-            position += 1
-        if position == len(text):
+        if not (found := _VALUE_START.search(text, position)):
             return
+        line += text.count("\n", position, found.start())
+        position = found.start()
         try:
             value, end = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:

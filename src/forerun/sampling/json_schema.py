@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forerun.errors import OptionError, first_line
+from forerun.textfiles import BYTE_ORDER_MARK
 
 MOST_CHARACTERS = 2**18
 MOST_DEPTH = 64
@@ -39,7 +40,7 @@ def prepared_schema(given: Any, closed: bool = False) -> dict[str, Any]:
     try:
         if isinstance(given, str):
             check_size(given, "The schema")
-            given = json.loads(given)
+            given = json.loads(given.removeprefix(BYTE_ORDER_MARK))
         text = json.dumps(given, ensure_ascii=False, allow_nan=False, default=dict)
     except RecursionError:
         raise _too_deep() from None

@@ -8,6 +8,7 @@ from typing import Any
 from forerun.config.fields import check_options, drop_defaults, option, options_of, unknown_name
 from forerun.errors import OptionError
 from forerun.sampling.json_schema import check_size, prepared_schema
+from forerun.textfiles import BYTE_ORDER_MARK
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -71,7 +72,7 @@ class StructuredOutputsParams:
             return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, self.choice))
         if self.grammar:
             check_size(self.grammar, "The grammar")
-            return self.grammar
+            return self.grammar.removeprefix(BYTE_ORDER_MARK)
         return f"start: {self.json_rule()}"
 
     def json_rule(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.checkpoints.chat_template import ChatTemplate, Message
 from forerun.errors import ForerunError
-from forerun.textfiles import parse_records, read_text
+from forerun.textfiles import BYTE_ORDER_MARK, parse_records, read_text
 from forerun.training.scripts import Script
 
 _FEWEST_ROWS = 8
@@ -52,7 +52,7 @@ def _rows_of(path: Path) -> list[tuple[str, Any]]:
     if suffix in _JSON_SUFFIXES or _JSON_START.match(text):
         rows = parse_records(text, str(path))
     else:
-        lines = enumerate(map(str.strip, text.split("\n")), 1)
+        lines = enumerate((line.lstrip(BYTE_ORDER_MARK).strip() for line in text.split("\n")), 1)
         rows = [(f"{path}, line {number}", line) for number, line in lines if line]
     if not rows:
         raise ForerunError(f"{path} holds no prompts; write one a line.")
