@@ -11,6 +11,7 @@ from forerun.cli.flags import add_engine_flags, add_sampling_flags, config_from,
 from forerun.cli.parser import Commands
 from forerun.errors import ForerunError
 from forerun.log import printable
+from forerun.textfiles import BYTE_ORDER_MARK
 
 
 def register(commands: Commands) -> None:
@@ -30,9 +31,10 @@ def run(args: argparse.Namespace) -> None:
     config, sampling = config_from(args, disable_log_stats=True), sampling_from(args)
     if {"logprobs", "prompt_logprobs"} & set(sampling):
         raise ForerunError("A chat has no place to show logprobs; use `forerun generate`.")
-    if open_target(config).tokenizer.chat_template.source is None:
+    target = open_target(config)
+    if target.tokenizer.chat_template.source is None:
         raise ForerunError(f"{config.model} has no chat template; use `forerun generate`.")
-    engine = load_engine(config)
+    engine = load_engine(config, target)
     defaults = command_defaults(engine) | sampling
     printer = AnswerPrinter(engine, args.show_drafts)
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
@@ -63,7 +65,7 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401  (gives input() line editing and history)
     while True:
         try:
-            if line := input("> " if is_terminal else "").strip():
+            if line := input("> " if is_terminal else "").lstrip(BYTE_ORDER_MARK).strip():
                 yield line
         except KeyboardInterrupt:
             print("\nCtrl-D leaves.", file=sys.stderr)

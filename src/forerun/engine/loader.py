@@ -54,11 +54,12 @@ def _with_base(config: EngineConfig, base: str) -> EngineConfig:
     return dataclasses.replace(config, model=base, revision=None, **heads)
 
 
-def load_engine(config: EngineConfig) -> Engine:
+def load_engine(config: EngineConfig, opened: Target | None = None) -> Engine:
+    """`opened` is the config's target, if the caller has already had a look at it."""
     started = time.perf_counter()
     if config.data_parallel_size > 1:
         raise OptionError("data_parallel_size is an option of `forerun serve` alone; leave it out.")
-    target = open_target(config)
+    target = opened or open_target(config)
     if config.tensor_parallel_size == 1:
         if config.distributed_executor_backend:
             logger.info("Accepted, with nothing to do for one rank: distributed_executor_backend.")
