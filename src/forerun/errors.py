@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user: one sentence with the cause and the remedy."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 
 class ForerunError(ValueError):
     """Something that the user gave cannot be used. Commands print it without a traceback."""
@@ -25,3 +28,17 @@ def first_line(error: BaseException) -> str:
     """Another library's reason, short enough to quote inside our own sentence."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
+
+
+@contextmanager
+def refusing(refusal: Callable[[str], ForerunError]) -> Iterator[None]:
+    """For calls that may raise anything on bad input. `refusal` is given the reason."""
+    try:
+        yield
+    except ForerunError:
+        raise
+    except BaseException as error:
+        # Each library in Rust has its own class for a panic, and none is an Exception.
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise refusal(first_line(error)) from None
+        raise

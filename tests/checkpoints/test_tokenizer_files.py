@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 import pytest
 import sentencepiece
+import tokenizers
 import transformers
 
 from forerun.checkpoints.repository import Repository
@@ -157,3 +158,14 @@ def test_the_usual_path_imports_neither_transformers_nor_torch(tiny):
     modules = subprocess.check_output([sys.executable, "-c", script, tiny], text=True)
     assert "forerun.checkpoints.tokenizer" in modules.split()
     assert not {"transformers", "torch", "gguf"} & set(modules.split())
+
+
+def test_settings_left_over_from_training_do_not_change_the_ids(tiny, tmp_path):
+    text = "red green blue pink " * 20
+    core = tokenizers.Tokenizer.from_file(f"{tiny}/tokenizer.json")
+    wanted = core.encode(text).ids
+    core.enable_truncation(8)
+    core.enable_padding(length=500)
+    core.model.dropout = 0.5
+    core.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(Repository(str(tmp_path))).encode(text) == wanted

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import sys
 
 import jsonschema
 import pydantic
@@ -10,6 +12,7 @@ import pytest
 from forerun import LLM, Drafter, ForerunError, SamplingParams, StructuredOutputsParams
 from forerun.sampling import grammars
 from forerun.sampling_params import GuidedDecodingParams
+from support.architectures import edit_json
 from support.drafts import engine_of
 from support.models import CYCLE, SMOL
 from support.runs import (
@@ -266,3 +269,19 @@ def test_the_deepest_schema_allowed_compiles(off):
 def test_ignore_eos_is_refused():
     with pytest.raises(ForerunError, match="ignore_eos"):
         formed({"regex": "a"}, ignore_eos=True)
+
+
+def test_an_end_of_text_id_that_no_token_has_does_not_rule_out_grammars(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    edit_json(folder / "generation_config.json", eos_token_id=[0, 50256])
+    assert answer(plain(folder), CYCLE, formed({"choice": ["7"]})).text == "7"
+
+
+def test_a_long_grammar_is_tried_without_the_modules_of_the_working_folder(
+    tiny, tmp_path, monkeypatch
+):
+    (tmp_path / "subprocess.py").write_text("raise SystemExit('a script of the user')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    form = {"grammar": 'start: "7"' + " " * 3000}
+    assert answer(plain(tiny), CYCLE, formed(form)).text == "7"

@@ -67,6 +67,26 @@ def test_a_full_queue_is_a_429(tiny):
         assert len(server.complete(prompt="a")["choices"]) == 1
 
 
+def test_the_openai_client_gets_past_a_full_queue_by_itself(tiny):
+    with serve_thread(tiny, {"max_num_seqs": 1}, max_queued=0) as server:
+        statuses = []
+
+        def make_room(response):
+            statuses.append(response.status_code)
+            server.turnstile.allow()
+            held.result()
+
+        http = openai.DefaultHttpxClient(event_hooks={"response": [make_room]})
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", http_client=http)
+        with ThreadPoolExecutor() as pool, client:
+            held = pool.submit(server.complete, prompt="a")
+            wait_until(lambda: server.turnstile.waiting)
+            assert client.completions.create(model=tiny, prompt="a").usage.completion_tokens
+            with pytest.raises(openai.BadRequestError):
+                client.completions.create(model=tiny, prompt="")
+        assert statuses == [429, 200, 400]
+
+
 def test_tokenising_blocks_nobody(tiny, monkeypatch):
     with serve_thread(tiny) as server, ThreadPoolExecutor() as pool:
         server.turnstile.allow()

@@ -49,6 +49,8 @@ def check_syntax(source: str, name: str) -> None:
         raise OptionError(
             f"{name}, line {error.lineno}, is not a valid Jinja template ({first_line(error)})."
         ) from None
+    except Exception as error:  # from Python's compiler, to which Jinja hands it
+        raise OptionError(f"{name} is not a valid Jinja template ({first_line(error)}).") from None
 
 
 class ChatTemplate:

@@ -9,7 +9,8 @@ from typing import Any
 
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.settings import Settings
-from forerun.checkpoints.tensors import StoredTensor, open_file, weight_files
+from forerun.checkpoints.stored import StoredTensor
+from forerun.checkpoints.tensors import open_file, weight_files
 from forerun.errors import ModelError
 
 # The first of these that any name matches. Each method has several, so that a checkpoint which

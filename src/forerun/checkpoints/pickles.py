@@ -5,10 +5,11 @@ that rebuild tensors, and each of those is our own stand-in, so no code from a c
 """
 
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -18,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.checkpoints.stored import StoredTensor, damaged, leading_bytes
-from forerun.errors import ModelError, first_line
+from forerun.errors import ModelError, refusing
 
 _STORAGE_TYPES: dict[str, type] = {
     "DoubleStorage": np.float64,
@@ -64,8 +65,19 @@ class _Bytes(NamedTuple):
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file, encoding="utf-8")
+        self._file = file
         self._path = path
         self.storages: dict[str, _Storage] = {}
+
+    def load(self) -> Any:
+        """The library sets memory aside for whatever lengths and places a pickle names, so those
+        are checked first."""
+        start = self._file.tell()
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(self._file)):
+            if opcode.name.endswith("PUT") and int(argument or 0) > count:
+                raise ValueError("it numbers more objects than it holds")
+        self._file.seek(start)
+        return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
         # Each function is made anew, because a pickle can set attributes on what it is given.
@@ -92,16 +104,12 @@ class _Unpickler(pickle.Unpickler):
 def open_pickle(path: Path) -> dict[str, StoredTensor]:
     """Names in nested dictionaries are joined with dots. Anything but tensors is left out."""
     read_index = _read_zip if leading_bytes(path).startswith(b"PK") else _read_old_format
-    try:
+    with refusing(partial(damaged, path)):
         contents, data = read_index(path)
         for key in _WRAPPER_KEYS:
             if isinstance(contents.get(key), Mapping):
                 contents = contents[key]
-        return {name: _stored(view, data) for name, view in _views(contents).items()}
-    except ModelError:
-        raise
-    except Exception as error:  # a damaged pickle can raise anything
-        raise damaged(path, first_line(error)) from None
+        return {name: _stored(path, view, data) for name, view in _views(contents, set())}
 
 
 def _load_dictionary(unpickler: _Unpickler) -> Mapping[str, Any]:
@@ -112,14 +120,14 @@ def _load_dictionary(unpickler: _Unpickler) -> Mapping[str, Any]:
 
 
 def _mapped(path: Path, start: int, size: int) -> _Bytes:
-    if start + size > path.stat().st_size:
+    if size < 0 or start + size > path.stat().st_size:
         raise ValueError("a tensor lies beyond its end")
     return _Bytes(size, partial(np.memmap, path, np.uint8, "r", start, size))
 
 
-def _unzipped(path: Path, name: str) -> NDArray[np.uint8]:
+def _unzipped(path: Path, entry: zipfile.ZipInfo) -> NDArray[np.uint8]:
     with zipfile.ZipFile(path) as archive:
-        return np.frombuffer(archive.read(name), np.uint8)
+        return np.frombuffer(archive.read(entry), np.uint8, entry.file_size)
 
 
 def _read_zip(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
@@ -141,7 +149,7 @@ def _read_zip(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
                 start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
                 data[key] = _mapped(path, start, entry.file_size)
             else:
-                data[key] = _Bytes(entry.file_size, partial(_unzipped, path, entry.filename))
+                data[key] = _Bytes(entry.file_size, partial(_unzipped, path, entry))
     return contents, data
 
 
@@ -163,27 +171,30 @@ def _read_old_format(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
     return contents, data
 
 
-def _views(contents: Mapping[str, Any], prefix: str = "") -> dict[str, _View]:
-    found = {}
+def _views(
+    contents: Mapping[str, Any], seen: set[int], prefix: str = ""
+) -> Iterator[tuple[str, _View]]:
+    """A dictionary that is held in several places is read at the first."""
+    seen.add(id(contents))
     for name, value in contents.items():
         if isinstance(value, _View):
-            found[f"{prefix}{name}"] = value
-        elif isinstance(value, Mapping):
-            found |= _views(value, f"{prefix}{name}.")
-    return found
+            yield f"{prefix}{name}", value
+        elif isinstance(value, Mapping) and id(value) not in seen:
+            yield from _views(value, seen, f"{prefix}{name}.")
 
 
-def _stored(view: _View, data: Mapping[str, _Bytes]) -> StoredTensor:
+def _stored(path: Path, view: _View, data: Mapping[str, _Bytes]) -> StoredTensor:
     dtype, source = view.storage.dtype, data[view.storage.key]
     offset, shape, strides = int(view.offset), tuple(map(int, view.shape)), tuple(view.strides)
     if 0 in shape:
-        return StoredTensor(shape, dtype.name, partial(np.empty, shape, dtype))
+        return StoredTensor(shape, dtype.name, np.empty(shape, dtype).copy)
     last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     if min((offset, *shape, *strides)) < 0 or (last + 1) * dtype.itemsize > source.size:
         raise ValueError("a tensor lies outside its storage")
     byte_strides = [int(step) * dtype.itemsize for step in strides]
 
     def read() -> NDArray[Any]:
-        return np.ndarray(shape, dtype, source.read(), offset * dtype.itemsize, byte_strides)
+        with refusing(partial(damaged, path)):
+            return np.ndarray(shape, dtype, source.read(), offset * dtype.itemsize, byte_strides)
 
     return StoredTensor(shape, dtype.name, read)

@@ -12,6 +12,9 @@ from forerun.checkpoints.stored import StoredTensor
 from forerun.errors import ModelError
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
+# A config with absurd counts must not take minutes to size. Both are well above any real model's.
+_MOST_MATRICES = 2**17
+_MOST_VECTOR_VALUES = 2**26
 
 
 class WeightReader:
@@ -135,8 +138,14 @@ class ShapeReader(WeightReader):
     def __init__(self, name: str, dtype: str, scheme: Scheme | None = None) -> None:
         super().__init__(name, {}, scheme)
         self._dtype = dtype
+        self._vector_values = 0
 
     def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
+        self._vector_values += shape[0] if len(shape) == 1 else 0
+        if len(self.matrices) > _MOST_MATRICES or self._vector_values > _MOST_VECTOR_VALUES:
+            raise ModelError(
+                f"{self._name} is too large to be a model; check the sizes in its config.json."
+            )
         return StoredTensor(shape, self._dtype, lambda: np.zeros(shape, np.float32))
 
     def _is_quantised(self, scheme: Scheme, name: str, sensitive: bool) -> bool:

@@ -17,11 +17,11 @@ class Settings:
         self.values = values
         self._place = place
 
-    def size(self, key: str, default: int | None = None, low: int = 1) -> int:
-        return int(self.get(key, default, Option("", int, low=low, high=2**24)))
+    def size(self, key: str, default: int | None = None, low: int = 1, high: int = 2**24) -> int:
+        return int(self.get(key, default, Option("", int, low=low, high=high)))
 
-    def number(self, key: str, default: float | None = None) -> float:
-        return float(self.get(key, default, Option("", float)))
+    def number(self, key: str, default: float | None = None, low: float | None = None) -> float:
+        return float(self.get(key, default, Option("", float, low=low)))
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.get(key, default, Option("", bool)))

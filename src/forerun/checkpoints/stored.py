@@ -39,3 +39,10 @@ def damaged(path: Path, reason: str) -> ModelError:
     return ModelError(
         f"{path} is truncated or damaged ({reason}); delete it and download it again."
     )
+
+
+def damaged_tokenizer(name: object, reason: str) -> ModelError:
+    return ModelError(
+        f"The tokenizer in {name} is damaged ({reason}); download it again, or name another with "
+        "--tokenizer."
+    )

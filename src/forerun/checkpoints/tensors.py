@@ -13,8 +13,7 @@ import safetensors
 
 from forerun.checkpoints.pickles import open_pickle
 from forerun.checkpoints.repository import Repository
-from forerun.checkpoints.stored import StoredTensor as StoredTensor
-from forerun.checkpoints.stored import damaged, leading_bytes
+from forerun.checkpoints.stored import StoredTensor, damaged, leading_bytes
 from forerun.errors import ModelError, first_line
 
 _TYPES: dict[str, Any] = {
@@ -31,14 +30,6 @@ _TYPES: dict[str, Any] = {
     "U8": np.uint8,
     "BOOL": np.bool_,
 }
-
-
-def open_tensors(repository: Repository) -> dict[str, StoredTensor]:
-    """Downloads the weights if need be, and checks that each file is whole."""
-    tensors: dict[str, StoredTensor] = {}
-    for path in weight_files(repository):
-        tensors |= open_file(path)
-    return tensors
 
 
 def weight_files(repository: Repository, any_name: bool = False) -> list[Path]:

@@ -3,13 +3,16 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+
+import tokenizers
 
 from forerun.checkpoints.chat_template import ChatTemplate
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.stored import damaged_tokenizer
 from forerun.checkpoints.tokenizer_files import open_with_transformers, read_tokenizer_files
-from forerun.errors import RequestError
+from forerun.errors import RequestError, refusing
 
 
 class Tokenizer:
@@ -19,9 +22,15 @@ class Tokenizer:
         self._core = self._files.core
         self._core.no_truncation()
         self._core.no_padding()
+        if isinstance(self._core.model, tokenizers.models.BPE):
+            self._core.model.dropout = None  # left on from training, it would cut text at random
+        # The library finds some faults of a file only when a text runs into them.
+        self._damaged = partial(damaged_tokenizer, self.name)
 
         named = self._files.named_tokens
         self._mark_special([token for token in named.values() if token in self.vocabulary])
+        if not self.vocabulary:
+            raise self._damaged("it has no tokens")
         self.eos_token_id: int | None = self.vocabulary.get(named.get("eos_token", ""))
         added = self._core.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
@@ -58,12 +67,14 @@ class Tokenizer:
                 raise RequestError(
                     f"The text has a lone surrogate at character {error.start}; send valid Unicode."
                 ) from None
-        encodings = self._core.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        with refusing(self._damaged):
+            encodings = self._core.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Ids that only pad the model's vocabulary decode to nothing."""
-        return str(self._core.decode(token_ids, skip_special_tokens=False))
+        with refusing(self._damaged):
+            return str(self._core.decode(token_ids, skip_special_tokens=False))
 
     def token_text(self, token_id: int) -> str:
         """One token as it reads inside a text. Some decoders strip a text's leading space."""

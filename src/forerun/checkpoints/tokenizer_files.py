@@ -4,7 +4,9 @@ tokenizer.json and GGUF are read with the tokenizers library alone. Importing tr
 seconds, and imports torch where that is installed, so only the older files go through it.
 """
 
+import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +14,9 @@ import tokenizers
 
 from forerun.checkpoints.chat_template import find_chat_template
 from forerun.checkpoints.repository import Repository
-from forerun.checkpoints.stored import leading_bytes
-from forerun.errors import ModelError, first_line
+from forerun.checkpoints.stored import damaged_tokenizer, leading_bytes
+from forerun.errors import refusing
+from forerun.log import make_printable
 from forerun.textfiles import read_text
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
@@ -59,7 +62,8 @@ def read_tokenizer_files(repository: Repository) -> TokenizerFiles:
         else:
             core, roles = _convert(repository, path)
             config |= roles
-    named = {role: _text_of(config[role]) for role in ROLES if config.get(role)}
+    with refusing(partial(damaged_tokenizer, repository.name)):
+        named = {role: _text_of(config[role]) for role in ROLES if config.get(role)}
     return TokenizerFiles(core, named, find_chat_template(repository, config), folder)
 
 
@@ -69,15 +73,13 @@ def _main_file(repository: Repository) -> Path | None:
 
 def _read_json(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     text = read_text(path)
-    try:
+    with refusing(partial(damaged_tokenizer, path)):
         core = tokenizers.Tokenizer.from_str(text)
         # Fine-tunes sometimes list their new tokens in tokenizer_config.json alone.
         listed = config.get("added_tokens_decoder") or {}
         known = core.get_added_tokens_decoder()
         new = [listed[index] for index in sorted(listed, key=int) if int(index) not in known]
         core.add_tokens([tokenizers.AddedToken(**token) for token in new])
-    except Exception as error:  # the library raises no narrower type
-        raise ModelError(f"{path} is damaged ({first_line(error)}); download it again.") from None
     return core
 
 
@@ -87,19 +89,16 @@ def _convert(repository: Repository, path: Path) -> tuple[tokenizers.Tokenizer, 
         repository.require("merges.txt")
     for name in ("config.json", "added_tokens.json"):
         repository.find(name)  # downloads it beside the others
-    try:
+    with refusing(partial(damaged_tokenizer, path)):
         converted = open_with_transformers(path.parent)
         return converted.backend_tokenizer, {role: getattr(converted, role) for role in ROLES}
-    except Exception as error:  # transformers raises many types
-        raise ModelError(
-            f"Could not read the tokenizer {path} ({first_line(error)}); download it again, or "
-            "name another with --tokenizer."
-        ) from None
 
 
 def open_with_transformers(folder: Path) -> Any:
     import transformers
 
+    for handler in logging.getLogger("transformers").handlers:  # its warnings quote the files
+        handler.addFilter(make_printable)
     # AutoTokenizer may replace the rules in tokenizer.json with its class's, and give other ids.
     is_whole = (folder / "tokenizer.json").is_file()
     loader = transformers.PreTrainedTokenizerFast if is_whole else transformers.AutoTokenizer
@@ -115,4 +114,7 @@ def open_with_transformers(folder: Path) -> Any:
 
 
 def _text_of(token: Any) -> str:
-    return str(token["content"] if isinstance(token, dict) else token)
+    text = token.get("content") if isinstance(token, dict) else token
+    if not isinstance(text, str):
+        raise ValueError(f"a special token is {token!r:.40}, not text")
+    return text

@@ -92,5 +92,5 @@ def _parsing(spec: Option) -> dict[str, Any]:
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"is not valid JSON ({error})") from None

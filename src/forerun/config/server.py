@@ -116,6 +116,7 @@ def _without_json(name: str, values: list[str] | None) -> list[str] | None:
     if not values or not values[0].startswith("["):
         return values
     try:
-        return list(Option("", list).checked(name, json.loads(" ".join(values))))
-    except json.JSONDecodeError as error:
+        listed = json.loads(" ".join(values))
+    except (ValueError, RecursionError) as error:
         raise OptionError(f"{name} is not a valid JSON list ({error}).") from None
+    return list(Option("", list).checked(name, listed))

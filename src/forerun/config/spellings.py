@@ -140,7 +140,7 @@ def _spread_speculative_config(given: dict[str, Any]) -> None:
     if isinstance(nested, str):
         try:
             nested = json.loads(nested)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise OptionError(f"speculative_config is not valid JSON ({error}).") from None
     nested = TRANSLATED["speculative_config"].checked("speculative_config", nested)
     nested = {str(key).replace("-", "_"): value for key, value in nested.items()}

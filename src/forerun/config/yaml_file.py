@@ -25,7 +25,9 @@ def read_options(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for key, node in root.value:
         try:
-            name, value = _entry(str(key.value), node, loader, known)
+            if not isinstance(key, yaml.ScalarNode):
+                raise OptionError("An option's name must be plain text.")
+            name, value = _entry(key.value, node, loader, known)
             if name in options:
                 raise OptionError(f"{name} is given twice; keep one.")
         except OptionError as error:
@@ -65,8 +67,10 @@ def _entry(
         return name, None
     try:
         value = _value(node, known[name].kind, loader)
-    except ValueError:  # the check then says what was expected
-        value = node.value
+    except (ValueError, LookupError, AttributeError, RecursionError):  # all from PyYAML's tags too
+        if not isinstance(node, yaml.ScalarNode):
+            raise OptionError(f"{name} holds a value that cannot be read; check it.") from None
+        value = node.value  # the check then says what was expected
     value = known[name].checked(name, value)
     return name, not value if negated else value
 
@@ -77,7 +81,7 @@ def _value(node: yaml.Node, kind: type, loader: yaml.SafeLoader) -> Any:
         if kind is dict:
             return json.loads(node.value)
         return [node.value] if kind is list else kind(node.value)
-    if isinstance(node, yaml.SequenceNode):
+    if isinstance(node, yaml.SequenceNode) and all(item.id == "scalar" for item in node.value):
         items = [item.value for item in node.value]
         # Without quotes, the drafter [ngram] is a list to YAML.
         return f"[{items[0]}]" if kind is str and node.flow_style and len(items) == 1 else items

@@ -29,7 +29,7 @@ def kv_shape_from(config: ModelConfig) -> KvShape:
     if heads % kv_heads:
         raise ModelError(f"{config.name} has {heads} heads, no multiple of {kv_heads} KV heads.")
     head_dim = config.size("head_dim", config.size("hidden_size") // heads)
-    return KvShape(config.size("num_hidden_layers"), kv_heads, head_dim)
+    return KvShape(config.size("num_hidden_layers", high=4096), kv_heads, head_dim)
 
 
 def window_of(config: ModelConfig, layer: int, slides: bool) -> int:

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.errors import RequestError, first_line
+from forerun.errors import RequestError, first_line, refusing
 from forerun.sampling.constraint import Grammar
 from forerun.sampling.json_schema import keyword_in
 from forerun.sampling.structured import END_THINK, THINK, StructuredOutputsParams, literal, nested
@@ -28,7 +28,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._eos_ids = sorted(eos_ids)
+        self._eos_ids = eos_ids
         self._index: LLTokenizer | None = None
         self._kept: OrderedDict[tuple[str, str | None], Grammar] = OrderedDict()
         self._lock = threading.Lock()
@@ -87,12 +87,10 @@ class Grammars:
             if self._index:
                 return self._index
             size = max(self._vocab_size, len(self._tokenizer.vocabulary))
-            try:
-                self._index = LLTokenizer(self._tokenizer.as_json(), size, self._eos_ids)
-            except ValueError as error:
-                raise RequestError(
-                    f"This model's tokenizer cannot follow a grammar ({first_line(error)})."
-                ) from None
+            # Some configs also list an id that no token has, which the library would refuse.
+            eos_ids = sorted(set(self._tokenizer.vocabulary.values()).intersection(self._eos_ids))
+            with refusing(_unfit_tokenizer):
+                self._index = LLTokenizer(self._tokenizer.as_json(), size, eos_ids)
             return self._index
 
 
@@ -105,6 +103,10 @@ def as_lark(grammar: str) -> str:
             "The grammar is neither Lark with a rule `start` nor GBNF with a rule `root` "
             f"({first_line(error)})."
         ) from None
+
+
+def _unfit_tokenizer(reason: str) -> RequestError:
+    return RequestError(f"This model's tokenizer cannot follow a grammar ({reason}).")
 
 
 def _refusal(name: str, fault: str) -> RequestError:

@@ -5,6 +5,7 @@ the stack, and a compilation cannot be interrupted. Neither may befall the engin
 """
 
 import re
+import resource
 import subprocess
 import sys
 import threading
@@ -18,12 +19,15 @@ MOST_SECONDS = 10
 _HARMLESS_CHARACTERS = 2048
 # Far less than the engine's threads have, so what passes here is safe there.
 _STACK_BYTES = 2**20
+# Imports as this process does. With -m, a file in the working folder could stand in for a module.
+_TRIAL = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as trial; trial.main()"
 
 
 def check_in_isolation(lark: str) -> None:
     if len(lark) <= _HARMLESS_CHARACTERS:
         return
-    run = subprocess.run([sys.executable, "-m", __name__], input=lark.encode(), capture_output=True)
+    command = [sys.executable, "-c", _TRIAL, *sys.path]
+    run = subprocess.run(command, input=lark.encode(), capture_output=True)
     if run.returncode > 0:
         raise RuntimeError(f"A grammar's trial did not start: {run.stderr[-500:]!r}")
     if run.returncode < 0:  # ended by a signal
@@ -38,11 +42,11 @@ def _compile(lark: str) -> None:
     LLMatcher(LLTokenizer("byte"), re.sub(r"<\[\d+\]>", "<[0]>", lark)).compute_bitmask()
 
 
-if __name__ == "__main__":
-    import resource
-
+def main() -> None:
     # Processor time, so that a busy machine refuses nothing that an idle one takes.
     resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_compile, args=[sys.stdin.buffer.read().decode()]).start()
+    thread = threading.Thread(target=_compile, args=[sys.stdin.buffer.read().decode()])
+    thread.start()
+    thread.join()

@@ -1,5 +1,6 @@
 """The tokenizer that a GGUF file's metadata describes."""
 
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -7,7 +8,8 @@ from gguf import TokenType
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from forerun.checkpoints.settings import Settings
-from forerun.errors import ModelError, first_line
+from forerun.checkpoints.stored import damaged_tokenizer
+from forerun.errors import ModelError, refusing
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEADING = r"[^\r\n\p{L}\p{N}]?"
@@ -41,9 +43,9 @@ _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn
 
 
 def end_of_text_ids(metadata: Settings) -> list[int]:
-    own = metadata.under("tokenizer.ggml.").values
-    named = {own.get(f"{role}_token_id") for role in ("eos", "eot", "eom")}
-    tokens = enumerate(own.get("tokens", ()))
+    own = metadata.under("tokenizer.ggml.")
+    named = [own.values.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
+    tokens = enumerate(own.items("tokens", str))
     return [index for index, token in tokens if index in named or token in _TURN_ENDS]
 
 
@@ -56,7 +58,7 @@ def read_tokenizer(metadata: Settings) -> tuple[tokenizers.Tokenizer, dict[str, 
             f"{own.name} has an unsupported tokenizer ({kind}, {words}); name the original model "
             "with --tokenizer."
         )
-    try:
+    with refusing(partial(damaged_tokenizer, own.name)):
         tokens: list[str] = own.values["tokens"]
         types = own.values.get("token_type") or [TokenType.NORMAL] * len(tokens)
         build = _sentencepiece if kind == "llama" else _byte_level
@@ -69,11 +71,6 @@ def read_tokenizer(metadata: Settings) -> tuple[tokenizers.Tokenizer, dict[str, 
         if own.flag("add_bos_token", kind == "llama" or words in _WHOLE_WORDS):
             first = [{"id": "first", "ids": [ids["bos_token"]], "tokens": [config["bos_token"]]}]
             core.post_processor = processors.TemplateProcessing("first $A", None, first)
-    except Exception as error:  # the library raises no narrower type
-        raise ModelError(
-            f"The tokenizer in {own.name} is damaged ({first_line(error)}); name the original "
-            "model with --tokenizer."
-        ) from None
     return core, config | {"chat_template": metadata.values.get("tokenizer.chat_template")}
 
 

@@ -83,7 +83,7 @@ def _patterns(settings: Settings, key: str) -> list[re.Pattern[str]]:
             re.compile(entry[3:] if entry.startswith("re:") else re.escape(entry) + "$")
             for entry in settings.items(key, str)
         ]
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ModelError(
             f"In the config.json of {settings.name}, {key} has a bad pattern ({error}); mend it."
         ) from None

@@ -51,7 +51,7 @@ class Gemma2(Llama):
     def attention_of(self, layer: int) -> Attention:
         return Attention(
             layer,
-            scale=self.config.number("query_pre_attn_scalar") ** -0.5,
+            scale=self.config.number("query_pre_attn_scalar", low=1e-6) ** -0.5,
             window=window_of(self.config, layer, self.slides(layer)),
             softcap=self.config.number("attn_logit_softcapping", 0),
         )

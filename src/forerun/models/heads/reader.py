@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.ops import Linear, Matrix
 from forerun.checkpoints.reader import FLOAT_TYPES, WeightReader
-from forerun.checkpoints.tensors import StoredTensor
+from forerun.checkpoints.stored import StoredTensor
 from forerun.errors import ModelError
 from forerun.models.model import Model
 

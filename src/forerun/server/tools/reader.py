@@ -19,6 +19,9 @@ _T = TypeVar("_T")
 _Reading: TypeAlias = Generator[None, None, _T]  # yields to wait for more text
 
 _BLANKS = " \t\r\n"
+# All that JSON can hold outside its strings.
+_JSON_CHARACTERS = frozenset(_BLANKS + '{}[],:"0123456789+-.eEtruefalsenull')
+_LONGEST_HEAD = 256
 # Between a bare name and its arguments.
 _MISTRAL_HEAD = re.compile(r"([\w.-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
 
@@ -79,7 +82,10 @@ class _Cursor:
             self.send_to(len(self.text), send)
 
     def brackets(self, send: Callable[[str], None]) -> _Reading[bool]:
-        """Sends the JSON object or list that starts here. False if the text ends within it."""
+        """Sends the JSON object or list that starts here. False if the text ends within it.
+
+        It gives up at what cannot be JSON, or each false start would read all the text again.
+        """
         depth, in_string, is_escaped = 0, False, False
         while (yield from self.peek()):
             for place in range(self.at, len(self.text)):
@@ -88,6 +94,8 @@ class _Cursor:
                     in_string = is_escaped or character != '"'
                     is_escaped = not is_escaped and character == "\\"
                     continue
+                if character not in _JSON_CHARACTERS:
+                    return False
                 in_string = character == '"'
                 depth += (character in "{[") - (character in "}]")
                 if depth == 0:
@@ -195,12 +203,14 @@ class AnswerReader:
         name, parts = None, list[str]()
         if (yield from cursor.peek()) not in "{[":
             start = cursor.at
-            yield from cursor.until("{", parts.append)
-            head = _MISTRAL_HEAD.fullmatch("".join(parts))
-            if not head or cursor.at == start + len(head[0]):
+            while cursor.at < start + _LONGEST_HEAD and (yield from cursor.peek()) not in ("{", ""):
+                cursor.at += 1
+            head = _MISTRAL_HEAD.fullmatch(cursor.text, start, cursor.at)
+            if not head or (yield from cursor.peek()) != "{":
                 return []
-            name, parts, cursor.at = head[1], [], cursor.at - 1
-        yield from cursor.brackets(parts.append)
+            name = head[1]
+        if not (yield from cursor.brackets(parts.append)):
+            return []
         try:
             value = pydantic_core.from_json("".join(parts), allow_inf_nan=False)
             given = {"name": name, "arguments": value} if name else value
