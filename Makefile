@@ -11,7 +11,7 @@ CPP_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test bench gpu-check neon-check lint format install dev browser clean
+.PHONY: demo test fuzz bench gpu-check neon-check lint format install dev browser clean
 
 demo: install
 	$(BIN)/forerun generate HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -28,6 +28,11 @@ soak: dev
 # ARGS names the prompts and the peers' servers; see docs/performance.md.
 bench: install
 	$(BIN)/python benchmarks/peers.py $(or $(ARGS),--help)
+
+# ARGS may name targets, and --seconds for each; see docs/contributing.md.
+fuzz: dev
+	$(BIN)/pip install -q atheris
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 neon-check:
