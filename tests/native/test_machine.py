@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from forerun import ForerunError
-from forerun.backends.backend import Precision
+from forerun.backends.backend import KvShape, Precision
 from forerun.backends.native import machine
 from forerun.backends.native.backend import NativeBackend
 from support.runs import answer, greedy, plain
@@ -37,6 +37,11 @@ def test_an_unknown_instruction_set_is_refused_with_the_choices(monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", "mmx")
     with pytest.raises(ForerunError, match=r"FORERUN_ISA=mmx.*portable"):
         NativeBackend()
+
+
+def test_a_head_too_large_for_the_kernels_is_refused():
+    with pytest.raises(ForerunError, match=r"size 2048 .*1 to 1024"):
+        NativeBackend(1).block_bytes(KvShape(2, 1, 2048), 16, Precision())
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads thread states as Linux reports them")

@@ -14,6 +14,7 @@ from forerun.backends.native.program import NativeProgram
 from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Draw, Ranking
+from forerun.errors import ModelError
 
 # Several times the largest processor caches.
 _BANDWIDTH_PROBE_BYTES = 1 << 30
@@ -98,9 +99,7 @@ class NativeBackend:
     def to_numpy(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         return rows
 
-    def sample(
-        self, logits: NDArray[np.float32], draw: Draw, count: int = 1
-    ) -> list[tuple[int, float]]:
+    def sample(self, logits: NDArray[np.float32], draw: Draw, count: int = 1) -> Ranking:
         return _native.sample(self._device, logits, *draw, count)
 
     def sample_rows(
@@ -115,7 +114,7 @@ class NativeBackend:
 
     def logprobs(
         self, logits: NDArray[np.float32], token: int, count: int
-    ) -> tuple[float, int, list[tuple[int, float]]]:
+    ) -> tuple[float, int, Ranking]:
         return _native.logprobs(self._device, logits, token, count)
 
 
@@ -123,4 +122,10 @@ def _kv_layout(shape: KvShape, block_size: int, precision: Precision) -> _native
     # float16 rather than bfloat16: keys and values need its three extra bits more than the range.
     float_type = "float32" if precision.exact else "float16"
     kv_type = _native.KvType["int8" if precision.int8_kv else float_type]
-    return _native.KvLayout(kv_type, shape.layers, shape.heads, shape.head_dim, block_size)
+    try:
+        return _native.KvLayout(kv_type, shape.layers, shape.heads, shape.head_dim, block_size)
+    except ValueError as error:
+        raise ModelError(
+            f"The native backend cannot run {shape.layers} layers of {shape.heads} KV heads of "
+            f"size {shape.head_dim} ({error}); use backend torch."
+        ) from None
