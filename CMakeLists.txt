@@ -1,14 +1,36 @@
 cmake_minimum_required(VERSION 3.20)
-project(forerun LANGUAGES CXX)
+project(forerun LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)  # so that the next attempt looks again
+  message(FATAL_ERROR "forerun needs a C++20 compiler, and none that works was found. Install one:\n"
+    "  Debian, Ubuntu:  sudo apt-get install g++ python3-dev\n"
+    "  Fedora, RHEL:    sudo dnf install gcc-c++ python3-devel\n"
+    "  macOS:           xcode-select --install")
+endif()
+enable_language(CXX)
 
 option(FORERUN_EMULATED_SETS "Also build the AVX-512 and AVX-VNNI kernels in plain C++, for tests" OFF)
+set(FORERUN_SANITIZERS "" CACHE STRING "What -fsanitize is given, for `make sanitize`")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(FORERUN_SANITIZERS)
+  add_compile_options(-fsanitize=${FORERUN_SANITIZERS} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${FORERUN_SANITIZERS})
+endif()
+
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "forerun needs Python's header files. Install them:\n"
+    "  Debian, Ubuntu:  sudo apt-get install python3-dev\n"
+    "  Fedora, RHEL:    sudo dnf install python3-devel")
+endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 

@@ -48,6 +48,48 @@ gpu-check: $(GPU_ENV)/.installed
 		-n logical --maxprocesses 16 --dist worksteal
 	$(GPU_PYTHON) benchmarks/gpu.py
 
+# The tests of the C++, with every report fatal. The interpreter is not instrumented, so its leaks
+# are not looked for. ThreadSanitizer cannot start threads after a fork.
+SANITIZED_TESTS := -m pytest -q --capture=sys -m 'not gpu' tests/native \
+	--deselect tests/native/test_sampler.py::test_samples_follow_the_distribution \
+	$(addprefix tests/engine/test_same_tokens.py::,test_on_every_instruction_set test_random_trees \
+		test_planned_trees_from_several_drafters)
+preload = LD_PRELOAD="$$($(CXX) -print-file-name=$(1)) $$($(CXX) -print-file-name=libstdc++.so)"
+
+.PHONY: sanitize sanitize-address sanitize-thread package-check emulator
+sanitize: sanitize-address sanitize-thread
+
+sanitize-address: build/sanitize-address/.installed
+	OMP_NUM_THREADS=1 PYTHONMALLOC=malloc UBSAN_OPTIONS=print_stacktrace=1 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=6 \
+		$(call preload,libasan.so) $(<D)/bin/python $(SANITIZED_TESTS) $(ARGS)
+
+sanitize-thread: build/sanitize-thread/.installed
+	OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 \
+		$(call preload,libtsan.so) $(<D)/bin/python $(SANITIZED_TESTS) -k 'not fork' $(ARGS)
+
+build/sanitize-address/.installed: SANITIZERS := address,undefined,float-cast-overflow
+build/sanitize-thread/.installed: SANITIZERS := thread
+# An environment with its own build of the module, which sees the packages of .venv.
+build/sanitize-%/.installed: .venv/.dev pyproject.toml $(NATIVE_SOURCES)
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -c 'import sys; print(*sys.path[1:], sep="\n")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(@D)/bin/python -m pip install -q --no-build-isolation --no-deps --ignore-installed \
+		-Cbuild-dir=$(@D)/native -Ccmake.build-type=Debug -Cinstall.strip=false \
+		-Ccmake.define.FORERUN_SANITIZERS=$(SANITIZERS) -e .
+	touch $@
+
+# ARGS='-k wheel' picks some of the installs; see docs/contributing.md.
+package-check: dev emulator
+	$(BIN)/pytest --durations 5 tests/installs/check_installs.py $(ARGS)
+
+emulator:
+	@command -v qemu-x86_64 > /dev/null \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+			apt-get install -qq --no-install-recommends qemu-user > /dev/null; } \
+		|| echo "qemu-user could not be installed, so old processors will not be tried."
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

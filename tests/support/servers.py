@@ -69,12 +69,12 @@ class Endpoint:
 
 
 @contextmanager
-def serve_process(*flags, module=("forerun", "serve"), environment=None):
+def serve_process(*flags, module=("forerun", "serve"), environment=None, python=sys.executable):
     """The endpoint also has `process`, and `log()`."""
     inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", *module, "--port", "0", "--threads", "1", *map(str, flags)],
+            [python, "-m", *module, "--port", "0", "--threads", "1", *map(str, flags)],
             stdout=log,
             stderr=log,
             env=inherited | (environment or {}),
