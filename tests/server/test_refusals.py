@@ -2,6 +2,9 @@
 
 import pytest
 
+from forerun.server import gate
+from support.servers import serve_thread
+
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {
     COMPLETE: {"prompt": "a"},
@@ -144,3 +147,16 @@ def test_fields_that_change_nothing_are_accepted(server):
     )
     marked = server.http.post(COMPLETE, content=b'\xef\xbb\xbf{"prompt": "a"}', headers=JSON)
     assert marked.status_code == 200
+
+
+@pytest.mark.parametrize("value", [b"[]", b"{}", b'""', b'["\\\\"]', b'{"\\"":1}'])
+def test_a_body_of_tiny_values_is_refused_without_being_parsed(tiny, monkeypatch, value):
+    body = b'{"prompt": [' + b",".join([value] * 500) + b"]}"
+    with serve_thread(tiny, max_body_items=100) as server:
+        monkeypatch.setattr(gate, "pydantic_core", None)
+        response = server.http.post(COMPLETE, content=body, headers=JSON)
+    assert_refused(response, 400, "--max-body-items")
+
+
+def test_brackets_and_quotes_in_a_text_are_not_values(server):
+    assert server.post("/tokenize", prompt='["\\", {\\\\"' * 40_000)["count"] > 40_000
