@@ -133,3 +133,8 @@ def test_false_starts_of_calls_are_read_in_linear_time(targets, monkeypatch, mod
         passed.append(0)
         assert targets.tool_calls(bytes([mode]) + text.encode()) == ("", text, [])
     assert passed[1] < 5 * passed[0]
+
+
+def test_streamed_arguments_that_stop_being_json_end_there_however_they_are_cut(targets):
+    text = b'<tool_call>\n{"name": "say", "arguments": {"a": 12<think>}}'
+    assert targets.tool_calls(b"\x04" + text) == ("", "", [["say", '{"a": 12']])

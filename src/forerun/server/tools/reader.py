@@ -95,6 +95,7 @@ class _Cursor:
                     is_escaped = not is_escaped and character == "\\"
                     continue
                 if character not in _JSON_CHARACTERS:
+                    self.send_to(place, send)
                     return False
                 in_string = character == '"'
                 depth += (character in "{[") - (character in "}]")
