@@ -170,8 +170,8 @@ def test_the_server_answers(python, tiny, near, tmp_path):
         assert text == create(**ask, max_tokens=16).choices[0].message.content
         assert server.metric("spec_decode_num_accepted_tokens_total") > 0
         assert server.http.post("/v1/completions", json={"prompt": {}}).status_code == 400
-        for page in ("/playground", "/openapi.json"):
-            assert server.http.get(page, follow_redirects=True).status_code == 200
+        for page in ("/", "/playground.js", "/openapi.json"):
+            assert server.http.get(page).status_code == 200
 
 
 def test_types_are_shipped_and_extras_are_named(python, tiny, tmp_path):
@@ -182,7 +182,7 @@ def test_types_are_shipped_and_extras_are_named(python, tiny, tmp_path):
         ("torch", ["generate", tiny, "--prompt", "red", "--tensor-parallel-size", "2"]),
         ("torch", ["train", tiny, "--output", tmp_path / "heads"]),
         ("ray", ["serve", tiny, "--port", "0", "--data-parallel-size", "2"]),
-        ("plot", ["bench", "speculation", tiny, "--plot", tmp_path / "plot.png"]),
+        ("plot", ["bench", "rows", tiny, "--plot", tmp_path / "plot.png"]),
     ]:
         message = run(python.with_name("forerun"), *words, status=1).stderr
         assert f"run `{python} -m pip install " in message and f"[{extra}]" in message
