@@ -219,5 +219,5 @@ def test_the_wheel_shares_no_code_that_was_compiled_for_avx(wheel, source, kerne
 
 def test_a_wheel_without_a_compiler_says_how_to_get_one(sdist, tmp_path):
     source = unpacked(sdist, tmp_path)
-    failed = run(UV, "build", "--wheel", source, status=2, CXX=str(tmp_path / "missing"))
+    failed = run(UV, "build", "--wheel", source, status=1, CXX=str(tmp_path / "missing"))
     assert "apt-get install g++" in failed.stdout + failed.stderr
