@@ -149,13 +149,21 @@ def test_sigterm_fails_what_does_not_drain_and_leaves_nothing(server):
         assert server.process.wait(PATIENCE) == 0
 
 
-def test_replicas_of_two_ranks_on_a_cluster_end_with_a_killed_command(tiny, wanted, local_ray):
+def test_replicas_on_a_cluster_outlive_a_rank_but_not_the_command(tiny, wanted, local_ray):
     import ray
 
     flags = [*TWO, "-tp", 2, "--device", "cpu"]
     with serve_process(tiny, *flags, environment={"RAY_ADDRESS": local_ray}) as server:
         assert {complete(server) for _ in range(4)} == {wanted}
         assert not psutil.Process(server.process.pid).children()
+
+        loaded = "Replica 0: Loaded"
+        with leaving_nothing([logged_process(server.log(), "Replica 0: Started")]):
+            logged_process(server.log(), "Replica 0: Rank 1").kill()
+            wait_until(lambda: server.log().count(loaded) == 2, START_PATIENCE)
+        wait_until(lambda: is_healthy(server) and generated(server))
+        wait_until(lambda: complete(server) == wanted and generated(server)[0])
+
         names = [f"Replica {i}: {part}" for i in "01" for part in ("Started", "Rank 1")]
         with leaving_nothing([logged_process(server.log(), name) for name in names]):
             server.process.kill()
