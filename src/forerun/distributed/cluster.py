@@ -17,6 +17,8 @@ LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Or any call after Ray has been shut down would start another, with Ray's own defaults.
     "RAY_ENABLE_AUTO_CONNECT": "0",
+    # Ray lowers its workers' priority by 15, so any other busy program would starve the engines.
+    "RAY_worker_niceness": "0",
 }
 # Only small messages pass through the object store, which by default takes 30% of memory.
 _OBJECT_STORE_BYTES = 256 << 20
