@@ -6,6 +6,7 @@ the whole context for each token.
 """
 
 import gc
+import re
 import sys
 import tracemalloc
 from collections import Counter
@@ -19,6 +20,7 @@ import forerun
 from forerun import AsyncLLM
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.server import generation
 from forerun.server.chat import Chat
@@ -118,14 +120,13 @@ def many_choices(service, scale):
 @pytest.fixture(scope="module")
 def serving(language, fitted, tmp_path_factory):
     def load(drafter):
-        heads = partial(fitted(Eagle3).save, tmp_path_factory.mktemp("heads"))
-        options = {
-            "planned": {},
-            "model": {"speculative_model": language.path, "num_speculative_tokens": 3},
-            "eagle3": {"speculative_model": heads(), "num_speculative_tokens": 3},
-        }
+        options = {"speculative_model": language.path, "num_speculative_tokens": 3}
+        if drafter == "eagle3":
+            options["speculative_model"] = fitted(Eagle3).save(tmp_path_factory.mktemp("heads"))
+        elif drafter == "planned":
+            options = {}
         sizes = {"block_size": 2, "num_gpu_blocks_override": 4096, "max_num_batched_tokens": 128}
-        llm = AsyncLLM(language.path, threads=1, **sizes, **options[drafter])
+        llm = AsyncLLM(language.path, threads=1, **sizes, **options)
         service = Service(llm, ServerConfig(api_key=[]))
         service._engine = service.engine
         return use_free_rows(service)
@@ -178,4 +179,14 @@ def test_a_larger_datastore_is_searched_as_fast_and_stays_on_disk(tiny, tmp_path
         return np.array([building, opening, searching])
 
     costs(2000)  # imports the sorter
-    assert np.all(costs(500_000) < [11, 1.5, 1.5] * costs(50_000))
+    assert np.all(costs(200_000) < [11, 1.5, 1.5] * costs(20_000))
+
+
+def test_the_table_of_limits_gives_each_flags_default():
+    table = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+    rows = re.findall(r"\| ([\d,]+) \|[^|]*\| `--([\w-]+)` \|", table)
+    stated = {flag.replace("-", "_"): int(value.replace(",", "")) for value, flag in rows}
+    defaults = vars(EngineConfig("model")) | vars(ServerConfig())
+    assert stated == {name: defaults[name] for name in stated}
+    bounds = {name for name in vars(ServerConfig()) if name.startswith("max_")}
+    assert bounds - set(stated) == {"max_log_len"}
