@@ -64,8 +64,10 @@ sanitize-address: build/sanitize-address/.installed
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=6 \
 		$(call preload,libasan.so) $(<D)/bin/python $(SANITIZED_TESTS) $(ARGS)
 
+# ThreadSanitizer cannot see the locks of the tokenizers library, so that stays on one thread.
 sanitize-thread: build/sanitize-thread/.installed
-	OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 \
+	OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false \
+		TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 \
 		$(call preload,libtsan.so) $(<D)/bin/python $(SANITIZED_TESTS) -k 'not fork' $(ARGS)
 
 build/sanitize-address/.installed: SANITIZERS := address,undefined,float-cast-overflow
