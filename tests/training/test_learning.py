@@ -134,7 +134,7 @@ def test_the_output_names_its_model_and_results(language, trained):
     }
     config = json.loads((folder / "config.json").read_text())
     assert config["speculators_model_type"] == "eagle3"
-    assert config["norm_before_residual"] is False
+    assert config["norm_before_residual"] is True
     card = (folder / "README.md").read_text()
     assert config["forerun"]["base_fingerprint"] in card
     assert "tokens a step" in card

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from forerun.errors import ForerunError
+from forerun.models.heads.medusa import Medusa
 from forerun.training.batch import Batch
 from forerun.training.student import Student
 
@@ -15,8 +16,12 @@ _DEEPER_SHARE = 0.35
 _COMMON_TOKENS = 1024
 _SAMPLED_TOKENS = 512
 _COLUMN_MULTIPLE = 256  # so that shapes recur, and their kernels with them
+# A draft is accepted as often as its distribution overlaps the target's, so the loss is mostly
+# that. The divergence teaches where there is no overlap yet.
+_OVERLAP_WEIGHT = 3.0
+_DIVERGENCE_WEIGHT = 0.3
 _WARM_UP = 0.03  # of the run
-_TABLE_RATE_FACTOR = 20
+_TABLE_RATE_FACTOR = 2
 _WEIGHT_DECAY = 0.1
 
 
@@ -24,6 +29,9 @@ class Learner:
     def __init__(self, student: Student, rate: float, seed: int) -> None:
         self.student = student
         self._seed = seed
+        # Medusa is blind to the token before its own. Its best guess is the mean over all that
+        # might come there, which is what the divergence alone leads to.
+        self._overlap_weight = 0.0 if isinstance(student.network, Medusa) else _OVERLAP_WEIGHT
         tensors = student.parameters.values()
         groups: list[dict[str, Any]] = [
             {"params": [t for t in tensors if t.ndim == 2], "weight_decay": _WEIGHT_DECAY},
@@ -49,11 +57,14 @@ class Learner:
             return None
         columns, log_weights = self._shortlist(batch, commonest, chance)
         wanted = (student.teacher_logits(batch, columns) + log_weights).log_softmax(1)
-        losses = []
+        divergences, overlaps = [], []
         for depth, logits in enumerate(student.logits(batch, roots, columns)):
             own, guessed = wanted[roots[depth] + depth + 1], (logits + log_weights).log_softmax(1)
-            losses.append((own.exp() * (own - guessed)).sum() / len(roots[0]))
-        torch.stack(losses).sum().backward()
+            divergences.append((own.exp() * (own - guessed)).sum())
+            overlaps.append(torch.minimum(own, guessed).exp().sum())
+        gains = self._overlap_weight * torch.stack(overlaps)
+        losses = _DIVERGENCE_WEIGHT * torch.stack(divergences) - gains
+        (losses.sum() / len(roots[0])).backward()
         if not torch.nn.utils.clip_grad_norm_(student.parameters.values(), 1.0).isfinite():
             raise ForerunError("Training has diverged; start again with a lower --learning-rate.")
 
@@ -63,7 +74,7 @@ class Learner:
                 group["lr"] = rate * factor
             optimiser.step()
             optimiser.zero_grad()
-        return losses[0].item()
+        return divergences[0].item() / len(roots[0])
 
     def _shortlist(
         self, batch: Batch, commonest: Tensor, chance: torch.Generator

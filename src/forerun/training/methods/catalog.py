@@ -16,7 +16,7 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "eagle3": Method(eagle3, 3e-4, 0.5),
-    "medusa": Method(medusa, 4e-4, 0.7),
-    "mlp_speculator": Method(mlp, 4e-4, 0.7),
+    "eagle3": Method(eagle3, 2.2e-4, 0.5),
+    "medusa": Method(medusa, 1.2e-3, 0.7),
+    "mlp_speculator": Method(mlp, 3e-4, 0.7),
 }

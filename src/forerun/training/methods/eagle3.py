@@ -3,10 +3,13 @@
 From random weights, most of a short run would go into finding two circuits, so they are built in:
 
 - A row's token reaches the output only through attention. So most heads attend to their own row,
-  and with `fc` they carry a linear fit of the target's next state.
+  and replace its state with a linear fit of the target's next one. States that go in and come out
+  mean the same, so the fit serves at every depth of a draft.
 - A row pairs the state at one token with the token after it. So the other heads look for rows
   whose state shows the current token, and vote for what followed there: they copy.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,9 +24,13 @@ _MLP_FACTOR = 2
 _ROPE_THETA = 1e9
 _COPY_SHARE = 1 / 3
 _OWN_ROW_SCORE = 6.0  # for each fast pair of dimensions
-_MATCH_SCORE = 10.0
-_COPY_VOTE = 4.0  # in logits
-_CODE_SIZE = 0.5
+_MATCH_SCORE = 12.0
+# In logits. A short run cannot grow the vote, so it starts high. One of low rank also stirs other
+# tokens' logits, by the vote over the rank's root, and is held to what that may be.
+_LOUDEST_VOTE = 25.0
+_MOST_CROSSTALK = 1.4
+# How much `fc` cares to give the target's own state, beside one from which the next follows.
+_FIDELITY = 0.05
 
 
 def taps_of(layers: int) -> tuple[int, ...]:
@@ -60,6 +67,7 @@ def eagle3(material: Material) -> Blueprint:
         "draft_vocab_size": len(ids),
         "eagle_aux_hidden_state_layer_ids": list(material.taps),
         "fc_norm": True,
+        "norm_before_residual": True,
         "transformer_layer_config": {
             "model_type": "llama",
             "vocab_size": len(material.head),
@@ -101,12 +109,10 @@ class _Start:
         self.final_gain = size * torch.where(torch.arange(width).to(size) < kept, 0.8, 0.05)
         self._to_state /= size
 
-        weight, self._bias = fit(map(self._next, material.batches()))
-        self.fc, self._from_token = weight[:, :-width].clone(), weight[:, -width:]
-        self._from_token[kept:] = self._bias[kept:] = self.fc[kept:] = 0
-        code, _ = fit(map(self._current, material.batches()))
-        self.fc[kept:, :width] = _CODE_SIZE * code
-        self._state = self._read(first)[rows] @ self.fc.T
+        self.fc = material.zeros(width, len(first.taps) * width)
+        self.fc[:kept] = self._fusion()
+        self.fc[kept:, :width] = fit(map(self._current, material.batches()))[0]
+        self._first_states = self._states(first)[rows]
 
     def attention(self) -> dict[str, Tensor]:
         """Queries, keys and values read the token's embedding, and then the state."""
@@ -123,11 +129,15 @@ class _Start:
         own_row = (_OWN_ROW_SCORE * head_dim**0.5) ** 0.5
         for bias in (query_bias, key_bias):
             bias[: heads - copying, : max(1, half // 4)] = own_row
-        left, sizes, right = torch.linalg.svd(self._from_token)
-        values[:split, :width], output[:, :split] = right[:split], left[:, :split] * sizes[:split]
+        # They have room for the axes that vary most. The residual carries the others unchanged.
+        moved, output_bias = min(split, self._kept), material.zeros(width)
+        step, bias = self._fit_next(self._states)
+        step[:, width:] -= torch.eye(self._kept, width, device=step.device)
+        values[:moved], output_bias[:moved] = step[:moved], bias[:moved]
+        output.diagonal()[:moved] = 1
 
         slow = [at for at in range(head_dim) if at % half >= half - code // 2]
-        shown = normed(self._state)[:, self._kept :]
+        shown = self._first_states[:, self._kept :]
         strength = (_MATCH_SCORE * head_dim**0.5 / max(1, code)) ** 0.5
         for index, at in enumerate(slow):
             key_strength = strength / shown.std(0).mean()
@@ -144,7 +154,7 @@ class _Start:
             "v_proj.weight": values,
             "v_proj.bias": material.zeros(width),
             "o_proj.weight": output,
-            "o_proj.bias": self._bias,
+            "o_proj.bias": output_bias,
         }
 
     def _votes(self, rank: int) -> tuple[Tensor, Tensor]:
@@ -152,16 +162,45 @@ class _Start:
         ids = self._material.token_ids
         embedding, head = self.embedding[ids], self.head[ids] * self.final_gain
         left, sizes, right = torch.linalg.svd(head.T @ embedding / len(ids))
-        return right[:rank], left[:, :rank] * _COPY_VOTE / sizes[:rank].sum()
+        vote = min(_LOUDEST_VOTE, _MOST_CROSSTALK * rank**0.5)
+        return right[:rank], left[:, :rank] * vote / sizes[:rank].sum()
+
+    def _fusion(self) -> Tensor:
+        """From the taps to a state near the target's last one. It is bent so that the next state
+        follows from it almost as well as from all the taps."""
+        width = self.head.shape[1]
+
+        def present(batch: Batch) -> tuple[Tensor, Tensor]:
+            roots = batch.roots(batch.is_past_opening, 0)
+            return self._read(batch)[roots], self._targets(batch)[roots]
+
+        to_present, _ = fit(map(present, self._material.batches()), has_bias=False)
+        to_next = self._fit_next(self._read)[0][:, width:]
+        step = self._fit_next(self._targets)[0][:, width:]
+        gram = step.T @ step + _FIDELITY * torch.eye(self._kept, device=step.device)
+        fusion: Tensor = torch.linalg.solve(gram, step.T @ to_next + _FIDELITY * to_present)
+        return fusion
+
+    def _fit_next(self, inputs_of: Callable[[Batch], Tensor]) -> tuple[Tensor, Tensor]:
+        """Of the target's next state, to a row's embedding and then these inputs."""
+
+        def pairs(batch: Batch) -> tuple[Tensor, Tensor]:
+            roots = batch.roots(batch.is_past_opening, 0)
+            inputs = torch.cat([self.embedding[batch.tokens], inputs_of(batch)], 1)
+            return inputs[roots], self._targets(batch)[roots + 1]
+
+        return fit(map(pairs, self._material.batches()))
 
     def _read(self, batch: Batch) -> Tensor:
         taps = zip(batch.taps, self.tap_gains, strict=True)
         return torch.cat([normed(tap) * gain for tap, gain in taps], 1)
 
-    def _next(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        roots = batch.roots(batch.is_past_opening, 0)
-        inputs = torch.cat([self._read(batch), self.embedding[batch.tokens]], 1)
-        return inputs[roots], batch.hidden[roots + 1] @ self._to_state
+    def _states(self, batch: Batch) -> Tensor:
+        return normed(self._read(batch) @ self.fc.T)
+
+    def _targets(self, batch: Batch) -> Tensor:
+        """The target's last states, on the axes that the heads keep."""
+        return batch.hidden @ self._to_state[:, : self._kept]
 
     def _current(self, batch: Batch) -> tuple[Tensor, Tensor]:
         roots = batch.roots(batch.is_past_opening, 0)

@@ -10,10 +10,11 @@ from forerun.training.methods.material import Blueprint, Material, fit, normed, 
 _STAGES = 3
 # Lifts most values to where GELU is nearly straight, so that a linear fit comes through it.
 _LIFT = 2.0
+_GAIN = 0.8
 
 
 def mlp(material: Material) -> Blueprint:
-    """The first stage starts as a linear fit of the target's next state."""
+    """Each stage starts as a linear fit of the target's next state."""
     vocabulary, width = material.head.shape
     embedding = normed(whiten(material.embedding, material.token_ids).rows)
     head, to_state = whiten(material.head, material.token_ids)
@@ -26,14 +27,15 @@ def mlp(material: Material) -> Blueprint:
 
     weight, bias = fit(map(following, material.batches()))
     table = embedding @ weight[:, width:].T + bias
+    # A later stage takes the output of the one before as the target's state.
+    later = weight[:, :width] @ torch.linalg.inv(to_state).T * size / _GAIN
     tensors = {
         "proj.0.weight": weight[:, :width],
-        "proj.1.weight": material.zeros(width, width),
+        "proj.1.weight": _blind_to_the_lift(later),
         "emb.0.weight": table / embedding_weight(_STAGES, width),
-        "ln.0.weight": material.zeros(width) + 0.8,
+        "ln.0.weight": material.zeros(width) + _GAIN,
         "ln.0.bias": material.zeros(width) + _LIFT,
-        # Rows that sum to zero do not see the lift.
-        "head.0.weight": size * (head - head.mean(1, keepdim=True)),
+        "head.0.weight": size * _blind_to_the_lift(head),
     }
     config = {
         "model_type": "mlp_speculator",
@@ -48,3 +50,8 @@ def mlp(material: Material) -> Blueprint:
         "scale_input": False,
     }
     return Blueprint(config, {f"speculator.{name}": tensor for name, tensor in tensors.items()})
+
+
+def _blind_to_the_lift(matrix: Tensor) -> Tensor:
+    """Rows that sum to zero do not see what is added to all inputs."""
+    return matrix - matrix.mean(1, keepdim=True)
