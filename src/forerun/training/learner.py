@@ -21,7 +21,7 @@ _COLUMN_MULTIPLE = 256  # so that shapes recur, and their kernels with them
 _OVERLAP_WEIGHT = 3.0
 _DIVERGENCE_WEIGHT = 0.3
 _WARM_UP = 0.03  # of the run
-_TABLE_RATE_FACTOR = 2
+_TABLE_RATE_FACTOR = 30  # for a table of unit size. Its rows are seldom met.
 _WEIGHT_DECAY = 0.1
 
 
@@ -39,9 +39,9 @@ class Learner:
         ]
         dense = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
         self._rates: dict[torch.optim.Optimizer, float] = {dense: rate}
-        if student.tables:
-            sparse = torch.optim.SparseAdam(student.tables.values(), betas=(0.0, 0.95))
-            self._rates[sparse] = rate * _TABLE_RATE_FACTOR
+        if tables := list(student.tables.values()):
+            sparse = torch.optim.SparseAdam(tables, betas=(0.0, 0.95))
+            self._rates[sparse] = rate * _TABLE_RATE_FACTOR * tables[0].detach().std().item()
 
     def step(self, batch: Batch, commonest: Tensor, number: int, progress: float) -> float | None:
         """Returns the first draft's divergence from the target, in nats. `commonest` are the
