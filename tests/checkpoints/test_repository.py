@@ -41,7 +41,7 @@ class HubHandler(BaseHTTPRequestHandler):
             self.server.sent.update([name] if self.command == "GET" else [])
             self.reply(200, files[name].read_bytes())
         else:
-            self.reply(404, b"", "EntryNotFound")
+            self.reply(404, b"", "" if self.server.is_mirror else "EntryNotFound")
 
     do_HEAD = do_GET
 
@@ -65,7 +65,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.home, self.folder = home, None
         self.requests, self.sent, self.blips = 0, set(), []
-        self.is_gated = self.is_down = False
+        self.is_gated = self.is_down = self.is_mirror = False
 
     def load(self, name, *flags, **variables):
         """In a process of its own, since the client reads its endpoint on import."""
@@ -116,6 +116,16 @@ def test_only_the_needed_files_are_downloaded(hub, tmp_path):
         (hub.folder / name).write_text("unwanted")
     hub.assert_loads_then_needs_no_hub("owner/model")
     assert hub.sent == needed
+
+
+def test_a_mirror_need_not_say_why_a_file_is_not_found(hub, tiny):
+    hub.folder, hub.is_mirror = Path(tiny), True
+    first = hub.load("owner/model")
+    assert first.returncode == 0, first.stderr
+    [weights] = hub.home.glob("hub/*/snapshots/*/model.safetensors")
+    weights.unlink()
+    resumed = hub.load("owner/model")
+    assert resumed.returncode == 0, resumed.stderr
 
 
 def test_a_download_outlasts_one_failed_request(hub, tiny):

@@ -88,7 +88,7 @@ def test_a_full_disk_spares_the_last_checkpoint(language, trained, tmp_path, mon
     unbroken, checkpoints = trained("eagle3"), itertools.count(1)
 
     def fill(_, path, data):
-        if path.stem == "checkpoint" and next(checkpoints) == 3:
+        if path.name.startswith("checkpoint.") and next(checkpoints) == 3:
             path.write_text("half")
             raise OSError(errno.ENOSPC, "No space left on device")
 

@@ -136,7 +136,6 @@ class Repository:
 
     def _from_hub(self, filename: str) -> Path | None:
         import huggingface_hub as hub
-        from huggingface_hub import errors
 
         where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._download_dir}
         with self._explained(filename):
@@ -145,19 +144,17 @@ class Repository:
             # The cache also remembers files that do not exist.
             return Path(cached) if isinstance(cached, str) else None
         logger.debug("Asking the hub for %s of %s.", filename, self.name)
-        with self._explained(filename), suppress(errors.RemoteEntryNotFoundError):
+        with self._explained(filename):
             return self._download(filename, where)
-        return None
 
     def _can_ask_hub(self, filename: str) -> bool:
         """`hf download` does not note which files a model lacks. Its copy must still open without
         a connection or a token, and without waiting out the retries of a download."""
         import huggingface_hub as hub
-        from huggingface_hub import errors
 
         if self._reached and not self._hub_has_answered and not self._hub_fault:
             try:
-                with self._explained("the rest"), suppress(errors.RemoteEntryNotFoundError):
+                with self._explained("the rest"), self._unless_absent():
                     url = hub.hf_hub_url(self._home, filename, revision=self._revision)
                     hub.get_hf_file_metadata(url)
                 self._hub_has_answered = True
@@ -165,18 +162,39 @@ class Repository:
                 self._hub_fault = fault
         return not self._hub_fault
 
-    def _download(self, filename: str, where: dict[str, Any]) -> Path:
+    def _download(self, filename: str, where: dict[str, Any]) -> Path | None:
         """Once the hub has answered, its silence is more likely a blip than a lost connection."""
         import huggingface_hub as hub
         from huggingface_hub import errors
 
+        def attempt() -> Path | None:
+            with self._unless_absent():
+                return Path(hub.hf_hub_download(self._home, filename, **where))
+            return None
+
         for pause in _RETRY_SECONDS if self._hub_has_answered else ():
             with suppress(errors.LocalEntryNotFoundError):
-                return Path(hub.hf_hub_download(self._home, filename, **where))
+                return attempt()
             time.sleep(pause)
-        path = Path(hub.hf_hub_download(self._home, filename, **where))
+        path = attempt()
         self._hub_has_answered = True
         return path
+
+    @contextmanager
+    def _unless_absent(self) -> Iterator[None]:
+        """Mirrors answer 404 without the hub's error code, which the client takes for a failed
+        connection. For a model that is known to exist, that too means no such file."""
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.RemoteEntryNotFoundError:
+            pass
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            reply = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            is_bare_404 = type(reply) is errors.HfHubHTTPError and reply.response.status_code == 404
+            if not (is_bare_404 and self._reached):
+                raise
 
     @contextmanager
     def _explained(self, wanted: str) -> Iterator[None]:
