@@ -8,7 +8,7 @@ import tokenizers
 from forerun.errors import ModelError
 from fuzz.seeds import Seeds
 from fuzz.targets import NAMES, Targets
-from fuzz.worker import TooSlow, fault_of
+from fuzz.worker import TooSlow, fault_of, words_of_the_source
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -18,6 +18,10 @@ def test_each_target_takes_its_seeds_without_a_refusal(name, language, tmp_path)
     assert seeds
     for seed in seeds:
         target(seed)
+
+
+def test_mutations_know_the_keys_that_the_parsers_read():
+    assert {"hidden_size", "rope_theta", "chat_template"} <= set(words_of_the_source())
 
 
 def test_planted_faults_are_noticed():

@@ -12,6 +12,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+import forerun
 from forerun.errors import ForerunError
 from fuzz.mutations import mutated, with_syntax
 
@@ -56,9 +57,10 @@ def _keep(fault, data, folder):
         )
 
 
-def _words_of_the_source():
+def words_of_the_source():
     """Every key that the parsers may look for."""
-    package = Path(sys.modules["forerun"].__path__[0])
+    # In an editable install, `__path__` also lists the folder of the compiled module.
+    package = Path(forerun.__file__).parent
     parts = ("checkpoints", "models", "config", "sampling")
     text = "".join(path.read_text() for part in parts for path in (package / part).rglob("*.py"))
     return sorted(set(re.findall(r'"([a-z_$][\w.-]+)"', text)))
@@ -74,7 +76,7 @@ def main(name, base, folder, *flags):
     warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     target = getattr(Targets(Path(base), Path(folder, "scratch")), name)
-    words = _words_of_the_source()
+    words = words_of_the_source()
     seeds = [path.read_bytes() for path in sorted(Path(folder, "seeds").iterdir())]
 
     def mutate(data, most_bytes, seed):
