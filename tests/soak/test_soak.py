@@ -24,8 +24,9 @@ MINUTES = float(os.environ.get("SOAK_MINUTES", 0))
 FIRST_SEED = int(os.environ.get("SOAK_SEED", 0))
 DRAFTERS = ["model", "eagle3"]
 ACTS_A_ROUND = 200 if MINUTES else 30
-LEAST_ROUNDS = 4
-# From the third quarter of a run to the last. Before that the cache of grammars is still filling.
+# The server's caches take about 20 full rounds to fill, and until then they look like a leak.
+LEAST_ROUNDS = 24 if MINUTES else 4
+# From the third quarter of a run to the last.
 MOST_GROWTH_BYTES = 4 << 20 if MINUTES else 16 << 20
 
 
