@@ -37,6 +37,10 @@ def changed(document, path, value):
         ({"num_hidden_layers": 2**24}, "num_hidden_layers must be"),
         ({"hidden_size": 2**24}, "too large to be a model"),
         ({"model_type": "mixtral", "num_local_experts": 2**24}, "too large to be a model"),
+        ({"num_attention_heads": 2**24}, r"q_proj of \[268435456, 64\], too large"),
+        ({"num_attention_heads": 2048, "head_dim": None}, "head_dim must be"),
+        ({"model_type": "gpt2", "n_embd": 32, "n_head": 255}, "no multiple of its 255 heads"),
+        ({"model_type": "gpt2", "n_embd": 32, "n_head": 3}, "no multiple of its 3 heads"),
         ({"model_type": "gemma2", "query_pre_attn_scalar": 0}, "query_pre_attn_scalar must be"),
     ],
 )

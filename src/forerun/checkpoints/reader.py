@@ -15,6 +15,7 @@ FLOAT_TYPES = ("float32", "bfloat16", "float16")
 # A config with absurd counts must not take minutes to size. Both are well above any real model's.
 _MOST_MATRICES = 2**17
 _MOST_VECTOR_VALUES = 2**26
+_LONGEST_SIDE = 2**24  # of a matrix, as the kernels index it
 
 
 class WeightReader:
@@ -86,6 +87,11 @@ class WeightReader:
         transposed: bool = False,
     ) -> Matrix:
         """`transposed` is for floats that are stored as [inputs, outputs]."""
+        if max(outputs, inputs) > _LONGEST_SIDE:
+            raise ModelError(
+                f"{self._name} implies a {name} of {[outputs, inputs]}, too large to be a model's; "
+                "check the sizes in its config.json."
+            )
         if self._scheme and self._is_quantised(self._scheme, name, sensitive):
             coding = self._scheme.coding(_Parts(self, name), outputs, inputs)
             tensor = StoredTensor((outputs, inputs), "float32", coding.read_floats, coding)

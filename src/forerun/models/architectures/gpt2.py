@@ -5,6 +5,7 @@ from functools import partial
 from forerun.backends.backend import KvShape
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
 from forerun.checkpoints.reader import WeightReader
+from forerun.errors import ModelError
 from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head
 from forerun.models.model import ModelConfig
 
@@ -19,6 +20,8 @@ class Gpt2:
         self.hidden_size = width = config.size("n_embd", 768)
         self.max_length = config.size("n_positions", 1024)
         heads = config.size("n_head", 12)
+        if width % heads:
+            raise ModelError(f"{config.name} is {width} wide, no multiple of its {heads} heads.")
         self.kv_shape = KvShape(config.size("n_layer", 12), heads, width // heads)
 
         self.embedding = weights.matrix("transformer.wte", self.vocab_size, width, sensitive=True)
