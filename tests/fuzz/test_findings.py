@@ -41,6 +41,8 @@ def changed(document, path, value):
         ({"num_attention_heads": 2048, "head_dim": None}, "head_dim must be"),
         ({"model_type": "gpt2", "n_embd": 32, "n_head": 255}, "no multiple of its 255 heads"),
         ({"model_type": "gpt2", "n_embd": 32, "n_head": 3}, "no multiple of its 3 heads"),
+        ({"model_type": "gpt2", "n_layer": 65536}, "65536 layers; the most is 4096"),
+        ({"model_type": "opt", "num_attention_heads": 3}, "no multiple of its 3 heads"),
         ({"model_type": "gemma2", "query_pre_attn_scalar": 0}, "query_pre_attn_scalar must be"),
     ],
 )

@@ -22,6 +22,8 @@ from forerun.models.model import ModelConfig
 
 Block = Callable[[Ops, Tensor], Tensor]
 
+_MOST_LAYERS = 4096
+
 
 def kv_shape_from(config: ModelConfig) -> KvShape:
     heads = config.size("num_attention_heads")
@@ -29,7 +31,16 @@ def kv_shape_from(config: ModelConfig) -> KvShape:
     if heads % kv_heads:
         raise ModelError(f"{config.name} has {heads} heads, no multiple of {kv_heads} KV heads.")
     head_dim = config.size("head_dim", config.size("hidden_size") // heads)
-    return KvShape(config.size("num_hidden_layers", high=4096), kv_heads, head_dim)
+    return KvShape(config.size("num_hidden_layers", high=_MOST_LAYERS), kv_heads, head_dim)
+
+
+def whole_width_kv_shape(config: ModelConfig, layers: int, heads: int, width: int) -> KvShape:
+    """For architectures whose keys and values are as wide as the model."""
+    if layers > _MOST_LAYERS:
+        raise ModelError(f"{config.name} has {layers} layers; the most is {_MOST_LAYERS}.")
+    if width % heads:
+        raise ModelError(f"{config.name} is {width} wide, no multiple of its {heads} heads.")
+    return KvShape(layers, heads, width // heads)
 
 
 def window_of(config: ModelConfig, layer: int, slides: bool) -> int:

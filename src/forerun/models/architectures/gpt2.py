@@ -2,11 +2,9 @@
 
 from functools import partial
 
-from forerun.backends.backend import KvShape
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
 from forerun.checkpoints.reader import WeightReader
-from forerun.errors import ModelError
-from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head
+from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head, whole_width_kv_shape
 from forerun.models.model import ModelConfig
 
 
@@ -19,10 +17,8 @@ class Gpt2:
         self.vocab_size = config.size("vocab_size", 50257)
         self.hidden_size = width = config.size("n_embd", 768)
         self.max_length = config.size("n_positions", 1024)
-        heads = config.size("n_head", 12)
-        if width % heads:
-            raise ModelError(f"{config.name} is {width} wide, no multiple of its {heads} heads.")
-        self.kv_shape = KvShape(config.size("n_layer", 12), heads, width // heads)
+        layers, heads = config.size("n_layer", 12), config.size("n_head", 12)
+        self.kv_shape = whole_width_kv_shape(config, layers, heads, width)
 
         self.embedding = weights.matrix("transformer.wte", self.vocab_size, width, sensitive=True)
         self.positions = weights.matrix("transformer.wpe", self.max_length, width, sensitive=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
 from forerun.checkpoints.reader import WeightReader
-from forerun.models.blocks import Block, PlainMlp, PreNormLayer, kv_shape_from, lm_head
+from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head, whole_width_kv_shape
 from forerun.models.model import ModelConfig
 
 _EPSILON = 1e-5
@@ -26,7 +26,8 @@ class Opt:
         self.vocab_size = config.size("vocab_size")
         self.hidden_size = config.size("word_embed_proj_dim", self.width)
         self.max_length = config.size("max_position_embeddings", 2048)
-        self.kv_shape = kv_shape_from(config)
+        layers, heads = config.size("num_hidden_layers"), config.size("num_attention_heads")
+        self.kv_shape = whole_width_kv_shape(config, layers, heads, self.width)
         self.norms_first = config.flag("do_layer_norm_before", True)
 
         name = "model.decoder"
