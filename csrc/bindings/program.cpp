@@ -96,7 +96,7 @@ void bind_program(nb::module_& module) {
       .def("concatenate", concatenate)
       .def("slice", slice)
       .def("finish", &Program::finish)
-      .def("run", run, "rows"_a, "spans"_a, "inputs"_a, "outputs"_a.noconvert())
+      .def("run", run, "rows"_a, "spans"_a, "inputs"_a, "outputs"_a)
       .def("take_profile", take_profile);
 }
 

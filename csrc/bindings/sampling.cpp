@@ -64,7 +64,7 @@ void bind_sampling(nb::module_& module) {
   module.def("sample", sample_row, "device"_a, "logits"_a, "edits"_a.none(), "shaping"_a, "seed"_a,
              "position"_a, "count"_a);
   module.def("probabilities", fill_probabilities, "device"_a, "logits"_a, "edits"_a.none(),
-             "shaping"_a, "out"_a.noconvert());
+             "shaping"_a, "out"_a);
   module.def("logprobs", row_logprobs);
 }
 

@@ -11,11 +11,6 @@ namespace {
 using namespace nb::literals;
 using Bytes = Array<uint8_t, 1>;
 
-// Holding the array, rather than its object, also keeps a bytearray or a map from being emptied.
-std::shared_ptr<const void> owner_of(const Bytes& memory) {
-  return std::make_shared<Bytes>(memory);
-}
-
 // A copy, since Python could change the indices after they were checked.
 std::shared_ptr<const int32_t[]> checked_permutation(const Array<const int32_t, 1>& given,
                                                      int inputs) {
@@ -84,8 +79,7 @@ void bind_storage(nb::module_& module) {
            "balanced"_a = false)
       .def_ro("bytes", &Layout::bytes);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", init_matrix, "layout"_a, "memory"_a.noconvert(),
-           "permutation"_a.noconvert() = nb::none())
+      .def("__init__", init_matrix, "layout"_a, "memory"_a, "permutation"_a = nb::none())
       .def("pack_floats", pack_float_bytes, "device"_a, "source"_a, "format"_a,
            "guide"_a = nb::none())
       .def("pack_codes", pack_code_arrays, "device"_a, "codes"_a, "scales"_a,
@@ -100,7 +94,7 @@ void bind_storage(nb::module_& module) {
       .def_ro("block_bytes", &KvLayout::block_bytes)
       .def("bytes", &KvLayout::bytes);
   nb::class_<KvCache>(module, "KvCache")
-      .def("__init__", init_cache, "layout"_a, "blocks"_a, "memory"_a.noconvert())
+      .def("__init__", init_cache, "layout"_a, "blocks"_a, "memory"_a)
       .def("gather", [](const KvCache& cache, const std::vector<int32_t>& block_table,
                         const std::vector<int32_t>& sources,
                         int start) { cache.gather(block_table, sources, start); });

@@ -70,6 +70,12 @@ def test_sizes_that_would_overflow_are_refused():
         program.run(1, [([0], 2**15, [], [0] * 2**15, 0)], [], [])
 
 
+@pytest.mark.parametrize("logits", [X[0].astype(np.float64), X[0, ::2]], ids=["wide", "strided"])
+def test_no_argument_is_converted(logits):
+    with pytest.raises(TypeError):
+        _native.logprobs(new_device(1), logits, 0, 1)
+
+
 def test_a_result_is_never_written_to_a_converted_copy_or_out_of_line():
     program = product(new_device(1))
     with pytest.raises(TypeError):

@@ -159,6 +159,57 @@ def exit_during_a_pass():
     sys.modules["straggler"] = _Straggler()
 
 
+def exit_while_stalled(work):
+    """Exits once a daemon thread's `work` has called `stall`, which keeps giving up the GIL."""
+    has_stalled = threading.Event()
+
+    def stall(*_, **__):
+        has_stalled.set()
+        while True:
+            time.sleep(0.01)
+
+    threading.Thread(target=work, args=[stall], daemon=True).start()
+    assert has_stalled.wait(60)
+    sys.modules["straggler"] = _Straggler()
+
+
+def slow_to_free(size, stall):
+    """Any map gives up the GIL while it is freed, but too briefly to meet an exit every time."""
+    return type("SlowMap", (mmap.mmap,), {"__del__": stall})(-1, size)
+
+
+def exit_while_a_matrix_is_freed():
+    exit_while_stalled(lambda stall: _native.Matrix(LAYOUT, slow_to_free(LAYOUT.bytes, stall)))
+
+
+def exit_while_a_program_is_freed():
+    def work(stall):
+        device = new_device()
+        product(device, [(pack(device, slow_to_free(LAYOUT.bytes, stall)), [])])
+
+    exit_while_stalled(work)
+
+
+def exit_while_a_cache_is_freed():
+    layout = _native.KvLayout(_native.KvType.float16, 1, 1, 32, 16)
+
+    def work(stall):
+        _native.KvCache(layout, 1, np.frombuffer(slow_to_free(layout.bytes(1), stall), np.uint8))
+
+    exit_while_stalled(work)
+
+
+def exit_during_a_conversion():
+    device, wide = new_device(), np.zeros(1 << 22)
+
+    def work():
+        with suppress(TypeError):
+            device.stream(wide, True)
+
+    keep_busy(work)
+    sys.modules["straggler"] = _Straggler()
+
+
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
@@ -169,6 +220,10 @@ SCENARIOS = {
         recording_during_a_pass,
         fork_during_a_pass,
         exit_during_a_pass,
+        exit_while_a_matrix_is_freed,
+        exit_while_a_program_is_freed,
+        exit_while_a_cache_is_freed,
+        exit_during_a_conversion,
     )
 }
 

@@ -100,7 +100,7 @@ class NativeBackend:
         return rows
 
     def sample(self, logits: NDArray[np.float32], draw: Draw, count: int = 1) -> Ranking:
-        return _native.sample(self._device, logits, *draw, count)
+        return _native.sample(self._device, _dense(logits), *draw, count)
 
     def sample_rows(
         self, logits: NDArray[np.float32], draw_of: Callable[[int], Draw], count: int = 1
@@ -109,13 +109,18 @@ class NativeBackend:
 
     def probabilities(self, logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
         out = np.empty(len(logits), np.float32)
-        _native.probabilities(self._device, logits, draw.edits, draw.shaping, out)
+        _native.probabilities(self._device, _dense(logits), draw.edits, draw.shaping, out)
         return out
 
     def logprobs(
         self, logits: NDArray[np.float32], token: int, count: int
     ) -> tuple[float, int, Ranking]:
-        return _native.logprobs(self._device, logits, token, count)
+        return _native.logprobs(self._device, _dense(logits), token, count)
+
+
+def _dense(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The native module converts no array."""
+    return np.ascontiguousarray(logits, np.float32)
 
 
 def _kv_layout(shape: KvShape, block_size: int, precision: Precision) -> _native.KvLayout:

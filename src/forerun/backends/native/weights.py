@@ -109,8 +109,10 @@ def _fill(
         packed.pack_floats(device, source, _native.Format[matrix.stored_type], guide)
         return
     codes, scales, offsets, order = matrix.coding.read()
-    offsets = None if offsets is None else np.ascontiguousarray(offsets)
-    packed.pack_codes(device, np.ascontiguousarray(codes), np.ascontiguousarray(scales), offsets)
+    codes = np.ascontiguousarray(codes, np.uint8)
+    scales = np.ascontiguousarray(scales, np.float32)
+    offsets = None if offsets is None else np.ascontiguousarray(offsets, np.float32)
+    packed.pack_codes(device, codes, scales, offsets)
     if permutation is not None and order is not None:
         permutation[:] = order
 
