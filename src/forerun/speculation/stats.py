@@ -65,7 +65,11 @@ class SpeculationStats:
         for name, stats in self.drafters.items():
             if not stats.steps:
                 continue
-            rates = " ".join(f"{rate:.0%}" for rate in stats.acceptance_by_position()[:8])
+            # With counts, since a late position may have been drafted only once or twice.
+            rates = ", ".join(
+                f"{rate:.0%} of {stats.proposed_at[at]}"
+                for at, rate in enumerate(stats.acceptance_by_position()[:8])
+            )
             lines.append(
                 f"{name}: {stats.accepted} of {stats.proposed} accepted"
                 + (f" (by position {rates})" if rates else "")
