@@ -57,7 +57,9 @@ def run_transformers(model, drafter, prompt, tokens):
 def run_forerun(engine, length, prompt, tokens):
     engine.reset()
     params = SamplingParams(temperature=0, max_tokens=tokens, num_speculative_tokens=length)
-    timing = time_batch(engine, [engine.intake.request({"prompt_token_ids": prompt}, params)])
+    timing = time_batch(
+        engine, [engine.input_processor.request({"prompt_token_ids": prompt}, params)]
+    )
     return list(timing.outputs[0].outputs[0].token_ids), timing.decode_tokens, timing.decode_seconds
 
 

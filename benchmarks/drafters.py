@@ -17,8 +17,8 @@ from forerun.engine.engine import Engine
 from forerun.engine.loader import load_engine
 from forerun.engine.request import Request
 from forerun.prompt_files import PromptRecord, read_prompts
-from forerun.speculation.drafters.catalog import Selection
-from forerun.speculation.recipe import Workshop
+from forerun.speculation.drafter_spec import DrafterResources
+from forerun.speculation.drafters.catalog import DrafterSelection
 from forerun.speculation.speculator import Speculator
 
 PLAIN = '{"num_speculative_tokens": 0}'
@@ -28,9 +28,13 @@ def speculator_for(engine: Engine, options: dict[str, object]) -> Speculator:
     config = engine_config(options)
     target = dataclasses.replace(engine.target, config=config)
     pool = engine.scheduler.pool
-    lineup = Selection(target).build(Workshop(engine.runner, pool.count, pool.new_ledger))
+    drafter_set = DrafterSelection(target).build(
+        DrafterResources(engine.runner, pool.count, pool.new_valid_slots)
+    )
     costs = target.cost_model(target.footprint(target.source, target.precision))
-    return Speculator(config, lineup, engine.speculator.rule, costs, engine.intake.vocab_size)
+    return Speculator(
+        config, drafter_set, engine.speculator.rule, costs, engine.input_processor.vocab_size
+    )
 
 
 def main(args: argparse.Namespace) -> None:
@@ -42,7 +46,7 @@ def main(args: argparse.Namespace) -> None:
     def requests_for(batch: list[PromptRecord], setup: str) -> list[Request]:
         engine.speculator = speculators[setup]
         sampling = {"temperature": args.temperature, "seed": 0, "max_tokens": args.max_tokens}
-        return [record.request(engine.intake, sampling) for record in batch]
+        return [record.request(engine.input_processor, sampling) for record in batch]
 
     warm_up = [PromptRecord("", {"prompt": "Say hello.", "max_tokens": 8})]
     next(take_turns(engine, [warm_up], setups, requests_for))
@@ -60,7 +64,7 @@ def main(args: argparse.Namespace) -> None:
     for setup, rate in rates.items():
         same = f"{totals[setup]['same']} of {len(records)} the same"
         print(f"{rate:6.2f} tokens/s  {rate / rates[PLAIN]:.3f}x  {same}  {setup}")
-        for line in speculators[setup].review.stats.describe_drafters():
+        for line in speculators[setup].monitor.stats.describe_drafters():
             print(f"{'':17}{line}")
 
 

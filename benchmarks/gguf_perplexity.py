@@ -13,14 +13,14 @@ import numpy as np
 from forerun.backends.backend import Span
 from forerun.config.engine import EngineConfig
 from forerun.engine.loader import load_engine
-from forerun.textfiles import read_text
+from forerun.utils.textfiles import read_text
 
 CHUNK = 512  # tokens, of which the second half is scored
 
 
 def ours(model, text_file, chunks):
     engine = load_engine(EngineConfig(model, num_speculative_tokens=0))
-    runner, tokenizer = engine.runner, engine.intake.tokenizer
+    runner, tokenizer = engine.runner, engine.input_processor.tokenizer
     tokens, opening = tokenizer.encode(read_text(Path(text_file))), tokenizer.encode("")
     losses = []
     for start in range(0, chunks * CHUNK, CHUNK):

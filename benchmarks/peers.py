@@ -26,7 +26,7 @@ from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.engine.loader import load_engine
 from forerun.prompt_files import read_prompts
-from forerun.textfiles import read_text
+from forerun.utils.textfiles import read_text
 
 OURS = "forerun"
 GREEDY = {"temperature": 0, "max_tokens": 96}
@@ -117,10 +117,10 @@ def contest_rows(args, options):
 
 def share_outside_kernels(engine, records):
     """Of the steps after each first token. Sampling counts as outside."""
-    runners = [engine.runner, engine.speculator.lineup.chosen[-1].runner]
+    runners = [engine.runner, engine.speculator.drafter_set.chosen[-1].runner]
     inside = whole = 0.0
     for record in records:
-        steps = engine.run([record.request(engine.intake, GREEDY)])
+        steps = engine.run([record.request(engine.input_processor, GREEDY)])
         next(filter(None, steps))
         for runner in runners:
             runner.take_profile()

@@ -11,19 +11,19 @@ import time
 from pathlib import Path
 
 from forerun import LLM, SamplingParams
-from forerun.speculation.costs import Work
-from forerun.speculation.planner import Load
+from forerun.core.cost_model import BatchShape
+from forerun.speculation.planning.planner import StepLoad
 
 CONTEXT, STEPS = 8000, 150
 
 
 def main(model: str, path: str) -> None:
     engine = LLM(model)._engine
-    tokens = engine.intake.tokenizer.encode(Path(path).read_text())[: CONTEXT + STEPS]
+    tokens = engine.input_processor.tokenizer.encode(Path(path).read_text())[: CONTEXT + STEPS]
     params = SamplingParams(temperature=0, max_tokens=None)
-    request = engine.intake.request({"prompt_token_ids": tokens[:CONTEXT]}, params)
-    sequence, load = request.choices[0].sequence, Load(Work(1, CONTEXT, CONTEXT), 1, 1)
-    engine.speculator.planner.costs.record(load.work, 0.1)
+    request = engine.input_processor.request({"prompt_token_ids": tokens[:CONTEXT]}, params)
+    sequence, load = request.choices[0].sequence, StepLoad(BatchShape(1, CONTEXT, CONTEXT), 1, 1)
+    engine.speculator.planner.costs.record(load.shape, 0.1)
 
     rows, started = 0, time.perf_counter()
     for token in tokens[CONTEXT:]:

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from forerun.checkpoints.reader import ShapeReader
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.weight_reader import ShapeReader
 from forerun.models.architectures import architecture_of
 from forerun.models.model import ModelConfig
 

@@ -92,19 +92,19 @@ def overhead(llm: LLM, rounds: int) -> None:
     """Each constrained answer is followed by a free one of the same length.
 
     The machine's drift can exceed their difference, so the grammar's own work is timed too: moving
-    it on by a token and computing the mask, both of which happen in `Sampler.draw`.
+    it on by a token and computing the mask, both of which happen in `Sampler.metadata`.
     """
-    draws, ratios, steps, seconds = [], [], 0, 0.0
-    draw = Sampler.draw
+    metadatas, ratios, steps, seconds = [], [], 0, 0.0
+    metadata = Sampler.metadata
 
     def timed_draw(sampler, path=()):
         started = time.perf_counter()
-        result = draw(sampler, path)
+        result = metadata(sampler, path)
         if sampler.constraint:
-            draws.append(time.perf_counter() - started)
+            metadatas.append(time.perf_counter() - started)
         return result
 
-    Sampler.draw = timed_draw
+    Sampler.metadata = timed_draw
     for messages, schema in [request(*task) for task in TASKS] * rounds:
         off = {"num_speculative_tokens": 0}
         answer, bound, _ = run(llm, messages, structured_outputs={"json": schema}, **off)
@@ -112,7 +112,7 @@ def overhead(llm: LLM, rounds: int) -> None:
         ratios.append(bound / free - 1)
         steps += len(answer.token_ids) - 1
         seconds += free
-    own, step = statistics.mean(draws), seconds / steps
+    own, step = statistics.mean(metadatas), seconds / steps
     print(
         f"A grammar's own work is {own * 1e3:.2f} ms of a {step * 1e3:.1f} ms plain step: "
         f"{own / step:.1%}\nEnd to end it adds {statistics.median(ratios):.1%} "

@@ -1,4 +1,4 @@
-"""Decoding speed for each byte of weights, against a float model quantised to our own int4.
+"""Decoding speed for each byte of weights, against a float model quantized to our own int4.
 
 usage: weight_formats.py FLOAT_MODEL OTHER_MODEL...
 """

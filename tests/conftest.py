@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from forerun import _native
-from forerun.backends import choice
+from forerun.backends import selection
 from forerun.backends.torch import backend as torch_backend
 from forerun.engine import memory
 from support.backends import BackendUnderTest
@@ -64,7 +64,7 @@ def near(tmp_path_factory, tiny):
 @pytest.fixture(scope="session", autouse=True)
 def native_by_default():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "_has_cuda", lambda: False)
+        patch.setattr(selection, "_has_cuda", lambda: False)
         if torch.cuda.is_available():  # where KV takes memory at once, and tests run side by side
             patch.setattr(memory, "_MOST_DEFAULT_BLOCKS", 1024)
         yield
@@ -90,7 +90,7 @@ def kernels(monkeypatch, no_falling_back):
 @pytest.fixture(params=["native", pytest.param("torch", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch, no_falling_back):
     """Decides `backend="auto"` for the test and the fixtures after it. torch takes any GPU."""
-    monkeypatch.setattr(choice, "_has_cuda", lambda: request.param == "torch")
+    monkeypatch.setattr(selection, "_has_cuda", lambda: request.param == "torch")
     threads = torch.get_num_threads()
     yield BackendUnderTest(request.param)
     torch.set_num_threads(threads)  # the option `threads` sets it for the whole process

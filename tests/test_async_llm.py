@@ -51,7 +51,7 @@ def test_concurrent_requests_equal_plain_decoding_on_any_event_loop(llm, tiny):
 
 
 def test_abort_ends_the_stream_and_an_id_is_used_once(llm):
-    turnstile = Turnstile(llm.engine_loop.engine)
+    turnstile = Turnstile(llm.engine_client.engine)
 
     async def run():
         turnstile.allow(1)
@@ -69,7 +69,7 @@ def test_abort_ends_the_stream_and_an_id_is_used_once(llm):
 
 
 def test_closing_the_generator_frees_the_blocks(llm):
-    engine = llm.engine_loop.engine
+    engine = llm.engine_client.engine
     turnstile = Turnstile(engine)
 
     async def run():
@@ -85,9 +85,9 @@ def test_closing_the_generator_frees_the_blocks(llm):
 
 @pytest.mark.parametrize("stage", ["_admit", "reserve_draft_rows", "advance", "remove"])
 def test_a_fault_in_the_scheduler_fails_only_the_request_that_causes_it(llm, tiny, stage):
-    scheduler = llm.engine_loop.engine.scheduler
+    scheduler = llm.engine_client.engine.scheduler
     prompts = [random_prompt(20, seed) for seed in range(6)]
-    method, turnstile = getattr(scheduler, stage), Turnstile(llm.engine_loop.engine)
+    method, turnstile = getattr(scheduler, stage), Turnstile(llm.engine_client.engine)
 
     def breaking(*arguments):
         sequence = arguments[0] if arguments else next(iter(scheduler.waiting), None)
@@ -114,7 +114,7 @@ def test_a_fault_in_the_scheduler_fails_only_the_request_that_causes_it(llm, tin
 
 
 def test_a_fault_that_passes_fails_nobody(llm, tiny):
-    speculator = llm.engine_loop.engine.speculator
+    speculator = llm.engine_client.engine.speculator
     learn, steps = speculator.learn, itertools.count()
     speculator.learn = lambda *arguments: 1 / 0 if next(steps) == 3 else learn(*arguments)
     results = asyncio.run(together(*(last_answer(llm, "red", greedy()) for _ in range(6))))
@@ -126,8 +126,8 @@ def test_a_fault_that_passes_fails_nobody(llm, tiny):
     "method",
     [
         "forerun.speculation.speculator.Speculator.warn_of_idle_options",
-        "forerun.engine.choice.Choice.append",
-        "forerun.engine.choice.Choice.output",
+        "forerun.engine.output_processor.Choice.append",
+        "forerun.engine.output_processor.Choice.output",
     ],
 )
 def test_a_fault_at_any_stage_of_a_request_leaves_the_engine_working(llm, monkeypatch, method):
@@ -136,7 +136,7 @@ def test_a_fault_at_any_stage_of_a_request_leaves_the_engine_working(llm, monkey
         with pytest.raises(ZeroDivisionError):
             asyncio.run(last_answer(llm, "red", greedy()))
     assert_all_accepted(asyncio.run(last_answer(llm, "red", greedy())))
-    pool = llm.engine_loop.engine.scheduler.pool
+    pool = llm.engine_client.engine.scheduler.pool
     assert pool.available == pool.count
 
 

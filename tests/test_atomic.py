@@ -1,6 +1,6 @@
 import pytest
 
-from forerun.atomic import atomic_write
+from forerun.utils.atomic import atomic_write
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -22,12 +22,12 @@ from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
-from forerun.server import generation
-from forerun.server.chat import Chat
-from forerun.server.completions import Completion
-from forerun.server.schemas import ChatBody, CompletionBody
+from forerun.server.protocols.openai import generation
+from forerun.server.protocols.openai.chat import Chat
+from forerun.server.protocols.openai.completions import Completion
+from forerun.server.protocols.openai.schemas import ChatBody, CompletionBody
 from forerun.server.service import Service
-from forerun.speculation.datastore import Datastore, write_datastore
+from forerun.speculation.drafters.ngram.datastore import Datastore, write_datastore
 from support.heads import Eagle3
 from support.runs import use_free_rows
 
@@ -148,7 +148,7 @@ def serving(language, fitted, tmp_path_factory):
 def test_work_grows_with_the_job(serving, job, drafter):
     service = serving(drafter)
     steep = too_steep(partial(job, service))
-    assert service.engine.speculator.review.stats.totals.num_accepted_draft_tokens > 0
+    assert service.engine.speculator.monitor.stats.totals.num_accepted_draft_tokens > 0
     assert not steep
 
 

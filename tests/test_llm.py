@@ -197,7 +197,7 @@ def test_padded_vocabularies(tiny, tmp_path, padded_one):
     assert essence(completion) == essence(answer(plain(target), CYCLE, params))
     assert completion.spec_decode_metrics.num_accepted_draft_tokens > 0
     assert (max(completion.token_ids) >= VOCAB_SIZE) == (padded_one == "target")
-    assert llm._engine.speculator.lineup.fixed, "the drafter was dropped"
+    assert llm._engine.speculator.drafter_set.fixed, "the drafter was dropped"
 
 
 def test_a_drafter_with_other_tokens_is_refused(tiny, tmp_path):

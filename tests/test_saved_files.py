@@ -13,7 +13,7 @@ from forerun.config.yaml_file import read_options
 from forerun.errors import ForerunError
 from forerun.prompt_files import read_prompts
 from forerun.sampling.structured import StructuredOutputsParams
-from forerun.speculation.documents import find_files, tokenize_files
+from forerun.speculation.drafters.ngram.documents import find_files, tokenize_files
 from forerun.training.data import read_data
 from support.models import CYCLE, write_llama
 from support.runs import answer, greedy, plain

@@ -8,10 +8,10 @@ namespace {
 using namespace nb::literals;
 using Logits = Array<const float, 1>;
 using Ids = Array<const int32_t, 1>;
-// The fields of forerun.backends.sampling.LogitEdits and Shaping, in order.
+// The fields of forerun.backends.sampling.LogitEdits and SamplingFilters, in order.
 using EditFields = std::tuple<Array<const uint32_t, 1>, Ids, Ids, Array<const float, 1>, Ids, int,
                               float, float, float>;
-using ShapingFields = std::tuple<float, int, float, float>;
+using FilterFields = std::tuple<float, int, float, float>;
 using Ranking = std::vector<std::pair<int, float>>;
 
 template <class T>
@@ -28,7 +28,7 @@ LogitEdits edits_from(const std::optional<EditFields>& fields) {
           prompt_length, repetition,   frequency,         presence};
 }
 
-Shaping shaping_from(const ShapingFields& fields) {
+SamplingFilters filters_from(const FilterFields& fields) {
   const auto& [temperature, top_k, top_p, min_p] = fields;
   return {temperature, top_k, top_p, min_p};
 }
@@ -40,15 +40,15 @@ Ranking ranking_of(const std::vector<Scored>& entries) {
 }
 
 Ranking sample_row(const Device& device, Logits logits, const std::optional<EditFields>& edits,
-                   ShapingFields shaping, uint64_t seed, uint64_t position, int count) {
-  return ranking_of(sample(device.kernels, view(logits), edits_from(edits), shaping_from(shaping),
+                   FilterFields filters, uint64_t seed, uint64_t position, int count) {
+  return ranking_of(sample(device.kernels, view(logits), edits_from(edits), filters_from(filters),
                            seed, position, count));
 }
 
 void fill_probabilities(const Device& device, Logits logits, const std::optional<EditFields>& edits,
-                        ShapingFields shaping, Array<float, 1> out) {
+                        FilterFields filters, Array<float, 1> out) {
   check(out.size() == logits.size(), "the result must be as long as the logits");
-  probabilities(device.kernels, view(logits), edits_from(edits), shaping_from(shaping),
+  probabilities(device.kernels, view(logits), edits_from(edits), filters_from(filters),
                 aligned_data(out));
 }
 
@@ -61,10 +61,10 @@ std::tuple<float, int, Ranking> row_logprobs(const Device& device, Logits logits
 }  // namespace
 
 void bind_sampling(nb::module_& module) {
-  module.def("sample", sample_row, "device"_a, "logits"_a, "edits"_a.none(), "shaping"_a, "seed"_a,
+  module.def("sample", sample_row, "device"_a, "logits"_a, "edits"_a.none(), "filters"_a, "seed"_a,
              "position"_a, "count"_a);
   module.def("probabilities", fill_probabilities, "device"_a, "logits"_a, "edits"_a.none(),
-             "shaping"_a, "out"_a);
+             "filters"_a, "out"_a);
   module.def("logprobs", row_logprobs);
 }
 

@@ -70,7 +70,7 @@ struct Kernels {
 
   // With `exact`, activations stay in fp32; otherwise they take the fastest type.
   const MatmulKernel& (*matmul)(const Layout& layout, bool exact);
-  // Quantises [32 inputs][16 outputs] to 16 f16 scales and the block's lines.
+  // Quantizes [32 inputs][16 outputs] to 16 f16 scales and the block's lines.
   void (*quantize)(const float* weights, Format format, uint8_t* scales, uint8_t* lines);
 
   AttentionKernel attention[3];  // by KvType

@@ -38,7 +38,7 @@ struct RowGroup {
   int end_segment;
 };
 
-// An unnormalised softmax-weighted sum for each query of a task, over one or more segments.
+// An unnormalized softmax-weighted sum for each query of a task, over one or more segments.
 struct Partial {
   static size_t floats(int queries, int dim) { return round_up(queries * (dim + 2), kKeyTile); }
   Partial(float* memory, int queries, int dim)

@@ -62,7 +62,7 @@ Value embed_positions(Program& program, Matrix table, int offset);
 Value rotary_angles(Program& program, std::vector<float> frequencies, float scale);
 // Rotates the two halves of each head's leading dimensions.
 Value rotate(Program& program, Value x, Value angles, int head_dim);
-// Normalises each run of gain.size() values: the whole row, or each head.
+// Normalizes each run of gain.size() values: the whole row, or each head.
 Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<float> bias,
                 float epsilon, bool centred);
 Value activate(Program& program, Value x, Activation activation);

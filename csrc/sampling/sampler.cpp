@@ -150,13 +150,13 @@ void keep_nucleus(std::vector<Scored>& entries, double wanted) {
   entries.erase(high, entries.end());
 }
 
-bool truncates(const Shaping& shaping) {
-  return shaping.top_k > 0 || shaping.top_p < 1 || shaping.min_p > 0;
+bool truncates(const SamplingFilters& filters) {
+  return filters.top_k > 0 || filters.top_p < 1 || filters.min_p > 0;
 }
 
 // The tokens that min-p, then top-k, then top-p leave, with their weights, in order of id.
 std::vector<Scored> survivors(const Kernels& kernels, const Weights& weights,
-                              const Shaping& shaping) {
+                              const SamplingFilters& filters) {
   std::vector<Scored> kept;
   auto collect = [&](float floor) {
     kept.clear();
@@ -165,26 +165,26 @@ std::vector<Scored> survivors(const Kernels& kernels, const Weights& weights,
         [&](int token) { kept.push_back({token, weights.values[token]}); });
     return mass_of(kept);
   };
-  const float floor = std::nextafter(shaping.min_p, 0.f);
+  const float floor = std::nextafter(filters.min_p, 0.f);
   double mass = weights.total;
-  if (shaping.top_k > 0) {
-    kept = best(kernels, weights.values, shaping.top_k, floor);
+  if (filters.top_k > 0) {
+    kept = best(kernels, weights.values, filters.top_k, floor);
     mass = mass_of(kept);
-  } else if (shaping.min_p > 0) {
+  } else if (filters.min_p > 0) {
     mass = collect(floor);
   } else {
     // The nucleus is usually a few tokens, so look among the heavy ones first.
     for (float heavy : {1e-2f, 1e-3f, 1e-4f, 1e-6f, 0.f}) {
-      if (collect(heavy) >= shaping.top_p * mass) break;
+      if (collect(heavy) >= filters.top_p * mass) break;
     }
   }
-  if (shaping.top_p < 1) keep_nucleus(kept, shaping.top_p * mass);
+  if (filters.top_p < 1) keep_nucleus(kept, filters.top_p * mass);
   std::sort(kept.begin(), kept.end(), [](Scored a, Scored b) { return a.token < b.token; });
   return kept;
 }
 
-std::vector<Scored> race(const Kernels& kernels, const Weights& weights, const Shaping& shaping,
-                         const Noise& noise, int count) {
+std::vector<Scored> gumbel_max(const Kernels& kernels, const Weights& weights,
+                               const SamplingFilters& filters, const Noise& noise, int count) {
   Leaders leaders(count, 0.f);  // scores are speeds: weight / time
   auto enter = [&](int token) {
     const double weight = weights.values[token];
@@ -192,8 +192,8 @@ std::vector<Scored> race(const Kernels& kernels, const Weights& weights, const S
     if (weight <= leaders.bar() * uniform) return;
     leaders.offer({token, static_cast<float>(weight / Noise::time(uniform))});
   };
-  if (truncates(shaping)) {
-    for (Scored entry : survivors(kernels, weights, shaping)) enter(entry.token);
+  if (truncates(filters)) {
+    for (Scored entry : survivors(kernels, weights, filters)) enter(entry.token);
   } else {
     auto hopeless = [&] { return static_cast<float>(leaders.bar() * Noise::kLeastUniform); };
     scan(kernels, weights.values, hopeless, enter);
@@ -207,14 +207,14 @@ std::vector<Scored> race(const Kernels& kernels, const Weights& weights, const S
 }  // namespace
 
 std::vector<Scored> sample(const Kernels& kernels, std::span<const float> logits,
-                           const LogitEdits& edits, const Shaping& shaping, uint64_t seed,
+                           const LogitEdits& edits, const SamplingFilters& filters, uint64_t seed,
                            uint64_t position, int count) {
   check(count >= 1, "ask for at least one token");
   logits = edited(logits, edits);
-  if (shaping.temperature > 0) {
-    const Weights weights(kernels, logits, shaping.temperature);
+  if (filters.temperature > 0) {
+    const Weights weights(kernels, logits, filters.temperature);
     if (!std::isfinite(weights.peak)) return {};
-    return race(kernels, weights, shaping, Noise(seed, position), count);
+    return gumbel_max(kernels, weights, filters, Noise(seed, position), count);
   }
   std::vector<Scored> ranked = best(kernels, logits, count, kBanned);
   if (count > 1) {
@@ -225,17 +225,17 @@ std::vector<Scored> sample(const Kernels& kernels, std::span<const float> logits
 }
 
 void probabilities(const Kernels& kernels, std::span<const float> logits, const LogitEdits& edits,
-                   const Shaping& shaping, float* out) {
+                   const SamplingFilters& filters, float* out) {
   logits = edited(logits, edits);
   std::fill_n(out, logits.size(), 0.f);
-  if (!(shaping.temperature > 0)) {
+  if (!(filters.temperature > 0)) {
     for (Scored entry : best(kernels, logits, 1, kBanned)) out[entry.token] = 1;
     return;
   }
-  const Weights weights(kernels, logits, shaping.temperature);
+  const Weights weights(kernels, logits, filters.temperature);
   if (!std::isfinite(weights.peak)) return;
-  if (truncates(shaping)) {
-    const std::vector<Scored> kept = survivors(kernels, weights, shaping);
+  if (truncates(filters)) {
+    const std::vector<Scored> kept = survivors(kernels, weights, filters);
     const double mass = mass_of(kept);
     for (Scored entry : kept) out[entry.token] = static_cast<float>(entry.score / mass);
   } else {

@@ -22,7 +22,7 @@ struct LogitEdits {
   float presence_penalty = 0;
 };
 
-struct Shaping {
+struct SamplingFilters {
   float temperature;  // 0 is greedy
   int top_k;          // 0 is off
   float top_p;
@@ -44,12 +44,12 @@ struct TokenLogprobs {
 // of the race (of the softmax, when greedy), computed only when count > 1. Empty if the edits
 // leave no token.
 std::vector<Scored> sample(const Kernels& kernels, std::span<const float> logits,
-                           const LogitEdits& edits, const Shaping& shaping, uint64_t seed,
+                           const LogitEdits& edits, const SamplingFilters& filters, uint64_t seed,
                            uint64_t position, int count);
 
 // The distribution [logits.size()] that `sample` draws from.
 void probabilities(const Kernels& kernels, std::span<const float> logits, const LogitEdits& edits,
-                   const Shaping& shaping, float* out);
+                   const SamplingFilters& filters, float* out);
 
 // From the logits as they are.
 TokenLogprobs logprobs(const Kernels& kernels, std::span<const float> logits, int token, int count);

@@ -12,7 +12,7 @@ namespace forerun {
 void pack_floats(Device& device, const Matrix& matrix, const void* source, Format source_format,
                  const Matrix* guide);
 
-// Packs weights that are already quantised, keeping their values: unsigned codes
+// Packs weights that are already quantized, keeping their values: unsigned codes
 // [outputs, inputs] with scales and, if the layout has them, offsets, each [outputs, groups].
 void pack_codes(Device& device, const Matrix& matrix, const uint8_t* codes, const float* scales,
                 const float* offsets);

@@ -125,10 +125,10 @@ class Program:
     def take_profile(self) -> dict[str, float]: ...
 
 def sample(
-    device: Device, logits: _Floats, edits: Any, shaping: Any, seed: int, position: int, count: int
+    device: Device, logits: _Floats, edits: Any, filters: Any, seed: int, position: int, count: int
 ) -> _Ranking: ...
 def probabilities(
-    device: Device, logits: _Floats, edits: Any, shaping: Any, out: _Floats
+    device: Device, logits: _Floats, edits: Any, filters: Any, out: _Floats
 ) -> None: ...
 def logprobs(
     device: Device, logits: _Floats, token: int, count: int, /

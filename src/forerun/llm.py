@@ -5,14 +5,14 @@ from typing import Any
 
 from forerun.checkpoints.chat_template import Message
 from forerun.config.spellings import engine_config
-from forerun.engine.intake import Prompt
+from forerun.engine.input_processor import Prompt
 from forerun.engine.loader import load_engine
 from forerun.engine.request import Request
-from forerun.engine.turns import Turns
+from forerun.engine.sync_client import SyncEngineClient
 from forerun.errors import RequestError
 from forerun.outputs import EmbeddingRequestOutput, RequestOutput
-from forerun.progress import progress_bar
 from forerun.sampling.params import SamplingParams
+from forerun.utils.progress import progress_bar
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -27,7 +27,7 @@ class LLM:
         self._engine = load_engine(
             engine_config({"model": model, "tokenizer": tokenizer, **options})
         )
-        self._turns = Turns(self._engine)
+        self._engine_client = SyncEngineClient(self._engine)
 
     def generate(
         self,
@@ -62,7 +62,7 @@ class LLM:
         is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
         conversations: Sequence[Any] = messages if is_many else [messages]
         prompts: list[Prompt] = [
-            self._engine.intake.tokenizer.chat_template.render(
+            self._engine.input_processor.tokenizer.chat_template.render(
                 conversation,
                 source=chat_template,
                 add_generation_prompt=add_generation_prompt,
@@ -78,20 +78,20 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True
     ) -> list[EmbeddingRequestOutput]:
         """Needs `task="embed"`."""
-        requests = self._engine.intake.embedding_requests(_listed(prompts))
+        requests = self._engine.input_processor.embedding_requests(_listed(prompts))
         self._run(requests, "Embedding", use_tqdm)
         return [request.embedding_output() for request in requests]
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
-        return self._engine.intake.tokenizer.as_transformers()
+        return self._engine.input_processor.tokenizer.as_transformers()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config recommends."""
-        return SamplingParams(**self._engine.intake.model_defaults())
+        return SamplingParams(**self._engine.input_processor.model_defaults())
 
     def reset_prefix_cache(self) -> bool:
-        self._turns.reset()
+        self._engine_client.reset()
         return True
 
     def _complete(
@@ -106,7 +106,7 @@ class LLM:
                 "all, or one for each."
             )
         requests = [
-            self._engine.intake.request(prompt, own, add_special_tokens)
+            self._engine.input_processor.request(prompt, own, add_special_tokens)
             for prompt, own in zip(prompts, each, strict=True)
         ]
         self._run(requests, "Generating", shows_progress)
@@ -114,7 +114,9 @@ class LLM:
 
     def _run(self, requests: list[Request], label: str, shows_progress: bool) -> None:
         with progress_bar(label, len(requests), shows_progress) as advance:
-            self._turns.run(requests, lambda news: advance(sum(each.finished for each in news)))
+            self._engine_client.run(
+                requests, lambda news: advance(sum(each.finished for each in news))
+            )
 
 
 def _listed(prompts: Any) -> list[Any]:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from forerun.config.fields import options_of
-from forerun.engine.intake import Intake
+from forerun.engine.input_processor import InputProcessor
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
-from forerun.textfiles import decode_text, parse_records, read_text
+from forerun.utils.textfiles import decode_text, parse_records, read_text
 
 # A record has exactly one of these. Of `turns`, as in Spec-Bench, the first is used.
 _PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "turns")
@@ -27,24 +27,30 @@ class PromptRecord:
         own = {name: value for name, value in given.items() if value is not None}
         return SamplingParams(**(defaults | own))
 
-    def request(self, intake: Intake, defaults: dict[str, Any], raw: bool = False) -> Request:
+    def request(
+        self, input_processor: InputProcessor, defaults: dict[str, Any], raw: bool = False
+    ) -> Request:
         """Text is wrapped in the chat template, if there is one, unless `raw`."""
         try:
-            return self._request(intake, self.params(defaults), raw)
+            return self._request(input_processor, self.params(defaults), raw)
         except ForerunError as error:
             raise ForerunError(f"{self.place}: {error}" if self.place else str(error)) from None
 
-    def _request(self, intake: Intake, params: SamplingParams, raw: bool) -> Request:
+    def _request(
+        self, input_processor: InputProcessor, params: SamplingParams, raw: bool
+    ) -> Request:
         if "prompt_token_ids" in self.fields:
-            return intake.request({"prompt_token_ids": self.fields["prompt_token_ids"]}, params)
-        template = intake.tokenizer.chat_template
+            return input_processor.request(
+                {"prompt_token_ids": self.fields["prompt_token_ids"]}, params
+            )
+        template = input_processor.tokenizer.chat_template
         messages = self.fields.get("messages")
         if messages is None:
             text = self.fields["turns"][0] if "turns" in self.fields else self.fields["prompt"]
             if raw or template.source is None:
-                return intake.request(text, params)
+                return input_processor.request(text, params)
             messages = [{"role": "user", "content": text}]
-        return intake.request(template.render(messages), params, add_special_tokens=False)
+        return input_processor.request(template.render(messages), params, add_special_tokens=False)
 
 
 def read_prompts(path: str) -> list[PromptRecord]:

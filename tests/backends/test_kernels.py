@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from forerun.backends.backend import KvShape, Precision, Span
-from forerun.backends.codes import Codes, Coding
 from forerun.backends.ops import Attention, Linear, Matrix, Rotary
+from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
 from forerun.backends.torch.backend import TorchBackend
 from forerun.backends.torch.program import PlainProgram
 from support.architectures import eager_oracle, write_model
@@ -39,14 +39,18 @@ def floats(outputs, inputs):
 
 def coded(outputs, inputs, bits, group):
     random, groups = np.random.default_rng(0), -(-inputs // group)
-    codes = Codes(
+    codes = QuantizedWeight(
         random.integers(0, 2**bits, (outputs, inputs), np.uint8),
         noise(outputs, groups, seed=1) / 2**bits,
         noise(outputs, groups, seed=2),
         random.permutation(inputs).astype(np.int32),
     )
-    coding = Coding(bits, group, lambda: codes, wide_scales=True, has_offsets=True, permuted=True)
-    return Matrix("codes", outputs, inputs, "float32", coding.read_floats, coding=coding)
+    quant_spec = QuantSpec(
+        bits, group, lambda: codes, wide_scales=True, has_offsets=True, permuted=True
+    )
+    return Matrix(
+        "codes", outputs, inputs, "float32", quant_spec.read_floats, quant_spec=quant_spec
+    )
 
 
 def product(matrix, precision):
@@ -77,7 +81,7 @@ def product(matrix, precision):
 def test_products(matrix, quantization, float_type):
     exact = float_type == "float32"
     multiply, held, bias = product(matrix, Precision(float_type, quantization, exact))
-    if matrix.coding:
+    if matrix.quant_spec:
         np.testing.assert_allclose(held, matrix.read(), atol=1e-5)
     for rows in (1, 19, 140) if HAS_GPU else (1,):
         x = torch.tensor(noise(rows, matrix.inputs, seed=rows))

@@ -5,19 +5,19 @@ import pytest
 import torch
 
 from forerun.backends.native.backend import NativeBackend
-from forerun.backends.sampling import PLAIN_GREEDY, Draw, LogitEdits, Shaping
+from forerun.backends.sampling import PLAIN_GREEDY, LogitEdits, SamplingFilters, SamplingMetadata
 from forerun.backends.torch.backend import TorchBackend
 
 pytestmark = pytest.mark.gpu
 
 LOGITS = np.random.default_rng(0).normal(scale=2, size=(6, 5003)).astype(np.float32)
-SHAPINGS = [
-    Shaping(0.0),
-    Shaping(1.0),
-    Shaping(0.6, top_k=7),
-    Shaping(1.5, top_p=0.9),
-    Shaping(0.9, min_p=0.05),
-    Shaping(1.2, top_k=50, top_p=0.7, min_p=0.02),
+FILTERS = [
+    SamplingFilters(0.0),
+    SamplingFilters(1.0),
+    SamplingFilters(0.6, top_k=7),
+    SamplingFilters(1.5, top_p=0.9),
+    SamplingFilters(0.9, min_p=0.05),
+    SamplingFilters(1.2, top_k=50, top_p=0.7, min_p=0.02),
 ]
 EDITS = LogitEdits(
     allowed=np.array([0xFFFFFFFE, 0x0F0F0F0F], np.uint32),
@@ -49,20 +49,23 @@ def near(ranking):
 def test_a_mixed_batch_gets_the_native_tokens_and_shares(ours, edits):
     logits = torch.tensor(LOGITS, device=ours.device)
     for seed in (0, 1, 2**63, 2**64 - 1):
-        draws = [Draw(edits, shaping, seed, row * 1000) for row, shaping in enumerate(SHAPINGS)]
-        winners, rankings = (ours.sample_rows(logits, draws.__getitem__, n) for n in (1, 4))
-        for row, draw in enumerate(draws):
-            expected = NATIVE.sample(LOGITS[row], draw, 4)
+        metadatas = [
+            SamplingMetadata(edits, filters, seed, row * 1000)
+            for row, filters in enumerate(FILTERS)
+        ]
+        winners, rankings = (ours.sample_rows(logits, metadatas.__getitem__, n) for n in (1, 4))
+        for row, metadata in enumerate(metadatas):
+            expected = NATIVE.sample(LOGITS[row], metadata, 4)
             assert rankings(row) == near(expected)
             assert winners(row)[0][0] == expected[0][0]
 
 
 @pytest.mark.parametrize("edits", [None, EDITS], ids=["unedited", "edited"])
-@pytest.mark.parametrize("shaping", SHAPINGS)
-def test_probabilities(shaping, edits):
-    backend, draw = TorchBackend(), Draw(edits, shaping)
-    result = backend.probabilities(torch.tensor(LOGITS[0], device=backend.device), draw)
-    np.testing.assert_allclose(result, NATIVE.probabilities(LOGITS[0], draw), rtol=1e-4)
+@pytest.mark.parametrize("filters", FILTERS)
+def test_probabilities(filters, edits):
+    backend, metadata = TorchBackend(), SamplingMetadata(edits, filters)
+    result = backend.probabilities(torch.tensor(LOGITS[0], device=backend.device), metadata)
+    np.testing.assert_allclose(result, NATIVE.probabilities(LOGITS[0], metadata), rtol=1e-4)
 
 
 @pytest.mark.parametrize("count", [0, 3])
@@ -77,6 +80,10 @@ def test_ties_go_to_the_lowest_id_and_nonsense_gives_no_token(ours):
     tied = torch.tensor([0.0, 2, 1, 2] * 2000, device=ours.device)
     assert ours.sample(tied, PLAIN_GREEDY)[0][0] == 1
     for value in (np.nan, -np.inf):
-        for shaping in (Shaping(0.0), Shaping(1.0), Shaping(1.0, top_p=0.5)):
+        for filters in (
+            SamplingFilters(0.0),
+            SamplingFilters(1.0),
+            SamplingFilters(1.0, top_p=0.5),
+        ):
             row = torch.full([40], value, device=ours.device)
-            assert ours.sample(row, Draw(None, shaping), 4) == []
+            assert ours.sample(row, SamplingMetadata(None, filters), 4) == []

@@ -9,7 +9,7 @@ from forerun.backends.native.weight_cache import WeightCache
 from forerun.errors import OptionError
 from support.architectures import write_model
 from support.logits import our_logits
-from support.quantisers import write_quantised
+from support.quantizers import write_quantized
 from support.runs import plain, random_prompt
 
 TOKENS = random_prompt(8)["prompt_token_ids"]
@@ -37,7 +37,7 @@ def start(monkeypatch):
 
 def test_a_second_start_packs_nothing_and_gives_the_same_logits(tiny, tmp_path, start):
     floats = write_model(tmp_path / "floats", "llama")
-    gptq, _ = write_quantised(floats, tmp_path, "gptq", reordered=True)
+    gptq, _ = write_quantized(floats, tmp_path, "gptq", reordered=True)
     for model, quantization in [(tiny, "int4"), (tiny, "int8"), (gptq, None)]:
         logits, was_packed = start(model, quantization=quantization)
         assert was_packed

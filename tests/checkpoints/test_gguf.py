@@ -10,10 +10,10 @@ import transformers
 from forerun import LLM
 from forerun.backends.backend import Precision, Span
 from forerun.backends.native.backend import NativeBackend
-from forerun.checkpoints.gguf.blocks import stored_tensor
+from forerun.checkpoints.gguf.ggml_types import stored_tensor
 from forerun.checkpoints.gguf.header import open_gguf
-from forerun.checkpoints.reader import WeightReader
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.errors import ModelError, OptionError
 from support.architectures import eager_oracle, write_model
 from support.gguf_files import finish, write_gguf
@@ -146,10 +146,10 @@ def test_one_file_drafts_for_another_of_the_same_folder(floats, q4, caplog):
     assert "no tokenizer" not in caplog.text
 
 
-def test_only_float_files_are_quantised_at_load(floats, q4):
+def test_only_float_files_are_quantized_at_load(floats, q4):
     plain(write_gguf(floats, q4.with_name("a.gguf"), "F16"), quantization="int4")
     plain(str(q4), quantization="gguf")
-    with pytest.raises(OptionError, match="stored as Q4_0, and is not quantised twice"):
+    with pytest.raises(OptionError, match="stored as Q4_0, and is not quantized twice"):
         LLM(str(q4), quantization="int8")
 
 

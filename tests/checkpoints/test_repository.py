@@ -18,7 +18,7 @@ from forerun.errors import ModelError
 from support.architectures import edit_json, write_model
 from support.gguf_files import write_gguf
 from support.models import write_llama
-from support.quantisers import write_quantised
+from support.quantizers import write_quantized
 
 
 class HubHandler(BaseHTTPRequestHandler):
@@ -167,7 +167,7 @@ def test_a_download_folder_may_start_with_a_tilde(hub, tiny, tmp_path):
 
 
 def test_a_gptq_file_of_any_name_is_found(hub, tmp_path):
-    hub.folder, _ = write_quantised(write_model(tmp_path / "floats", "llama"), tmp_path, "gptq")
+    hub.folder, _ = write_quantized(write_model(tmp_path / "floats", "llama"), tmp_path, "gptq")
     (hub.folder / "model.safetensors").rename(hub.folder / "gptq_model-4bit-32g.safetensors")
     hub.assert_loads_then_needs_no_hub("owner/model")
 

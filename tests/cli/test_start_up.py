@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-from forerun import ForerunError, __version__, extras
+from forerun import ForerunError, __version__
 from forerun.cli.main import main
+from forerun.utils import extras
 
 COMMANDS = ["", "generate", "chat", "serve", "index", "doctor", "train", "bench"]
 COMMANDS += [f"bench {kind}" for kind in ("latency", "rows", "speculation", "quality", "serve")]

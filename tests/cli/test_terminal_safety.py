@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from forerun.cli.main import main
-from forerun.log import logger, printable
+from forerun.utils.log import logger, printable
 from support.architectures import edit_json
 
 STEERING = "\x1b]0;\x07\x9b\u202e[blink]"

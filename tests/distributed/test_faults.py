@@ -16,7 +16,7 @@ import torch
 from forerun import LLM, EngineError, ForerunError
 from forerun.cli.main import main
 from forerun.config.engine import EngineConfig
-from forerun.distributed import launchers, pieces
+from forerun.distributed import launchers, matrix_shard
 from support.architectures import write_model
 from support.models import CYCLE
 from support.processes import assert_only_loopback, leaving_nothing, logged_process
@@ -91,7 +91,7 @@ def test_a_rank_that_ends_before_it_is_invited(tiny, monkeypatch):
 
 
 def test_a_rank_that_cannot_load(tiny, monkeypatch, capsys, log):
-    first_rank, by_inputs = os.getpid(), pieces.by_inputs
+    first_rank, by_inputs = os.getpid(), matrix_shard.by_inputs
 
     def unreadable_elsewhere(matrix, columns):
         piece = by_inputs(matrix, columns)
@@ -99,7 +99,7 @@ def test_a_rank_that_cannot_load(tiny, monkeypatch, capsys, log):
             object.__setattr__(piece, "read", lambda: open(f"/no/such/{first_rank}"))  # noqa: SIM115
         return piece
 
-    monkeypatch.setattr(pieces, "by_inputs", unreadable_elsewhere)
+    monkeypatch.setattr(matrix_shard, "by_inputs", unreadable_elsewhere)
     before = psutil.Process().children()
     assert main(["generate", tiny, "-tp", "2", "--device", "cpu", "--prompt", "a"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -116,7 +116,7 @@ def test_a_rank_that_freezes(tiny, executor, log, request):
         assert sum(stage in message for message in log.messages) == 2
     rank = logged_process(log.text, "Rank 1")
     assert (rank.ppid() == os.getpid()) == (executor == "mp")
-    llm._engine.target.ranks._watch._timeout = 2  # too short for a start on a busy machine
+    llm._engine.target.ranks._watchdog._timeout = 2  # too short for a start on a busy machine
     with leaving_nothing([rank]):
         rank.suspend()
         for _ in range(2):
@@ -127,7 +127,7 @@ def test_a_rank_that_freezes(tiny, executor, log, request):
 def test_a_rank_that_lives_but_hangs(tiny, log):
     llm = LLM(tiny, **TWO)
     ranks = llm._engine.target.ranks
-    ranks._watch._timeout = 2
+    ranks._watchdog._timeout = 2
     time.sleep(3)  # being idle is no stall
     assert len(answer(llm, CYCLE, greedy()).token_ids) == 32
 
@@ -215,7 +215,7 @@ def test_a_killed_rank_fails_open_requests_and_health(tiny):
 SCRIPT = """
 import sys
 from forerun import LLM, SamplingParams
-from forerun.distributed.links import Links
+from forerun.distributed.communicator import Links
 llm = LLM(sys.argv[1], tensor_parallel_size=2, device="cpu", threads=1)
 def run(tokens):
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)

@@ -19,7 +19,7 @@ from support.gguf_files import write_gguf
 from support.heads import Eagle, Eagle3, Medusa, Mlp
 from support.logits import our_logits
 from support.processes import assert_only_loopback
-from support.quantisers import write_quantised
+from support.quantizers import write_quantized
 from support.runs import answer, essence, greedy, random_prompt, use_free_rows
 
 FP32 = {"backend": "torch", "device": "cpu", "dtype": "float32", "threads": 1}
@@ -89,7 +89,7 @@ def targets(language, tmp_path_factory):
     folder = tmp_path_factory.mktemp("targets")
     mixtral = copy_with(language.path, folder / "mixtral", with_experts)
     edit_json(mixtral / "config.json", model_type="mixtral", num_local_experts=4)
-    gptq, _ = write_quantised(language.path, folder, "gptq")
+    gptq, _ = write_quantized(language.path, folder, "gptq")
     return {"llama": language.path, "mixtral": mixtral, "gptq": gptq}
 
 
@@ -196,12 +196,12 @@ def test_every_architecture(model_type, settings, spread, tmp_path):
         ("qwen3", "compressed-tensors", {"group_size": 16}),
     ],
 )
-def test_quantised_checkpoints(model_type, method, grid, spread, tmp_path):
+def test_quantized_checkpoints(model_type, method, grid, spread, tmp_path):
     source = write_model(tmp_path / "source", model_type, intermediate_size=384)
-    assert_same_logits(spread, write_quantised(source, tmp_path, method, **grid)[0])
+    assert_same_logits(spread, write_quantized(source, tmp_path, method, **grid)[0])
 
 
-def test_gguf_and_quantising_at_load(spread, tmp_path):
+def test_gguf_and_quantizing_at_load(spread, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 256}
     source = write_model(tmp_path / "source", "llama", **sizes)
     assert_same_logits(spread, write_gguf(source, tmp_path / "model.gguf", "Q4_0"))
@@ -214,7 +214,7 @@ def test_each_rank_holds_its_share(target, spread, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4}
     model = write_model(tmp_path / "source", "llama" if target == "gptq" else target, **sizes)
     if target == "gptq":
-        model, _ = write_quantised(model, tmp_path, "gptq", reordered=True)
+        model, _ = write_quantized(model, tmp_path, "gptq", reordered=True)
 
     def held(weights):
         return sum(weight.values.nbytes for weight in weights.matrices.values())

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from forerun.backends.native.backend import NativeBackend
 from forerun.cli.main import main
-from forerun.speculation.drafters.medusa import MedusaDrafter
+from forerun.speculation.drafters.heads.medusa import MedusaDrafter
 from support.drafts import first_rate
 from support.heads import HEADS, Eagle, Eagle3, Language, Medusa, Mlp, fit
 from support.runs import drafted, greedy, shared_path

@@ -158,7 +158,9 @@ def test_a_stop_string_beside_the_length_limit(smol, keeps_stop):
 
 def test_a_stop_string_that_spans_tokens_is_never_streamed(smol):
     engine = smol._engine
-    request = engine.intake.request(CYCLE.strip(), greedy(stop="een bl", num_speculative_tokens=0))
+    request = engine.input_processor.request(
+        CYCLE.strip(), greedy(stop="een bl", num_speculative_tokens=0)
+    )
     texts = [request.output().outputs[0].text for _ in engine.run([request])]
     assert texts[-3:] == [" red", " red gr", " red gr"]
 

@@ -1,8 +1,8 @@
 """The scheduler and the block pool, without a model."""
 
-from forerun.engine.blocks import BlockPool
+from forerun.cache.block_pool import BlockPool
+from forerun.core.sequence import Sequence
 from forerun.engine.scheduler import Scheduler
-from forerun.engine.sequence import Sequence
 
 
 def scheduler_with(prompts, blocks=16, max_sequences=8):

@@ -17,10 +17,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from forerun.engine.blocks import BlockPool
+from forerun.cache.block_pool import BlockPool
+from forerun.cache.validity import Cursor
+from forerun.core.sequence import Sequence
 from forerun.engine.scheduler import Scheduler
-from forerun.engine.sequence import Sequence
-from forerun.speculation.ledger import Bookmark
 
 SETTINGS = settings(
     max_examples=60, stateful_step_count=30, derandomize=True, deadline=None, database=None
@@ -42,7 +42,7 @@ class Serving(RuleBasedStateMachine):
     def start(self, size, spare, seats, caches):
         self.pool = BlockPool(-(-LONGEST // size) + spare, size)
         self.scheduler = Scheduler(self.pool, seats, caches)
-        self.ledger = self.pool.new_ledger()
+        self.valid_slots = self.pool.new_valid_slots()
         self.kv, self.draft_kv = {}, {}  # by (block, offset)
         self.bookmarks = {}  # of the live sequences, in order of arrival
 
@@ -59,7 +59,7 @@ class Serving(RuleBasedStateMachine):
             sequence = Sequence(prompt.copy(), len(prompt), len(prompt) + room, None, leader=leader)
             sequence.reads_cache = reads_cache or leader is not None
             self.scheduler.add(sequence)
-            self.bookmarks[sequence] = Bookmark(self.ledger, sequence)
+            self.bookmarks[sequence] = Cursor(self.valid_slots, sequence)
             leader = leader or sequence
 
     @precondition(lambda self: self.bookmarks)
@@ -119,7 +119,7 @@ class Serving(RuleBasedStateMachine):
     def what_counts_as_computed_was_computed_from_the_same_text(self):
         for sequence in self.scheduler.running:
             read = self.bookmarks[sequence].position()
-            assert read == Bookmark(self.ledger, sequence).position()
+            assert read == Cursor(self.valid_slots, sequence).position()
             for kv, end in ((self.kv, sequence.computed), (self.draft_kv, read)):
                 found = [kv.get(self._slot(sequence, index)) for index in range(end)]
                 assert found == [sequence.tokens[: index + 1] for index in range(end)]
@@ -142,7 +142,7 @@ class Serving(RuleBasedStateMachine):
             SEEN["accepted"] += computed - chunk.end
         if drafter_reads and (read := self.bookmarks[sequence].position()) < computed:
             self._compute(self.draft_kv, sequence, read, computed)
-            self.ledger.mark(sequence.block_table, read, computed)
+            self.valid_slots.mark(sequence.block_table, read, computed)
         self.scheduler.advance(sequence, computed)
         if len(sequence.tokens) == sequence.max_length:
             self._remove(sequence)
@@ -175,8 +175,8 @@ def _hashes_without_history(hashes, tokens, length, size):
     ("name", "fault"),
     [
         ("forerun.engine.scheduler.extend_hashes", _hashes_without_history),
-        ("forerun.speculation.ledger.Ledger.clear", lambda *_: None),
-        ("forerun.engine.blocks.BlockPool.can_start", lambda *_: True),
+        ("forerun.cache.validity.Ledger.clear", lambda *_: None),
+        ("forerun.cache.block_pool.BlockPool.can_start", lambda *_: True),
     ],
 )
 def test_it_notices_a_planted_fault(monkeypatch, name, fault):

@@ -11,14 +11,14 @@ from forerun.checkpoints.gguf.header import open_gguf
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.server.tools.prompting import _written
-from forerun.speculation.datastore import FILE_NAME, write_datastore
+from forerun.speculation.drafters.ngram.datastore import FILE_NAME, write_datastore
 from fuzz.layouts import describe_folder, describe_gguf
 from fuzz.targets import FORMATS
 from support import heads
 from support.architectures import SETTINGS, write_model
 from support.gguf_files import write_gguf
 from support.models import CHAT_TEMPLATE, write_llama
-from support.quantisers import write_quantised
+from support.quantizers import write_quantized
 
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 1}
 _ROPES = (
@@ -84,7 +84,7 @@ class Seeds:
         )
         for method in ("gptq", "awq", "compressed-tensors"):
             reordered = method != "awq"
-            written = write_quantised(
+            written = write_quantized(
                 folders[0], self._scratch / method, method, reordered=reordered
             )
             folders.append(written[0])

@@ -23,11 +23,11 @@ from forerun.config.server import ServerConfig
 from forerun.engine.loader import load_engine
 from forerun.models.source import ModelSource
 from forerun.prompt_files import PromptRecord, read_prompts
-from forerun.server.schemas import Function
+from forerun.server.protocols.openai.schemas import Function
 from forerun.server.tools import formats
-from forerun.server.tools.choice import ToolChoice
-from forerun.server.tools.reader import AnswerReader
-from forerun.speculation import datastore
+from forerun.server.tools.output_parser import OutputParser
+from forerun.server.tools.tool_choice import ToolChoice
+from forerun.speculation.drafters.ngram import datastore
 from forerun.training.data import read_data
 from fuzz import layouts
 
@@ -59,8 +59,8 @@ class Targets:
         self._base, self._scratch = base, scratch
 
     @cached_property
-    def _intake(self):
-        return load_engine(EngineConfig(str(self._base), **_SMALL)).intake
+    def _input_processor(self):
+        return load_engine(EngineConfig(str(self._base), **_SMALL)).input_processor
 
     @cached_property
     def _serve_parser(self):
@@ -126,7 +126,7 @@ class Targets:
 
     def datastore(self, data):
         """The checksum is made to fit, since otherwise nothing would get past it."""
-        tokenizer = self._intake.tokenizer
+        tokenizer = self._input_processor.tokenizer
         with _writing():
             given = json.loads(data)
             arrays = {
@@ -145,11 +145,11 @@ class Targets:
 
     def prompts(self, data):
         for record in read_prompts(str(self._file("prompts.jsonl", data))):
-            record.request(self._intake, {})
+            record.request(self._input_processor, {})
             json.dumps(record.fields)
 
     def training_data(self, data):
-        read_data([self._file("data", data)], self._intake.tokenizer.chat_template)
+        read_data([self._file("data", data)], self._input_processor.tokenizer.chat_template)
 
     def yaml_config(self, data):
         args = self._serve_parser.parse_args(["--config", str(self._file("config.yaml", data))])
@@ -159,18 +159,18 @@ class Targets:
     def chat_template(self, data):
         source = read_template(str(self._file("template.jinja", data)))
         messages = [{"role": "user", "content": "red"}]
-        self._intake.tokenizer.chat_template.render(messages, source=source)
+        self._input_processor.tokenizer.chat_template.render(messages, source=source)
 
 
 def _converse(model):
     engine = load_engine(EngineConfig(str(model), **_SMALL))
     defaults = command_defaults(engine) | {"max_tokens": 2}
-    request = PromptRecord("", {"prompt": "red"}).request(engine.intake, defaults)
+    request = PromptRecord("", {"prompt": "red"}).request(engine.input_processor, defaults)
     list(engine.run([request]))
 
 
 def _read_answer(pieces, reasoning, tools):
-    reader, thought, content, calls = AnswerReader(reasoning, tools), "", "", []
+    reader, thought, content, calls = OutputParser(reasoning, tools), "", "", []
     for place, piece in enumerate(pieces, 1):
         delta = reader.feed(piece, place == len(pieces))
         thought, content = thought + delta.reasoning, content + delta.content

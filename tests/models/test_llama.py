@@ -45,7 +45,7 @@ def test_every_instruction_set_matches_transformers(tiny, tiny_oracle, isa):
     np.testing.assert_allclose(ours, oracle_logits(tiny_oracle, tokens), atol=3e-4)
 
 
-def dequantised(llm, matrix):
+def dequantized(llm, matrix):
     """The weights as the kernels hold them, read back through the embedding operation."""
     runner = llm._engine.runner
     program = runner.backend.compile(lambda ops: [ops.embed(matrix)], runner.weights)
@@ -53,12 +53,12 @@ def dequantised(llm, matrix):
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_a_quantised_model_matches_transformers_on_the_same_weights(
+def test_a_quantized_model_matches_transformers_on_the_same_weights(
     backend, tiny, isa, quantization
 ):
     llm, oracle = plain(tiny, quantization=quantization, dtype="float32"), load_oracle(tiny)
     for matrix in llm._engine.runner.weights.matrices:
-        oracle.get_submodule(matrix.name).weight.data = dequantised(llm, matrix)
+        oracle.get_submodule(matrix.name).weight.data = dequantized(llm, matrix)
     tokens = random_prompt(40)["prompt_token_ids"]
     np.testing.assert_allclose(
         our_logits(llm, tokens, 33), oracle_logits(oracle, tokens), atol=3e-4

@@ -65,7 +65,7 @@ def test_float_weights_are_held_as_numpy_rounds_them(device, dtype, inputs):
 
 
 @pytest.mark.parametrize(("name", "levels"), [("int8", 128), ("int4", 8)])
-def test_quantising_is_at_least_as_good_as_plain_rounding(device, name, levels):
+def test_quantizing_is_at_least_as_good_as_plain_rounding(device, name, levels):
     groups = WEIGHTS[:, :192].reshape(-1, 32)
     scales = np.abs(groups).max(1, keepdims=True) / (levels - 1)
     plain_error = np.linalg.norm(np.round(groups / scales) * scales - groups)

@@ -7,54 +7,56 @@ import transformers
 from scipy import special, stats
 
 from forerun.backends.native.backend import NativeBackend
-from forerun.backends.sampling import PLAIN_GREEDY, Draw, LogitEdits, Shaping
+from forerun.backends.sampling import PLAIN_GREEDY, LogitEdits, SamplingFilters, SamplingMetadata
 
 LOGITS = np.random.default_rng(0).normal(scale=2, size=1003).astype(np.float32)
-SHAPINGS = [
-    Shaping(1.0),
-    Shaping(0.6, top_k=7),
-    Shaping(1.5, top_p=0.9),
-    Shaping(1.0, top_p=0.01),
-    Shaping(0.9, min_p=0.05),
-    Shaping(1.2, top_k=50, top_p=0.7, min_p=0.02),
+FILTERS = [
+    SamplingFilters(1.0),
+    SamplingFilters(0.6, top_k=7),
+    SamplingFilters(1.5, top_p=0.9),
+    SamplingFilters(1.0, top_p=0.01),
+    SamplingFilters(0.9, min_p=0.05),
+    SamplingFilters(1.2, top_k=50, top_p=0.7, min_p=0.02),
 ]
 
 
-def reference(shaping):
-    warpers = [transformers.TemperatureLogitsWarper(shaping.temperature)]
-    warpers += [transformers.MinPLogitsWarper(shaping.min_p)] if shaping.min_p else []
-    warpers += [transformers.TopKLogitsWarper(shaping.top_k)] if shaping.top_k else []
-    warpers += [transformers.TopPLogitsWarper(shaping.top_p)] if shaping.top_p < 1 else []
+def reference(filters):
+    warpers = [transformers.TemperatureLogitsWarper(filters.temperature)]
+    warpers += [transformers.MinPLogitsWarper(filters.min_p)] if filters.min_p else []
+    warpers += [transformers.TopKLogitsWarper(filters.top_k)] if filters.top_k else []
+    warpers += [transformers.TopPLogitsWarper(filters.top_p)] if filters.top_p < 1 else []
     scores = torch.tensor(LOGITS, dtype=torch.float64)[None]
     for warper in warpers:
         scores = warper(None, scores)
     return scores.softmax(-1)[0].numpy()
 
 
-@pytest.mark.parametrize("shaping", SHAPINGS)
-def test_probabilities_match_transformers(isa, shaping):
-    ours = NativeBackend(1).probabilities(LOGITS, Draw(None, shaping))
-    np.testing.assert_allclose(ours, reference(shaping), rtol=1e-4)
+@pytest.mark.parametrize("filters", FILTERS)
+def test_probabilities_match_transformers(isa, filters):
+    ours = NativeBackend(1).probabilities(LOGITS, SamplingMetadata(None, filters))
+    np.testing.assert_allclose(ours, reference(filters), rtol=1e-4)
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-@pytest.mark.parametrize("shaping", [SHAPINGS[0], SHAPINGS[2], SHAPINGS[5]])
-def test_samples_follow_the_distribution(shaping, varied):
-    backend, expected = NativeBackend(1), reference(shaping) * 20_000
-    draws = (Draw(None, shaping)._replace(**{varied: n}) for n in range(20_000))
-    counts = np.bincount([backend.sample(LOGITS, draw)[0][0] for draw in draws], minlength=1003)
+@pytest.mark.parametrize("filters", [FILTERS[0], FILTERS[2], FILTERS[5]])
+def test_samples_follow_the_distribution(filters, varied):
+    backend, expected = NativeBackend(1), reference(filters) * 20_000
+    metadatas = (SamplingMetadata(None, filters)._replace(**{varied: n}) for n in range(20_000))
+    counts = np.bincount(
+        [backend.sample(LOGITS, metadata)[0][0] for metadata in metadatas], minlength=1003
+    )
     assert not counts[expected == 0].any()
     common = expected >= 5
     observed, wanted = ([*x[common], x[~common].sum() + 1e-9] for x in (counts, expected))
     assert stats.chisquare(observed, wanted).pvalue > 0.001
 
 
-@pytest.mark.parametrize("shaping", [Shaping(0.0), *SHAPINGS])
-def test_asking_for_runners_up_does_not_change_the_sample(isa, shaping):
+@pytest.mark.parametrize("filters", [SamplingFilters(0.0), *FILTERS])
+def test_asking_for_runners_up_does_not_change_the_sample(isa, filters):
     backend = NativeBackend(1)
     for seed in range(50):
-        ranked = backend.sample(LOGITS, Draw(None, shaping, seed), 4)
-        assert ranked[0][0] == backend.sample(LOGITS, Draw(None, shaping, seed))[0][0]
+        ranked = backend.sample(LOGITS, SamplingMetadata(None, filters, seed), 4)
+        assert ranked[0][0] == backend.sample(LOGITS, SamplingMetadata(None, filters, seed))[0][0]
         assert sorted(ranked, key=lambda entry: -entry[1]) == ranked
 
 
@@ -77,7 +79,7 @@ def test_edits_follow_vllms_formulas():
     seen = [3, 4, 5, 9]
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / 1.5, logits[seen] * 1.5)
     logits[[4, 5, 9]] -= 0.3 * np.array([1, 3, 1]) + 0.7
-    ours = NativeBackend(1).probabilities(LOGITS, Draw(edits, Shaping(1.0)))
+    ours = NativeBackend(1).probabilities(LOGITS, SamplingMetadata(edits, SamplingFilters(1.0)))
     np.testing.assert_allclose(ours, special.softmax(logits), rtol=1e-4)
 
 
@@ -92,5 +94,8 @@ def test_ties_go_to_the_lowest_id_and_nonsense_gives_no_token(isa):
     backend = NativeBackend(1)
     assert backend.sample(np.array([0, 2, 1, 2] * 9, np.float32), PLAIN_GREEDY)[0][0] == 1
     for value in (np.nan, -np.inf):
-        for shaping in (Shaping(0.0), Shaping(1.0, top_p=0.5)):
-            assert backend.sample(np.full(40, value, np.float32), Draw(None, shaping)) == []
+        for filters in (SamplingFilters(0.0), SamplingFilters(1.0, top_p=0.5)):
+            assert (
+                backend.sample(np.full(40, value, np.float32), SamplingMetadata(None, filters))
+                == []
+            )

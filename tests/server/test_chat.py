@@ -119,7 +119,7 @@ def test_a_template_that_raises_is_a_400(templated):
 
 def test_a_prediction_with_one_word_changed(templated):
     words = templated.post("/tokenize", prompt=" quick brown fox jumps over lazy red green blue")
-    # Whole words tokenise back to themselves, and sampling keeps them from repeating.
+    # Whole words tokenize back to themselves, and sampling keeps them from repeating.
     extra = {"allowed_token_ids": words["tokens"], "num_speculative_tokens": 4}
     options = {"temperature": 5, "seed": 1, "max_completion_tokens": 60}
     client = templated.client()

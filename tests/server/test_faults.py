@@ -87,10 +87,10 @@ def test_the_openai_client_gets_past_a_full_queue_by_itself(tiny):
         assert statuses == [429, 200, 400]
 
 
-def test_tokenising_blocks_nobody(tiny, monkeypatch):
+def test_tokenizing_blocks_nobody(tiny, monkeypatch):
     with serve_thread(tiny) as server, ThreadPoolExecutor() as pool:
         server.turnstile.allow()
-        tokenizer, entered, done = server.engine.intake.tokenizer, [], threading.Event()
+        tokenizer, entered, done = server.engine.input_processor.tokenizer, [], threading.Event()
         encode = tokenizer.encode
 
         def slow_encode(text, *options):

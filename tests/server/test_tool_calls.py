@@ -79,7 +79,7 @@ def scripted(request, tiny, tmp_path_factory):
 
 
 def use(endpoint, source, **options):
-    chat_template = endpoint.service.intake.tokenizer.chat_template
+    chat_template = endpoint.service.input_processor.tokenizer.chat_template
     chat_template.source = source
     endpoint.service.conversations = Conversations(chat_template, ServerConfig(**options))
 

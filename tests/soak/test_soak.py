@@ -13,8 +13,8 @@ import pytest
 
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.server.schemas import ChatBody, CompletionBody, EmbeddingBody
-from forerun.speculation.datastore import write_datastore
+from forerun.server.protocols.openai.schemas import ChatBody, CompletionBody, EmbeddingBody
+from forerun.speculation.drafters.ngram.datastore import write_datastore
 from support.heads import Eagle3
 from support.servers import serve_process
 from support.soak import Soak

@@ -12,7 +12,7 @@ from forerun import LLM, ForerunError
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.cli.main import main
-from forerun.speculation.datastore import FILE_NAME, Datastore, write_datastore
+from forerun.speculation.drafters.ngram.datastore import FILE_NAME, Datastore, write_datastore
 from support.models import CYCLE, write_llama, write_tokenizer
 from support.runs import answer, essence, greedy, plain, use_free_rows
 

@@ -9,14 +9,14 @@ import pytest
 
 from forerun import SamplingParams
 from forerun.config.engine import EngineConfig
+from forerun.core.cost_model import BatchShape, CostModel
+from forerun.core.sequence import Sequence
 from forerun.sampling.sampler import Sampler, SamplingRules
 from forerun.speculation.acceptance import Exact
-from forerun.speculation.context import Context
-from forerun.speculation.costs import CostModel, Work
-from forerun.speculation.drafter import Outcome
-from forerun.speculation.planner import Load, RowPrices
-from forerun.speculation.speculator import Lineup, Speculator
-from forerun.speculation.stepping import SteppingDrafter
+from forerun.speculation.drafter import VerifiedDraft
+from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter
+from forerun.speculation.planning.planner import RowPrices, StepLoad
+from forerun.speculation.speculator import DrafterSet, Speculator
 
 RIGHT, WRONG = 1, 2  # the target always says RIGHT
 CURVES = {
@@ -29,7 +29,7 @@ CURVES = {
 }
 
 
-class Simulation(SteppingDrafter):
+class Simulation(AutoregressiveDrafter):
     """Plays the clock, the backend, the engine and a drafter that is right at a set rate."""
 
     def __init__(self, curve, accuracy, draft_cost, length=None):
@@ -38,9 +38,9 @@ class Simulation(SteppingDrafter):
         self.now = 0.0
         self.random = random.Random(0)
         config = EngineConfig(model="simulated", num_speculative_tokens=length)
-        lineup = Lineup([self], [self], [self])
+        drafter_set = DrafterSet([self], [self], [self])
         self.speculator = Speculator(
-            config, lineup, Exact(self), CostModel(1e9), 9, lambda: self.now
+            config, drafter_set, Exact(self), CostModel(1e9), 9, lambda: self.now
         )
 
     def spend(self, rows, share=1.0):
@@ -52,33 +52,37 @@ class Simulation(SteppingDrafter):
         nodes = [(tree, node) for tree, some in frontier.items() for node in some]
         self.spend(len(nodes), self.draft_cost)
         places = [tree.start + node.depth for tree, node in nodes]
-        return [random.Random(place).random() < self.accuracy for place in places], Work(len(nodes))
+        return [random.Random(place).random() < self.accuracy for place in places], BatchShape(
+            len(nodes)
+        )
 
-    def sample_rows(self, is_right, draw_of, count=1):
+    def sample_rows(self, is_right, metadata_of, count=1):
         return lambda row: [(RIGHT if is_right[row] else WRONG, 0.7)]  # the confidence says nothing
 
     def speedup(self, tokens, batch=1):
         """Over plain decoding of so many more tokens in each of `batch` sequences."""
         rules = SamplingRules(SamplingParams(temperature=0), SimpleNamespace(), 9, ())
-        contexts = []
+        sequences = []
         for index in range(batch):
             own = [RIGHT] * (2 + 5000 * index + int(self.now))
-            contexts.append(Context(own, len(own) - 1, 10**9, Sampler(rules, own, 0)))
+            sequences.append(Sequence(own, len(own) - 1, 10**9, Sampler(rules, own, 0)))
         started, speculator = self.now, self.speculator
-        while (made := sum(context.generated - 1 for context in contexts)) < tokens * batch:
-            step_started, load = self.now, Load(Work(batch), batch, batch)
-            trees = speculator.draft(contexts, load, lambda _, rows: rows)
-            work = Work(sum(len(tree.rows) for tree in trees))
-            speculator.planner.costs.record(work, self.spend(work.rows))
-            outcomes = [Outcome(t, speculator.rule.verify(t, [True] * 99), None) for t in trees]
-            for tree, verdict, _ in outcomes:
-                tree.context.tokens += verdict.tokens
-            speculator.learn(outcomes, load, work, self.now - step_started)
+        while (made := sum(sequence.generated - 1 for sequence in sequences)) < tokens * batch:
+            step_started, load = self.now, StepLoad(BatchShape(batch), batch, batch)
+            trees = speculator.draft(sequences, load, lambda _, rows: rows)
+            shape = BatchShape(sum(len(tree.rows) for tree in trees))
+            speculator.planner.costs.record(shape, self.spend(shape.rows))
+            verified_drafts = [
+                VerifiedDraft(t, speculator.rule.verify(t, [True] * 99), None) for t in trees
+            ]
+            for tree, accepted_path, _ in verified_drafts:
+                tree.sequence.tokens += accepted_path.tokens
+            speculator.learn(verified_drafts, load, shape, self.now - step_started)
         return made / batch * 0.1 * self.curve(batch) / (self.now - started)
 
     @property
     def drafted(self):
-        return self.speculator.review.stats.totals.num_draft_tokens
+        return self.speculator.monitor.stats.totals.num_draft_tokens
 
 
 def best_fixed_speedup(curve, accuracy, draft_cost, tokens):

@@ -8,7 +8,7 @@ def engine_of(llm):
 
 
 def drafter_of(llm):
-    return engine_of(llm).speculator.lineup.chosen[-1]
+    return engine_of(llm).speculator.drafter_set.chosen[-1]
 
 
 def watch_logits(llm):
@@ -16,10 +16,10 @@ def watch_logits(llm):
     drafter, seen = drafter_of(llm), {}
     offer = drafter.offer
 
-    def watched(round, parents, logits):
+    def watched(batch, parents, logits):
         for (tree, parent), row in zip(parents, logits, strict=True):
-            seen[tuple(tree.context.tokens), parent.path] = np.array(drafter.backend.to_numpy(row))
-        offer(round, parents, logits)
+            seen[tuple(tree.sequence.tokens), parent.path] = np.array(drafter.backend.to_numpy(row))
+        offer(batch, parents, logits)
 
     drafter.offer = watched
     return seen

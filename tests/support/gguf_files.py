@@ -1,4 +1,4 @@
-"""Writes a tiny model as GGUF, with the gguf package's own names and quantisers."""
+"""Writes a tiny model as GGUF, with the gguf package's own names and quantizers."""
 
 import json
 import re

@@ -187,8 +187,8 @@ class Fuzzer:
         ids = self.numbers.integers(len(logits), size=9, dtype=np.int32)
         allowed = self.numbers.integers(2**32, size=self.size(8), dtype=np.uint32)
         edits = (allowed, ids[:2], ids, self.floats(9), ids, 4, 1.2, 0.1, 0.1)
-        shaping = tuple(map(self.random.choice, [(0.0, 0.8), (0, 5), (1.0, 0.9), (0.0, 0.05)]))
-        shared = self.device, logits, edits if self.flip() else None, shaping
+        filters = tuple(map(self.random.choice, [(0.0, 0.8), (0, 5), (1.0, 0.9), (0.0, 0.05)]))
+        shared = self.device, logits, edits if self.flip() else None, filters
         self.call("sample", _native.sample, *shared, 7, 3, self.size(4))
         self.call("probabilities", _native.probabilities, *shared, logits.copy())
         self.call("logprobs", _native.logprobs, self.device, logits, int(ids[0]), 3)
@@ -211,7 +211,7 @@ def _finish_new_program(device, width, picks):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", RuntimeWarning)  # nanobind's, about uninitialised objects
+    warnings.simplefilter("ignore", RuntimeWarning)  # nanobind's, about uninitialized objects
     first, count = map(int, sys.argv[1:])
     outcomes = defaultdict(Counter)
     for seed in range(first, first + count):

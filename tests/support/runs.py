@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.speculation.planner import RowPrices
+from forerun.speculation.planning.planner import RowPrices
 from support.models import VOCAB_SIZE
 
 _SHARED = Path(__file__).resolve().parents[3] / "shared"

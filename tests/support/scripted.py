@@ -30,16 +30,18 @@ def serve_scripted(model, **options):
         sample = backend.sample
 
         def script(*texts):
-            scripts[:] = [[*engine.intake.tokenizer.encode(text, False), 0] for text in texts]
+            scripts[:] = [
+                [*engine.input_processor.tokenizer.encode(text, False), 0] for text in texts
+            ]
 
         def add_with_script(request):
             tokens[:] = scripts.pop(0) if scripts[1:] else scripts[0]
             add(request)
 
-        def steered(logits, draw, count=1):
+        def steered(logits, metadata, count=1):
             logits = np.array(logits)
-            logits[tokens[draw.position : draw.position + 1]] += 100
-            return sample(logits, draw, count)
+            logits[tokens[metadata.position : metadata.position + 1]] += 100
+            return sample(logits, metadata, count)
 
         engine.add, backend.sample, endpoint.script = add_with_script, steered, script
         endpoint.turnstile.allow()

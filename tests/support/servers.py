@@ -137,7 +137,7 @@ def serve_thread(model, engine_options=None, **server_options):
     endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}")
     endpoint.unanswered = server.server_state.tasks
     endpoint.service = app.state.service
-    endpoint.engine = llm.engine_loop.engine
+    endpoint.engine = llm.engine_client.engine
     endpoint.turnstile = Turnstile(endpoint.engine)
     try:
         with endpoint.http:

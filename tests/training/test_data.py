@@ -11,7 +11,7 @@ from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ForerunError
 from forerun.training.data import read_data
 from forerun.training.features import Features
-from forerun.training.scripts import Script, Scripts
+from forerun.training.prompt_source import PromptSource, Script
 from support.models import CHAT_TEMPLATE
 from support.training import refusal, train
 
@@ -93,7 +93,7 @@ def test_too_little_data(tmp_path):
 
 def test_held_out_rows_are_never_learnt_from(tiny):
     rows = [Script(str(number)) for number in range(40)]
-    scripts = Scripts(rows, Tokenizer(Repository(tiny)), seed=0, most_held_out=24)
+    scripts = PromptSource(rows, Tokenizer(Repository(tiny)), seed=0, most_held_out=24)
     held_out = {scripts[index].prompt for index in scripts.held_out}
     learnt = {str(scripts[index].prompt) for index in range(500) if index not in scripts.held_out}
     assert len(held_out) == 3

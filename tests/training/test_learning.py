@@ -13,8 +13,8 @@ from forerun.checkpoints.heads import find_heads
 from forerun.checkpoints.repository import Repository
 from forerun.config.engine import EngineConfig
 from forerun.engine.loader import open_target
-from forerun.training.batch import Batch
-from forerun.training.features import Transcript
+from forerun.training.batch import TrainingBatch
+from forerun.training.features import TrainingSample
 from forerun.training.student import Student
 from support.drafts import first_rate, watch_logits
 from support.heads import Eagle, Eagle3, Language, Medusa, Mlp
@@ -25,7 +25,7 @@ from support.training import train
 each_method = pytest.mark.parametrize("method", ["eagle3", "medusa", "mlp"])
 CPU = torch.device("cpu")
 DEPTH = 3
-UNQUANTISED = {"speculative_model_quantization": "none"}
+UNQUANTIZED = {"speculative_model_quantization": "none"}
 
 
 def accepted(language, drafter, temperature=0):
@@ -55,7 +55,7 @@ def test_each_method_learns(method, language, trained, tmp_path):
 @each_method
 def test_agreement_in_training_equals_agreement_in_the_engine(method, language, trained):
     """Here the states come from transformers."""
-    llm = drafted(language.path, trained(method), DEPTH, **UNQUANTISED)
+    llm = drafted(language.path, trained(method), DEPTH, **UNQUANTIZED)
     served = watch_logits(llm)
     prompt = language.prompt(12)["prompt_token_ids"]
     completion = answer(llm, {"prompt_token_ids": prompt}, greedy(max_tokens=64))
@@ -64,9 +64,9 @@ def test_agreement_in_training_equals_agreement_in_the_engine(method, language, 
     target = open_target(EngineConfig(language.path))
     student = Student(find_heads(Repository(trained(method))), target, CPU)
     last, streams = language.states(torch.tensor([tokens[:-1]]))
-    states = torch.stack([last, *(streams[tap] for tap in student.network.tapped_layers)], 2)[0]
-    transcript = Transcript(torch.tensor(tokens), states, 0, len(prompt))
-    hits = student.hits(Batch([transcript], CPU))
+    states = torch.stack([last, *(streams[tap] for tap in student.network.aux_layers)], 2)[0]
+    transcript = TrainingSample(torch.tensor(tokens), states, 0, len(prompt))
+    hits = student.hits(TrainingBatch([transcript], CPU))
     supplied, root = [False], 0
     while root + DEPTH < len(hits[0]):
         length = sum(int(right[root]) for right in hits)
@@ -76,7 +76,7 @@ def test_agreement_in_training_equals_agreement_in_the_engine(method, language, 
     assert 0 < hits[DEPTH - 1].sum() < len(hits[DEPTH - 1])
 
     # As the second text of a batch, and with fewer roots at each depth, as a step has them.
-    batch = Batch([transcript._replace(tokens=transcript.tokens.flip(0)), transcript], CPU)
+    batch = TrainingBatch([transcript._replace(tokens=transcript.tokens.flip(0)), transcript], CPU)
     is_second = batch.rows >= len(states)
     roots = [batch.roots(is_second & (batch.rows % 5 >= d), d) for d in range(DEPTH)]
     columns, compared = torch.arange(len(student.token_ids)), set()

@@ -20,7 +20,7 @@ from forerun.engine.engine import Engine
 from forerun.errors import ForerunError
 from forerun.training import run
 from forerun.training.features import Features
-from forerun.training.learner import Learner
+from forerun.training.trainer import Trainer
 from support.training import arguments, refusal, train, weights_in
 
 BY_TIME = {"conversations": None, "steps": None}
@@ -49,7 +49,7 @@ def interrupt_at(*numbers):
 def frequent_checkpoints(monkeypatch):
     """One in each seven steps, so that some steps are lost and taken again."""
     steps = [0]
-    before_each(monkeypatch, Learner, "step", lambda *given: steps.append(steps.pop() + 1))
+    before_each(monkeypatch, Trainer, "step", lambda *given: steps.append(steps.pop() + 1))
     monkeypatch.setattr("forerun.cli.train.time", type("T", (), {"monotonic": lambda: steps[0]}))
     monkeypatch.setattr(run, "_REPORT_SECONDS", 7)
 
@@ -61,7 +61,7 @@ def test_a_resumed_run_equals_an_unbroken_one(
 ):
     unbroken = trained(method)
     before_each(monkeypatch, Features, "save", interrupt_at(40))
-    before_each(monkeypatch, Learner, "step", interrupt_at(25))
+    before_each(monkeypatch, Trainer, "step", interrupt_at(25))
     for _ in range(2):
         assert main(arguments(language.path, tmp_path, method=method)) == 130
         assert [path.name for path in tmp_path.iterdir()] == [".training"]
@@ -107,7 +107,7 @@ def test_the_disk_cap_is_kept_by_rounds_which_resume_too(language, tmp_path, mon
     def measure(_, features, *__):
         sizes.append(sum(path.stat().st_size for path in tmp_path.glob("a/.training/features/*")))
 
-    before_each(monkeypatch, Learner, "step", measure)
+    before_each(monkeypatch, Trainer, "step", measure)
     unbroken = train(language.path, tmp_path / "a", max_disk_gb=cap / 1e9)
     assert cap / 2 < max(sizes) <= cap
     assert "Learnt from 4,320 tokens in 60 steps" in capsys.readouterr().out
@@ -122,9 +122,9 @@ def run_by_time(language, tmp_path, monkeypatch):
     """Only passes take time. Returns the results, and the seconds of each kind of pass."""
 
     def timed(budget, pass_seconds, **options):
-        spent = {Engine: 0.0, Learner: 0.0}
+        spent = {Engine: 0.0, Trainer: 0.0}
         with monkeypatch.context() as patch:
-            for owner, seconds in ((Engine, pass_seconds), (Learner, 0.7)):
+            for owner, seconds in ((Engine, pass_seconds), (Trainer, 0.7)):
 
                 def tick(*_, owner=owner, seconds=seconds):
                     spent[owner] += seconds

@@ -1,4 +1,4 @@
-// Quantisation at load. Lanes are outputs, so 16 groups are fitted at once.
+// Quantization at load. Lanes are outputs, so 16 groups are fitted at once.
 #pragma once
 
 #include "kernels/generic/vectors.h"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.ops import Matrix, Tensor
-from forerun.backends.sampling import Draw, Ranking
+from forerun.backends.sampling import Ranking, SamplingMetadata
 
 # The backend's own [rows, width] array of float32. Callers only index it, as they would numpy's.
 Rows = Any
@@ -49,8 +49,8 @@ class Precision:
     int8_kv: bool = False  # whatever `exact` says
 
     def format_of(self, matrix: Matrix) -> str:
-        if matrix.coding:
-            return f"int{matrix.coding.bits}"
+        if matrix.quant_spec:
+            return f"int{matrix.quant_spec.bits}"
         if self.quantization:
             return "int8" if matrix.sensitive else self.quantization
         return self.float_type or matrix.stored_type
@@ -138,19 +138,19 @@ class Backend(Protocol):
 
     def to_numpy(self, rows: Rows) -> NDArray[np.float32]: ...
 
-    def sample(self, logits: Rows, draw: Draw, count: int = 1) -> Ranking:
+    def sample(self, logits: Rows, metadata: SamplingMetadata, count: int = 1) -> Ranking:
         """The best tokens of one row, the sample first; none if the edits leave none.
 
         When count > 1, each comes with its share of the draw, from 0 to 1.
         """
 
     def sample_rows(
-        self, logits: Rows, draw_of: Callable[[int], Draw], count: int = 1
+        self, logits: Rows, metadata_of: Callable[[int], SamplingMetadata], count: int = 1
     ) -> Callable[[int], Ranking]:
         """`sample` by row number, for an array or a list of rows. A GPU samples all of them at
         once, and a CPU only those that are asked for."""
 
-    def probabilities(self, logits: Rows, draw: Draw) -> NDArray[np.float32]:
+    def probabilities(self, logits: Rows, metadata: SamplingMetadata) -> NDArray[np.float32]:
         """The distribution that `sample` draws from."""
 
     def logprobs(self, logits: Rows, token: int, count: int) -> tuple[float, int, Ranking]:

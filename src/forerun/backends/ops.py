@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.codes import Coding
+from forerun.backends.quantized_weight import QuantSpec
 
 Tensor = Any
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh", "tanh"]
@@ -28,8 +28,8 @@ class Matrix:
     read: Callable[[], NDArray[Any]]
     # Loses much from rounding, as embeddings and LM heads do, so it never goes below 8 bits.
     sensitive: bool = False
-    # Set where the checkpoint is already quantised. Loading then reads the codes, not the floats.
-    coding: Coding | None = None
+    # Set where the checkpoint is already quantized. Loading then reads the codes, not the floats.
+    quant_spec: QuantSpec | None = None
     # An earlier matrix over the same input, whose weights show better which inputs are large.
     guide: "Matrix | None" = None
 
@@ -42,7 +42,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """Normalises each run of len(gain) values: the whole row, or each head."""
+    """Normalizes each run of len(gain) values: the whole row, or each head."""
 
     gain: NDArray[np.float32]
     epsilon: float

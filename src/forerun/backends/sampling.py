@@ -23,21 +23,21 @@ class LogitEdits(NamedTuple):
     presence_penalty: float
 
 
-class Shaping(NamedTuple):
+class SamplingFilters(NamedTuple):
     temperature: float  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     min_p: float = 0.0
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """The noise is a pure function of (seed, position, token id)."""
 
     edits: LogitEdits | None
-    shaping: Shaping
+    filters: SamplingFilters
     seed: int = 0
     position: int = 0  # in the output
 
 
 # The model's own ranking of a row.
-PLAIN_GREEDY = Draw(None, Shaping(temperature=0.0))
+PLAIN_GREEDY = SamplingMetadata(None, SamplingFilters(temperature=0.0))

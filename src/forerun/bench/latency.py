@@ -20,10 +20,11 @@ def bench_latency(
     iterations: int,
     warmups: int,
 ) -> Report:
-    intake = engine.intake
-    if input_length + output_length > intake.max_model_len:
+    input_processor = engine.input_processor
+    if input_length + output_length > input_processor.max_model_len:
         raise OptionError(
-            f"--input-len plus --output-len exceed the context of {intake.max_model_len} tokens."
+            "--input-len plus --output-len exceed the context of "
+            f"{input_processor.max_model_len} tokens."
         )
     params = SamplingParams(**{"ignore_eos": True, "max_tokens": output_length, **sampling})
     tokens = random.Random(0)
@@ -31,10 +32,11 @@ def bench_latency(
     def run_once() -> Timing:
         engine.reset()
         prompts = [
-            tokens.choices(range(intake.vocab_size), k=input_length) for _ in range(batch_size)
+            tokens.choices(range(input_processor.vocab_size), k=input_length)
+            for _ in range(batch_size)
         ]
         return time_batch(
-            engine, [intake.request({"prompt_token_ids": p}, params) for p in prompts]
+            engine, [input_processor.request({"prompt_token_ids": p}, params) for p in prompts]
         )
 
     timings = [run_once() for _ in range(warmups + iterations)][warmups:]

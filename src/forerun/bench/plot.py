@@ -5,8 +5,8 @@ from typing import Any
 
 from forerun.bench.report import Report
 from forerun.errors import ForerunError
-from forerun.extras import require_extra
-from forerun.textfiles import check_writable
+from forerun.utils.extras import require_extra
+from forerun.utils.textfiles import check_writable
 
 _FORMATS = (".png", ".svg", ".pdf")
 _POSITIONS_SHOWN = 8

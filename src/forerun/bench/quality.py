@@ -20,8 +20,8 @@ def bench_quality(config: EngineConfig, text: str, most_tokens: int, window: int
     """The text is scored in separate windows, with both models in memory."""
     config = dataclasses.replace(config, num_speculative_tokens=0)
     engine = load_engine(config)
-    tokens = engine.intake.tokenizer.encode(text)[:most_tokens]
-    window = min(window, engine.intake.max_model_len)
+    tokens = engine.input_processor.tokenizer.encode(text)[:most_tokens]
+    window = min(window, engine.input_processor.max_model_len)
     if len(tokens) < 2 or window < 2:
         raise ForerunError("There is too little text to score; give at least two tokens.")
     reference = load_engine(

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from forerun.engine.engine import Engine
-from forerun.log import printable
+from forerun.utils.log import printable
 
 
 @dataclass

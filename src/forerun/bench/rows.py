@@ -19,7 +19,7 @@ def bench_rows(
     runner, pool = engine.runner, engine.scheduler.pool
     row_counts = sorted({1, *row_counts})
     length = context + row_counts[-1]
-    if length > engine.intake.max_model_len:
+    if length > engine.input_processor.max_model_len:
         raise OptionError(f"{length} tokens exceed the model's context; lower --context or --rows.")
     engine.reset()
     blocks = range(pool.blocks_for(length))

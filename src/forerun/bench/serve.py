@@ -10,9 +10,9 @@ from forerun.bench.client import Json, Remote, Trace
 from forerun.bench.report import Report, spread
 from forerun.config.fields import options_of
 from forerun.errors import ForerunError
-from forerun.progress import progress_bar
 from forerun.prompt_files import PromptRecord
 from forerun.sampling.params import SamplingParams
+from forerun.utils.progress import progress_bar
 
 # Each is one token in common vocabularies, so prompts can be sized without the tokenizer.
 _WORDS = (

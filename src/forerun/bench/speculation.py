@@ -11,14 +11,14 @@ from forerun.bench.timing import Timing, take_turns
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.errors import OptionError
-from forerun.progress import progress_bar
 from forerun.prompt_files import PromptRecord
+from forerun.utils.progress import progress_bar
 
 _OFF = 0
 
 
 @dataclass
-class _Tally:
+class _RunTotals:
     prompts: int = 0
     identical: int = 0
     plain_tokens: int = 0
@@ -71,18 +71,18 @@ def bench_speculation(
     """`lengths` are the draft lengths to try; None is the engine's own setting."""
     defaults = {"temperature": 0.0, "max_tokens": 96, "seed": 0} | sampling
     for record in records:
-        record.request(engine.intake, defaults, raw)
+        record.request(engine.input_processor, defaults, raw)
     records = list(islice(cycle(records), max(len(records), concurrency)))
     settings = [_OFF, *dict.fromkeys(lengths)]
-    if _OFF in settings[1:] or not engine.speculator.lineup.all():
+    if _OFF in settings[1:] or not engine.speculator.drafter_set.all():
         raise OptionError("This benchmark compares with speculation off by itself; leave it on.")
 
     def requests_for(batch: list[PromptRecord], length: int | None) -> list[Request]:
         change = {"num_speculative_tokens": length}
         changed = [PromptRecord(record.place, record.fields | change) for record in batch]
-        return [record.request(engine.intake, defaults, raw) for record in changed]
+        return [record.request(engine.input_processor, defaults, raw) for record in changed]
 
-    tallies: dict[tuple[int | None, str], _Tally] = defaultdict(_Tally)
+    tallies: dict[tuple[int | None, str], _RunTotals] = defaultdict(_RunTotals)
     batches = [records[at : at + concurrency] for at in range(0, len(records), concurrency)]
     turns = take_turns(engine, batches, settings, requests_for)
     with progress_bar("Timing", len(batches)) as advance:
@@ -99,7 +99,7 @@ def bench_speculation(
         {"draft": str(length or own_length), "category": name, **tallies[length, name].columns()}
         for length, name in order
     ]
-    stats = engine.speculator.review.stats
+    stats = engine.speculator.monitor.stats
     acceptance = {
         name: d.acceptance_by_position() for name, d in stats.drafters.items() if d.proposed
     }

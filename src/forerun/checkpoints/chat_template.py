@@ -15,7 +15,7 @@ import jinja2.sandbox
 
 from forerun.checkpoints.repository import Repository
 from forerun.errors import OptionError, RequestError, first_line
-from forerun.textfiles import read_text
+from forerun.utils.textfiles import read_text
 
 Message = Mapping[str, Any]
 

@@ -6,19 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from forerun.checkpoints.quantised.catalog import quantisation_settings, scheme_of
-from forerun.checkpoints.reader import FLOAT_TYPES, ShapeReader, WeightReader
+from forerun.checkpoints.quantized.catalog import quantization_settings, scheme_of
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.stored import StoredTensor
 from forerun.checkpoints.tensors import open_file, weight_files
-from forerun.textfiles import read_json_object
+from forerun.checkpoints.weight_reader import FLOAT_TYPES, ShapeReader, WeightReader
+from forerun.utils.textfiles import read_json_object
 
 
 class Checkpoint(Protocol):
     config: Mapping[str, Any]  # in the words of config.json
     method: str | None  # how it is stored, as --quantization spells it; None for plain floats
-    is_quantised: bool
+    is_quantized: bool
     stored_type: str  # what most of its weights are, such as bfloat16, gptq or Q4_K
 
     @property
@@ -48,18 +48,18 @@ class FolderCheckpoint:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         values = read_json_object(repository.require("config.json"))
-        self._quantisation = quantisation_settings(repository, Settings(repository.name, values))
-        self._scheme = scheme_of(self._quantisation)
-        self.config: Mapping[str, Any] = values | {"quantization_config": self._quantisation.values}
+        self._quantization = quantization_settings(repository, Settings(repository.name, values))
+        self._scheme = scheme_of(self._quantization)
+        self.config: Mapping[str, Any] = values | {"quantization_config": self._quantization.values}
         self.method = self._scheme.method if self._scheme else None
-        self.is_quantised = self._scheme is not None
+        self.is_quantized = self._scheme is not None
         float_type = values.get("dtype") or values.get("torch_dtype")
         self._float_type = float_type if float_type in FLOAT_TYPES else "float16"
         self.stored_type = self.method or self._float_type
 
     @cached_property
     def files(self) -> list[Path]:
-        return weight_files(self._repository, any_name=self.is_quantised)
+        return weight_files(self._repository, any_name=self.is_quantized)
 
     def generation_config(self) -> dict[str, Any]:
         eos = {"eos_token_id": self.config.get("eos_token_id")}

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.checkpoints.gguf.location import choose, is_gguf, models_among, parts_of
 from forerun.errors import ModelError, first_line
-from forerun.log import logger
-from forerun.textfiles import read_json_object
+from forerun.utils.log import logger
+from forerun.utils.textfiles import read_json_object
 
 if TYPE_CHECKING:
     from forerun.checkpoints.gguf.header import GgufModel
@@ -251,6 +251,6 @@ def _split_name(name: str) -> tuple[str, str | None]:
 
 
 def _names_under(folder: Path) -> list[str]:
-    """Large GGUF models have a subfolder for each quantisation; nothing lies deeper."""
+    """Large GGUF models have a subfolder for each quantization; nothing lies deeper."""
     paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())

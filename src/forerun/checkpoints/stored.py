@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from forerun.backends.codes import Coding
+from forerun.backends.quantized_weight import QuantSpec
 from forerun.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -18,7 +18,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str  # numpy's name
     read: Callable[[], NDArray[Any]]
-    coding: Coding | None = None  # of a quantised matrix, which `read` expands to float32
+    quant_spec: QuantSpec | None = None  # of a quantized matrix, which `read` expands to float32
 
 
 def leading_bytes(path: Path) -> bytes:

@@ -35,7 +35,7 @@ _TYPES: dict[str, Any] = {
 def weight_files(repository: Repository, any_name: bool = False) -> list[Path]:
     """Safetensors are preferred to pickles, and only one of the two is downloaded.
 
-    `any_name` is for quantised checkpoints, whose tools name their files as they please.
+    `any_name` is for quantized checkpoints, whose tools name their files as they please.
     """
     for name in ("model.safetensors", "pytorch_model.bin"):
         if files := _files_called(repository, name):

@@ -16,8 +16,8 @@ from forerun.checkpoints.chat_template import find_chat_template
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.stored import damaged_tokenizer, leading_bytes
 from forerun.errors import refusing
-from forerun.log import make_printable
-from forerun.textfiles import read_text
+from forerun.utils.log import make_printable
+from forerun.utils.textfiles import read_text
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

@@ -10,7 +10,7 @@ from forerun.cli.bench_serve import add_serve_flags, measure_server
 from forerun.cli.flags import add_engine_flags, add_sampling_flags, config_from, sampling_from
 from forerun.cli.parser import Commands, Parser, positive
 from forerun.errors import OptionError
-from forerun.textfiles import check_writable, read_text
+from forerun.utils.textfiles import check_writable, read_text
 
 if TYPE_CHECKING:
     from forerun.bench.report import Report

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from forerun.cli.flags import add_engine_flags, add_sampling_flags, config_from, sampling_from
 from forerun.cli.parser import Commands
 from forerun.errors import ForerunError
-from forerun.log import printable
-from forerun.textfiles import BYTE_ORDER_MARK
+from forerun.utils.log import printable
+from forerun.utils.textfiles import BYTE_ORDER_MARK
 
 
 def register(commands: Commands) -> None:
@@ -47,7 +47,9 @@ def run(args: argparse.Namespace) -> None:
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            request = PromptRecord("", {"messages": asked}).request(engine.intake, defaults)
+            request = PromptRecord("", {"messages": asked}).request(
+                engine.input_processor, defaults
+            )
             with _interrupt_as_event() as interrupted:
                 output = printer.stream(request, interrupted.is_set)
         except ForerunError as error:

@@ -13,7 +13,7 @@ from forerun.cli.parser import Commands
 from forerun.errors import ForerunError
 from forerun.outputs import RequestOutput
 from forerun.sampling.json_schema import prepared_schema
-from forerun.textfiles import check_writable, decode_text, read_text
+from forerun.utils.textfiles import check_writable, decode_text, read_text
 
 if TYPE_CHECKING:
     from forerun.engine.engine import Engine
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 
     engine = load_engine(config)
     defaults = command_defaults(engine) | sampling
-    requests = [record.request(engine.intake, defaults, args.raw) for record in records]
+    requests = [record.request(engine.input_processor, defaults, args.raw) for record in records]
     if writes_json:
         with (
             args.output.open("w", encoding="utf-8")
@@ -102,7 +102,7 @@ def _write_json(
     engine: "Engine", records: "list[PromptRecord]", requests: "list[Request]", out: TextIO
 ) -> list[RequestOutput]:
     """Each line is written once it and those before it are done, so an interruption keeps them."""
-    from forerun.progress import progress_bar
+    from forerun.utils.progress import progress_bar
 
     outputs: list[RequestOutput] = []
     with (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.cli.parser import Commands
 from forerun.errors import ForerunError
-from forerun.log import printable
+from forerun.utils.log import printable
 
 
 def register(commands: Commands) -> None:
@@ -22,8 +22,8 @@ def register(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> None:
     from forerun.checkpoints.repository import Repository
     from forerun.checkpoints.tokenizer import Tokenizer
-    from forerun.speculation.datastore import write_datastore
-    from forerun.speculation.documents import find_files, tokenize_files
+    from forerun.speculation.drafters.ngram.datastore import write_datastore
+    from forerun.speculation.drafters.ngram.documents import find_files, tokenize_files
 
     model, *paths = [args.model, *args.paths] if args.model else args.paths
     if not paths:

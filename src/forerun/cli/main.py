@@ -9,7 +9,7 @@ from forerun import __version__
 from forerun.cli import bench, chat, doctor, generate, index, serve, train
 from forerun.cli.parser import Parser
 from forerun.errors import EngineError, ForerunError
-from forerun.log import printable
+from forerun.utils.log import printable
 
 _COMMANDS = (generate, chat, serve, index, bench, doctor, train)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn, TypeAlias
 
 from forerun.config.fields import unknown_name
-from forerun.log import printable
+from forerun.utils.log import printable
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 

@@ -14,7 +14,7 @@ from forerun.cli.flags import (
 from forerun.cli.parser import Commands
 from forerun.config.fields import Option, options_of
 from forerun.config.server import IDLE_SWITCHES, ServerConfig
-from forerun.log import logger
+from forerun.utils.log import logger
 
 _OWN = {name: spec for name, (spec, _) in options_of(ServerConfig).items()}
 _IDLE = {name: Option(argparse.SUPPRESS, bool) for name in IDLE_SWITCHES}
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if idle := given_options(args, _IDLE):
         logger.info("Accepted, with nothing to do here: %s.", ", ".join(idle))
 
-    from forerun.server.launch import serve
+    from forerun.server.http.launch import serve
 
     serve(engine_config, config)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
-from forerun.log import printable
 from forerun.outputs import CompletionOutput, RequestOutput, drafted_runs
+from forerun.utils.log import printable
 
 # ANSI colours: green, cyan, magenta, yellow, blue, red.
 _COLOURS = (32, 36, 35, 33, 34, 31)
@@ -16,8 +16,8 @@ _COLOURS = (32, 36, 35, 33, 34, 31)
 
 def command_defaults(engine: Engine) -> dict[str, Any]:
     """Commands run to the end of the answer, and sample only if the model's makers say to."""
-    defaults = engine.intake.model_defaults() | {"max_tokens": None}
-    if not engine.intake.generation_config.get("do_sample"):
+    defaults = engine.input_processor.model_defaults() | {"max_tokens": None}
+    if not engine.input_processor.generation_config.get("do_sample"):
         defaults["temperature"] = 0.0
     return defaults
 
@@ -25,8 +25,8 @@ def command_defaults(engine: Engine) -> dict[str, Any]:
 class AnswerPrinter:
     def __init__(self, engine: Engine, shows_drafts: bool) -> None:
         self._engine = engine
-        lineup = engine.speculator.lineup
-        drafters = dict.fromkeys(lineup.chosen + lineup.all()) if shows_drafts else {}
+        drafter_set = engine.speculator.drafter_set
+        drafters = dict.fromkeys(drafter_set.chosen + drafter_set.all()) if shows_drafts else {}
         names = [drafter.name for drafter in drafters]
         self._colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(names)}
 
@@ -82,7 +82,7 @@ def print_summary(engine: Engine, outputs: list[RequestOutput]) -> None:
         parts += [f"{decoded / seconds:.1f} tokens/s", f"{decoded / steps:.2f} tokens/step"]
     rate = f"{accepted / drafted:.1%} ({accepted} of {drafted} draft tokens)" if drafted else None
     parts.append(f"acceptance rate {rate}" if rate else "no drafts")
-    stats = engine.speculator.review.stats
+    stats = engine.speculator.monitor.stats
     if drafted:
         parts.append(f"estimated speed-up {stats.speedup:.2f}x")
     lines = [", ".join(parts), *(f"  {line}" for line in stats.describe_drafters())]

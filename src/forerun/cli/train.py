@@ -8,8 +8,8 @@ from forerun.cli.flags import add_engine_flags, add_flags, config_from, given_op
 from forerun.cli.parser import Commands
 from forerun.config.fields import options_of
 from forerun.config.training import TrainingConfig
-from forerun.extras import require_extra
-from forerun.log import printable
+from forerun.utils.extras import require_extra
+from forerun.utils.log import printable
 
 _OPTIONS = {name: spec for name, (spec, _) in options_of(TrainingConfig).items()}
 

@@ -27,7 +27,7 @@ class EngineConfig:
     quantization: str | None = option(
         None,
         str,
-        "int8 and int4 quantise at load; a file format only confirms it",
+        "int8 and int4 quantize at load; a file format only confirms it",
         choices=_QUANTIZATIONS,
     )
     rope_scaling: dict[str, Any] | None = option(

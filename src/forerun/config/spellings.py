@@ -8,7 +8,7 @@ from typing import Any
 from forerun.config.engine import EngineConfig
 from forerun.config.fields import Option, drop_defaults, unknown_name
 from forerun.errors import OptionError
-from forerun.log import logger
+from forerun.utils.log import logger
 
 ALIASES = {
     "draft_model": "speculative_model",

@@ -9,7 +9,7 @@ import yaml
 
 from forerun.config.fields import Option, unknown_name
 from forerun.errors import OptionError, first_line
-from forerun.textfiles import read_text
+from forerun.utils.textfiles import read_text
 
 
 def read_options(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from forerun.backends.ops import Matrix
 from forerun.backends.torch.backend import TorchBackend
 from forerun.config.engine import EngineConfig
 from forerun.distributed.graph import Function, trace
-from forerun.distributed.plan import Plan, plan_for
-from forerun.distributed.rank import Blueprint
+from forerun.distributed.rank import ProgramSpec
+from forerun.distributed.rank_shard import RankShard
 from forerun.distributed.ranks import Ranks
-from forerun.distributed.share import Share
-from forerun.log import logger
+from forerun.distributed.sharding_plan import ShardingPlan, plan_for
 from forerun.models.source import ModelSource
+from forerun.utils.log import logger
 
 
 def start_ranks(config: EngineConfig, source: ModelSource, backend: Backend) -> Ranks:
@@ -26,14 +26,14 @@ def start_ranks(config: EngineConfig, source: ModelSource, backend: Backend) -> 
 
 def sharded(ranks: Ranks, source: ModelSource | None) -> Backend:
     """For that model. Draft heads, which have no source, are cut by outputs alone."""
-    plan = plan_for(source.name, source.outline, ranks.count) if source else Plan()
+    plan = plan_for(source.name, source.outline, ranks.count) if source else ShardingPlan()
     return ShardedBackend(ranks, plan)
 
 
 class ShardedWeights:
-    def __init__(self, ranks: Ranks, shares: list[Share]) -> None:
+    def __init__(self, ranks: Ranks, shards: list[RankShard]) -> None:
         self.key = ranks.new_key(self)
-        self.shares = shares
+        self.shards = shards
 
 
 class ShardedCache:
@@ -66,7 +66,7 @@ class ShardedProgram:
 class ShardedBackend:
     """Sizes are those on one rank. Whatever needs no weights, such as sampling, is rank 0's."""
 
-    def __init__(self, ranks: Ranks, plan: Plan) -> None:
+    def __init__(self, ranks: Ranks, plan: ShardingPlan) -> None:
         self._ranks = ranks
         self._plan = plan
         self._own = ranks.first.backend
@@ -86,8 +86,8 @@ class ShardedBackend:
         return int(min(free))
 
     def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int:
-        shares = self._shares(matrices)
-        return max(self._own.weight_bytes(share.pieces, precision) for share in shares)
+        shards = self._shares(matrices)
+        return max(self._own.weight_bytes(shard.pieces, precision) for shard in shards)
 
     def load(
         self,
@@ -97,8 +97,8 @@ class ShardedBackend:
         origin: str | None = None,
     ) -> ShardedWeights:
         weights = ShardedWeights(self._ranks, self._shares(matrices))
-        wholes = dict(zip(weights.shares[0].pieces, matrices, strict=True))
-        orders = [(weights.key, share.pieces, precision) for share in weights.shares]
+        wholes = dict(zip(weights.shards[0].pieces, matrices, strict=True))
+        orders = [(weights.key, shard.pieces, precision) for shard in weights.shards]
         sizes = self._ranks.ask("load", orders, on_loaded=lambda piece: on_loaded(wholes[piece]))
         total = self._own.weight_bytes(matrices, precision)
         for rank, size in enumerate(sizes):
@@ -124,17 +124,17 @@ class ShardedBackend:
         input_widths: Sequence[int] = (),
     ) -> ShardedProgram:
         graph = trace(function, len(input_widths))
-        vocabulary = weights.shares[0].vocabulary(graph)
+        vocabulary = weights.shards[0].vocabulary(graph)
         program = ShardedProgram(self._ranks, vocabulary.size if vocabulary else None)
         held = weights.key, cache and cache.key, input_widths
         blueprints = [
-            Blueprint(share.rewrite(graph), share.vocabulary(graph), *held)
-            for share in weights.shares
+            ProgramSpec(shard.rewrite(graph), shard.vocabulary(graph), *held)
+            for shard in weights.shards
         ]
         # Graphs pad their rows and kernels round their inputs, so all ranks must run alike.
-        levels = self._ranks.ask("rehearse", [(blueprint,) for blueprint in blueprints])
+        levels = self._ranks.ask("rehearse", [(program_spec,) for program_spec in blueprints])
         while True:
-            orders = [(program.key, blueprint, min(levels)) for blueprint in blueprints]
+            orders = [(program.key, program_spec, min(levels)) for program_spec in blueprints]
             levels = self._ranks.ask("compile", orders)
             if len(set(levels)) == 1:
                 return program
@@ -144,9 +144,9 @@ class ShardedBackend:
         self._own.wait()
         self._ranks.check_health()
 
-    def _shares(self, matrices: Sequence[Matrix]) -> list[Share]:
+    def _shares(self, matrices: Sequence[Matrix]) -> list[RankShard]:
         count = self._ranks.count
-        return [Share(self._plan, matrices, rank, count) for rank in range(count)]
+        return [RankShard(self._plan, matrices, rank, count) for rank in range(count)]
 
     def _own_heads(self, shape: KvShape) -> KvShape:
         if not self._plan.cuts_heads:

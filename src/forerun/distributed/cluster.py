@@ -6,8 +6,8 @@ import os
 from unittest import mock
 
 from forerun.errors import EngineError, OptionError, first_line
-from forerun.extras import require_extra
-from forerun.log import logger
+from forerun.utils.extras import require_extra
+from forerun.utils.log import logger
 
 # Ray's processes inherit these.
 LOCAL_ENVIRONMENT = {

@@ -16,7 +16,7 @@ class Value(int):
 
 
 class Step(NamedTuple):
-    operation: str  # a method of `Ops`, or of `Links`
+    operation: str  # a method of `Ops`, or of `Communicator`
     arguments: tuple[Any, ...]
     results: tuple[Value, ...]
 
@@ -31,11 +31,11 @@ class Graph:
     steps: list[Step]
     outputs: list[Value]
 
-    def run(self, links: Any, ops: Any, *inputs: Tensor) -> list[Tensor]:
+    def run(self, communicator: Any, ops: Any, *inputs: Tensor) -> list[Tensor]:
         """A step may give a value anew. Each is let go after its last use, as Python would."""
         tensors = dict(enumerate(inputs))
         for (operation, arguments, results), spent in zip(self.steps, self._spent, strict=True):
-            method = getattr(links if operation in _COLLECTIVES else ops, operation)
+            method = getattr(communicator if operation in _COLLECTIVES else ops, operation)
             made = method(*[tensors[a] if type(a) is Value else a for a in arguments])
             tensors.update(zip(results, made if operation in _LISTING else [made], strict=True))
             for value in spent:

@@ -12,7 +12,7 @@ import torch
 
 from forerun.config.engine import EngineConfig
 from forerun.distributed import cluster
-from forerun.distributed.line import Invitation
+from forerun.distributed.control_channel import Invitation
 from forerun.distributed.worker import work
 from forerun.errors import OptionError, first_line
 

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from forerun.backends.backend import KvShape, Precision, Program, Rows, Span
-from forerun.backends.choice import open_backend
 from forerun.backends.ops import Matrix
+from forerun.backends.selection import open_backend
 from forerun.backends.torch.backend import Level, TorchBackend
 from forerun.config.engine import EngineConfig
+from forerun.distributed.communicator import Communicator, Rendezvous
+from forerun.distributed.control_channel import RankProgress
 from forerun.distributed.graph import Graph
-from forerun.distributed.line import Progress
-from forerun.distributed.links import Links, Meeting
-from forerun.distributed.share import Vocabulary
+from forerun.distributed.rank_shard import Vocabulary
 
 
-class Blueprint(NamedTuple):
+class ProgramSpec(NamedTuple):
     """What a rank compiles. Weights and cache go by their keys."""
 
     graph: Graph
@@ -35,9 +35,9 @@ class _Program(NamedTuple):
 
 class Rank:
     backend: TorchBackend
-    links: Links
+    communicator: Communicator
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: RankProgress) -> None:
         self.held: dict[int, Any] = {}
         self._progress = progress
 
@@ -59,8 +59,8 @@ class Rank:
         self._device = self.backend.device
         return self.backend.description
 
-    def join(self, meeting: Meeting, rank: int, store: Any = None) -> None:
-        self.links = Links(meeting, rank, self._device, self._progress, store)
+    def join(self, meeting: Rendezvous, rank: int, store: Any = None) -> None:
+        self.communicator = Communicator(meeting, rank, self._device, self._progress, store)
 
     def free_memory(self) -> int:
         return self.backend.free_memory()
@@ -85,17 +85,17 @@ class Rank:
     def gather(self, key: int, table: Sequence[int], sources: Sequence[int], start: int) -> None:
         self.held[key].gather(table, sources, start)
 
-    def rehearse(self, blueprint: Blueprint) -> Level:
+    def rehearse(self, program_spec: ProgramSpec) -> Level:
         """A check that fails midway would leave the other ranks waiting in a sum. So each rank
         first runs its checks alone."""
         if self.backend.level != Level.PLAIN:
-            self._build(blueprint, self.links.muted())
+            self._build(program_spec, self.communicator.muted())
         return self.backend.level
 
-    def compile(self, key: int, blueprint: Blueprint, level: Level) -> Level:
+    def compile(self, key: int, program_spec: ProgramSpec, level: Level) -> Level:
         self.backend.fall_back_to(level)
-        program = self._build(blueprint, self.links)
-        self.held[key] = _Program(program, blueprint.input_widths, blueprint.vocabulary)
+        program = self._build(program_spec, self.communicator)
+        self.held[key] = _Program(program, program_spec.input_widths, program_spec.vocabulary)
         return self.backend.level
 
     def run(
@@ -105,14 +105,14 @@ class Rank:
         if vocabulary:
             spans = [span._replace(tokens=vocabulary.rows_of(span.tokens)) for span in spans]
         inputs = inputs or [torch.empty(rows, width, device=self._device) for width in widths]
-        return list(program(spans, *map(self.links.from_first_rank, inputs)))
+        return list(program(spans, *map(self.communicator.from_first_rank, inputs)))
 
     def forget(self, keys: list[int]) -> None:
         for key in keys:
             self.held.pop(key, None)
 
-    def _build(self, blueprint: Blueprint, links: Links) -> Program:
-        graph, _, weights, cache, input_widths = blueprint
+    def _build(self, program_spec: ProgramSpec, communicator: Communicator) -> Program:
+        graph, _, weights, cache, input_widths = program_spec
         own_cache = self.held[cache] if cache else None
-        function = partial(graph.run, links)
+        function = partial(graph.run, communicator)
         return self.backend.compile(function, self.held[weights], own_cache, input_widths)

@@ -22,13 +22,13 @@ import torch
 
 from forerun.backends.native.machine import usable_cores
 from forerun.config.engine import EngineConfig
+from forerun.distributed.communicator import open_meeting
+from forerun.distributed.control_channel import BEAT_SECONDS, ControlChannel, Invitation, readable
 from forerun.distributed.launchers import Actors, Launcher, Processes
-from forerun.distributed.line import BEAT_SECONDS, Invitation, Line, readable
-from forerun.distributed.links import open_meeting
 from forerun.distributed.rank import Rank
-from forerun.distributed.watch import Peer, Watch
+from forerun.distributed.watchdog import Peer, Watchdog
 from forerun.errors import EngineError, ForerunError, OptionError, first_line
-from forerun.log import logger
+from forerun.utils.log import logger
 
 _SHUT_DOWN = "The ranks have been shut down."
 # A caller that sends no secret in this time is no rank of ours.
@@ -45,11 +45,11 @@ class Ranks:
         self._timeout = config.distributed_timeout_seconds
         uses_ray = config.distributed_executor_backend == "ray"
         launcher = Actors(config, device) if uses_ray else Processes(config, device)
-        self._watch = Watch(launcher, self._timeout)
-        self.first = Rank(self._watch.own_progress)
+        self._watchdog = Watchdog(launcher, self._timeout)
+        self.first = Rank(self._watchdog.own_progress)
         self._keys = itertools.count(1)
         self._unused_keys: list[int] = []
-        self.close = weakref.finalize(self, self._watch.end, _SHUT_DOWN, is_fault=False)
+        self.close = weakref.finalize(self, self._watchdog.end, _SHUT_DOWN, is_fault=False)
         atexit.register(self.close)  # before Ray's own, which would look like a fault
         with self._together():
             self._start(launcher)
@@ -57,11 +57,11 @@ class Ranks:
 
     @property
     def machines(self) -> list[str]:
-        return [socket.gethostname(), *(peer.machine for peer in self._watch.peers)]
+        return [socket.gethostname(), *(peer.machine for peer in self._watchdog.peers)]
 
     def check_health(self) -> None:
-        if self._watch.fault:
-            raise EngineError(self._watch.fault)
+        if self._watchdog.fault:
+            raise EngineError(self._watchdog.fault)
 
     def new_key(self, owner: object) -> int:
         """What the ranks hold under it is freed when the owner is."""
@@ -73,7 +73,7 @@ class Ranks:
         """The same order for all. Returns the first rank's answer, and waits for no other."""
         data = pickle.dumps((order, arguments, False))
         with _interrupts_deferred(), self._together():
-            for peer in self._watch.peers:
+            for peer in self._watchdog.peers:
                 self._send(peer, data)
             return self.first.obey(order, arguments, **own)
 
@@ -82,41 +82,41 @@ class Ranks:
         if self._unused_keys:
             self.tell("forget", [self._unused_keys.pop() for _ in list(self._unused_keys)])
         with self._together():
-            for peer in self._watch.peers:
+            for peer in self._watchdog.peers:
                 self._send(peer, cloudpickle.dumps((order, arguments[peer.rank], True)))
             first = self.first.obey(order, arguments[0], **own)
-            return [first, *(peer.answers.get() for peer in self._watch.peers)]
+            return [first, *(peer.answers.get() for peer in self._watchdog.peers)]
 
     def _send(self, peer: Peer, data: bytes) -> None:
         with suppress(OSError):  # the watch says what has become of it
-            peer.line.send_pickle(data)
+            peer.channel.send_pickle(data)
 
     @contextmanager
     def _together(self) -> Iterator[None]:
         """Ranks that have fallen out of step cannot be brought back, so any error ends them."""
         self.check_health()
-        self._watch.is_awaited = True
+        self._watchdog.is_awaited = True
         try:
             yield
         except Exception as error:
-            is_first = not self._watch.fault
+            is_first = not self._watchdog.fault
             is_refusal = isinstance(error, ForerunError)
             reason = f"Rank 0 has failed ({type(error).__name__}: {first_line(error)})."
-            self._watch.end(reason, is_fault=not is_refusal)
+            self._watchdog.end(reason, is_fault=not is_refusal)
             if is_first and is_refusal:
                 raise
-            raise EngineError(self._watch.fault) from (error if is_first else None)
+            raise EngineError(self._watchdog.fault) from (error if is_first else None)
         except BaseException:
             self.close()
             raise
         finally:
-            self._watch.is_awaited = False
+            self._watchdog.is_awaited = False
         self.check_health()
 
     def _start(self, launcher: Launcher) -> None:
         logger.info("Rank 0 (process %d on %s) has started.", os.getpid(), self.machines[0])
         secret, deadline = secrets.token_bytes(32), time.monotonic() + self._timeout
-        peers, absent = self._watch.peers, set(range(1, self.count))
+        peers, absent = self._watchdog.peers, set(range(1, self.count))
         with _listen(launcher.host) as listener:
             for rank in sorted(absent):
                 launcher.launch(Invitation(launcher.host, listener.getsockname()[1], secret, rank))
@@ -129,10 +129,10 @@ class Ranks:
                     how = launcher.ending(rank, patience=0)
                     if how or time.monotonic() > deadline:
                         why = f"({how})" if how else f"within {self._timeout:g} s"
-                        self._watch.end(f"Rank {rank} has not started {why}.")
+                        self._watchdog.end(f"Rank {rank} has not started {why}.")
                 self.check_health()
         peers.sort(key=lambda peer: peer.rank)
-        self._watch.start()
+        self._watchdog.start()
 
     def _meet(self, config: EngineConfig, launcher: Launcher) -> None:
         threads = config.threads or max(1, usable_cores() // self.machines.count(self.machines[0]))
@@ -141,12 +141,12 @@ class Ranks:
         for rank, description in enumerate(self.ask("open", configs)):
             logger.info("Rank %d has opened its backend, %s.", rank, description)
 
-        addresses = [launcher.host, *(peer.address for peer in self._watch.peers)]
+        addresses = [launcher.host, *(peer.address for peer in self._watchdog.peers)]
         folder = tempfile.TemporaryDirectory(prefix="forerun-")
-        self._watch.at_end.callback(folder.cleanup)
+        self._watchdog.at_end.callback(folder.cleanup)
         meeting, store = open_meeting(addresses, self._timeout, folder.name)
         self.ask("join", [(meeting, rank) for rank in range(self.count)], store=store)
-        self._watch.at_end.callback(self.first.links.abort)
+        self._watchdog.at_end.callback(self.first.communicator.abort)
         for rank in range(self.count):
             logger.info("Rank %d has reached the other ranks.", rank)
 
@@ -162,9 +162,9 @@ def _admit(listener: socket.socket, secret: bytes) -> Peer | None:
     with suppress(OSError):
         connection.settimeout(_GREETING_SECONDS)
         if hmac.compare_digest(connection.recv(len(secret)), secret):
-            line = Line(connection)
-            rank, process, machine = pickle.loads(line.receive_pickle())
-            return Peer(rank, process, machine, address, line)
+            channel = ControlChannel(connection)
+            rank, process, machine = pickle.loads(channel.receive_pickle())
+            return Peer(rank, process, machine, address, channel)
     connection.close()
     return None
 

@@ -10,9 +10,15 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from forerun.distributed.line import BEAT_SECONDS, Invitation, Line, Progress, readable
+from forerun.distributed.control_channel import (
+    BEAT_SECONDS,
+    ControlChannel,
+    Invitation,
+    RankProgress,
+    readable,
+)
 from forerun.errors import first_line
-from forerun.log import Relay, logger
+from forerun.utils.log import Relay, logger
 
 
 def main() -> NoReturn:
@@ -22,39 +28,39 @@ def main() -> NoReturn:
 def work(invitation: Invitation) -> NoReturn:
     connection = socket.create_connection((invitation.host, invitation.port))
     connection.sendall(invitation.secret)
-    line, progress = Line(connection), Progress(is_busy=True)
-    line.send(invitation.rank, os.getpid(), socket.gethostname())
-    threading.Thread(target=_beat, args=(line, progress), daemon=True).start()
+    channel, progress = ControlChannel(connection), RankProgress(is_busy=True)
+    channel.send(invitation.rank, os.getpid(), socket.gethostname())
+    threading.Thread(target=_beat, args=(channel, progress), daemon=True).start()
     logger.setLevel(logging.WARNING)  # rank 0 says the rest
-    logger.handlers = [Relay(lambda level, text: line.send("log", (level, text)))]
+    logger.handlers = [Relay(lambda level, text: channel.send("log", (level, text)))]
     try:
-        _obey(line, progress)
+        _obey(channel, progress)
     except Exception as error:
         with suppress(OSError):
-            line.send("failed", f"{type(error).__name__}: {first_line(error)}")
+            channel.send("failed", f"{type(error).__name__}: {first_line(error)}")
             # Leaving now would fail the other ranks too, and hide which one was first.
             while True:
-                line.receive_pickle()
+                channel.receive_pickle()
     os._exit(0)
 
 
-def _obey(line: Line, progress: Progress) -> NoReturn:
+def _obey(channel: ControlChannel, progress: RankProgress) -> NoReturn:
     from forerun.distributed.rank import Rank  # imports torch, which takes seconds
 
     rank = Rank(progress)
     while True:
-        order, arguments, wants_answer = pickle.loads(line.receive_pickle())
+        order, arguments, wants_answer = pickle.loads(channel.receive_pickle())
         answer = rank.obey(order, arguments)
         if wants_answer:
-            line.send("answer", answer)
-        if not readable([line], BEAT_SECONDS):
+            channel.send("answer", answer)
+        if not readable([channel], BEAT_SECONDS):
             rank.settle()
 
 
-def _beat(line: Line, progress: Progress) -> NoReturn:
+def _beat(channel: ControlChannel, progress: RankProgress) -> NoReturn:
     """Ends the process when rank 0 has gone, whatever the main thread is stuck in."""
     with suppress(OSError):
         while True:
-            line.send("beat", progress)
+            channel.send("beat", progress)
             time.sleep(BEAT_SECONDS)
     os._exit(0)

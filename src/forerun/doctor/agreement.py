@@ -6,10 +6,10 @@ from statistics import fmean
 
 import numpy as np
 
-from forerun.backends.sampling import PLAIN_GREEDY, Draw, Shaping
+from forerun.backends.sampling import PLAIN_GREEDY, SamplingFilters, SamplingMetadata
 from forerun.doctor.findings import Agreement
+from forerun.doctor.probe import Transcript
 from forerun.doctor.replay import Guess
-from forerun.doctor.trial import Transcript
 from forerun.engine.engine import Engine
 from forerun.speculation.acceptance import typical_bar
 
@@ -32,12 +32,12 @@ class Scorecard:
             ranked = [token for token, _ in backend.sample(guess.logits, PLAIN_GREEDY, 5)]
             right, own_logits = transcript.tokens[guess.place], logits[guess.place - first]
 
-            draw = Draw(None, Shaping(TEMPERATURE), seed, guess.place)
-            wanted = backend.probabilities(own_logits, draw)
+            metadata = SamplingMetadata(None, SamplingFilters(TEMPERATURE), seed, guess.place)
+            wanted = backend.probabilities(own_logits, metadata)
             exact = overlap = typical = 0.0
-            for token, _ in backend.sample(guess.logits, draw):  # none if they are not numbers
-                drafted = backend.probabilities(guess.logits, draw)
-                exact = token == backend.sample(own_logits, draw)[0][0]
+            for token, _ in backend.sample(guess.logits, metadata):  # none if they are not numbers
+                drafted = backend.probabilities(guess.logits, metadata)
+                exact = token == backend.sample(own_logits, metadata)[0][0]
                 overlap = float(np.minimum(wanted[: len(drafted)], drafted).sum())
                 threshold = config.typical_acceptance_sampler_posterior_threshold
                 alpha = config.typical_acceptance_sampler_posterior_alpha

@@ -12,15 +12,15 @@ from forerun.backends.ops import Matrix
 from forerun.backends.sampling import PLAIN_GREEDY
 from forerun.doctor.findings import Agreement, Cause, CauseName
 from forerun.doctor.fit import Subject
+from forerun.doctor.probe import EngineProbe, Transcript
 from forerun.doctor.replay import replay
 from forerun.doctor.templates import other_templates
-from forerun.doctor.trial import Transcript, Trial
 from forerun.errors import ForerunError
 from forerun.models.heads.medusa import Medusa
-from forerun.models.runner import States
+from forerun.models.runner import HiddenStates
 from forerun.prompt_files import PromptRecord
-from forerun.speculation.drafters.heads import HeadsDrafter
-from forerun.speculation.stepping import SteppingDrafter
+from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter
+from forerun.speculation.drafters.heads.base import HeadsDrafter
 
 # Shares of right first guesses. Under the first a drafter is broken, whatever the cause. Between
 # the two it is broken only if another reading of its states or its map does far better.
@@ -82,8 +82,8 @@ def _rate(picks: list[_Pick], offset: int = 0, reread: Callable[[int], int] = in
 class Diagnosis:
     def __init__(
         self,
-        trial: Trial,
-        drafter: SteppingDrafter,
+        trial: EngineProbe,
+        drafter: AutoregressiveDrafter,
         subject: Subject,
         transcripts: list[Transcript],
         records: list[PromptRecord],
@@ -127,7 +127,7 @@ class Diagnosis:
     def _picks(
         self,
         transcripts: list[Transcript],
-        change: Callable[[States], States] = lambda states: states,
+        change: Callable[[HiddenStates], HiddenStates] = lambda states: states,
         depth: int = 0,
     ) -> list[_Pick]:
         engine, picks = self._trial.engine, []
@@ -141,10 +141,15 @@ class Diagnosis:
 
     def _other_readings(self, found: _Rate) -> Iterator[_Remedy]:
         network = self._network
-        if network and not network.tapped_layers:
+        if network and not network.aux_layers:
             yield _Remedy(
                 found,
-                _rate(self._picks(self._transcripts, lambda old: States(old.taps[-1], old.taps))),
+                _rate(
+                    self._picks(
+                        self._transcripts,
+                        lambda old: HiddenStates(old.aux_hidden_states[-1], old.aux_hidden_states),
+                    )
+                ),
                 "before_final_norm",
                 "The heads were trained on states before the final norm: {} when they read "
                 "those. Train them again on the states that the LM head reads.",
@@ -179,7 +184,7 @@ class Diagnosis:
             yield _Remedy(_rate(picks), _rate(moved), "shifted", explanation)
 
     def _other_templates(self, found: _Rate) -> Iterator[_Remedy]:
-        template = self._trial.engine.intake.tokenizer.chat_template
+        template = self._trial.engine.input_processor.tokenizer.chat_template
         in_use = template.source
         try:
             for label, source in other_templates(self._subject, in_use).items():
@@ -211,8 +216,8 @@ def is_noise(matrix: Matrix) -> bool:
     return bool(np.linalg.norm(corner - corner.mean(), 2) <= 1.1 * edge)
 
 
-def _moved_by(step: int) -> Callable[[States], States]:
-    def move(states: States) -> States:
+def _moved_by(step: int) -> Callable[[HiddenStates], HiddenStates]:
+    def move(states: HiddenStates) -> HiddenStates:
         count = len(states.hidden)
         return states.pick(np.clip(np.arange(count) + step, 0, count - 1).tolist())
 

@@ -15,23 +15,23 @@ from forerun.bench.rows import bench_rows
 from forerun.checkpoints.heads import is_full_medusa
 from forerun.config.engine import EngineConfig
 from forerun.config.fields import options_of
+from forerun.core.cost_model import BatchShape
 from forerun.doctor.agreement import TEMPERATURE, Scorecard
 from forerun.doctor.causes import Diagnosis
 from forerun.doctor.findings import Cause, CauseName, DrafterReport, Findings, Machine
 from forerun.doctor.fit import describe
+from forerun.doctor.probe import EngineProbe, Stopwatch, Transcript
 from forerun.doctor.replay import replay
-from forerun.doctor.trial import Stopwatch, Transcript, Trial
 from forerun.engine.engine import Engine
 from forerun.engine.loader import load_engine, open_target
 from forerun.errors import ForerunError
-from forerun.log import logger
-from forerun.models.heads.reader import VocabularyMapError
-from forerun.progress import progress_bar
+from forerun.models.heads.heads_reader import VocabularyMapError
 from forerun.prompt_files import PromptRecord
 from forerun.sampling.params import SamplingParams
-from forerun.speculation.costs import Work
-from forerun.speculation.drafters.heads import HeadsDrafter
-from forerun.speculation.stepping import SteppingDrafter
+from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter
+from forerun.speculation.drafters.heads.base import HeadsDrafter
+from forerun.utils.log import logger
+from forerun.utils.progress import progress_bar
 
 _ROW_COUNTS = (1, 2, 4, 8, 16)
 _POSITIONS = 4  # of a drafter that sets no limit itself
@@ -135,20 +135,22 @@ class Doctor:
                 report.cause = Cause(cause, str(error))
                 return report
         if self._chat_template:
-            engine.intake.tokenizer.chat_template.source = self._chat_template
+            engine.input_processor.tokenizer.chat_template.source = self._chat_template
         for record in self._records:
-            record.request(engine.intake, {})
+            record.request(engine.input_processor, {})
         self._machine = self._machine or _measure_machine(engine)
         self._try_out(engine, report)
         return report
 
     def _try_out(self, engine: Engine, report: DrafterReport) -> None:
-        lineup = engine.speculator.lineup
-        drafter = next((d for d in lineup.chosen if isinstance(d, SteppingDrafter)), None)
+        drafter_set = engine.speculator.drafter_set
+        drafter = next(
+            (d for d in drafter_set.chosen if isinstance(d, AutoregressiveDrafter)), None
+        )
         subject = describe(engine, drafter)
         report.description, report.fit = subject.description, subject.fit
         network = drafter.network if isinstance(drafter, HeadsDrafter) else None
-        trial = Trial(engine, network.tapped_layers if network else ())
+        trial = EngineProbe(engine, network.aux_layers if network else ())
         watch, scorecard = Stopwatch(), Scorecard(engine)
         transcripts: list[Transcript] = []
         depth = (network and network.depth) or _POSITIONS
@@ -188,7 +190,7 @@ class Doctor:
 def _fill_in(
     report: DrafterReport,
     engine: Engine,
-    drafter: SteppingDrafter | None,
+    drafter: AutoregressiveDrafter | None,
     watch: Stopwatch,
     scorecard: Scorecard,
 ) -> None:
@@ -197,7 +199,7 @@ def _fill_in(
             "The model ends every answer at once, which leaves nothing to measure; give other "
             "--prompts."
         )
-    stats = engine.speculator.review.stats.drafters
+    stats = engine.speculator.monitor.stats.drafters
     verified = {name: own for name, own in stats.items() if own.proposed}
     report.speed = watch.speed(list(verified))
     report.agreement = scorecard.agreement()
@@ -243,16 +245,16 @@ def _rank(report: DrafterReport) -> tuple[int, float]:
     return order.index(report.status), -(report.speed.speedup if report.speed else 0.0)
 
 
-def _stride(engine: Engine, drafter: SteppingDrafter, depth: int) -> int:
+def _stride(engine: Engine, drafter: AutoregressiveDrafter, depth: int) -> int:
     if drafter.reads_states:
         return 1
-    plain_step = engine.speculator.planner.costs.seconds(Work(1))
-    stride = math.ceil(depth * drafter.costs.seconds(Work(1)) / (_REPLAY_SHARE * plain_step))
+    plain_step = engine.speculator.planner.costs.seconds(BatchShape(1))
+    stride = math.ceil(depth * drafter.costs.seconds(BatchShape(1)) / (_REPLAY_SHARE * plain_step))
     return min(max(stride, 1), depth)
 
 
 def _measure_machine(engine: Engine) -> Machine:
-    counts = [count for count in _ROW_COUNTS if count < engine.intake.max_model_len]
+    counts = [count for count in _ROW_COUNTS if count < engine.input_processor.max_model_len]
     curves = bench_rows(engine, counts, context=1, iterations=3).curves
     description = engine.runner.backend.description
     return Machine(processor_name(), description, curves["bandwidth"] / 1e9, curves["pass_ms"])

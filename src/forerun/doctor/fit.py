@@ -10,13 +10,13 @@ from forerun.checkpoints.tokenizer_files import has_tokenizer
 from forerun.engine.engine import Engine
 from forerun.models.source import ModelSource
 from forerun.speculation.drafter import BatchDrafter
-from forerun.speculation.drafters.heads import HeadsDrafter
-from forerun.speculation.drafters.heads_recipe import read_heads
+from forerun.speculation.drafters.heads.base import HeadsDrafter
+from forerun.speculation.drafters.heads.spec import read_heads
 
 _BUILT_IN = {
     None: "prompt lookup and token recycling, which need no weights",
     "[ngram]": "prompt lookup, which needs no weights",
-    "[self]": "the model itself, quantised",
+    "[self]": "the model itself, quantized",
     "[layerskip]": "the model itself, with layers skipped",
 }
 
@@ -56,8 +56,8 @@ def _heads(engine: Engine, repository: Repository) -> Subject:
     if network.token_map is not None:
         vocabulary = f"{len(network.token_map):,} of the {model.vocab_size:,} tokens, through a map"
     read = "the last state"
-    if network.tapped_layers:
-        read = "the inputs of layers " + ", ".join(map(str, network.tapped_layers))
+    if network.aux_layers:
+        read = "the inputs of layers " + ", ".join(map(str, network.aux_layers))
     fit = {
         "tokenizer": "the model's",
         "vocabulary": vocabulary,
@@ -83,7 +83,7 @@ def _draft_model(engine: Engine, repository: Repository) -> Subject:
 
 
 def _context(engine: Engine, limit: int | None) -> str:
-    length = engine.intake.max_model_len
+    length = engine.input_processor.max_model_len
     if limit is None or limit >= length:
         return f"all {length:,} tokens"
     return f"only {limit:,} of the {length:,} tokens; longer sequences go on without it"

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from forerun.backends.backend import Rows, Span
-from forerun.doctor.trial import Transcript
-from forerun.engine.blocks import extend_hashes
+from forerun.cache.block_pool import extend_hashes
+from forerun.core.sequence import Sequence
+from forerun.doctor.probe import Transcript
 from forerun.engine.engine import Engine
 from forerun.sampling.sampler import Sampler
-from forerun.speculation.calibration import Calibration
-from forerun.speculation.context import Context
-from forerun.speculation.draft import DraftTree, Limits
-from forerun.speculation.drafter import Round
-from forerun.speculation.planner import RowPrices
-from forerun.speculation.stepping import SteppingDrafter
+from forerun.speculation.draft import DraftLimits, DraftTree
+from forerun.speculation.drafter import DraftBatch
+from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter
+from forerun.speculation.planning.calibration import Calibration
+from forerun.speculation.planning.planner import RowPrices
 
 
 class Guess(NamedTuple):
@@ -29,32 +29,36 @@ class Guess(NamedTuple):
 
 
 def replay(
-    engine: Engine, drafter: SteppingDrafter, transcript: Transcript, depth: int, stride: int = 1
+    engine: Engine,
+    drafter: AutoregressiveDrafter,
+    transcript: Transcript,
+    depth: int,
+    stride: int = 1,
 ) -> Iterator[Guess]:
     tokens, prompt_length, rules, states = transcript
     table = _block_table(engine, drafter, tokens)
     calibration = Calibration()
 
-    def context_up_to(root: int) -> Context:
+    def context_up_to(root: int) -> Sequence:
         known = tokens[: root + 1]
         sampler = Sampler(rules, known, seed=0)
-        return Context(known, prompt_length, len(tokens), sampler, block_table=table)
+        return Sequence(known, prompt_length, len(tokens), sampler, block_table=table)
 
     if drafter.reads_states:
         drafter.observe(context_up_to(len(tokens) - 1), 0, states)
     # From the end, since a draft overwrites the KV that lies after its root.
     for root in range(len(tokens) - 2, prompt_length - 1, -stride):
-        context = context_up_to(root)
+        sequence = context_up_to(root)
         if drafter.reads_states:
-            drafter.observe(context, root - 1, states.pick([root - 1]))
-        limits = Limits(depth, depth, fixed=True)
-        tree = DraftTree(context, limits, calibration, engine.intake.vocab_size)
+            drafter.observe(sequence, root - 1, states.pick([root - 1]))
+        limits = DraftLimits(depth, depth, fixed=True)
+        tree = DraftTree(sequence, limits, calibration, engine.input_processor.vocab_size)
         if not drafter.takes(tree):
             continue
         drafter.expanded = {tree: []}
-        round = Round([tree], [], RowPrices(), calibration, time.perf_counter, False)
-        drafter.survey(round)
-        drafter.catch_up(round, [tree])
+        batch = DraftBatch([tree], [], RowPrices(), calibration, time.perf_counter, False)
+        drafter.survey(batch)
+        drafter.prefill(batch, [tree])
         node = tree.root
         for index in range(root + 1, min(len(tokens), root + 1 + depth)):
             if node.parent and not drafter.can_expand(tree, node):
@@ -68,7 +72,7 @@ def replay(
     engine.reset()
 
 
-def _block_table(engine: Engine, drafter: SteppingDrafter, tokens: list[int]) -> list[int]:
+def _block_table(engine: Engine, drafter: AutoregressiveDrafter, tokens: list[int]) -> list[int]:
     pool = engine.scheduler.pool
     if drafter.reads_states:
         engine.reset()

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from forerun.doctor.findings import DrafterReport, Findings, Machine
-from forerun.log import printable
+from forerun.utils.log import printable
 
 _WIDTH = 100
 _VERDICTS = {"pays": "pays", "does_not_pay": "works, but does not pay here", "broken": "BROKEN"}

@@ -1,7 +1,7 @@
 """How many tokens a step may compute."""
 
+from forerun.core.cost_model import BatchShape, CostModel
 from forerun.engine.scheduler import Scheduler
-from forerun.speculation.costs import CostModel, Work
 
 # Streams, cancellations and Ctrl-C all wait for the step in progress.
 _STEP_SECONDS = 1.2
@@ -15,12 +15,12 @@ def token_budget(fixed: int | None, scheduler: Scheduler, costs: CostModel) -> i
     """Unless it is fixed: a row for each decoding sequence, and prompt rows that fit in time."""
     if fixed:
         return fixed
-    reading = [sequence for sequence in scheduler.running if not sequence.is_decoding]
-    decoding = len(scheduler.running) - len(reading)
-    if not costs.measured or not (reading or scheduler.waiting):
+    prefilling = [sequence for sequence in scheduler.running if not sequence.is_decoding]
+    decoding = len(scheduler.running) - len(prefilling)
+    if not costs.measured or not (prefilling or scheduler.waiting):
         return decoding + _FIRST_ROWS
-    keys = max((sequence.computed for sequence in reading), default=0)
+    keys = max((sequence.computed for sequence in prefilling), default=0)
     for rows in _CHUNK_ROWS:
-        if costs.seconds(Work(decoding + rows, keys, keys * rows)) <= _STEP_SECONDS:
+        if costs.seconds(BatchShape(decoding + rows, keys, keys * rows)) <= _STEP_SECONDS:
             return decoding + rows
     return decoding + max(_CHUNK_ROWS[-1], decoding)

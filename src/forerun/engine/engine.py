@@ -7,25 +7,24 @@ from itertools import accumulate, islice
 from typing import NamedTuple, cast
 
 from forerun.backends.backend import Rows, Span, index_of
+from forerun.core.cost_model import BatchShape
+from forerun.core.sequence import Sequence
+from forerun.core.target import TargetModel
 from forerun.engine.budget import token_budget
-from forerun.engine.choice import Choice
-from forerun.engine.intake import Intake
+from forerun.engine.input_processor import InputProcessor
+from forerun.engine.output_processor import CompletionState
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Chunk, Scheduler
-from forerun.engine.sequence import Sequence
 from forerun.engine.stats import StatsLog, Totals
 from forerun.errors import EngineError, ForerunError, first_line
-from forerun.log import logger
-from forerun.models.runner import Runner, States
+from forerun.models.runner import HiddenStates, Runner
 from forerun.outputs import Logprob
 from forerun.speculation.acceptance import Samples
-from forerun.speculation.context import Context
-from forerun.speculation.costs import Work
 from forerun.speculation.draft import DraftTree
-from forerun.speculation.drafter import Outcome
-from forerun.speculation.planner import Load
-from forerun.speculation.recipe import Target
+from forerun.speculation.drafter import VerifiedDraft
+from forerun.speculation.planning.planner import StepLoad
 from forerun.speculation.speculator import Reserve, Speculator
+from forerun.utils.log import logger
 
 # Bounds the memory for a prompt's logits.
 _SCORED_ROWS_AT_ONCE = 64
@@ -36,31 +35,31 @@ class _Result(NamedTuple):
 
     chunk: Chunk
     tree: DraftTree | None  # None if the chunk stops short of the sequence's end
-    states: States
+    states: HiddenStates
     logits: Rows  # of tree.rows
     samples: Samples | None = None
 
 
 class Engine:
-    """Not safe for several threads at once; only `intake` is."""
+    """Not safe for several threads at once; only `input_processor` is."""
 
     def __init__(
         self,
-        target: Target,
+        target: TargetModel,
         runner: Runner,
-        intake: Intake,
+        input_processor: InputProcessor,
         scheduler: Scheduler,
         speculator: Speculator,
     ) -> None:
         self.target = target
         self.config = target.config
         self.runner = runner
-        self.intake = intake
+        self.input_processor = input_processor
         self.scheduler = scheduler
         self.speculator = speculator
         self.totals = Totals()
-        self._log = StatsLog(self.totals, scheduler, speculator.review.stats)
-        self._owners: dict[Context, tuple[Request, Choice]] = {}
+        self._log = StatsLog(self.totals, scheduler, speculator.monitor.stats)
+        self._owners: dict[Sequence, tuple[Request, CompletionState]] = {}
 
     @property
     def busy(self) -> bool:
@@ -134,18 +133,18 @@ class Engine:
             )
 
         load, drafts = self._draft(chunks)
-        work, results = self._run_or_isolate(chunks, drafts)
+        shape, results = self._run_or_isolate(chunks, drafts)
 
-        outcomes = []
+        verified_drafts = []
         for request, result in zip(requests, results, strict=True):
             if request.error:
                 continue
             with self._failing_alone(request):
-                outcome = self._commit(result)
-                self._share_states(result, outcome)
-                if outcome and result.chunk.sequence in drafts:
-                    outcomes.append(outcome)
-        self.speculator.learn(outcomes, load, work, clock() - started)
+                verified = self._commit(result)
+                self._share_states(result, verified)
+                if verified and result.chunk.sequence in drafts:
+                    verified_drafts.append(verified)
+        self.speculator.learn(verified_drafts, load, shape, clock() - started)
         for request, result in zip(requests, results, strict=True):
             self._settle(request, result)
         if not self.config.disable_log_stats:
@@ -153,21 +152,23 @@ class Engine:
         news = (r for r, result in zip(requests, results, strict=True) if result.tree or r.error)
         return list(dict.fromkeys(news))
 
-    def _draft(self, chunks: list[Chunk]) -> tuple[Load, dict[Context, DraftTree]]:
+    def _draft(self, chunks: list[Chunk]) -> tuple[StepLoad, dict[Sequence, DraftTree]]:
         scheduler = self.scheduler
-        decoding: list[Context] = [c.sequence for c in chunks if c.sequence.is_decoding]
+        decoding: list[Sequence] = [c.sequence for c in chunks if c.sequence.is_decoding]
         upcoming = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_sequences)
-        work = Work.of(map(_span_of, chunks))
+        shape = BatchShape.of(map(_span_of, chunks))
         # Sequences that wait for a full batch to drain will not join it.
-        load = Load(work, len(decoding), upcoming if work.rows > len(decoding) else len(decoding))
+        load = StepLoad(
+            shape, len(decoding), upcoming if shape.rows > len(decoding) else len(decoding)
+        )
         reserve = cast(Reserve, scheduler.reserve_draft_rows)
         return load, dict(
             zip(decoding, self.speculator.draft(decoding, load, reserve), strict=True)
         )
 
     def _run_or_isolate(
-        self, chunks: list[Chunk], drafts: dict[Context, DraftTree]
-    ) -> tuple[Work, list[_Result]]:
+        self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]
+    ) -> tuple[BatchShape, list[_Result]]:
         """If the pass fails, each chunk runs again alone, so that only the one at fault fails.
         A pass writes nothing but its own rows' KV, so it can be repeated."""
         try:
@@ -176,15 +177,15 @@ class Engine:
             raise
         except Exception as error:
             logger.warning("A pass failed (%s); its requests run one by one.", first_line(error))
-        results = [_Result(chunk, None, States(None, []), None) for chunk in chunks]
+        results = [_Result(chunk, None, HiddenStates(None, []), None) for chunk in chunks]
         for index, chunk in enumerate(chunks):
             with self._failing_alone(self._owners[chunk.sequence][0]):
                 results[index] = self._run([chunk], drafts)[1][0]
-        return Work.of(map(_span_of, chunks)), results
+        return BatchShape.of(map(_span_of, chunks)), results
 
     def _run(
-        self, chunks: list[Chunk], drafts: dict[Context, DraftTree]
-    ) -> tuple[Work, list[_Result]]:
+        self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]
+    ) -> tuple[BatchShape, list[_Result]]:
         """One pass over all chunks. Only rows that can give a next token get logits."""
         spans, trees = [], []
         for chunk in chunks:
@@ -204,17 +205,17 @@ class Engine:
             logits = self.runner.logits(states.hidden[index_of(scored)])
             samples = self.speculator.rule.sample([tree for tree in trees if tree], logits)
         self.runner.backend.wait()
-        work = Work.of(spans)
-        self.speculator.planner.costs.record(work, self.speculator.clock() - started)
+        shape = BatchShape.of(spans)
+        self.speculator.planner.costs.record(shape, self.speculator.clock() - started)
 
         results = []
         for i, logits_end in enumerate(accumulate(counts)):
             own_states = states.pick(slice(ends[i] - len(spans[i].tokens), ends[i]))
             own_logits = logits[logits_end - counts[i] : logits_end]
             results.append(_Result(chunks[i], trees[i], own_states, own_logits, samples))
-        return work, results
+        return shape, results
 
-    def _commit(self, result: _Result) -> Outcome | None:
+    def _commit(self, result: _Result) -> VerifiedDraft | None:
         chunk, tree, _, logits, samples = result
         sequence = chunk.sequence
         request, choice = self._owners[sequence]
@@ -231,28 +232,28 @@ class Engine:
             choice.finish_reason = "length"
             return None
 
-        verdict = self.speculator.rule.verify(tree, logits, samples)
+        accepted_path = self.speculator.rule.verify(tree, logits, samples)
         top = request.params.logprobs
-        for node, token in zip(verdict.path, verdict.tokens, strict=True):
+        for node, token in zip(accepted_path.path, accepted_path.tokens, strict=True):
             needs_logprobs = top is not None or request.picks_best
             logprobs = self._logprobs(logits[node.row], token, top or 0) if needs_logprobs else None
             child = node.children.get(token)
             choice.append(
-                token, child.drafter if child in verdict.path and child else None, logprobs
+                token, child.drafter if child in accepted_path.path and child else None, logprobs
             )
             self.totals.generated_tokens += 1
             if choice.finish_reason:
                 break
-        tree.make_chain(self.runner.cache, [node.row or 0 for node in verdict.path])
+        tree.make_chain(self.runner.cache, [node.row or 0 for node in accepted_path.path])
 
         request.metrics.last_token_time = time.time()
         request.metrics.first_token_time = request.metrics.first_token_time or time.time()
-        return Outcome(tree, verdict, logits)
+        return VerifiedDraft(tree, accepted_path, logits)
 
-    def _share_states(self, result: _Result, outcome: Outcome | None) -> None:
+    def _share_states(self, result: _Result, verified: VerifiedDraft | None) -> None:
         """Drafters see the rows that stay in the cache: the chunk's, then the accepted drafts'."""
         chunk = result.chunk
-        accepted = outcome.verdict.path[1:] if outcome else []
+        accepted = verified.accepted_path.path[1:] if verified else []
         rows = [*range(chunk.end - chunk.start), *(node.row or 0 for node in accepted)]
         self.speculator.observe(chunk.sequence, chunk.start, result.states, rows)
 
@@ -290,7 +291,7 @@ class Engine:
     def _logprobs(self, logits: Rows, token: int, count: int) -> dict[int, Logprob]:
         """The token itself first, then the top ones."""
         logprob, rank, top = self.runner.backend.logprobs(logits, token, count)
-        text_of = self.intake.tokenizer.token_text
+        text_of = self.input_processor.tokenizer.token_text
         found = {token: Logprob(logprob, rank, text_of(token))}
         for place, (other, other_logprob) in enumerate(top, 1):
             found.setdefault(other, Logprob(other_logprob, place, text_of(other)))

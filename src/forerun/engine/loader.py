@@ -5,27 +5,28 @@ import time
 from functools import partial
 from typing import Any
 
-from forerun.backends.choice import open_backend
+from forerun.backends.selection import open_backend
+from forerun.cache.block_pool import BlockPool
 from forerun.checkpoints.heads import base_of_heads
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
-from forerun.engine.blocks import BlockPool
+from forerun.core.target import Footprint, TargetModel
 from forerun.engine.engine import Engine
-from forerun.engine.intake import Intake
+from forerun.engine.input_processor import InputProcessor
 from forerun.engine.memory import plan_memory, profile_step, report_context
 from forerun.engine.scheduler import Scheduler
 from forerun.errors import OptionError
-from forerun.log import logger
 from forerun.models.runner import Runner
 from forerun.models.source import ModelSource
 from forerun.speculation.acceptance import acceptance_rule
-from forerun.speculation.drafters.catalog import Selection
-from forerun.speculation.recipe import Footprint, Target, Workshop
+from forerun.speculation.drafter_spec import DrafterResources
+from forerun.speculation.drafters.catalog import DrafterSelection
 from forerun.speculation.speculator import Speculator
+from forerun.utils.log import logger
 
 
-def open_target(config: EngineConfig) -> Target:
+def open_target(config: EngineConfig) -> TargetModel:
     backend = open_backend(config)
     repository = Repository(config.model, config.revision, config.download_dir)
     if base := base_of_heads(repository):
@@ -36,7 +37,7 @@ def open_target(config: EngineConfig) -> Target:
         repository = Repository(config.tokenizer, None, config.download_dir)
     precision = source.precision(config.dtype, config.quantization)
     precision = dataclasses.replace(precision, int8_kv=config.kv_cache_dtype == "int8")
-    return Target(config, backend, source, precision, Tokenizer(repository))
+    return TargetModel(config, backend, source, precision, Tokenizer(repository))
 
 
 def _with_base(config: EngineConfig, base: str) -> EngineConfig:
@@ -54,7 +55,7 @@ def _with_base(config: EngineConfig, base: str) -> EngineConfig:
     return dataclasses.replace(config, model=base, revision=None, **heads)
 
 
-def load_engine(config: EngineConfig, opened: Target | None = None) -> Engine:
+def load_engine(config: EngineConfig, opened: TargetModel | None = None) -> Engine:
     """`opened` is the config's target, if the caller has already had a look at it."""
     started = time.perf_counter()
     if config.data_parallel_size > 1:
@@ -75,10 +76,10 @@ def load_engine(config: EngineConfig, opened: Target | None = None) -> Engine:
         raise
 
 
-def _load(target: Target, started: float) -> Engine:
+def _load(target: TargetModel, started: float) -> Engine:
     config = target.config
     backend, source, precision = target.backend, target.source, target.precision
-    selection = Selection(target)
+    selection = DrafterSelection(target)
     footprint = target.footprint(source, precision)
     drafter_footprint = selection.named.footprint if selection.named else Footprint()
     plan = partial(
@@ -87,7 +88,7 @@ def _load(target: Target, started: float) -> Engine:
         [footprint, drafter_footprint],
         backend.free_memory(),
         source.outline.max_length,
-        source.is_quantised,
+        source.is_quantized,
     )
     # On a GPU this first plan only refuses what can never fit.
     blocks, max_model_len = plan(step_bytes=0 if backend.has_own_memory else None)
@@ -96,15 +97,15 @@ def _load(target: Target, started: float) -> Engine:
     if selection.named:
         selection.named.prepare()
     model = source.open()
-    taps = selection.named.tapped_layers if selection.named else ()
+    aux_layers = selection.named.aux_layers if selection.named else ()
     weights = source.load(backend, precision)
     if backend.has_own_memory:
-        blocks, max_model_len = plan(step_bytes=profile_step(target, model, weights, taps))
+        blocks, max_model_len = plan(step_bytes=profile_step(target, model, weights, aux_layers))
     report_context(config, max_model_len, source.outline.max_length)
     cache = backend.new_cache(model.kv_shape, config.block_size, precision, blocks)
-    runner = Runner(backend, model, weights, cache, tapped_layers=taps)
+    runner = Runner(backend, model, weights, cache, aux_layers=aux_layers)
     pool = BlockPool(blocks, config.block_size)
-    lineup = selection.build(Workshop(runner, blocks, pool.new_ledger))
+    drafter_set = selection.build(DrafterResources(runner, blocks, pool.new_valid_slots))
     rule = acceptance_rule(config, backend)
 
     logger.info(
@@ -116,11 +117,15 @@ def _load(target: Target, started: float) -> Engine:
         backend.description,
         blocks * config.block_size,
     )
-    logger.info("Drafters: %s. Acceptance rule: %s.", selection.describe(lineup), rule.description)
+    logger.info(
+        "Drafters: %s. Acceptance rule: %s.", selection.describe(drafter_set), rule.description
+    )
     return Engine(
         target,
         runner,
-        Intake(config, target.tokenizer, generation_config, model.vocab_size, max_model_len),
+        InputProcessor(
+            config, target.tokenizer, generation_config, model.vocab_size, max_model_len
+        ),
         Scheduler(pool, config.max_num_seqs, config.enable_prefix_caching),
-        Speculator(config, lineup, rule, target.cost_model(footprint), model.vocab_size),
+        Speculator(config, drafter_set, rule, target.cost_model(footprint), model.vocab_size),
     )

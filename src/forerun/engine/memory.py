@@ -3,15 +3,15 @@
 from typing import cast
 
 from forerun.backends.backend import OwnMemory, Span, Weights
-from forerun.backends.sampling import Draw, Shaping
+from forerun.backends.sampling import SamplingFilters, SamplingMetadata
 from forerun.config.engine import EngineConfig
+from forerun.core.target import Footprint, TargetModel
 from forerun.engine.budget import MOST_PROMPT_ROWS
 from forerun.errors import ModelError, OptionError
-from forerun.log import logger
 from forerun.models.model import Model
 from forerun.models.runner import Runner
-from forerun.speculation.planner import MOST_ROWS_A_TREE
-from forerun.speculation.recipe import Footprint, Target
+from forerun.speculation.planning.planner import MOST_ROWS_A_TREE
+from forerun.utils.log import logger
 
 # Pages are touched only when used, so this is a ceiling, not a cost.
 _DEFAULT_KV_BYTES = 4 << 30
@@ -26,7 +26,7 @@ def plan_memory(
     footprints: list[Footprint],
     free_bytes: int,
     model_limit: int,
-    is_quantised: bool = False,
+    is_quantized: bool = False,
     step_bytes: int | None = None,
 ) -> tuple[int, int]:
     """Returns the number of KV blocks and the longest sequence.
@@ -42,7 +42,7 @@ def plan_memory(
     block_bytes = sum(footprint.block_bytes for footprint in footprints)
     spare_bytes = free_bytes - weight_bytes - _WORKING_BYTES - (step_bytes or 0)
     if spare_bytes < 2 * block_bytes:
-        is_final = is_quantised or config.quantization == "int4"
+        is_final = is_quantized or config.quantization == "int4"
         remedy = "" if is_final else "--quantization int8 or int4, or "
         if config.gpu_memory_utilization:
             remedy = f"a higher --gpu-memory-utilization, or {remedy}"
@@ -86,19 +86,23 @@ def report_context(config: EngineConfig, length: int, model_limit: int) -> None:
         )
 
 
-def profile_step(target: Target, model: Model, weights: Weights, taps: tuple[int, ...]) -> int:
+def profile_step(
+    target: TargetModel, model: Model, weights: Weights, aux_layers: tuple[int, ...]
+) -> int:
     """Bytes to keep free on a GPU, from the largest step that the options allow."""
     config, backend = target.config, target.backend
     rows = config.max_num_batched_tokens or MOST_PROMPT_ROWS + config.max_num_seqs
     length = min(rows, model.max_length)
     blocks = -(-length // config.block_size)
     cache = backend.new_cache(model.kv_shape, config.block_size, target.precision, blocks)
-    runner = Runner(backend, model, weights, cache, tapped_layers=taps)
+    runner = Runner(backend, model, weights, cache, aux_layers=aux_layers)
     spans = [Span([0] * min(length, rows - at), 0, range(blocks)) for at in range(0, rows, length)]
 
     def step() -> None:
         logits = runner.logits(runner.forward(spans).hidden[: config.max_num_seqs])
-        backend.sample_rows(logits, lambda _: Draw(None, Shaping(1.0, top_p=0.9)))
+        backend.sample_rows(
+            logits, lambda _: SamplingMetadata(None, SamplingFilters(1.0, top_p=0.9))
+        )
 
     # As much again for draft rows, drafters and the graphs, which keep memory of their own.
     return 2 * cast(OwnMemory, backend).peak_memory(step)

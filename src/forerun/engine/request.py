@@ -4,7 +4,7 @@ import copy
 import time
 from dataclasses import dataclass, field
 
-from forerun.engine.choice import Choice
+from forerun.engine.output_processor import CompletionState
 from forerun.engine.pooling import Pooler
 from forerun.outputs import (
     EmbeddingOutput,
@@ -22,7 +22,7 @@ class Request:
     prompt: str | None
     prompt_token_ids: list[int]
     params: SamplingParams
-    choices: list[Choice]
+    choices: list[CompletionState]
     # One entry for each prompt token so far. The first token has no logprob.
     prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.time()))

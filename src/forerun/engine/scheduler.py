@@ -7,8 +7,8 @@ under one budget a step, first come first served.
 from collections import OrderedDict
 from typing import NamedTuple
 
-from forerun.engine.blocks import BlockPool, extend_hashes
-from forerun.engine.sequence import Sequence
+from forerun.cache.block_pool import BlockPool, extend_hashes
+from forerun.core.sequence import Sequence
 
 
 class Chunk(NamedTuple):
@@ -76,9 +76,9 @@ class Scheduler:
         size = self.pool.block_size
         if self._caches_prefixes:
             extend_hashes(sequence.block_hashes, sequence.tokens, computed, size)
-            for index in range(sequence.published, computed // size):
-                self.pool.publish(sequence.block_table[index], sequence.block_hashes[index])
-            sequence.published = computed // size
+            for index in range(sequence.num_cached_blocks, computed // size):
+                self.pool.cache_block(sequence.block_table[index], sequence.block_hashes[index])
+            sequence.num_cached_blocks = computed // size
         self.pool.shrink(sequence.block_table, len(sequence.tokens))
 
     def _make_room(self) -> bool:
@@ -118,7 +118,7 @@ class Scheduler:
         if not self.pool.can_start(prefix, len(sequence.tokens)):
             return False
         sequence.block_table = self.pool.start(prefix, len(sequence.tokens))
-        sequence.published = len(prefix)
+        sequence.num_cached_blocks = len(prefix)
         sequence.computed = len(prefix) * self.pool.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed

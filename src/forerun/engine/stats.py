@@ -4,9 +4,9 @@ import dataclasses
 import time
 
 from forerun.engine.scheduler import Scheduler
-from forerun.log import logger
 from forerun.outputs import SpecDecodeMetrics
 from forerun.speculation.stats import SpeculationStats
+from forerun.utils.log import logger
 
 _LOG_SECONDS = 10.0
 

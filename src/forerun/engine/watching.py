@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection
 
+from forerun.core.sequence import Sequence
 from forerun.engine.engine import Engine
-from forerun.models.runner import Runner, States
-from forerun.speculation.context import Context
+from forerun.models.runner import HiddenStates, Runner
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter
 
 # Gets a sequence, the index of a token, and the states from that token on.
-Observer = Callable[[Context, int, States], None]
+Observer = Callable[[Sequence, int, HiddenStates], None]
 
 
 class _Watcher(BatchDrafter):
@@ -22,14 +22,12 @@ class _Watcher(BatchDrafter):
     def takes(self, tree: DraftTree) -> bool:
         return False
 
-    def observe(self, context: Context, start: int, states: States) -> None:
-        self._observer(context, start, states)
+    def observe(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
+        self._observer(sequence, start, states)
 
 
-def watch_states(engine: Engine, tapped_layers: Collection[int], observer: Observer) -> None:
+def watch_states(engine: Engine, aux_layers: Collection[int], observer: Observer) -> None:
     """The taps replace the engine's own, so they must begin with those that its drafter reads."""
     old = engine.runner
-    engine.runner = Runner(
-        old.backend, old.model, old.weights, old.cache, tapped_layers=tapped_layers
-    )
-    engine.speculator.lineup.planned.append(_Watcher(observer))
+    engine.runner = Runner(old.backend, old.model, old.weights, old.cache, aux_layers=aux_layers)
+    engine.speculator.drafter_set.planned.append(_Watcher(observer))

@@ -16,7 +16,7 @@ from forerun.backends.ops import (
     Rotary,
     Tensor,
 )
-from forerun.checkpoints.reader import WeightReader
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.errors import ModelError
 from forerun.models.model import ModelConfig
 

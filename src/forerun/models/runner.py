@@ -9,12 +9,12 @@ from forerun.backends.ops import Ops, Tensor
 from forerun.models.model import Model
 
 
-class States(NamedTuple):
+class HiddenStates(NamedTuple):
     hidden: Rows  # [rows, hidden], after the final norm
-    taps: list[Rows]  # the residual stream entering each tapped layer
+    aux_hidden_states: list[Rows]  # the residual stream entering each tapped layer
 
-    def pick(self, rows: slice | list[int]) -> "States":
-        return States(self.hidden[rows], [tap[rows] for tap in self.taps])
+    def pick(self, rows: slice | list[int]) -> "HiddenStates":
+        return HiddenStates(self.hidden[rows], [tap[rows] for tap in self.aux_hidden_states])
 
 
 class Runner:
@@ -27,7 +27,7 @@ class Runner:
         weights: Weights,
         cache: KvCache,
         skipped_layers: Collection[int] = (),
-        tapped_layers: Collection[int] = (),
+        aux_layers: Collection[int] = (),
     ) -> None:
         self.backend = backend
         self.model = model
@@ -36,15 +36,15 @@ class Runner:
 
         def body(ops: Ops) -> list[Tensor]:
             x = model.embed(ops)
-            taps = []
+            aux_hidden_states = []
             for index, layer in enumerate(model.layers):
-                if index in tapped_layers:
-                    taps.append(x)
+                if index in aux_layers:
+                    aux_hidden_states.append(x)
                 if index not in skipped_layers:
                     x = layer(ops, x)
-            if len(model.layers) in tapped_layers:  # what enters the final norm
-                taps.append(x)
-            return [model.finish(ops, x), *taps]
+            if len(model.layers) in aux_layers:  # what enters the final norm
+                aux_hidden_states.append(x)
+            return [model.finish(ops, x), *aux_hidden_states]
 
         def head(ops: Ops, hidden: Tensor) -> list[Tensor]:
             return [model.logits(ops, hidden)]
@@ -52,10 +52,10 @@ class Runner:
         self._body = backend.compile(body, weights, cache)
         self._head = backend.compile(head, weights, input_widths=[model.hidden_size])
 
-    def forward(self, spans: Sequence[Span]) -> States:
+    def forward(self, spans: Sequence[Span]) -> HiddenStates:
         """Also writes the rows' KV."""
-        hidden, *taps = self._body(spans)
-        return States(hidden, taps)
+        hidden, *aux_hidden_states = self._body(spans)
+        return HiddenStates(hidden, aux_hidden_states)
 
     def logits(self, hidden: Rows) -> Rows:
         """[rows, vocabulary]"""

@@ -13,12 +13,12 @@ from forerun.checkpoints.checkpoint import Checkpoint, FolderCheckpoint, identit
 from forerun.checkpoints.heads import FULL_MEDUSA_PREFIX, is_full_medusa
 from forerun.checkpoints.repository import Repository
 from forerun.errors import OptionError
-from forerun.log import logger
 from forerun.models.architectures import architecture_of
 from forerun.models.model import Model, ModelConfig
-from forerun.progress import progress_bar
+from forerun.utils.log import logger
+from forerun.utils.progress import progress_bar
 
-_OWN_QUANTISATIONS = ("int8", "int4")
+_OWN_QUANTIZATIONS = ("int8", "int4")
 # Enough in a row to include every kind of matrix that a layer has. Drafters store the result.
 _FINGERPRINT_MATRICES = 8
 _FINGERPRINT_ROWS = 4
@@ -34,7 +34,7 @@ class ModelSource:
         self.repository = repository
         self.name = repository.name
         self._checkpoint = _open_checkpoint(repository)
-        self.is_quantised = self._checkpoint.is_quantised
+        self.is_quantized = self._checkpoint.is_quantized
         self._config = ModelConfig(self.name, {**self._checkpoint.config, **(overrides or {})})
         self._architecture = architecture_of(self._config)
         shapes = self._checkpoint.shapes()
@@ -46,20 +46,20 @@ class ModelSource:
         return self._checkpoint.generation_config()
 
     def precision(self, dtype: str, quantization: str | None) -> Precision:
-        quantization = self._own_quantisation(quantization)
+        quantization = self._own_quantization(quantization)
         stored_in_fp32 = self._checkpoint.stored_type == "float32" and not quantization
         exact = dtype == "float32" or (dtype == "auto" and stored_in_fp32)
         # Widening loses nothing, so float32 leaves 16-bit weights as they are stored.
         return Precision(None if dtype in ("auto", "float32") else dtype, quantization, exact)
 
-    def _own_quantisation(self, asked: str | None) -> str | None:
+    def _own_quantization(self, asked: str | None) -> str | None:
         """Naming a checkpoint's format only confirms it."""
         if asked in (None, "none", self._checkpoint.method):
             return None
-        if asked in _OWN_QUANTISATIONS and not self.is_quantised:
+        if asked in _OWN_QUANTIZATIONS and not self.is_quantized:
             return asked
         stored = self._checkpoint.stored_type
-        reason = "and is not quantised twice" if asked in _OWN_QUANTISATIONS else f"not {asked}"
+        reason = "and is not quantized twice" if asked in _OWN_QUANTIZATIONS else f"not {asked}"
         raise OptionError(
             f"{self.name} is stored as {stored}, {reason}; leave out its quantization option."
         )
@@ -68,7 +68,7 @@ class ModelSource:
         stored = self._checkpoint.stored_type
         return (
             stored
-            if self.is_quantised
+            if self.is_quantized
             else precision.quantization or precision.float_type or stored
         )
 

@@ -6,7 +6,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-# Each step tokenises all the text that is forced next, and every request waits for that.
+# Each step tokenizes all the text that is forced next, and every request waits for that.
 _MOST_FORCED_BYTES = 2**14
 
 

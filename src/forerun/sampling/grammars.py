@@ -12,9 +12,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import RequestError, first_line, refusing
 from forerun.sampling.constraint import Grammar
+from forerun.sampling.grammar_sandbox import check_in_isolation
 from forerun.sampling.json_schema import keyword_in
 from forerun.sampling.structured import END_THINK, THINK, StructuredOutputsParams, literal, nested
-from forerun.sampling.trial import check_in_isolation
 
 _MOST_KEPT = 128
 _LIMITS = LLParserLimits(verbose_errors=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forerun.errors import OptionError, first_line
-from forerun.textfiles import BYTE_ORDER_MARK
+from forerun.utils.textfiles import BYTE_ORDER_MARK
 
 MOST_CHARACTERS = 2**18
 MOST_DEPTH = 64

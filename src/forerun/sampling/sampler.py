@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.sampling import Draw, LogitEdits, Shaping
+from forerun.backends.sampling import LogitEdits, SamplingFilters, SamplingMetadata
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import RequestError
 from forerun.sampling.constraint import Constraint, Grammar, Place
@@ -35,7 +35,7 @@ class SamplingRules:
         self.greedy = params.temperature < _LEAST_TEMPERATURE
         top_k = params.top_k if 0 < params.top_k < vocab_size else 0
         temperature = 0.0 if self.greedy else params.temperature
-        self.shaping = Shaping(temperature, top_k, params.top_p, params.min_p)
+        self.filters = SamplingFilters(temperature, top_k, params.top_p, params.min_p)
 
         stop_token_ids = set(params.stop_token_ids or ())
         self.eos_token_ids = set() if params.ignore_eos else set(eos_token_ids)
@@ -72,12 +72,12 @@ class Sampler:
         self._prompt_length = len(tokens)
         self._history = _NO_IDS  # `tokens` as an array, when penalties need it
 
-    def draw(self, path: Sequence[int] = ()) -> Draw:
+    def metadata(self, path: Sequence[int] = ()) -> SamplingMetadata:
         position = len(self._tokens) + len(path) - self._prompt_length
         edits = self._edits(path, position)
         if self.constraint:
             edits = self._within_grammar(self.constraint.place(path), edits)
-        return Draw(edits, self.rules.shaping, self.seed, position)
+        return SamplingMetadata(edits, self.rules.filters, self.seed, position)
 
     def allows(self, path: Sequence[int], token: int) -> bool:
         """Whether the grammar, if there is one, lets the token follow the path."""

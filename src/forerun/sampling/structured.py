@@ -8,7 +8,7 @@ from typing import Any
 from forerun.config.fields import check_options, drop_defaults, option, options_of, unknown_name
 from forerun.errors import OptionError
 from forerun.sampling.json_schema import check_size, prepared_schema
-from forerun.textfiles import BYTE_ORDER_MARK
+from forerun.utils.textfiles import BYTE_ORDER_MARK
 
 THINK, END_THINK = "<think>", "</think>"
 

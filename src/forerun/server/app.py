@@ -13,7 +13,7 @@ from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.errors import EngineError, ForerunError
 from forerun.server import playground, routes
-from forerun.server.errors import ApiError, handle_error
+from forerun.server.http.errors import ApiError, handle_error
 from forerun.server.service import Service
 
 # Only what falls through to `Exception` is logged with its traceback.
@@ -24,7 +24,7 @@ def load_llm(config: EngineConfig, template: str | None) -> AsyncLLM:
     fields = dataclasses.fields(config)
     llm = AsyncLLM(**{field.name: getattr(config, field.name) for field in fields})
     if template is not None:
-        llm.engine_loop.engine.intake.tokenizer.chat_template.source = template
+        llm.engine_client.engine.input_processor.tokenizer.chat_template.source = template
     return llm
 
 
@@ -37,7 +37,7 @@ def build_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:
         exception_handlers=dict.fromkeys(_ERRORS, handle_error),
     )
     app.state.service = Service(llm, config)
-    app.include_router(routes.gated)
+    app.include_router(routes.guarded)
     app.include_router(routes.public)
     app.include_router(playground.router)
     if config.allowed_origins:

@@ -9,10 +9,10 @@ from forerun.checkpoints.chat_template import ChatTemplate
 from forerun.config.server import ServerConfig
 from forerun.errors import RequestError
 from forerun.sampling.structured import END_THINK, THINK
-from forerun.server.errors import ApiError
-from forerun.server.exchange import Json
-from forerun.server.fields import texts_of
-from forerun.server.schemas import Message, PastCall, TemplateFields
+from forerun.server.http.errors import ApiError
+from forerun.server.http.responses import Json
+from forerun.server.protocols.openai.fields import texts_of
+from forerun.server.protocols.openai.schemas import Message, PastCall, TemplateFields
 from forerun.server.tools import prompting
 from forerun.server.tools.formats import HERMES, LLAMA, shows_calls, shows_tools, tool_format
 

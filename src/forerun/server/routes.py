@@ -7,14 +7,14 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 
 from forerun import __version__
-from forerun.server import tokens
 from forerun.server.capabilities import capabilities
-from forerun.server.chat import Chat
-from forerun.server.completions import Completion
-from forerun.server.embeddings import Embeddings
-from forerun.server.exchange import Exchange, Json
-from forerun.server.gate import GatedRoute
-from forerun.server.schemas import (
+from forerun.server.http.request_guard import GuardedRoute
+from forerun.server.http.responses import CancellableResponse, Json
+from forerun.server.protocols.openai import tokenize as tokens
+from forerun.server.protocols.openai.chat import Chat
+from forerun.server.protocols.openai.completions import Completion
+from forerun.server.protocols.openai.embeddings import Embeddings
+from forerun.server.protocols.openai.schemas import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
@@ -34,62 +34,62 @@ Served = Annotated[Service, Depends(_service)]
 # For probes and scrapers, which have no key.
 public = APIRouter()
 # HTTPBearer only tells /docs about the key; GatedRoute checks it.
-gated = APIRouter(
-    route_class=GatedRoute,
+guarded = APIRouter(
+    route_class=GuardedRoute,
     dependencies=[Depends(HTTPBearer(auto_error=False))],
     responses={"4XX": {"model": ErrorReply}},
 )
 
 
-@gated.post("/v1/completions")
+@guarded.post("/v1/completions")
 async def create_completion(body: CompletionBody, service: Served) -> Response:
     """Continues text or token ids. With `echo` and `max_tokens=0` it scores them."""
     service.check(body)
-    return Exchange(Completion(service, body).answer)
+    return CancellableResponse(Completion(service, body).answer)
 
 
-@gated.post("/v1/chat/completions")
+@guarded.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, service: Served) -> Response:
     """Answers a conversation."""
     service.check(body)
-    return Exchange(Chat(service, body).answer)
+    return CancellableResponse(Chat(service, body).answer)
 
 
-@gated.post("/v1/embeddings")
+@guarded.post("/v1/embeddings")
 async def create_embeddings(body: EmbeddingBody, service: Served) -> Response:
     """Pooled hidden states of unit length. The server needs `--task embed`."""
     service.check(body)
-    return Exchange(Embeddings(service, body).answer)
+    return CancellableResponse(Embeddings(service, body).answer)
 
 
 # These two are not async, so FastAPI runs them off the event loop.
-@gated.post("/tokenize")
+@guarded.post("/tokenize")
 def tokenize(body: TokenizeBody, service: Served) -> Response:
     """The token ids of a prompt or a conversation."""
     service.check(body)
     return JSONResponse(tokens.tokenize(service, body))
 
 
-@gated.post("/detokenize")
+@guarded.post("/detokenize")
 def detokenize(body: DetokenizeBody, service: Served) -> Response:
     """The text of token ids."""
     service.check(body)
     return JSONResponse(tokens.detokenize(service, body))
 
 
-@gated.get("/v1/models")
+@guarded.get("/v1/models")
 async def list_models(service: Served) -> Json:
     """One entry for each of the model's names."""
     return {"object": "list", "data": [_model_card(service, name) for name in service.names]}
 
 
-@gated.get("/v1/models/{name:path}")
+@guarded.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, service: Served) -> Json:
     service.check_name(name)
     return _model_card(service, name)
 
 
-@gated.get("/v1/capabilities")
+@guarded.get("/v1/capabilities")
 async def describe_capabilities(service: Served) -> Json:
     """The model, the drafters' live state, the limits and the request fields."""
     return capabilities(service)
@@ -121,5 +121,5 @@ def _model_card(service: Service, name: str) -> Json:
         "owned_by": "forerun",
         "root": service.engine.config.model,
         "parent": None,
-        "max_model_len": service.intake.max_model_len,
+        "max_model_len": service.input_processor.max_model_len,
     }

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from forerun.async_llm import AsyncLLM
 from forerun.config.server import ServerConfig
 from forerun.engine.request import Request
-from forerun.log import logger
 from forerun.server.conversation import Conversations
-from forerun.server.errors import ApiError
-from forerun.server.fields import check_undeclared
-from forerun.server.metrics import Metrics
-from forerun.server.schemas import Body
-from forerun.server.spelling import Spelling
+from forerun.server.http.errors import ApiError
+from forerun.server.http.metrics import Metrics
+from forerun.server.protocols.openai.fields import check_undeclared
+from forerun.server.protocols.openai.schemas import Body
+from forerun.server.protocols.openai.token_labels import TokenLabels
+from forerun.utils.log import logger
 
 _COMPILING_THREADS = 8
 
@@ -24,13 +24,13 @@ class Service:
     def __init__(self, llm: AsyncLLM, config: ServerConfig) -> None:
         self.llm = llm
         self.config = config
-        self.loop = llm.engine_loop
+        self.loop = llm.engine_client
         self.engine = self.loop.engine
-        self.intake = self.engine.intake
+        self.input_processor = self.engine.input_processor
         self.names = config.served_model_name or [self.engine.config.model]
         self.started = int(time.time())
-        self.spelling = Spelling(self.intake.tokenizer)
-        self.conversations = Conversations(self.intake.tokenizer.chat_template, config)
+        self.token_labels = TokenLabels(self.input_processor.tokenizer)
+        self.conversations = Conversations(self.input_processor.tokenizer.chat_template, config)
         # Slow grammars must not use up the threads that prepare other requests.
         self.compilers = ThreadPoolExecutor(_COMPILING_THREADS, "forerun-grammar")
         self.metrics = Metrics(self.engine, self.names[0])
@@ -51,7 +51,7 @@ class Service:
 
     @contextmanager
     def seats(self, sequences: int) -> Iterator[None]:
-        """Held from before a request is tokenised until it has been answered."""
+        """Held from before a request is tokenized until it has been answered."""
         self.loop.check_health(stall_seconds=math.inf)  # while a stream can still get a status
         if sequences > self._seats:
             raise ApiError(

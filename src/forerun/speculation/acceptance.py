@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.backend import Backend, Rows
-from forerun.backends.sampling import Draw
+from forerun.backends.sampling import SamplingMetadata
 from forerun.config.engine import EngineConfig
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.tree import Node
@@ -16,18 +16,18 @@ from forerun.speculation.tree import Node
 Samples = Callable[[Node], int]
 
 
-class Verdict(NamedTuple):
+class AcceptedPath(NamedTuple):
     """tokens[i] follows path[i]. The path starts at the root; the last token is the target's."""
 
     path: list[Node]
     tokens: list[int]
 
 
-def _verdict(last: Node, next_token: int) -> Verdict:
+def _accepted_path(last: Node, next_token: int) -> AcceptedPath:
     path = [last]
     while parent := path[-1].parent:
         path.append(parent)
-    return Verdict(path[::-1], [*last.path, next_token])
+    return AcceptedPath(path[::-1], [*last.path, next_token])
 
 
 def _verified_children(node: Node) -> list[Node]:
@@ -48,34 +48,36 @@ class Exact:
         places = [(tree, node) for tree in trees for node in tree.rows]
         rows = {node: row for row, (_, node) in enumerate(places)}
 
-        def draw_of(row: int) -> Draw:
+        def metadata_of(row: int) -> SamplingMetadata:
             tree, node = places[row]
-            return tree.context.sampler.draw(node.path)
+            return tree.sequence.sampler.metadata(node.path)
 
-        ranking_of = self._backend.sample_rows(logits, draw_of)
+        ranking_of = self._backend.sample_rows(logits, metadata_of)
 
         def winner(node: Node) -> int:
             if best := ranking_of(rows[node]):
                 return best[0][0]
-            raise places[rows[node]][0].context.sampler.dead_end(node.path)
+            raise places[rows[node]][0].sequence.sampler.dead_end(node.path)
 
         return winner
 
-    def verify(self, tree: DraftTree, logits: Rows, samples: Samples | None = None) -> Verdict:
+    def verify(self, tree: DraftTree, logits: Rows, samples: Samples | None = None) -> AcceptedPath:
         """`samples` may come from a call of `sample` for the whole batch."""
         return self._verify(tree, logits, samples or self.sample([tree], logits))
 
-    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> Verdict:
+    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> AcceptedPath:
         node = tree.root
         while True:
             token = samples(node)
             child = node.children.get(token)
             if child is None or child.row is None:
-                return _verdict(node, token)
+                return _accepted_path(node, token)
             node = child
 
     def _probabilities(self, tree: DraftTree, node: Node, logits: Rows) -> NDArray[np.float32]:
-        return self._backend.probabilities(logits[node.row], tree.context.sampler.draw(node.path))
+        return self._backend.probabilities(
+            logits[node.row], tree.sequence.sampler.metadata(node.path)
+        )
 
 
 class Rejection(Exact):
@@ -87,8 +89,8 @@ class Rejection(Exact):
     description = "rejection sampling on fixed chains, exact elsewhere"
     needs_distributions = True
 
-    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> Verdict:
-        sampler = tree.context.sampler
+    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> AcceptedPath:
+        sampler = tree.sequence.sampler
         if sampler.rules.greedy or not tree.limits.fixed:
             return super()._verify(tree, logits, samples)
         random = np.random.default_rng([sampler.seed, tree.start])
@@ -104,9 +106,11 @@ class Rejection(Exact):
                 beyond = np.maximum(target - drafted, 0)
                 if not beyond.any():
                     break
-                return _verdict(node, int(random.choice(len(beyond), p=beyond / beyond.sum())))
+                return _accepted_path(
+                    node, int(random.choice(len(beyond), p=beyond / beyond.sum()))
+                )
             node = child
-        return _verdict(node, samples(node))
+        return _accepted_path(node, samples(node))
 
 
 class Typical(Exact):
@@ -119,21 +123,21 @@ class Typical(Exact):
         self._threshold = threshold
         self._alpha = alpha
 
-    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> Verdict:
-        if tree.context.sampler.rules.greedy:
+    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> AcceptedPath:
+        if tree.sequence.sampler.rules.greedy:
             return super()._verify(tree, logits, samples)
         return self._longest(tree, tree.root, logits, samples)
 
-    def _longest(self, tree: DraftTree, node: Node, logits: Rows, samples: Samples) -> Verdict:
+    def _longest(self, tree: DraftTree, node: Node, logits: Rows, samples: Samples) -> AcceptedPath:
         sampled = samples(node)
-        verdicts = [_verdict(node, sampled)]
+        accepted_paths = [_accepted_path(node, sampled)]
         if children := _verified_children(node):
             target = self._probabilities(tree, node, logits)
             bar = typical_bar(target, self._threshold, self._alpha)
             for child in sorted(children, key=lambda child: -target[child.token]):
                 if child.token == sampled or target[child.token] > bar:
-                    verdicts.append(self._longest(tree, child, logits, samples))
-        return max(verdicts, key=lambda verdict: len(verdict.path))
+                    accepted_paths.append(self._longest(tree, child, logits, samples))
+        return max(accepted_paths, key=lambda accepted_path: len(accepted_path.path))
 
 
 def typical_bar(probabilities: NDArray[np.float32], threshold: float, alpha: float) -> float:

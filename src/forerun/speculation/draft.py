@@ -6,29 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.backends.backend import KvCache, Span
-from forerun.speculation.calibration import Calibration, Claim, Kind
-from forerun.speculation.context import Context
+from forerun.core.sequence import Sequence
+from forerun.speculation.planning.calibration import Calibration, Claim, Kind
 from forerun.speculation.tree import Node
 
 
 @dataclass(frozen=True)
-class Limits:
+class DraftLimits:
     depth: int = 0
     rows: int = 0  # beside the root's; the block table has room for them
     fixed: bool = False  # a chain that is verified whole, whatever it costs
-    least_reach: float = 0.0  # a candidate less likely than this cannot pay for its row
+    min_path_prob: float = 0.0  # a candidate less likely than this cannot pay for its row
 
 
 class DraftTree:
     """Merges what the drafters offer, and lays out the part that the target will verify."""
 
     def __init__(
-        self, context: Context, limits: Limits, calibration: Calibration, vocab_size: int
+        self, sequence: Sequence, limits: DraftLimits, calibration: Calibration, vocab_size: int
     ) -> None:
-        self.context = context
+        self.sequence = sequence
         self.limits = limits
-        self.start = len(context.tokens) - 1  # the root's index in the sequence
-        self.root = Node(context.tokens[-1], row=0)
+        self.start = len(sequence.tokens) - 1  # the root's index in the sequence
+        self.root = Node(sequence.tokens[-1], row=0)
         self.candidates: list[Node] = []  # parents before children
         self.rows = [self.root]
         self._calibration = calibration
@@ -37,9 +37,9 @@ class DraftTree:
 
     def is_open(self, node: Node) -> bool:
         """Whether a candidate after this node could be of use."""
-        if node.depth >= self.limits.depth or node.reach < self.limits.least_reach:
+        if node.depth >= self.limits.depth or node.path_prob < self.limits.min_path_prob:
             return False
-        return node is self.root or node.token not in self.context.sampler.rules.ending_tokens
+        return node is self.root or node.token not in self.sequence.sampler.rules.ending_tokens
 
     def add(self, drafter: str, parent: Node, token: int, confidence: float) -> Node | None:
         """The node that now holds the token, or None if it has no place or is forbidden."""
@@ -50,12 +50,12 @@ class DraftTree:
             return None
         if node and any(claim.kind.drafter == drafter for claim in node.claims):
             return node
-        if not node and not self.context.sampler.allows(parent.path, token):
+        if not node and not self.sequence.sampler.allows(parent.path, token):
             return None
 
         if node:
             others = "same"
-            confidence = 1 - (1 - node.chance) * (1 - confidence)
+            confidence = 1 - (1 - node.accept_prob) * (1 - confidence)
         else:
             contested = any(child.drafter != drafter for child in parent.children.values())
             others = "different" if contested else "nothing"
@@ -63,14 +63,14 @@ class DraftTree:
             self.candidates.append(node)
         first_choice = (drafter, parent) not in self._answered
         self._answered.add((drafter, parent))
-        kind = Kind(drafter, self.context.sampler.rules.greedy, first_choice, others)
+        kind = Kind(drafter, self.sequence.sampler.rules.greedy, first_choice, others)
         node.claims.append(Claim(kind, confidence))
-        node.set_chance(self._calibration.chance(node.claims[-1]))
+        node.set_accept_prob(self._calibration.accept_prob(node.claims[-1]))
         return node
 
     def best_candidates(self) -> list[Node]:
         """As many as there is room for, likeliest first, so parents still come first."""
-        return sorted(self.candidates, key=lambda node: -node.reach)[: self.limits.rows]
+        return sorted(self.candidates, key=lambda node: -node.path_prob)[: self.limits.rows]
 
     def keep(self, nodes: Iterable[Node]) -> None:
         self.rows = list(self.root.walk(set(nodes)))
@@ -83,7 +83,7 @@ class DraftTree:
     def make_chain(self, cache: KvCache, rows: list[int]) -> None:
         """Moves the KV of a path from the root, which lies in these rows, to follow the root."""
         if rows != list(range(len(rows))):
-            cache.gather(self.context.block_table, [self.start + row for row in rows], self.start)
+            cache.gather(self.sequence.block_table, [self.start + row for row in rows], self.start)
 
 
 def span_of(tree: DraftTree, stored: list[Node], fresh: list[Node]) -> Span:
@@ -91,7 +91,7 @@ def span_of(tree: DraftTree, stored: list[Node], fresh: list[Node]) -> Span:
     index = {node: tree.start + place for place, node in enumerate(stored)}
     parents = [index[node.parent] for node in stored if node.parent]
     tokens = [node.token for node in fresh]
-    return Span(tokens, index[fresh[0]], tree.context.block_table, parents)
+    return Span(tokens, index[fresh[0]], tree.sequence.block_table, parents)
 
 
 class Draft:
@@ -104,11 +104,11 @@ class Draft:
     @property
     def tokens(self) -> list[int]:
         """The prompt, then the answer so far. Do not change it."""
-        return self._tree.context.tokens
+        return self._tree.sequence.tokens
 
     @property
     def prompt_length(self) -> int:
-        return self._tree.context.prompt_length
+        return self._tree.sequence.prompt_length
 
     @property
     def max_tokens(self) -> int:
@@ -118,7 +118,7 @@ class Draft:
     @property
     def state(self) -> dict[str, Any]:
         """The drafter's own notes on this sequence, kept from step to step."""
-        return self._tree.context.notes_of(self._drafter)
+        return self._tree.sequence.notes_of(self._drafter)
 
     def offer(self, tokens: Iterable[int], confidence: float = 0.5) -> None:
         """Guesses that `tokens` come next. Offer the best guess first; several make a tree.

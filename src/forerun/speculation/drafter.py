@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forerun.backends.backend import Rows
-from forerun.models.runner import States
-from forerun.speculation.acceptance import Verdict
-from forerun.speculation.calibration import Calibration
-from forerun.speculation.context import Context
+from forerun.core.sequence import Sequence
+from forerun.models.runner import HiddenStates
+from forerun.speculation.acceptance import AcceptedPath
 from forerun.speculation.draft import Draft, DraftTree
-from forerun.speculation.planner import RowPrices
+from forerun.speculation.planning.calibration import Calibration
+from forerun.speculation.planning.planner import RowPrices
 
 
 class Drafter:
@@ -24,7 +24,7 @@ class Drafter:
 
 
 @dataclass(frozen=True)
-class Round:
+class DraftBatch:
     """One step's drafting."""
 
     trees: list[DraftTree]  # those that this drafter may add to
@@ -36,11 +36,11 @@ class Round:
     seconds_decoded: float = 0.0  # by the engine so far, without its idle time
 
 
-class Outcome(NamedTuple):
+class VerifiedDraft(NamedTuple):
     """A verified tree. Its context already holds the new tokens."""
 
     tree: DraftTree
-    verdict: Verdict
+    accepted_path: AcceptedPath
     logits: Rows  # the target's, for each of tree.rows
 
 
@@ -56,20 +56,20 @@ class BatchDrafter:
         """Whether this drafter can draft for the sequence at all."""
         return tree.limits.depth > 0
 
-    def propose(self, round: Round) -> None:
-        for tree in round.trees:
+    def propose(self, batch: DraftBatch) -> None:
+        for tree in batch.trees:
             self.propose_for(tree)
 
     def propose_for(self, tree: DraftTree) -> None:
         raise NotImplementedError
 
-    def observe(self, context: Context, start: int, states: States) -> None:
+    def observe(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
         """Gets the target's states for the tokens from `start` on, as they enter its cache."""
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, verified: VerifiedDraft) -> None:
         """Called for each tree that this drafter was shown."""
 
-    def finish(self, context: Context) -> None:
+    def finish(self, sequence: Sequence) -> None:
         """Called when a sequence has ended."""
 
 

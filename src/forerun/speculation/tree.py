@@ -14,8 +14,8 @@ class Node:
     parent: "Node | None" = None
     drafter: str | None = None  # the first that offered it
     path: tuple[int, ...] = ()  # the tokens from below the root down to this one
-    chance: float = 1.0  # of being accepted if its parent is
-    reach: float = 1.0  # of being accepted: the product of the chances along its path
+    accept_prob: float = 1.0  # of being accepted if its parent is
+    path_prob: float = 1.0  # of being accepted: the product of the chances along its path
     children: dict[int, "Node"] = field(default_factory=dict)
     claims: list[Any] = field(default_factory=list)  # what each drafter said, for calibration
     row: int | None = None  # among the rows that the target verifies, if it is one
@@ -29,33 +29,33 @@ class Node:
     @property
     def unclaimed(self) -> float:
         """The chance that the answer gets here and goes on with a token that is not yet offered."""
-        return self.reach * (1 - sum(child.chance for child in self.children.values()))
+        return self.path_prob * (1 - sum(child.accept_prob for child in self.children.values()))
 
     def add_child(self, token: int, drafter: str) -> "Node":
         child = self.children[token] = Node(token, self, drafter, (*self.path, token))
         return child
 
-    def set_chance(self, chance: float) -> None:
+    def set_accept_prob(self, accept_prob: float) -> None:
         """Only one child can be accepted, so siblings give way if the chances would exceed 1."""
         assert self.parent is not None
         siblings = [node for node in self.parent.children.values() if node is not self]
-        taken = sum(sibling.chance for sibling in siblings)
-        if taken > 1 - chance:
+        taken = sum(sibling.accept_prob for sibling in siblings)
+        if taken > 1 - accept_prob:
             for sibling in siblings:
-                sibling._update(sibling.chance * (1 - chance) / taken)
-        self._update(chance)
+                sibling._update(sibling.accept_prob * (1 - accept_prob) / taken)
+        self._update(accept_prob)
 
-    def _update(self, chance: float) -> None:
+    def _update(self, accept_prob: float) -> None:
         assert self.parent is not None
-        self.chance = chance
-        self.reach = self.parent.reach * chance
+        self.accept_prob = accept_prob
+        self.path_prob = self.parent.path_prob * accept_prob
         for child in self.children.values():
-            child._update(child.chance)
+            child._update(child.accept_prob)
 
     def walk(self, kept: set["Node"]) -> Iterator["Node"]:
         """This node and its kept descendants, the likeliest path first: accepting that path then
         moves no KV."""
         yield self
         children = [child for child in self.children.values() if child in kept]
-        for child in sorted(children, key=lambda node: -node.reach):
+        for child in sorted(children, key=lambda node: -node.path_prob):
             yield from child.walk(kept)

@@ -5,21 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from forerun.training.features import Transcript
+from forerun.training.features import TrainingSample
 
 
-class Batch:
+class TrainingBatch:
     """A row is a root, as the engine meets one: a new token, and the state that gave it.
 
     A draft at depth d (from 0) after row i has read tokens[i + d]. It should match what the target
     makes of hidden[i + d + 1], which was tokens[i + d + 1].
     """
 
-    def __init__(self, transcripts: Sequence[Transcript], device: torch.device) -> None:
+    def __init__(self, transcripts: Sequence[TrainingSample], device: torch.device) -> None:
         def joined(parts: list[Tensor]) -> Tensor:
             return torch.cat(parts).to(device)
 
-        self.hidden, *self.taps = joined([t.states for t in transcripts]).float().unbind(1)
+        self.hidden, *self.aux_hidden_states = (
+            joined([t.states for t in transcripts]).float().unbind(1)
+        )
         self.tokens = joined([t.tokens[1:] for t in transcripts])
         positions = [torch.arange(1, len(t.tokens)) for t in transcripts]
         self.positions = joined(positions)

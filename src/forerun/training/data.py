@@ -9,8 +9,8 @@ from typing import Any
 
 from forerun.checkpoints.chat_template import ChatTemplate, Message
 from forerun.errors import ForerunError
-from forerun.textfiles import BYTE_ORDER_MARK, parse_records, read_text
-from forerun.training.scripts import Script
+from forerun.training.prompt_source import Script
+from forerun.utils.textfiles import BYTE_ORDER_MARK, parse_records, read_text
 
 _FEWEST_ROWS = 8
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -9,11 +9,11 @@ import torch
 from forerun import __version__
 from forerun.backends.torch.weights import to_tensor
 from forerun.checkpoints.heads import FORMAT_VERSION, FULL_MEDUSA_PREFIX, HeadsCheckpoint
+from forerun.core.target import TargetModel
 from forerun.models.heads.eagle import Eagle3
 from forerun.models.heads.network import Heads
-from forerun.speculation.recipe import Target
 from forerun.training.files import save_tensors, save_text
-from forerun.training.methods.material import Blueprint
+from forerun.training.methods.material import InitialHeads
 
 # Keys of an EAGLE-3 config that describe the heads, rather than their decoder.
 _EAGLE3_DEFAULTS = {
@@ -48,7 +48,7 @@ They derive from the model's weights, so its licence applies to them.
 """
 
 
-def blueprint_of(checkpoint: HeadsCheckpoint, network: Heads | None = None) -> Blueprint:
+def blueprint_of(checkpoint: HeadsCheckpoint, network: Heads | None = None) -> InitialHeads:
     """Given the network, the original EAGLE-3 layout becomes the speculators layout, and a full
     Medusa model loses its backbone."""
     cpu = torch.device("cpu")
@@ -62,17 +62,17 @@ def blueprint_of(checkpoint: HeadsCheckpoint, network: Heads | None = None) -> B
         flat = {k: v for k, v in config.items() if k not in (*_EAGLE3_DEFAULTS, "architectures")}
         config = {
             "transformer_layer_config": config.get("transformer_layer_config", flat),
-            "eagle_aux_hidden_state_layer_ids": list(network.tapped_layers) or None,
+            "eagle_aux_hidden_state_layer_ids": list(network.aux_layers) or None,
             **{key: config[key] for key in (*_EAGLE3_DEFAULTS, "eagle_config") if key in config},
         }
     elif network and checkpoint.method == "medusa" and not _is_for_vllm(tensors):
         tensors = {name.removeprefix(FULL_MEDUSA_PREFIX): t for name, t in tensors.items()}
         layers = sum(name.startswith("0.") and name.endswith("linear.weight") for name in tensors)
         config = {"medusa_num_heads": network.depth, "medusa_num_layers": layers}
-    return Blueprint(config, tensors)
+    return InitialHeads(config, tensors)
 
 
-def write_heads(folder: Path, blueprint: Blueprint, method: str, target: Target) -> None:
+def write_heads(folder: Path, blueprint: InitialHeads, method: str, target: TargetModel) -> None:
     source = target.source
     # A folder's name must lead to it from wherever the drafter is used.
     is_local = source.repository.folder and Path(source.name).exists()
@@ -94,7 +94,7 @@ def write_heads(folder: Path, blueprint: Blueprint, method: str, target: Target)
 
 
 def write_card(
-    folder: Path, method: str, network: Heads, target: Target, results: list[str]
+    folder: Path, method: str, network: Heads, target: TargetModel, results: list[str]
 ) -> None:
     card = _CARD.format(
         quoted=json.dumps(target.source.name),
@@ -112,7 +112,7 @@ def _is_for_vllm(tensors: dict[str, torch.Tensor]) -> bool:
     return any("blocks." in name for name in tensors)
 
 
-def _speculators_keys(base_name: str, target: Target) -> dict[str, Any]:
+def _speculators_keys(base_name: str, target: TargetModel) -> dict[str, Any]:
     greedy = {"speculative_tokens": 3, "verifier_accept_k": 1, "accept_tolerance": 0.0}
     architectures = target.source.repository.json("config.json").get("architectures", [])
     return {

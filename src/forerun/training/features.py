@@ -13,7 +13,7 @@ STATE_TYPE = torch.bfloat16
 _HEADER_BYTES = 512
 
 
-class Transcript(NamedTuple):
+class TrainingSample(NamedTuple):
     tokens: torch.Tensor  # [length]
     states: torch.Tensor  # [length - 1, 1 + taps, width]: the last state, then the taps
     start: int  # tokens before this are the chat template's opening, which is always the same
@@ -39,16 +39,16 @@ class Features:
     def total_bytes(self) -> int:
         return sum(self._sizes.values())
 
-    def save(self, index: int, transcript: Transcript) -> None:
+    def save(self, index: int, transcript: TrainingSample) -> None:
         tokens, states, start, answer_start = transcript
         tensors = {"tokens": tokens, "states": states.to(STATE_TYPE)}
         save_tensors(self._path(index), tensors, start=str(start), answer_start=str(answer_start))
         self._sizes[index] = self._path(index).stat().st_size
 
-    def load(self, index: int) -> Transcript:
+    def load(self, index: int) -> TrainingSample:
         tensors, metadata = load_tensors(self._path(index))
         starts = int(metadata["start"]), int(metadata["answer_start"])
-        return Transcript(tensors["tokens"], tensors["states"], *starts)
+        return TrainingSample(tensors["tokens"], tensors["states"], *starts)
 
     def tokens(self, index: int) -> torch.Tensor:
         return load_tensors(self._path(index), "tokens")[0]["tokens"]

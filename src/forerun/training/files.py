@@ -8,8 +8,8 @@ import safetensors
 import safetensors.torch
 import torch
 
-from forerun.atomic import atomic_write
 from forerun.errors import ForerunError, first_line
+from forerun.utils.atomic import atomic_write
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from forerun.backends.ops import Attention, Linear, Matrix, Rotary
 from forerun.backends.torch import functional
 from forerun.backends.torch.ops import PlainOps
 from forerun.backends.torch.weights import TorchWeights
-from forerun.training.batch import Batch
+from forerun.training.batch import TrainingBatch
 
 # On a CPU, torch compiles and keeps a bfloat16 kernel for each shape, so shapes must recur.
 _ROW_MULTIPLE = 32
@@ -35,7 +35,7 @@ class TrainingOps(PlainOps):
     def __init__(
         self,
         weights: TorchWeights,
-        batch: Batch,
+        batch: TrainingBatch,
         columns: Tensor,
         product_type: torch.dtype,
         kv_shape: KvShape | None = None,

@@ -15,12 +15,12 @@ from forerun.config.training import TrainingConfig
 from forerun.engine.loader import open_target
 from forerun.errors import ModelError, OptionError
 from forerun.models.heads.network import Heads
-from forerun.speculation.drafters.heads_recipe import read_heads
+from forerun.speculation.drafters.heads.spec import read_heads
 from forerun.training.data import read_data
 from forerun.training.features import most_bytes
 from forerun.training.methods.catalog import METHODS
 from forerun.training.methods.eagle3 import taps_of
-from forerun.training.scripts import Scripts
+from forerun.training.prompt_source import PromptSource
 
 _LONGEST_TEXT = 1024
 _SHORTEST_TEXT = 16
@@ -35,7 +35,7 @@ _WRITING_SHARE_ON_A_GPU = 0.85
 _RATE_FACTOR_FOR_INIT = 0.3
 
 
-class Plan:
+class TrainingPlan:
     def __init__(self, config: EngineConfig, options: TrainingConfig) -> None:
         if config.speculative_model or config.num_speculative_tokens is not None:
             raise OptionError(
@@ -52,9 +52,9 @@ class Plan:
         self._rows = read_data(paths, template) if paths else []
 
         self.method = "mlp_speculator" if options.method == "mlp" else options.method or "eagle3"
-        self.taps = taps_of(len(base.layers)) if self.method == "eagle3" else ()
+        self.aux_layers = taps_of(len(base.layers)) if self.method == "eagle3" else ()
         self.init = self._read_init(options.init) if options.init else None
-        if self.taps and base.hidden_size != getattr(base, "width", base.hidden_size):
+        if self.aux_layers and base.hidden_size != getattr(base, "width", base.hidden_size):
             raise ModelError(
                 f"The layers of {config.model} are wider than its last state, which EAGLE-3 cannot "
                 "read; use --method mlp."
@@ -65,14 +65,14 @@ class Plan:
         self._length = min(config.max_model_len or _LONGEST_TEXT, _LONGEST_TEXT, base.max_length)
         if self._length < _SHORTEST_TEXT:
             raise OptionError(f"Training needs a max_model_len of at least {_SHORTEST_TEXT}.")
-        self.most_bytes_each = most_bytes(self._length, 1 + len(self.taps), base.hidden_size)
+        self.most_bytes_each = most_bytes(self._length, 1 + len(self.aux_layers), base.hidden_size)
         self.most_bytes = int(options.max_disk_gb * 1e9)
         room = self.most_bytes // self.most_bytes_each
         if room < _FEWEST_ON_DISK:
             least = 1.01 * _FEWEST_ON_DISK * self.most_bytes_each / 1e9
             raise OptionError(f"--max-disk-gb must be at least {least:.3g} for this model.")
         held_out = min(_MOST_HELD_OUT, room // 4)
-        self.scripts = Scripts(self._rows, target.tokenizer, self.seed, held_out)
+        self.scripts = PromptSource(self._rows, target.tokenizer, self.seed, held_out)
 
         is_cpu = self.device.type == "cpu"
         method = METHODS.get(self.method, METHODS["eagle3"])  # --init also takes EAGLE 1 and 2
@@ -105,7 +105,7 @@ class Plan:
             tokens = self.at_once * min(_USUAL_TEXT, self._length)
             changes["num_gpu_blocks_override"] = -(-tokens // config.block_size)
         # Where int8 is the faster format, twice the text is worth more than exact states.
-        is_free = not (config.quantization or target.source.is_quantised or target.precision.exact)
+        is_free = not (config.quantization or target.source.is_quantized or target.precision.exact)
         if is_free and target.backend.drafter_quantization == "int8":
             changes["quantization"] = "int8"
         return dataclasses.replace(config, **changes)
@@ -120,5 +120,5 @@ class Plan:
                 "leave it out."
             )
         network, _ = read_heads(checkpoint, self.target, self.target.source.outline)
-        self.method, self.taps = checkpoint.method, network.tapped_layers
+        self.method, self.aux_layers = checkpoint.method, network.aux_layers
         return checkpoint, network

@@ -11,21 +11,21 @@ from forerun.checkpoints.repository import Repository
 from forerun.config.engine import EngineConfig
 from forerun.config.training import TrainingConfig
 from forerun.errors import ForerunError
-from forerun.log import logger
 from forerun.training import export
-from forerun.training.batch import Batch
+from forerun.training.batch import TrainingBatch
+from forerun.training.data_generator import DataGenerator
+from forerun.training.data_loader import DataLoader
+from forerun.training.evaluation import try_out
 from forerun.training.features import Features
-from forerun.training.learner import Learner
-from forerun.training.lessons import Lessons
 from forerun.training.methods.catalog import METHODS
 from forerun.training.methods.material import Material
-from forerun.training.plan import Plan
+from forerun.training.plan import TrainingPlan
+from forerun.training.prompt_source import ANSWERS_A_ROW
 from forerun.training.schedule import ByCounts, ByTime, Schedule
-from forerun.training.scripts import ANSWERS_A_ROW
 from forerun.training.student import Student
-from forerun.training.trial import try_out
+from forerun.training.trainer import Trainer
 from forerun.training.workspace import Workspace
-from forerun.training.writer import Writer
+from forerun.utils.log import logger
 
 # Reports and checkpoints come this often, unless they would then take more than their share.
 _REPORT_SECONDS = 30.0
@@ -43,7 +43,7 @@ def train(config: EngineConfig, options: TrainingConfig, clock: Clock) -> list[s
     """`clock` gives the seconds since the command began. Returns the results, as sentences."""
     workspace = Workspace(Path(options.output).expanduser())
     workspace.check_output(options.force)
-    plan = Plan(config, options)
+    plan = TrainingPlan(config, options)
     if config.threads:
         torch.set_num_threads(config.threads)
     with workspace.opened(plan.settings(), options.force):
@@ -55,13 +55,13 @@ def train(config: EngineConfig, options: TrainingConfig, clock: Clock) -> list[s
 
 
 class _Run:
-    def __init__(self, plan: Plan, workspace: Workspace, clock: Clock) -> None:
+    def __init__(self, plan: TrainingPlan, workspace: Workspace, clock: Clock) -> None:
         self._plan, self._workspace = plan, workspace
         self._features = Features(workspace.features)
         self._progress, self._saved_weights = workspace.load()
         earlier = self._progress.seconds
         self._clock: Clock = lambda: earlier + clock()
-        self._learner: Learner | None = None
+        self._learner: Trainer | None = None
         if earlier:
             logger.info("Resuming after %s and %d steps.", _span(earlier), self._progress.steps)
 
@@ -95,32 +95,32 @@ class _Run:
         plan, progress, features = self._plan, self._progress, self._features
         features.drop([i for i in self._learnt_from() if i < progress.first_index])
         started = self._clock()
-        writer = Writer(plan.writing_config(), plan.taps, plan.scripts)
+        generator = DataGenerator(plan.writing_config(), plan.aux_layers, plan.scripts)
         progress.loading_seconds = self._clock() - started
         if not self._learnt_from():
             progress.first_second = self._clock()
         schedule, index, reported = self._schedule(), progress.first_index, started
 
         def has_room() -> bool:
-            promised = (len(writer) + 1) * plan.most_bytes_each
+            promised = (len(generator) + 1) * plan.most_bytes_each
             return features.total_bytes() + promised <= plan.most_bytes
 
         self._save()
         while not schedule.writing_is_over(progress):
-            while len(writer) < plan.at_once and schedule.may_start(index) and has_room():
+            while len(generator) < plan.at_once and schedule.may_start(index) and has_room():
                 if index not in features:
-                    writer.start(index)
+                    generator.start(index)
                 index += 1
-            if not len(writer):
+            if not len(generator):
                 break
-            for finished in writer.step():
+            for finished in generator.step():
                 features.save(*finished)
             if self._clock() - reported >= _REPORT_SECONDS:
                 reported = self._clock()
                 self._save()
                 sizes = len(features.indices()), features.total_bytes() / 1e9
                 logger.info("%s Writing: %d conversations, %.2f GB.", self._time(), *sizes)
-        for unfinished in writer.cut_short():
+        for unfinished in generator.cut_short():
             features.save(*unfinished)
         if not progress.tokens:
             self._check_enough(is_out_of_time=schedule.writing_is_over(progress))
@@ -148,50 +148,52 @@ class _Run:
             progress.done = 1.0
             return
         vocab_size = plan.target.source.outline.vocab_size
-        lessons = Lessons(self._features, indices, vocab_size, plan.device, plan.seed)
-        logger.info("%s Learning from %s tokens.", self._time(), f"{lessons.tokens:,}")
+        data_loader = DataLoader(self._features, indices, vocab_size, plan.device, plan.seed)
+        logger.info("%s Learning from %s tokens.", self._time(), f"{data_loader.tokens:,}")
         if not (self._workspace.start / "config.json").exists():
-            self._write_start(lessons)
-        learner = self._open_learner()
+            self._write_start(data_loader)
+        trainer = self._open_learner()
 
         losses: list[float] = []
         due = self._clock() + _REPORT_SECONDS
         assert progress.goal is not None
         while progress.done < progress.goal:
             started = self._clock()
-            batch = lessons.batch(progress.steps - progress.first_step)
-            loss = learner.step(batch, lessons.commonest, progress.steps, progress.done)
+            batch = data_loader.batch(progress.steps - progress.first_step)
+            loss = trainer.step(batch, data_loader.commonest, progress.steps, progress.done)
             losses += [] if loss is None else [loss]
             progress.steps += 1
             seconds = self._clock() - started
-            progress.done = schedule.after_step(progress, seconds, lessons.steps_an_epoch)
+            progress.done = schedule.after_step(progress, seconds, data_loader.steps_an_epoch)
             if self._clock() >= due and progress.done < progress.goal:
                 started = self._clock()
-                self._report(learner.student, losses)
-                self._save(learner)
+                self._report(trainer.student, losses)
+                self._save(trainer)
                 seconds = self._clock() - started
                 due, losses = self._clock() + max(_REPORT_SECONDS, seconds / _REPORT_SHARE), []
 
-        progress.tokens += lessons.tokens
+        progress.tokens += data_loader.tokens
         progress.first_index, progress.first_step = indices[-1] + 1, progress.steps
         progress.goal = None
-        self._save(learner)
+        self._save(trainer)
 
-    def _write_start(self, lessons: Lessons) -> None:
+    def _write_start(self, data_loader: DataLoader) -> None:
         plan = self._plan
         if plan.init:
             blueprint = export.blueprint_of(*plan.init)
         else:
             base = plan.target.source.open()
-            material = Material(base, plan.taps, lessons, plan.draft_vocab_size, plan.seed)
+            material = Material(
+                base, plan.aux_layers, data_loader, plan.draft_vocab_size, plan.seed
+            )
             blueprint = METHODS[plan.method].start(material)
         export.write_heads(self._workspace.start, blueprint, plan.method, plan.target)
 
-    def _open_learner(self) -> Learner:
+    def _open_learner(self) -> Trainer:
         if self._learner is None:
             plan = self._plan
             student = Student(_heads_in(self._workspace.start), plan.target, plan.device)
-            self._learner = Learner(student, plan.rate, plan.seed)
+            self._learner = Trainer(student, plan.rate, plan.seed)
             self._learner.restore(self._saved_weights)
             self._saved_weights = {}
         return self._learner
@@ -238,7 +240,7 @@ class _Run:
         """The share of greedy chains that are right up to each position."""
         right, tried = [0] * student.depth, [0] * student.depth
         for index in indices:
-            hits = student.hits(Batch([self._features.load(index)], student.device))
+            hits = student.hits(TrainingBatch([self._features.load(index)], student.device))
             for depth, own in enumerate(hits):
                 right[depth] += int(own.sum())
                 tried[depth] += len(own)
@@ -252,9 +254,9 @@ class _Run:
     def _learnt_from(self) -> list[int]:
         return [i for i in self._features.indices() if i not in self._plan.scripts.held_out]
 
-    def _save(self, learner: Learner | None = None) -> None:
+    def _save(self, trainer: Trainer | None = None) -> None:
         self._progress.seconds = self._clock()
-        self._workspace.save(self._progress, learner.state() if learner else None)
+        self._workspace.save(self._progress, trainer.state() if trainer else None)
 
     def _time(self) -> str:
         options = self._plan.options

@@ -13,7 +13,7 @@ _MOST_EPOCHS = 6
 
 
 @dataclass
-class Progress:
+class TrainingState:
     """Where a run stands. With the weights, this is a checkpoint."""
 
     seconds: float = 0.0
@@ -32,11 +32,11 @@ class Schedule(Protocol):
     def may_start(self, index: int) -> bool:
         """Whether the run has a conversation of this number."""
 
-    def writing_is_over(self, progress: Progress) -> bool: ...
+    def writing_is_over(self, progress: TrainingState) -> bool: ...
 
-    def goal(self, progress: Progress, next_index: int) -> float: ...
+    def goal(self, progress: TrainingState, next_index: int) -> float: ...
 
-    def after_step(self, progress: Progress, seconds: float, steps_an_epoch: int) -> float:
+    def after_step(self, progress: TrainingState, seconds: float, steps_an_epoch: int) -> float:
         """The new value of `done`, when a step has taken so long."""
 
 
@@ -50,13 +50,13 @@ class ByCounts:
     def may_start(self, index: int) -> bool:
         return index < self.conversations
 
-    def writing_is_over(self, progress: Progress) -> bool:
+    def writing_is_over(self, progress: TrainingState) -> bool:
         return False
 
-    def goal(self, progress: Progress, next_index: int) -> float:
+    def goal(self, progress: TrainingState, next_index: int) -> float:
         return next_index / self.conversations
 
-    def after_step(self, progress: Progress, seconds: float, steps_an_epoch: int) -> float:
+    def after_step(self, progress: TrainingState, seconds: float, steps_an_epoch: int) -> float:
         return progress.steps / self.steps
 
 
@@ -69,14 +69,14 @@ class ByTime:
     def may_start(self, index: int) -> bool:
         return True
 
-    def writing_is_over(self, progress: Progress) -> bool:
+    def writing_is_over(self, progress: TrainingState) -> bool:
         return self._round_end(progress) >= self.end
 
-    def goal(self, progress: Progress, next_index: int) -> float:
+    def goal(self, progress: TrainingState, next_index: int) -> float:
         share = self._round_end(progress) / self.end
         return 1.0 if share > 0.95 else share  # no time for a round after it
 
-    def after_step(self, progress: Progress, seconds: float, steps_an_epoch: int) -> float:
+    def after_step(self, progress: TrainingState, seconds: float, steps_an_epoch: int) -> float:
         assert progress.goal is not None
         steps_left = min(
             (progress.goal * self.end - self.clock()) / max(seconds, 1e-6),
@@ -86,6 +86,6 @@ class ByTime:
             return progress.goal
         return progress.done + (progress.goal - progress.done) / (1 + steps_left)
 
-    def _round_end(self, progress: Progress) -> float:
+    def _round_end(self, progress: TrainingState) -> float:
         """If its writing stopped now."""
         return progress.first_second + (self.clock() - progress.first_second) / self.writing_share

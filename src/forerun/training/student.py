@@ -8,12 +8,12 @@ from torch import Tensor
 from forerun.backends.backend import Precision
 from forerun.backends.torch.weights import TorchWeights, Weight, to_tensor
 from forerun.checkpoints.heads import HeadsCheckpoint
+from forerun.core.target import TargetModel
 from forerun.models.heads.eagle import Eagle
 from forerun.models.heads.medusa import Medusa
 from forerun.models.heads.mlp_speculator import MlpSpeculator
-from forerun.speculation.drafters.heads_recipe import read_heads
-from forerun.speculation.recipe import Target
-from forerun.training.batch import Batch
+from forerun.speculation.drafters.heads.spec import read_heads
+from forerun.training.batch import TrainingBatch
 from forerun.training.ops import TrainingOps, fastest_type
 
 # Of EAGLE, whose drafts have no limit.
@@ -24,7 +24,9 @@ class Student:
     """LM heads and EAGLE's embedding stay as they are: they hold what the target knows of the
     many tokens that training hardly meets."""
 
-    def __init__(self, checkpoint: HeadsCheckpoint, target: Target, device: torch.device) -> None:
+    def __init__(
+        self, checkpoint: HeadsCheckpoint, target: TargetModel, device: torch.device
+    ) -> None:
         self.base = target.source.open()
         self.device = device
         self._product_type = torch.float32 if target.precision.exact else fastest_type(device)
@@ -58,19 +60,23 @@ class Student:
     def learnt(self) -> dict[str, Tensor]:
         return self.parameters | self.tables
 
-    def teacher_logits(self, batch: Batch, columns: Tensor) -> Tensor:
+    def teacher_logits(self, batch: TrainingBatch, columns: Tensor) -> Tensor:
         # A model's raw logits are too large for the eight bits of a bfloat16.
         ops = TrainingOps(self._weights, batch, self.token_ids[columns], torch.float32)
         logits: Tensor = self.base.logits(ops, batch.hidden)
         return logits
 
-    def logits(self, batch: Batch, roots: Sequence[Tensor], columns: Tensor) -> Iterator[Tensor]:
+    def logits(
+        self, batch: TrainingBatch, roots: Sequence[Tensor], columns: Tensor
+    ) -> Iterator[Tensor]:
         """For each depth, after its roots, which must be among those of the depth before."""
         network = self.network
         ops = TrainingOps(self._weights, batch, columns, self._product_type, network.kv_shape)
         x, before = batch.hidden, batch.rows
         if isinstance(network, Eagle):  # every row of the text is a key
-            x = network.step(ops, network.read_target(ops, *(batch.taps or [batch.hidden])))
+            x = network.step(
+                ops, network.read_target(ops, *(batch.aux_hidden_states or [batch.hidden]))
+            )
         for depth, own in enumerate(roots):
             x, before = x[torch.searchsorted(before, own)], own
             ops.move_to(own, depth)
@@ -86,7 +92,7 @@ class Student:
                 yield network.logits(ops, x)
 
     @torch.no_grad()
-    def hits(self, batch: Batch) -> list[Tensor]:
+    def hits(self, batch: TrainingBatch) -> list[Tensor]:
         """For each depth and each root in an answer: whether a greedy chain is right so far."""
         roots = [batch.roots(batch.is_answer, depth) for depth in range(self.depth)]
         roots = [own for own in roots if len(own)]

@@ -14,9 +14,9 @@ from torch import Tensor
 from forerun.checkpoints.heads import find_heads
 from forerun.checkpoints.repository import Repository
 from forerun.errors import ForerunError, ModelError
-from forerun.textfiles import read_json_object
 from forerun.training.files import load_tensors, save_tensors, save_text
-from forerun.training.schedule import Progress
+from forerun.training.schedule import TrainingState
+from forerun.utils.textfiles import read_json_object
 
 _VERSION = 1
 # The config comes last, so that nothing loads before all is in place.
@@ -74,21 +74,23 @@ class Workspace:
                 save_text(self._settings, json.dumps(settings))
             yield
 
-    def save(self, progress: Progress, weights: dict[str, Tensor] | None = None) -> None:
+    def save(self, progress: TrainingState, weights: dict[str, Tensor] | None = None) -> None:
         """Without weights, no step may have been taken since they were last saved."""
         text = json.dumps(asdict(progress))
         if weights:
             save_tensors(self._weights, weights, progress=text)
         save_text(self._progress, text)
 
-    def load(self) -> tuple[Progress, dict[str, Tensor]]:
-        progress = Progress(**read_json_object(self._progress) if self._progress.exists() else {})
+    def load(self) -> tuple[TrainingState, dict[str, Tensor]]:
+        progress = TrainingState(
+            **read_json_object(self._progress) if self._progress.exists() else {}
+        )
         if not self._weights.exists():
             if progress.steps:
                 raise ForerunError(f"{self._weights} is lost; delete {self.folder} to start again.")
             return progress, {}
         weights, metadata = load_tensors(self._weights)
-        own = Progress(**json.loads(metadata["progress"]))
+        own = TrainingState(**json.loads(metadata["progress"]))
         return own if own.steps > progress.steps else progress, weights
 
     def publish(self) -> None:

@@ -9,7 +9,7 @@ from support.drafts import drafter_of, engine_of, first_rate, watch_logits
 from support.heads import HEADS, Eagle, Eagle3, Medusa, Mlp
 from support.runs import answer, drafted, essence, greedy, plain
 
-UNQUANTISED = {"speculative_model_quantization": "none"}
+UNQUANTIZED = {"speculative_model_quantization": "none"}
 LAYOUTS = {
     Medusa: ["original", "tgi-v1", "tgi-v2", "vllm", "vllm-shared", "cut-out"],
     Eagle: ["original", "vllm"],
@@ -107,7 +107,7 @@ def test_in_a_batch_with_chunks_and_preemption(backend, kind, length, language, 
     for completion, prompt, own in zip(outputs, prompts, params, strict=True):
         assert backend.essence(completion) == backend.essence(answer(off, prompt, own))
     assert engine_of(llm).scheduler.preemptions > 0
-    stats = engine_of(llm).speculator.review.stats.drafters[drafter_of(llm).name]
+    stats = engine_of(llm).speculator.monitor.stats.drafters[drafter_of(llm).name]
     assert stats.accepted > 40
     assert stats.right_first_choices > WELL_ABOVE_CHANCE * stats.first_choices
 
@@ -139,7 +139,7 @@ def assert_as_from_scratch(seen, heads, language):
 def test_eagle_after_partial_acceptance_equals_from_scratch(
     backend, kind, length, block_size, language, fitted, with_heads
 ):
-    llm = with_heads(kind, length, block_size=block_size, **UNQUANTISED)
+    llm = with_heads(kind, length, block_size=block_size, **UNQUANTIZED)
     make_drafts_look_cheap(llm)
     seen = watch_logits(llm)
     prompts = [language.prompt(30), language.prompt(1)]
@@ -152,7 +152,7 @@ def test_eagle_after_partial_acceptance_equals_from_scratch(
 
 @each_eagle
 def test_eagle_after_preemption_equals_from_scratch(kind, language, fitted, with_heads):
-    llm = with_heads(kind, num_gpu_blocks_override=12, block_size=4, **UNQUANTISED)
+    llm = with_heads(kind, num_gpu_blocks_override=12, block_size=4, **UNQUANTIZED)
     seen = watch_logits(llm)
     prompts = [language.prompt(9, seed) for seed in range(3)]
     llm.generate(prompts, greedy(max_tokens=24), use_tqdm=False)
@@ -175,7 +175,7 @@ def test_eagle_after_preemption_equals_from_scratch(kind, language, fitted, with
 def test_eagle3_variants(variant, language, tmp_path):
     torch.manual_seed(0)
     heads = Eagle3(language, **variant)
-    llm = drafted(language.path, heads.save(tmp_path), 3, **UNQUANTISED)
+    llm = drafted(language.path, heads.save(tmp_path), 3, **UNQUANTIZED)
     seen = watch_logits(llm)
     answer(llm, language.prompt(20), greedy(max_tokens=6))
     assert_as_from_scratch(seen, heads, language)
@@ -185,7 +185,7 @@ def test_eagle3_variants(variant, language, tmp_path):
 def test_each_node_of_a_batch_of_trees_gets_its_own_logits(
     backend, kind, language, fitted, with_heads
 ):
-    llm = with_heads(kind, None, **UNQUANTISED)
+    llm = with_heads(kind, None, **UNQUANTIZED)
     make_drafts_look_cheap(llm)
     seen = watch_logits(llm)
     prompts = [language.prompt(9, seed) for seed in range(3)]

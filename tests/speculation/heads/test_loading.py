@@ -94,7 +94,7 @@ def test_more_tokens_than_heads(kind, language, tmp_path):
     assert re.search(rf"is 16, .* at most {HEADS}", message)
 
 
-def test_a_file_format_is_no_quantisation_for_heads(language, tmp_path):
+def test_a_file_format_is_no_quantization_for_heads(language, tmp_path):
     heads = Medusa(language).save(tmp_path)
     assert "not gptq" in refusal(language.path, heads, speculative_model_quantization="gptq")
 
@@ -141,10 +141,10 @@ def test_a_vocabulary_map_that_cannot_be_right(change, fault, language, tmp_path
     assert fault in refusal(language.path, folder)
 
 
-@pytest.mark.parametrize("taps", [[1, 2, 9], [1, 1, 2], "123", [0.5, 1, 2]])
-def test_taps_that_the_model_lacks(taps, language, tmp_path):
+@pytest.mark.parametrize("layer_ids", [[1, 2, 9], [1, 1, 2], "123", [0.5, 1, 2]])
+def test_taps_that_the_model_lacks(layer_ids, language, tmp_path):
     saved = Saved(Eagle3(language), tmp_path, "speculators")
-    folder = saved.with_config(eagle_aux_hidden_state_layer_ids=taps)
+    folder = saved.with_config(eagle_aux_hidden_state_layer_ids=layer_ids)
     assert "distinct layers among this model's 3" in refusal(language.path, folder)
 
 
@@ -196,5 +196,5 @@ def test_eagle_s_states_and_kv_count_in_the_budget(language, tmp_path):
     budget = {"kv_cache_memory_bytes": 1 << 22}
     llm = drafted(language.path, Eagle3(language).save(tmp_path), None, **budget)
     target_kv = 3 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their size, fp32
-    own_kv, taps = 2 * 2 * 16 * 2, 3 * HIDDEN * 4
-    assert engine_of(llm).scheduler.pool.count == (1 << 22) // (16 * (target_kv + own_kv + taps))
+    own_kv, states = 2 * 2 * 16 * 2, 3 * HIDDEN * 4
+    assert engine_of(llm).scheduler.pool.count == (1 << 22) // (16 * (target_kv + own_kv + states))

@@ -26,7 +26,7 @@ FOLDERS = [
     "mlp-speculator",
     "mlp-speculator-tied",
 ]
-UNQUANTISED = {"speculative_model_quantization": "none"}
+UNQUANTIZED = {"speculative_model_quantization": "none"}
 
 
 def folder(name):
@@ -50,7 +50,7 @@ def assert_expected_drafts(llm, name):
 
 @pytest.mark.parametrize("name", FOLDERS)
 def test_draft_logits_and_tokens(name, caplog):
-    assert_expected_drafts(drafted(folder("target"), folder(name), 3, **UNQUANTISED), name)
+    assert_expected_drafts(drafted(folder("target"), folder(name), 3, **UNQUANTIZED), name)
     assert ("were made for" in caplog.text) == (name == "medusa-full")
 
 
@@ -68,7 +68,7 @@ def test_the_output_is_unchanged(name, quantization):
 
 @pytest.mark.parametrize("name", ["medusa-full", "eagle3-speculators", "medusa-tgi-v2"])
 def test_as_the_only_argument(name, caplog):
-    assert_expected_drafts(LLM(folder(name), num_speculative_tokens=3, **UNQUANTISED), name)
+    assert_expected_drafts(LLM(folder(name), num_speculative_tokens=3, **UNQUANTIZED), name)
     assert "WARNING" not in caplog.text
 
 
@@ -78,7 +78,7 @@ def test_heads_that_name_no_model_cannot_be_the_only_argument():
 
 
 def test_named_heads_win_over_a_full_model_s_own():
-    llm = drafted(folder("medusa-full"), folder("eagle3"), 3, **UNQUANTISED)
+    llm = drafted(folder("medusa-full"), folder("eagle3"), 3, **UNQUANTIZED)
     assert_expected_drafts(llm, "eagle3")
 
 
@@ -92,6 +92,6 @@ def test_heads_cut_out_of_a_full_model_into_its_subfolder(tmp_path):
     cut = {name: tensor for name, tensor in tensors.items() if name.startswith("medusa_head.")}
     torch.save(cut, model / "heads" / "heads.pt")
 
-    assert_expected_drafts(drafted(model, model / "heads", 3, **UNQUANTISED), "medusa-full")
+    assert_expected_drafts(drafted(model, model / "heads", 3, **UNQUANTIZED), "medusa-full")
     with pytest.raises(ForerunError, match=r"is 16, but .* holds 3 Medusa heads"):
         drafted(model, model / "heads", 16)

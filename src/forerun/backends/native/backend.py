@@ -13,7 +13,7 @@ from forerun.backends.native import machine
 from forerun.backends.native.program import NativeProgram
 from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
 from forerun.backends.ops import Matrix, Tensor
-from forerun.backends.sampling import Draw, Ranking
+from forerun.backends.sampling import Ranking, SamplingMetadata
 from forerun.errors import ModelError
 
 # Several times the largest processor caches.
@@ -99,17 +99,24 @@ class NativeBackend:
     def to_numpy(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         return rows
 
-    def sample(self, logits: NDArray[np.float32], draw: Draw, count: int = 1) -> Ranking:
-        return _native.sample(self._device, _dense(logits), *draw, count)
+    def sample(
+        self, logits: NDArray[np.float32], metadata: SamplingMetadata, count: int = 1
+    ) -> Ranking:
+        return _native.sample(self._device, _dense(logits), *metadata, count)
 
     def sample_rows(
-        self, logits: NDArray[np.float32], draw_of: Callable[[int], Draw], count: int = 1
+        self,
+        logits: NDArray[np.float32],
+        metadata_of: Callable[[int], SamplingMetadata],
+        count: int = 1,
     ) -> Callable[[int], Ranking]:
-        return lambda row: self.sample(logits[row], draw_of(row), count)
+        return lambda row: self.sample(logits[row], metadata_of(row), count)
 
-    def probabilities(self, logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
+    def probabilities(
+        self, logits: NDArray[np.float32], metadata: SamplingMetadata
+    ) -> NDArray[np.float32]:
         out = np.empty(len(logits), np.float32)
-        _native.probabilities(self._device, _dense(logits), draw.edits, draw.shaping, out)
+        _native.probabilities(self._device, _dense(logits), metadata.edits, metadata.filters, out)
         return out
 
     def logprobs(

@@ -1,4 +1,4 @@
-"""Packed weights on disk, so that a quantised model is packed only once.
+"""Packed weights on disk, so that a quantized model is packed only once.
 
 An entry is the packed bytes followed by their checksum. Nothing that goes wrong here is an error:
 the weights are then packed again.
@@ -15,10 +15,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from forerun.atomic import atomic_write
 from forerun.backends.native.machine import usable_cores
 from forerun.errors import OptionError, first_line
-from forerun.log import logger
+from forerun.utils.atomic import atomic_write
+from forerun.utils.log import logger
 
 _SUFFIX = ".packed-v1"
 _DEFAULT_LIMIT_GB = 50

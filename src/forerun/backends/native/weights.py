@@ -16,7 +16,7 @@ from forerun.backends.native.weight_cache import WeightCache
 from forerun.backends.ops import Matrix
 
 # Raise this when the same files would pack to other bytes, such as after a fix to a reader of
-# quantised checkpoints. Changes to the native packer are noticed without it.
+# quantized checkpoints. Changes to the native packer are noticed without it.
 PACKING_VERSION = 1
 _CACHE_LINE = 64
 
@@ -64,14 +64,14 @@ def pack(
 
 
 def _is_permuted(matrix: Matrix) -> bool:
-    return matrix.coding is not None and matrix.coding.permuted
+    return matrix.quant_spec is not None and matrix.quant_spec.permuted
 
 
 def _layout_arguments(matrix: Matrix, precision: Precision) -> tuple[str, dict[str, Any]]:
     name = precision.format_of(matrix)
     options: dict[str, Any] = {"balanced": precision.quantization == "int4"}
-    if coding := matrix.coding:
-        options = {key: getattr(coding, key) for key in ("group", "wide_scales", "has_offsets")}
+    if quant_spec := matrix.quant_spec:
+        options = {key: getattr(quant_spec, key) for key in ("group", "wide_scales", "has_offsets")}
     return name, {"outputs": matrix.outputs, "inputs": matrix.inputs, **options}
 
 
@@ -104,11 +104,11 @@ def _fill(
     permutation: NDArray[np.int32] | None,
     guide: _native.Matrix | None,
 ) -> None:
-    if matrix.coding is None:
+    if matrix.quant_spec is None:
         source = np.ascontiguousarray(matrix.read()).view(np.uint8)
         packed.pack_floats(device, source, _native.Format[matrix.stored_type], guide)
         return
-    codes, scales, offsets, order = matrix.coding.read()
+    codes, scales, offsets, order = matrix.quant_spec.read()
     codes = np.ascontiguousarray(codes, np.uint8)
     scales = np.ascontiguousarray(scales, np.float32)
     offsets = None if offsets is None else np.ascontiguousarray(offsets, np.float32)
@@ -134,7 +134,7 @@ def _cache_key(
 
 
 def _packing_sample(device: _native.Device) -> bytes:
-    """One small matrix in every format. It changes if the layout or the quantiser does."""
+    """One small matrix in every format. It changes if the layout or the quantizer does."""
     source = np.tan(np.arange(32 * 64, dtype=np.float32)).round(3).reshape(32, 64)
     sample = b""
     for packed_format in _native.Format:

@@ -15,13 +15,13 @@ from torch import Tensor
 from forerun.backends.backend import KvShape, Precision, Program
 from forerun.backends.native import machine
 from forerun.backends.ops import Matrix
-from forerun.backends.sampling import Draw, Ranking
+from forerun.backends.sampling import Ranking, SamplingMetadata
 from forerun.backends.torch import sampling
 from forerun.backends.torch.cache import TorchKvCache, kv_type
 from forerun.backends.torch.program import Function, PlainProgram
 from forerun.backends.torch.weights import TorchWeights, weight_bytes
 from forerun.errors import OptionError, first_line
-from forerun.log import logger
+from forerun.utils.log import logger
 
 if TYPE_CHECKING:  # needs Triton, which only a GPU calls for
     from forerun.backends.torch.kernels.compiler import Compiler
@@ -52,13 +52,13 @@ class TorchBackend:
         if threads:
             torch.set_num_threads(threads)
         self._compiler: Compiler | None = None
-        self._race: sampling.Race = sampling.race
+        self._gumbel_max: sampling.GumbelMax = sampling.gumbel_max
         if _has_kernels(self.device):
             with self._falling_back():
                 from forerun.backends.torch.kernels import compiler
 
                 self._compiler = compiler.Compiler(self.device, enforce_eager)
-                self._race = self._compiler.race
+                self._gumbel_max = self._compiler.gumbel_max
         self.drafter_quantization = "int8" if self._compiler else "none"
 
     @property
@@ -172,18 +172,21 @@ class TorchBackend:
     def to_numpy(self, rows: Tensor) -> NDArray[np.float32]:
         return rows.cpu().numpy()
 
-    def sample(self, logits: Tensor, draw: Draw, count: int = 1) -> Ranking:
-        return self.sample_rows(logits[None], lambda _: draw, count)(0)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, count: int = 1) -> Ranking:
+        return self.sample_rows(logits[None], lambda _: metadata, count)(0)
 
     def sample_rows(
-        self, logits: Tensor | list[Tensor], draw_of: Callable[[int], Draw], count: int = 1
+        self,
+        logits: Tensor | list[Tensor],
+        metadata_of: Callable[[int], SamplingMetadata],
+        count: int = 1,
     ) -> Callable[[int], Ranking]:
         rows = self.stack(logits) if isinstance(logits, list) else logits
-        draws = list(map(draw_of, range(len(rows))))
-        return sampling.sample(rows, draws, count, self._race).__getitem__
+        metadatas = list(map(metadata_of, range(len(rows))))
+        return sampling.sample(rows, metadatas, count, self._gumbel_max).__getitem__
 
-    def probabilities(self, logits: Tensor, draw: Draw) -> NDArray[np.float32]:
-        return self.to_numpy(sampling.probabilities(logits, draw))
+    def probabilities(self, logits: Tensor, metadata: SamplingMetadata) -> NDArray[np.float32]:
+        return self.to_numpy(sampling.probabilities(logits, metadata))
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> tuple[float, int, Ranking]:
         return sampling.logprobs(logits, token, count)

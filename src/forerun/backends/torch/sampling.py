@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.backends.sampling import Draw, LogitEdits, Ranking, Shaping
+from forerun.backends.sampling import LogitEdits, Ranking, SamplingFilters, SamplingMetadata
 from forerun.backends.torch.transfer import upload
 
 GOLDEN = 0x9E3779B97F4A7C15
@@ -29,24 +29,26 @@ class Leaders(NamedTuple):
     log_totals: list[float]
 
 
-Race = Callable[[Tensor, Sequence[Draw], int], Leaders]
+GumbelMax = Callable[[Tensor, Sequence[SamplingMetadata], int], Leaders]
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], count: int, race: Race) -> list[Ranking]:
-    leaders = race(candidates(logits, draws), draws, count)
-    return list(map(_ranking, *leaders, (draw.shaping.temperature for draw in draws)))
+def sample(
+    logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int, gumbel_max: GumbelMax
+) -> list[Ranking]:
+    leaders = gumbel_max(candidates(logits, metadatas), metadatas, count)
+    return list(map(_ranking, *leaders, (metadata.filters.temperature for metadata in metadatas)))
 
 
-def race(logits: Tensor, draws: Sequence[Draw], count: int) -> Leaders:
+def gumbel_max(logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int) -> Leaders:
     scores = logits.nan_to_num(-math.inf, math.inf, -math.inf)
-    temperatures = [draw.shaping.temperature for draw in draws]
+    temperatures = [metadata.filters.temperature for metadata in metadatas]
     if any(temperatures):
-        keys = upload(np.array([noise_key(draw) for draw in draws]), logits.device)
+        keys = upload(np.array([noise_key(metadata) for metadata in metadatas]), logits.device)
         heat = upload(np.array(temperatures, np.float32), logits.device)
         scores -= heat[:, None] * _times(keys, logits.shape[1]).log()
     if count == 1:  # the share goes unused
         best, tokens = scores.max(-1, keepdim=True)
-        return Leaders(tokens.tolist(), best.tolist(), [0.0] * len(draws))
+        return Leaders(tokens.tolist(), best.tolist(), [0.0] * len(metadatas))
     best, tokens = scores.topk(min(count, scores.shape[1]))
     return Leaders(tokens.tolist(), best.tolist(), scores.logsumexp(-1).tolist())
 
@@ -64,10 +66,10 @@ def _ranking(
     return [(token, speed / sum(speeds)) for (token, _), speed in zip(ranked, speeds, strict=True)]
 
 
-def probabilities(logits: Tensor, draw: Draw) -> Tensor:
-    row = candidates(logits[None], [draw])[0]
-    if draw.shaping.temperature:
-        return ((row - row.max()) / draw.shaping.temperature).softmax(-1).nan_to_num(0)
+def probabilities(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+    row = candidates(logits[None], [metadata])[0]
+    if metadata.filters.temperature:
+        return ((row - row.max()) / metadata.filters.temperature).softmax(-1).nan_to_num(0)
     best, token = row.nan_to_num(-math.inf, math.inf, -math.inf).max(-1, keepdim=True)
     return torch.zeros_like(row).scatter_(0, token, (best > -math.inf).float())
 
@@ -85,26 +87,26 @@ def logprobs(logits: Tensor, token: int, count: int) -> tuple[float, int, Rankin
     return logit - total, int(place), [(other, score - total) for other, score in ranked]
 
 
-def candidates(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def candidates(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
     """The logits after their edits, and -inf for each token that the shaping rules out."""
-    truncated: dict[Shaping, list[int]] = {}
-    for row, (_, shaping, _, _) in enumerate(draws):
-        if shaping.temperature and (shaping.top_k or shaping.top_p < 1 or shaping.min_p):
-            truncated.setdefault(shaping, []).append(row)
-    if truncated or any(draw.edits for draw in draws):
+    truncated: dict[SamplingFilters, list[int]] = {}
+    for row, (_, filters, _, _) in enumerate(metadatas):
+        if filters.temperature and (filters.top_k or filters.top_p < 1 or filters.min_p):
+            truncated.setdefault(filters, []).append(row)
+    if truncated or any(metadata.edits for metadata in metadatas):
         logits = logits.clone()
-    for row, draw in enumerate(draws):
-        if draw.edits:
-            _edit(logits[row], draw.edits)
-    for shaping, rows in truncated.items():
+    for row, metadata in enumerate(metadatas):
+        if metadata.edits:
+            _edit(logits[row], metadata.edits)
+    for filters, rows in truncated.items():
         index = upload(np.array(rows), logits.device)
-        logits[index] = _truncate(logits[index], shaping)
+        logits[index] = _truncate(logits[index], filters)
     return logits
 
 
-def noise_key(draw: Draw) -> int:
+def noise_key(metadata: SamplingMetadata) -> int:
     """As a signed 64-bit number."""
-    return _signed(_scramble(_scramble(draw.seed) + draw.position))
+    return _signed(_scramble(_scramble(metadata.seed) + metadata.position))
 
 
 def _best_first(tokens: Sequence[float], scores: Sequence[float]) -> Ranking:
@@ -132,18 +134,18 @@ def _edit(logits: Tensor, edits: LogitEdits) -> None:
         logits[index] = own - upload(costs.astype(np.float32), device)
 
 
-def _truncate(logits: Tensor, shaping: Shaping) -> Tensor:
+def _truncate(logits: Tensor, filters: SamplingFilters) -> Tensor:
     """Applies min-p, then top-k, then top-p."""
-    weights = ((logits - logits.amax(-1, keepdim=True)) / shaping.temperature).exp()
-    logits = logits.where(weights >= shaping.min_p, -math.inf)
-    if not shaping.top_k and shaping.top_p >= 1:
+    weights = ((logits - logits.amax(-1, keepdim=True)) / filters.temperature).exp()
+    logits = logits.where(weights >= filters.min_p, -math.inf)
+    if not filters.top_k and filters.top_p >= 1:
         return logits
     ranked, order = logits.sort(dim=-1, descending=True, stable=True)
-    ranked, order = ranked[:, : shaping.top_k or None], order[:, : shaping.top_k or None]
-    if shaping.top_p < 1:
+    ranked, order = ranked[:, : filters.top_k or None], order[:, : filters.top_k or None]
+    if filters.top_p < 1:
         masses = (weights.gather(1, order).where(ranked > -math.inf, 0) / _MASS_UNIT).long()
         sums = masses.cumsum(-1)
-        wanted = (sums[:, -1:] * shaping.top_p).long().clamp(min=1)
+        wanted = (sums[:, -1:] * filters.top_p).long().clamp(min=1)
         ranked = ranked.where(sums - masses < wanted, -math.inf)
     return torch.full_like(logits, -math.inf).scatter_(1, order, ranked)
 

@@ -14,16 +14,16 @@ from torch.nn import functional
 
 from forerun.backends.backend import Precision
 from forerun.backends.ops import Linear, Matrix
-from forerun.backends.torch import quantiser
+from forerun.backends.torch import quantizer
 
-# Bounds the memory that quantising or expanding a matrix takes on the way.
+# Bounds the memory that quantizing or expanding a matrix takes on the way.
 _WEIGHTS_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
 class Weight:
-    """[outputs, inputs]. With `bits`, see `Codes` for the formula; two 4-bit codes share a byte,
-    the earlier one in its low half, and rows are padded to whole groups."""
+    """[outputs, inputs]. With `bits`, see `QuantizedWeight` for the formula; two 4-bit codes
+    share a byte, the earlier one in its low half, and rows are padded to whole groups."""
 
     values: Tensor  # floats, or bytes of codes
     inputs: int
@@ -188,9 +188,12 @@ def weight_bytes(matrix: Matrix, precision: Precision) -> int:
     name = precision.format_of(matrix)
     if not name.startswith("int"):
         return matrix.outputs * matrix.inputs * _float_type(matrix, precision).itemsize
-    group, header = quantiser.GROUP, 2
-    if coding := matrix.coding:
-        group, header = coding.group, (4 if coding.wide_scales else 2) + 4 * coding.has_offsets
+    group, header = quantizer.GROUP, 2
+    if quant_spec := matrix.quant_spec:
+        group, header = (
+            quant_spec.group,
+            (4 if quant_spec.wide_scales else 2) + 4 * quant_spec.has_offsets,
+        )
     groups = -(-matrix.inputs // group)
     return matrix.outputs * groups * (group * int(name.removeprefix("int")) // 8 + header)
 
@@ -219,15 +222,15 @@ def _float_type(matrix: Matrix, precision: Precision) -> torch.dtype:
 def _read(
     matrix: Matrix, precision: Precision, device: torch.device, earlier: Mapping[Matrix, Weight]
 ) -> Weight:
-    if coding := matrix.coding:
+    if quant_spec := matrix.quant_spec:
         codes, scales, offsets, permutation = (
-            None if part is None else to_tensor(part, device) for part in coding.read()
+            None if part is None else to_tensor(part, device) for part in quant_spec.read()
         )
         assert codes is not None and scales is not None
-        packed = _pack(codes, coding.bits, coding.group)
-        scales = scales if coding.wide_scales else scales.half()
+        packed = _pack(codes, quant_spec.bits, quant_spec.group)
+        scales = scales if quant_spec.wide_scales else scales.half()
         return Weight(
-            packed, matrix.inputs, coding.bits, coding.group, scales, offsets, permutation
+            packed, matrix.inputs, quant_spec.bits, quant_spec.group, scales, offsets, permutation
         )
 
     floats, name = to_tensor(matrix.read(), device), precision.format_of(matrix)
@@ -241,13 +244,13 @@ def _read(
     if precision.quantization == "int4":  # an int8 matrix among them may be another's guide
         guide = earlier.get(matrix.guide) if matrix.guide else None
         balance = guide.balance if guide else None
-        balance = quantiser.balance_of(floats) if balance is None else balance
+        balance = quantizer.balance_of(floats) if balance is None else balance
     parts = []
     for rows in _slices(*floats.shape):
         part = floats[rows].float()
-        codes, scales = quantiser.quantise(part if balance is None else part / balance, bits)
-        packed = _pack(codes, bits, quantiser.GROUP)
-        parts.append(Weight(packed, matrix.inputs, bits, quantiser.GROUP, scales, balance=balance))
+        codes, scales = quantizer.quantize(part if balance is None else part / balance, bits)
+        packed = _pack(codes, bits, quantizer.GROUP)
+        parts.append(Weight(packed, matrix.inputs, bits, quantizer.GROUP, scales, balance=balance))
     return parts[0].above(parts[1:])
 
 

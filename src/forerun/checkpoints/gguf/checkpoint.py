@@ -11,13 +11,13 @@ import numpy as np
 from gguf import LlamaFileType
 from numpy.typing import NDArray
 
-from forerun.checkpoints.gguf.blocks import is_float, keeps_values, stored_tensor
 from forerun.checkpoints.gguf.config import ROTARY_TENSORS, config_of
+from forerun.checkpoints.gguf.ggml_types import is_float, keeps_values, stored_tensor
 from forerun.checkpoints.gguf.header import GgufModel, GgufTensor
 from forerun.checkpoints.gguf.tokenizer import end_of_text_ids
-from forerun.checkpoints.reader import WeightReader
 from forerun.checkpoints.stored import StoredTensor
-from forerun.log import logger
+from forerun.checkpoints.weight_reader import WeightReader
+from forerun.utils.log import logger
 
 _FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Names such as Q4_K_M, by their number.
@@ -81,9 +81,9 @@ class GgufCheckpoint:
         for name, tensor in model.tensors.items():
             sizes[tensor.type] += tensor.bytes if name.startswith("blk.") else 0
         usual = max(sizes, key=sizes.__getitem__)
-        self.is_quantised = not all(map(is_float, sizes))
+        self.is_quantized = not all(map(is_float, sizes))
         mixture = _MIXTURES.get(str(model.metadata.values.get("general.file_type")), usual.name)
-        self.stored_type: str = mixture if self.is_quantised else _FLOAT_NAMES[usual.name]
+        self.stored_type: str = mixture if self.is_quantized else _FLOAT_NAMES[usual.name]
         if converted := [kind.name for kind in sizes if not keeps_values(kind)]:
             logger.warning(
                 "The %s tensors of %s are converted to int8, which rounds them slightly and takes "

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from forerun.checkpoints.gguf.blocks import stored_tensor
+from forerun.checkpoints.gguf.ggml_types import stored_tensor
 from forerun.checkpoints.gguf.header import GgufModel
 from forerun.checkpoints.settings import Settings
 from forerun.errors import ModelError

@@ -65,14 +65,14 @@ def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
         raise ModelError(f"{path} is not a GGUF file; download it again.")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
-            return _parse(path, _Cursor(data))
+            return _parse(path, _HeaderReader(data))
         except ModelError:
             raise
         except (struct.error, ArithmeticError, LookupError, RecursionError, TypeError) as error:
             raise damaged(path, f"its header cannot be read: {first_line(error)}") from None
 
 
-class _Cursor:
+class _HeaderReader:
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.position = 0
@@ -104,7 +104,7 @@ class _Cursor:
         return [self.value(kind) for _ in range(count)]
 
 
-def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
+def _parse(path: Path, cursor: _HeaderReader) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     _magic, version, tensor_count, value_count = cursor.take("4sIQQ")
     if version not in (2, 3):
         raise ModelError(f"{path} is not little-endian GGUF of version 2 or 3; convert it again.")
@@ -123,7 +123,7 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, GgufT
     for name, (*sizes, kind, offset) in entries.items():
         if kind not in GGML_QUANT_SIZES:
             raise ModelError(
-                f"{path} stores {name} in the unknown type {kind}; use another quantisation, "
+                f"{path} stores {name} in the unknown type {kind}; use another quantization, "
                 "such as Q4_K_M, or upgrade the gguf package."
             )
         shape = tuple(reversed(sizes))

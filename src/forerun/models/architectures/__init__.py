@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 
-from forerun.checkpoints.reader import WeightReader
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.errors import ModelError
 from forerun.models.model import Model, ModelConfig
 

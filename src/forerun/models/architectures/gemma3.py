@@ -1,8 +1,8 @@
-"""Gemma 3's text model: Gemma 2 with normalised heads, and other rotary waves in its windows."""
+"""Gemma 3's text model: Gemma 2 with normalized heads, and other rotary waves in its windows."""
 
 from typing import Any, ClassVar
 
-from forerun.checkpoints.reader import WeightReader
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.architectures.gemma2 import Gemma2
 from forerun.models.blocks import Block, SelfAttention
 from forerun.models.model import ModelConfig

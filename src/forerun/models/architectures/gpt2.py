@@ -3,7 +3,7 @@
 from functools import partial
 
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
-from forerun.checkpoints.reader import WeightReader
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head, whole_width_kv_shape
 from forerun.models.model import ModelConfig
 

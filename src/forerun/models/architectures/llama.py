@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
-from forerun.checkpoints.reader import WeightReader
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.blocks import (
     Block,
     GatedMlp,

@@ -1,9 +1,9 @@
-"""OPT. Its 350M model normalises after each block, and projects its narrower embeddings."""
+"""OPT. Its 350M model normalizes after each block, and projects its narrower embeddings."""
 
 import numpy as np
 
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
-from forerun.checkpoints.reader import WeightReader
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head, whole_width_kv_shape
 from forerun.models.model import ModelConfig
 

@@ -1,4 +1,4 @@
-"""Qwen3, dense or with routed experts: each head's queries and keys are normalised."""
+"""Qwen3, dense or with routed experts: each head's queries and keys are normalized."""
 
 from typing import Any, ClassVar
 

@@ -10,8 +10,8 @@ from forerun.backends.backend import KvShape
 from forerun.backends.ops import Attention, Matrix, Norm, Ops, Tensor
 from forerun.errors import ModelError
 from forerun.models.blocks import GatedMlp, SelfAttention, kv_shape_from
+from forerun.models.heads.heads_reader import HeadsReader
 from forerun.models.heads.network import Heads
-from forerun.models.heads.reader import HeadsReader
 from forerun.models.model import ModelConfig
 from forerun.models.rotary import rotary_from
 
@@ -129,7 +129,7 @@ class Eagle3(Eagle):
         self.description = f"EAGLE-3 heads in the {layout} layout"
 
     def read_target(self, ops: Ops, *states: Tensor) -> Tensor:
-        if not self.tapped_layers:
+        if not self.aux_layers:
             return states[0]
         x = ops.concatenate(
             *(map(ops.norm, states, self._tap_norms) if self._tap_norms else states)
@@ -157,8 +157,8 @@ class Eagle3(Eagle):
                     f"size {tap_width}; use heads that were made for it."
                 )
             return
-        self.tapped_layers = _taps(config, len(weights.base.layers))
-        count = len(self.tapped_layers)
+        self.aux_layers = _taps(config, len(weights.base.layers))
+        count = len(self.aux_layers)
         self._fc = weights.linear(f"{prefix}fc", self.width, count * tap_width)
         self._tap_norms = [
             _norm(decoder, weights, f"{prefix}fc_norm.{tap}", tap_width)
@@ -172,11 +172,14 @@ class Eagle3(Eagle):
 def _taps(config: ModelConfig, layers: int) -> tuple[int, ...]:
     key = "eagle_aux_hidden_state_layer_ids"
     named = config.values.get(key) or config.section("eagle_config").values.get(key)
-    taps = named or [2, layers // 2, layers - 3]
-    fits = isinstance(taps, list) and all(type(tap) is int and 0 <= tap <= layers for tap in taps)
-    if not fits or len(set(taps)) < len(taps):
+    aux_layers = named or [2, layers // 2, layers - 3]
+    fits = isinstance(aux_layers, list) and all(
+        type(tap) is int and 0 <= tap <= layers for tap in aux_layers
+    )
+    if not fits or len(set(aux_layers)) < len(aux_layers):
         raise ModelError(
-            f"{config.name} reads the inputs of layers {taps!r:.60}, which must be distinct layers "
-            f"among this model's {layers}; use heads that were made for it, or correct {key}."
+            f"{config.name} reads the inputs of layers {aux_layers!r:.60}, which must be "
+            f"distinct layers among this model's {layers}; use heads that were made for it, or "
+            f"correct {key}."
         )
-    return tuple(sorted(taps))
+    return tuple(sorted(aux_layers))

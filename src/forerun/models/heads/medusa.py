@@ -3,8 +3,8 @@
 import re
 
 from forerun.backends.ops import Linear, Ops, Tensor
+from forerun.models.heads.heads_reader import HeadsReader
 from forerun.models.heads.network import Heads
-from forerun.models.heads.reader import HeadsReader
 from forerun.models.model import ModelConfig
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.backends.ops import Linear, Matrix, Norm, Ops, Tensor
+from forerun.models.heads.heads_reader import HeadsReader
 from forerun.models.heads.network import Heads
-from forerun.models.heads.reader import HeadsReader
 from forerun.models.model import ModelConfig
 
 _EPSILON = 1e-6

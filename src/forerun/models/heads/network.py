@@ -12,5 +12,5 @@ class Heads:
     max_length: int | None = None  # of a sequence
     token_map: NDArray[np.int64] | None = None  # the target's id for each logit
     # The target's layers whose inputs they read, ascending. With none, they read its last state.
-    tapped_layers: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     kv_shape: KvShape | None = None

@@ -18,9 +18,9 @@ from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.distributed import cluster
 from forerun.errors import ModelError, OptionError
-from forerun.log import logger
 from forerun.server.replicas.front import Front
 from forerun.server.replicas.replica import Entry, Logbook, Replica
+from forerun.utils.log import logger
 
 # Serve replaces a replica that has died at its next check, and any other after a few failures.
 _CHECK_PERIOD_SECONDS = 1.0

@@ -17,10 +17,10 @@ from ray.serve.exceptions import RayServeException
 from starlette.types import Message, Receive, Scope, Send
 
 from forerun.config.server import ServerConfig
-from forerun.log import logger
-from forerun.server.errors import ApiError
-from forerun.server.exchange import until_disconnect
-from forerun.server.gate import check_key, read_body
+from forerun.server.http.errors import ApiError
+from forerun.server.http.request_guard import check_key, read_body
+from forerun.server.http.responses import until_disconnect
+from forerun.utils.log import logger
 
 # How long /health and /metrics wait for a replica. Other requests wait for --stall-timeout, so
 # that they outlast a restart.

@@ -15,8 +15,8 @@ from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.distributed import cluster
 from forerun.errors import ForerunError, first_line
-from forerun.log import Relay, logger
 from forerun.server.app import build_app, load_llm
+from forerun.utils.log import Relay, logger
 
 
 class Entry(NamedTuple):
@@ -104,7 +104,7 @@ class Replica:
         return self._number, self._app.state.service.metrics.scrape()
 
     async def stop(self) -> None:
-        self._llm.engine_loop.stop(wait=False)
+        self._llm.engine_client.stop(wait=False)
 
     async def check_health(self) -> None:
         """Ray Serve calls this, and replaces the replica if it keeps failing."""

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from forerun.server.exchange import Json
+from forerun.server.http.responses import Json
 from forerun.server.tools.formats import ToolFormat
 
 _INSTRUCTIONS = """\

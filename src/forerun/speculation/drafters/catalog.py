@@ -4,45 +4,46 @@ from pathlib import Path
 
 from forerun.checkpoints.heads import find_heads, is_full_medusa
 from forerun.checkpoints.repository import Repository
+from forerun.core.target import TargetModel
 from forerun.errors import OptionError
-from forerun.log import logger
-from forerun.speculation.datastore import Datastore
 from forerun.speculation.drafter import BatchDrafter, Drafter, UserDrafter
-from forerun.speculation.drafters.draft_model import draft_model
+from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
 from forerun.speculation.drafters.grammar import GrammarDrafter
-from forerun.speculation.drafters.heads_recipe import heads_recipe
-from forerun.speculation.drafters.layer_skip import layer_skip
-from forerun.speculation.drafters.lookup import Lookup
-from forerun.speculation.drafters.prediction import Prediction
-from forerun.speculation.drafters.quantised_self import quantised_self
-from forerun.speculation.drafters.recycling import Recycling
-from forerun.speculation.drafters.retrieval import Retrieval
-from forerun.speculation.recipe import Recipe, Target, Workshop
-from forerun.speculation.speculator import Lineup
+from forerun.speculation.drafters.heads.spec import heads_spec
+from forerun.speculation.drafters.model.draft_model import draft_model
+from forerun.speculation.drafters.model.layer_skip import layer_skip
+from forerun.speculation.drafters.model.quantized_self import quantized_self
+from forerun.speculation.drafters.ngram.datastore import Datastore
+from forerun.speculation.drafters.ngram.lookup import LookupDrafter
+from forerun.speculation.drafters.ngram.prediction import PredictionDrafter
+from forerun.speculation.drafters.ngram.recycling import RecyclingDrafter
+from forerun.speculation.drafters.ngram.retrieval import RetrievalDrafter
+from forerun.speculation.speculator import DrafterSet
+from forerun.utils.log import logger
 
 _BUILT_IN_NAMES = {"lookup", "prediction", "recycling", "datastore", "model", "self", "layerskip"}
 _BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator", "grammar"}
 
 
-class Selection:
+class DrafterSelection:
     """Everything that can be refused is refused here, before any weights are read."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: TargetModel) -> None:
         self._target = target
         config = target.config
-        self._lookup = Lookup(
+        self._lookup = LookupDrafter(
             config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max, config.share_drafts
         )
         self._is_off = config.num_speculative_tokens == 0
-        self.named: Recipe | None = None
+        self.named: DrafterSpec | None = None
         self._extras: list[BatchDrafter] = []
         if self._is_off:
             return
-        self.named = self._named_recipe()
+        self.named = self._named_spec()
         self._extras += _user_drafters(config.drafters or ())
         if config.datastore:
             datastore = Datastore(Path(config.datastore).expanduser(), target.tokenizer)
-            self._extras.append(Retrieval(datastore))
+            self._extras.append(RetrievalDrafter(datastore))
         if config.num_speculative_tokens and self.named and self._extras:
             logger.warning(
                 "With num_speculative_tokens fixed, only the speculative model drafts; unset it "
@@ -50,32 +51,34 @@ class Selection:
                 ", ".join(drafter.name for drafter in self._extras),
             )
 
-    def build(self, workshop: Workshop) -> Lineup:
+    def build(self, resources: DrafterResources) -> DrafterSet:
         if self._is_off:
-            return Lineup()
+            return DrafterSet()
         config = self._target.config
-        named = [self.named.build(workshop)] if self.named else []
-        prediction, grammar = Prediction(), GrammarDrafter()
+        named = [self.named.build(resources)] if self.named else []
+        prediction, grammar = PredictionDrafter(), GrammarDrafter()
         lookup: list[BatchDrafter] = [self._lookup] if config.default_drafters else []
         planned = [prediction, *lookup, *self._extras, grammar, *named]
         if config.default_drafters:
-            planned.append(Recycling(self._target.backend, config.share_drafts))
+            planned.append(RecyclingDrafter(self._target.backend, config.share_drafts))
         fixed = named or [prediction, *(self._extras or lookup), grammar]
-        return Lineup(list(dict.fromkeys(planned)), fixed, chosen=self._extras + named)
+        return DrafterSet(list(dict.fromkeys(planned)), fixed, chosen=self._extras + named)
 
-    def describe(self, lineup: Lineup) -> str:
+    def describe(self, drafter_set: DrafterSet) -> str:
         length = self._target.config.num_speculative_tokens
         if self._is_off:
             return "off"
         names = [
-            self.named.description if self.named and drafter is lineup.chosen[-1] else drafter.name
-            for drafter in (lineup.fixed if length else lineup.planned)
-            if not isinstance(drafter, Prediction | GrammarDrafter)
+            self.named.description
+            if self.named and drafter is drafter_set.chosen[-1]
+            else drafter.name
+            for drafter in (drafter_set.fixed if length else drafter_set.planned)
+            if not isinstance(drafter, PredictionDrafter | GrammarDrafter)
         ]
         size = f"chains of {length}" if length else "sized automatically"
         return f"{', '.join(names) or 'only from predictions'}; {size}"
 
-    def _named_recipe(self) -> Recipe | None:
+    def _named_spec(self) -> DrafterSpec | None:
         config = self._target.config
         name = config.speculative_model
         if name is None:
@@ -87,9 +90,9 @@ class Selection:
         if name.startswith("["):
             self._check_method("draft_model")
         if name == "[ngram]":
-            return Recipe("lookup", lambda workshop: self._lookup)
+            return DrafterSpec("lookup", lambda resources: self._lookup)
         if name == "[self]":
-            return quantised_self(self._target)
+            return quantized_self(self._target)
         if name == "[layerskip]":
             return layer_skip(self._target)
         if name.startswith("["):
@@ -97,15 +100,15 @@ class Selection:
         repository = Repository(name, config.speculative_model_revision, config.download_dir)
         heads = find_heads(repository)
         self._check_method(heads.method if heads else "draft_model")
-        return heads_recipe(self._target, heads) if heads else draft_model(self._target, repository)
+        return heads_spec(self._target, heads) if heads else draft_model(self._target, repository)
 
-    def _own_heads(self) -> Recipe | None:
+    def _own_heads(self) -> DrafterSpec | None:
         """A full Medusa model drafts with its own heads."""
         repository = self._target.source.repository
         if not is_full_medusa(repository.json("config.json")):
             return None
         if heads := find_heads(repository):
-            return heads_recipe(self._target, heads)
+            return heads_spec(self._target, heads)
         logger.warning(
             "The config of %s speaks of Medusa heads, but its weights hold none; name them as "
             "speculative_model.",

@@ -44,19 +44,21 @@ class GrammarDrafter(BatchDrafter):
     advice = "The grammar leaves most of the text to the model"
 
     def takes(self, tree: DraftTree) -> bool:
-        return super().takes(tree) and tree.context.sampler.constraint is not None
+        return super().takes(tree) and tree.sequence.sampler.constraint is not None
 
     def propose_for(self, tree: DraftTree) -> None:
-        context = tree.context
-        assert context.sampler.constraint
-        state = context.notes_of(self.name)
+        sequence = tree.sequence
+        assert sequence.sampler.constraint
+        state = sequence.notes_of(self.name)
         if not state:
-            prompt = context.tokens[: context.prompt_length]
-            state["guesser"] = _Guesser(context.sampler.constraint, prompt)
-        recent = context.tokens[max(context.prompt_length, len(context.tokens) - _RECENT_TOKENS) :]
+            prompt = sequence.tokens[: sequence.prompt_length]
+            state["guesser"] = _Guesser(sequence.sampler.constraint, prompt)
+        recent = sequence.tokens[
+            max(sequence.prompt_length, len(sequence.tokens) - _RECENT_TOKENS) :
+        ]
 
         order = count()
-        queue = [(-node.reach, next(order), node) for node in (tree.root, *tree.candidates)]
+        queue = [(-node.path_prob, next(order), node) for node in (tree.root, *tree.candidates)]
         heapq.heapify(queue)
         expanded: set[Node] = set()
         while queue and len(expanded) < _MOST_EXPANSIONS:
@@ -66,7 +68,7 @@ class GrammarDrafter(BatchDrafter):
             expanded.add(parent)
             for token, confidence in state["guesser"].guesses(recent, parent.path):
                 if node := tree.add(self.name, parent, token, confidence):
-                    heapq.heappush(queue, (-node.reach, next(order), node))
+                    heapq.heappush(queue, (-node.path_prob, next(order), node))
 
 
 class _Guesser:

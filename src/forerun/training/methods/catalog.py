@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from forerun.training.methods.eagle3 import eagle3
-from forerun.training.methods.material import Blueprint, Material
+from forerun.training.methods.material import InitialHeads, Material
 from forerun.training.methods.medusa import medusa
 from forerun.training.methods.mlp import mlp
 
 
 class Method(NamedTuple):
-    start: Callable[[Material], Blueprint]
+    start: Callable[[Material], InitialHeads]
     rate: float  # the peak learning rate, for states of size 1,024
     writing_share: float  # of a CPU's time. Smaller heads learn faster, and so want more text.
 

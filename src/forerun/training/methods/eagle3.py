@@ -14,8 +14,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from forerun.training.batch import Batch
-from forerun.training.methods.material import Blueprint, Material, fit, normed, whiten
+from forerun.training.batch import TrainingBatch
+from forerun.training.methods.material import InitialHeads, Material, fit, normed, whiten
 
 _HEAD_SIZES = (128, 96, 80, 64, 32, 16, 8, 4, 2)
 _FEWEST_HEADS = 4
@@ -38,7 +38,7 @@ def taps_of(layers: int) -> tuple[int, ...]:
     return tuple(sorted({0, layers * 3 // 4, layers}))
 
 
-def eagle3(material: Material) -> Blueprint:
+def eagle3(material: Material) -> InitialHeads:
     width = material.head.shape[1]
     fitting = [size for size in _HEAD_SIZES if width % size == 0]
     head_dim = next((size for size in fitting if size * _FEWEST_HEADS <= width), 2)
@@ -65,7 +65,7 @@ def eagle3(material: Material) -> Blueprint:
     }
     config = {
         "draft_vocab_size": len(ids),
-        "eagle_aux_hidden_state_layer_ids": list(material.taps),
+        "eagle_aux_hidden_state_layer_ids": list(material.aux_layers),
         "fc_norm": True,
         "norm_before_residual": True,
         "transformer_layer_config": {
@@ -84,7 +84,7 @@ def eagle3(material: Material) -> Blueprint:
             "rope_parameters": {"rope_type": "default", "rope_theta": _ROPE_THETA},
         },
     }
-    return Blueprint(config, tensors)
+    return InitialHeads(config, tensors)
 
 
 class _Start:
@@ -100,7 +100,9 @@ class _Start:
 
         first = next(material.batches())
         rows = first.rows[first.positions > 1]  # a first token's states can be huge
-        self.tap_gains = [1 / _size(normed(tap[rows]), 0).clamp(min=0.1) for tap in first.taps]
+        self.tap_gains = [
+            1 / _size(normed(tap[rows]), 0).clamp(min=0.1) for tap in first.aux_hidden_states
+        ]
         # The axes along which the target's states vary least are given up to the code.
         states = torch.cat([batch.hidden for batch in material.batches()]) @ self._to_state
         axes = torch.linalg.eigh(states.T.cov()).eigenvectors.flip(1)
@@ -109,7 +111,7 @@ class _Start:
         self.final_gain = size * torch.where(torch.arange(width).to(size) < kept, 0.8, 0.05)
         self._to_state /= size
 
-        self.fc = material.zeros(width, len(first.taps) * width)
+        self.fc = material.zeros(width, len(first.aux_hidden_states) * width)
         self.fc[:kept] = self._fusion()
         self.fc[kept:, :width] = fit(map(self._current, material.batches()))[0]
         self._first_states = self._states(first)[rows]
@@ -170,7 +172,7 @@ class _Start:
         follows from it almost as well as from all the taps."""
         width = self.head.shape[1]
 
-        def present(batch: Batch) -> tuple[Tensor, Tensor]:
+        def present(batch: TrainingBatch) -> tuple[Tensor, Tensor]:
             roots = batch.roots(batch.is_past_opening, 0)
             return self._read(batch)[roots], self._targets(batch)[roots]
 
@@ -181,30 +183,30 @@ class _Start:
         fusion: Tensor = torch.linalg.solve(gram, step.T @ to_next + _FIDELITY * to_present)
         return fusion
 
-    def _fit_next(self, inputs_of: Callable[[Batch], Tensor]) -> tuple[Tensor, Tensor]:
+    def _fit_next(self, inputs_of: Callable[[TrainingBatch], Tensor]) -> tuple[Tensor, Tensor]:
         """Of the target's next state, to a row's embedding and then these inputs."""
 
-        def pairs(batch: Batch) -> tuple[Tensor, Tensor]:
+        def pairs(batch: TrainingBatch) -> tuple[Tensor, Tensor]:
             roots = batch.roots(batch.is_past_opening, 0)
             inputs = torch.cat([self.embedding[batch.tokens], inputs_of(batch)], 1)
             return inputs[roots], self._targets(batch)[roots + 1]
 
         return fit(map(pairs, self._material.batches()))
 
-    def _read(self, batch: Batch) -> Tensor:
-        taps = zip(batch.taps, self.tap_gains, strict=True)
-        return torch.cat([normed(tap) * gain for tap, gain in taps], 1)
+    def _read(self, batch: TrainingBatch) -> Tensor:
+        aux_hidden_states = zip(batch.aux_hidden_states, self.tap_gains, strict=True)
+        return torch.cat([normed(tap) * gain for tap, gain in aux_hidden_states], 1)
 
-    def _states(self, batch: Batch) -> Tensor:
+    def _states(self, batch: TrainingBatch) -> Tensor:
         return normed(self._read(batch) @ self.fc.T)
 
-    def _targets(self, batch: Batch) -> Tensor:
+    def _targets(self, batch: TrainingBatch) -> Tensor:
         """The target's last states, on the axes that the heads keep."""
         return batch.hidden @ self._to_state[:, : self._kept]
 
-    def _current(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _current(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
         roots = batch.roots(batch.is_past_opening, 0)
-        inputs = normed(batch.taps[0][roots + 1]) * self.tap_gains[0]
+        inputs = normed(batch.aux_hidden_states[0][roots + 1]) * self.tap_gains[0]
         return inputs, self.embedding[batch.tokens[roots], : self._code]
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from forerun.backends.torch.weights import to_tensor
 from forerun.models.model import Model
-from forerun.training.batch import Batch
-from forerun.training.lessons import Lessons
+from forerun.training.batch import TrainingBatch
+from forerun.training.data_loader import DataLoader
 
 # Both are shares of the mean variance.
 _RIDGE = 0.05
@@ -18,7 +18,7 @@ _WHITENING_FLOOR = 0.03
 _ROWS_A_DIMENSION = 64
 
 
-class Blueprint(NamedTuple):
+class InitialHeads(NamedTuple):
     config: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -27,23 +27,23 @@ class Material:
     def __init__(
         self,
         base: Model,
-        taps: tuple[int, ...],
-        lessons: Lessons,
+        aux_layers: tuple[int, ...],
+        data_loader: DataLoader,
         draft_vocab_size: int,
         seed: int,
     ) -> None:
         self.embedding, self.head = (
-            to_tensor(matrix.read(), lessons.device).float()
+            to_tensor(matrix.read(), data_loader.device).float()
             for matrix in (base.embedding, base.head.matrix)
         )
         # The commonest tokens. Among unseen ones low ids go first: BPE merged them earlier.
-        self.token_ids = lessons.commonest[:draft_vocab_size].sort().values
-        self.taps = taps
+        self.token_ids = data_loader.commonest[:draft_vocab_size].sort().values
+        self.aux_layers = aux_layers
         self.max_length = base.max_length
-        self._lessons = lessons
+        self._lessons = data_loader
         self._chance = torch.Generator().manual_seed(seed)
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[TrainingBatch]:
         """A sample of the features, always the same."""
         return self._lessons.sample(_ROWS_A_DIMENSION * self.head.shape[1])
 

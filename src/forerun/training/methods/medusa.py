@@ -4,18 +4,18 @@ from functools import partial
 
 from torch import Tensor
 
-from forerun.training.batch import Batch
-from forerun.training.methods.material import Blueprint, Material, fit
+from forerun.training.batch import TrainingBatch
+from forerun.training.methods.material import InitialHeads, Material, fit
 
 _HEADS = 3
 
 
-def medusa(material: Material) -> Blueprint:
+def medusa(material: Material) -> InitialHeads:
     """Each projection is the target's LM head, after a linear fit of the state that many tokens
     on. The blocks start at nothing, and learn what the fit misses."""
     ids, width = material.token_ids, material.head.shape[1]
 
-    def ahead(depth: int, batch: Batch) -> tuple[Tensor, Tensor]:
+    def ahead(depth: int, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
         roots = batch.roots(batch.is_past_opening, depth)
         return batch.hidden[roots], batch.hidden[roots + depth + 1]
 
@@ -36,4 +36,4 @@ def medusa(material: Material) -> Blueprint:
         "num_hidden_layers": 1,
         "medusa_fc_bias": True,
     }
-    return Blueprint(config, tensors)
+    return InitialHeads(config, tensors)

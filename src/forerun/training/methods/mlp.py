@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from forerun.models.heads.mlp_speculator import embedding_weight
-from forerun.training.batch import Batch
-from forerun.training.methods.material import Blueprint, Material, fit, normed, whiten
+from forerun.training.batch import TrainingBatch
+from forerun.training.methods.material import InitialHeads, Material, fit, normed, whiten
 
 _STAGES = 3
 # Lifts most values to where GELU is nearly straight, so that a linear fit comes through it.
@@ -13,14 +13,14 @@ _LIFT = 2.0
 _GAIN = 0.8
 
 
-def mlp(material: Material) -> Blueprint:
+def mlp(material: Material) -> InitialHeads:
     """Each stage starts as a linear fit of the target's next state."""
     vocabulary, width = material.head.shape
     embedding = normed(whiten(material.embedding, material.token_ids).rows)
     head, to_state = whiten(material.head, material.token_ids)
     size = (next(material.batches()).hidden @ to_state).square().mean().sqrt()
 
-    def following(batch: Batch) -> tuple[Tensor, Tensor]:
+    def following(batch: TrainingBatch) -> tuple[Tensor, Tensor]:
         roots = batch.roots(batch.is_past_opening, 0)
         inputs = torch.cat([batch.hidden[roots], embedding[batch.tokens[roots]]], 1)
         return inputs, batch.hidden[roots + 1] @ to_state / size
@@ -49,7 +49,7 @@ def mlp(material: Material) -> Blueprint:
         "tie_weights": True,
         "scale_input": False,
     }
-    return Blueprint(config, {f"speculator.{name}": tensor for name, tensor in tensors.items()})
+    return InitialHeads(config, {f"speculator.{name}": tensor for name, tensor in tensors.items()})
 
 
 def _blind_to_the_lift(matrix: Tensor) -> Tensor:

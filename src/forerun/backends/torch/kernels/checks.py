@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from forerun.backends.backend import Span
-from forerun.backends.sampling import PLAIN_GREEDY, Draw, Shaping
+from forerun.backends.sampling import PLAIN_GREEDY, SamplingFilters, SamplingMetadata
 from forerun.backends.torch import sampling
 from forerun.backends.torch.batch import Batch
-from forerun.backends.torch.kernels import layout, race
+from forerun.backends.torch.kernels import gumbel_max, layout
 from forerun.backends.torch.kernels.program import KernelProgram
 from forerun.backends.torch.ops import PlainOps
 from forerun.backends.torch.transfer import upload
@@ -89,10 +89,16 @@ def check_graphs(program: KernelProgram) -> None:
         held.copy_(saved)
 
 
-def check_race(device: torch.device) -> None:
+def check_gumbel_max(device: torch.device) -> None:
     logits = _noise(2, 5000, device)
-    for draw in (PLAIN_GREEDY, Draw(None, Shaping(0.8), seed=1, position=2)):
-        if race.race(logits, [draw] * 2, 4).tokens != sampling.race(logits, [draw] * 2, 4).tokens:
+    for metadata in (
+        PLAIN_GREEDY,
+        SamplingMetadata(None, SamplingFilters(0.8), seed=1, position=2),
+    ):
+        if (
+            gumbel_max.gumbel_max(logits, [metadata] * 2, 4).tokens
+            != sampling.gumbel_max(logits, [metadata] * 2, 4).tokens
+        ):
             raise CheckError("sampling picks other tokens")
 
 

@@ -6,20 +6,20 @@ import torch
 
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import checks
+from forerun.backends.torch.kernels.gumbel_max import gumbel_max
 from forerun.backends.torch.kernels.program import KernelProgram
-from forerun.backends.torch.kernels.race import race
 from forerun.backends.torch.program import Function
 from forerun.backends.torch.weights import TorchWeights
 from forerun.errors import first_line
-from forerun.log import logger
+from forerun.utils.log import logger
 
 
 class Compiler:
     """Raises whatever stops the kernels from working, for the backend to fall back on."""
 
     def __init__(self, device: torch.device, enforce_eager: bool) -> None:
-        checks.check_race(device)
-        self.race = race
+        checks.check_gumbel_max(device)
+        self.gumbel_max = gumbel_max
         self._keeps_bits = True
         self.uses_graphs = device.type == "cuda" and not enforce_eager
 

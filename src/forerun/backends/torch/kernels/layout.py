@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     positions: Any
     depths: Any  # attention's positions: see `Batch.depths`
     near: Any  # [rows, NEAR]: the row's slot, then its ancestors'; -1 for none
-    tiles: Any  # [rows, TILE_FIELDS]: see `Tile`
+    tiles: Any  # [rows, TILE_FIELDS]: see `AttentionTile`
     tables: Any  # the spans' block tables, and the slots of long branches
 
     @classmethod
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
         return cls(*(array[start:end] for start, end in pairwise([*_starts(rows), len(array)])))
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     """Consecutive rows of a span that have the same far keys."""
 
     first_row: int
@@ -45,7 +45,7 @@ def pack(batch: Batch, rows: int, has_cache: bool) -> NDArray[np.int32]:
     """For `rows` rows, which may be more than the batch has."""
     size, used = batch.block_size, len(batch.token_ids)
     tables: list[int] = []
-    tiles: list[Tile] = []
+    tiles: list[AttentionTile] = []
     for tree in batch.trees if has_cache else ():
         blocks = tree.span.block_table[: -(-tree.end // size)]
         if len(blocks) * size < tree.end or not 0 <= min(blocks) <= max(blocks) < batch.blocks:
@@ -69,7 +69,7 @@ def pack(batch: Batch, rows: int, has_cache: bool) -> NDArray[np.int32]:
 
 
 def _add_tiles(
-    batch: Batch, tree: Tree, blocks: Sequence[int], tiles: list[Tile], tables: list[int]
+    batch: Batch, tree: Tree, blocks: Sequence[int], tiles: list[AttentionTile], tables: list[int]
 ) -> None:
     """Rows so deep in a branch that some of their far keys lie on it get tiles of their own."""
     size, table = batch.block_size, len(tables)
@@ -80,7 +80,7 @@ def _add_tiles(
         end = row + len(list(run))
         for first in range(row, end, TILE_ROWS):
             positions = batch.depths[first : min(first + TILE_ROWS, end)]
-            tile = Tile(first, len(positions), table, max(positions) - NEAR)
+            tile = AttentionTile(first, len(positions), table, max(positions) - NEAR)
             if far_path:
                 tile = tile._replace(fork=tile.last_key - len(far_path) + 1, branch=len(tables))
                 tables += [blocks[index // size] * size + index % size for index in far_path]

@@ -18,7 +18,7 @@ from forerun.backends.torch.weights import TorchWeights, Weight
 
 
 @dataclass
-class Limits:
+class TableSizes:
     """The sizes of the tables that a program reads. The host checks each batch against them."""
 
     tokens: int = 2**31
@@ -29,7 +29,7 @@ class KernelOps(PlainOps):
     """What feeds a product is rounded to the weights' 16-bit type. All else is float32."""
 
     def __init__(
-        self, weights: TorchWeights, layout: Layout, cache: TorchKvCache | None, limits: Limits
+        self, weights: TorchWeights, layout: Layout, cache: TorchKvCache | None, limits: TableSizes
     ) -> None:
         super().__init__(weights, Batch((), cache, weights.device), cache)
         self._layout = layout

@@ -12,7 +12,7 @@ from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import layout
 from forerun.backends.torch.kernels.layout import Layout
-from forerun.backends.torch.kernels.ops import KernelOps, Limits
+from forerun.backends.torch.kernels.ops import KernelOps, TableSizes
 from forerun.backends.torch.program import Function
 from forerun.backends.torch.transfer import upload
 from forerun.backends.torch.weights import TorchWeights
@@ -41,7 +41,7 @@ class KernelProgram:
         self.weights = weights
         self.cache = cache
         self.input_widths = input_widths
-        self.limits = Limits()
+        self.limits = TableSizes()
         self._buckets = [rows for rows in BUCKETS if cache or rows <= _MOST_ROWS_WITHOUT_CACHE]
         self._graphs: dict[int, _Graph] = {}
 

@@ -1,0 +1,46 @@
+"""AWQ in its GEMM layout: codes and zeros packed along the outputs, interleaved."""
+
+from typing import Any
+
+from forerun.backends.quantized_weight import QuantSpec
+from forerun.checkpoints.quantized.scheme import Grid, Parts
+from forerun.checkpoints.settings import Settings
+
+# The output that each nibble of a word belongs to, from the low bits up.
+_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+
+
+class Awq:
+    method = "awq"
+    marker = "qweight"
+
+    def __init__(self, settings: Settings) -> None:
+        given = settings.values
+        settings = settings.with_defaults(
+            bits=given.get("w_bit"), group_size=given.get("q_group_size")
+        )
+        for key in ("version", "format"):
+            settings.allow_only(key, "gemm", "GEMM")
+        settings.allow_only("backend", "autoawq", "auto")
+        settings.allow_only("zero_point", True)
+        settings.allow_only("bits", 4)
+        self._grid = Grid.of(settings, "bits", symmetric=False)
+        self._skipped = settings.items("modules_to_not_convert", str)
+
+    def covers(self, module: str, by_default: bool) -> bool:
+        return by_default and not any(f".{skipped}." in f".{module}." for skipped in self._skipped)
+
+    def quant_spec(self, parts: Parts, outputs: int, inputs: int) -> QuantSpec:
+        grid, groups = self._grid, self._grid.groups(inputs)
+        codes = parts.words("qweight", inputs, grid.words(outputs))
+        zeros = parts.words("qzeros", groups, grid.words(outputs))
+        scales = parts.floats("scales", groups, outputs)
+
+        def read() -> Any:
+            return (
+                grid.unpack_rows(codes.read().T, outputs, _ORDER),
+                scales.read().T,
+                grid.unpack_rows(zeros.read().T, outputs, _ORDER),
+            )
+
+        return grid.quant_spec(parts.name, inputs, scales.dtype, read)

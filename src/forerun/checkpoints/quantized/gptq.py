@@ -1,0 +1,41 @@
+"""GPTQ: codes packed along the inputs, zeros along the outputs."""
+
+from typing import Any
+
+from forerun.backends.quantized_weight import QuantSpec
+from forerun.checkpoints.quantized.scheme import Grid, Parts
+from forerun.checkpoints.settings import Settings
+
+
+class Gptq:
+    method = "gptq"
+    marker = "qweight"
+
+    def __init__(self, settings: Settings) -> None:
+        settings.allow_only("is_marlin_format", False)
+        settings.allow_only("dynamic", {})
+        settings.allow_only("pack_dtype", "int32")
+        settings.allow_only("rotation")
+        key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
+        # The first format stores each zero point less one.
+        self._zero_bias = int(settings.choice(key, "gptq", ("gptq", "gptq_v2")) == "gptq")
+        symmetric, reordered = settings.flag("sym", False), settings.flag("desc_act", False)
+        self._grid = Grid.of(settings, "bits", symmetric, reordered)
+        self._has_head = settings.flag("lm_head", False)
+
+    def covers(self, module: str, by_default: bool) -> bool:
+        return by_default or (module == "lm_head" and self._has_head)
+
+    def quant_spec(self, parts: Parts, outputs: int, inputs: int) -> QuantSpec:
+        grid, groups = self._grid, self._grid.groups(inputs)
+        codes = parts.words("qweight", grid.words(inputs), outputs)
+        zeros = parts.words("qzeros", groups, grid.words(outputs))
+        scales = parts.floats("scales", groups, outputs)
+        group_ids = parts.words("g_idx", inputs) if grid.reordered or parts.has("g_idx") else None
+
+        def read() -> Any:
+            stored_zeros = grid.unpack_columns(zeros.read(), outputs)
+            true_zeros = (stored_zeros + self._zero_bias) & 2**grid.bits - 1
+            return grid.unpack_columns(codes.read().T, inputs), scales.read().T, true_zeros.T
+
+        return grid.quant_spec(parts.name, inputs, scales.dtype, read, group_ids)

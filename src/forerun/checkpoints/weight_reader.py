@@ -1,0 +1,180 @@
+"""Hands a model its weights, checking each against the shape that its config implies."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.ops import Linear, Matrix, Norm
+from forerun.checkpoints.quantized.scheme import Scheme
+from forerun.checkpoints.stored import StoredTensor
+from forerun.errors import ModelError
+
+FLOAT_TYPES = ("float32", "bfloat16", "float16")
+# A config with absurd counts must not take minutes to size. Both are well above any real model's.
+_MOST_MATRICES = 2**17
+_MOST_VECTOR_VALUES = 2**26
+_LONGEST_SIDE = 2**24  # of a matrix, as the kernels index it
+
+
+class WeightReader:
+    """Vectors are read at once. Matrices are only listed, for a backend to load."""
+
+    def __init__(
+        self, name: str, tensors: Mapping[str, StoredTensor], scheme: Scheme | None = None
+    ) -> None:
+        self.matrices: list[Matrix] = []
+        self._name = name
+        self._tensors = tensors
+        self._scheme = scheme
+        self._used: set[str] = set()
+        self._sensitive: set[str] = set()
+
+    def unused(self) -> list[str]:
+        return sorted(set(self._tensors) - self._used)
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def ignore(self, name: str) -> None:
+        """Marks a tensor that checkpoints may hold but that adds nothing, such as a tied copy."""
+        self._used.add(name)
+
+    def ignore_under(self, prefix: str) -> None:
+        self._used.update(name for name in self._tensors if name.startswith(prefix))
+
+    def mark_sensitive(self, *names: str) -> None:
+        """For matrices that are yet to be read, and that a checkpoint quantizes like any other."""
+        self._sensitive.update(names)
+
+    def rename(self, prefix: str, new_prefix: str) -> None:
+        """For architectures whose checkpoints come with and without a wrapper's name."""
+        self._tensors = {
+            new_prefix + name.removeprefix(prefix) if name.startswith(prefix) else name: tensor
+            for name, tensor in self._tensors.items()
+        }
+
+    def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise ModelError(
+                f"{self._name} lacks the tensor {name} of shape {list(shape)}; check that its "
+                "weights and config.json belong together."
+            )
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{self._name} holds {name} as {list(tensor.shape)} but its config implies "
+                f"{list(shape)}; check that its weights and config.json belong together."
+            )
+        if tensor.dtype not in types:
+            raise ModelError(
+                f"{self._name} stores {name} as {tensor.dtype}; use a checkpoint that has it in "
+                f"{', '.join(types)}."
+            )
+        self._used.add(name)
+        return tensor
+
+    def vector(self, name: str, size: int) -> NDArray[np.float32]:
+        return np.array(self.tensor(name, size).read(), np.float32)
+
+    def matrix(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        sensitive: bool = False,
+        transposed: bool = False,
+    ) -> Matrix:
+        """`transposed` is for floats that are stored as [inputs, outputs]."""
+        if max(outputs, inputs) > _LONGEST_SIDE:
+            raise ModelError(
+                f"{self._name} implies a {name} of {[outputs, inputs]}, too large to be a model's; "
+                "check the sizes in its config.json."
+            )
+        if self._scheme and self._is_quantized(self._scheme, name, sensitive):
+            quant_spec = self._scheme.quant_spec(_Parts(self, name), outputs, inputs)
+            tensor = StoredTensor((outputs, inputs), "float32", quant_spec.read_floats, quant_spec)
+        elif transposed:
+            stored = self.tensor(f"{name}.weight", inputs, outputs)
+            tensor = StoredTensor((outputs, inputs), stored.dtype, lambda: stored.read().T)
+        else:
+            tensor = self.tensor(f"{name}.weight", outputs, inputs)
+        sensitive = sensitive or name in self._sensitive
+        matrix = Matrix(
+            name, outputs, inputs, tensor.dtype, tensor.read, sensitive, tensor.quant_spec
+        )
+        self.matrices.append(matrix)
+        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
+        bias = self._tensors.get(f"{name}.bias")
+        if matrix.quant_spec and bias and not bias.read().any():
+            self.ignore(f"{name}.bias")
+        return matrix
+
+    def linear(
+        self, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False
+    ) -> Linear:
+        matrix = self.matrix(name, outputs, inputs, transposed=transposed)
+        return Linear(matrix, self.vector(f"{name}.bias", outputs) if bias else None)
+
+    def linears(self, outputs: Mapping[str, int], inputs: int, bias: bool) -> list[Linear]:
+        """Layers over one input, by name. The last guides the rounding of the others: values and
+        up projections shrink their weights where inputs are large; queries and keys do not."""
+        *names, last_name = outputs
+        last = self.linear(last_name, outputs[last_name], inputs, bias)
+        layers = []
+        for name in names:
+            layer = self.linear(name, outputs[name], inputs, bias)
+            self.matrices[-1] = replace(layer.matrix, guide=last.matrix)
+            layers.append(Linear(self.matrices[-1], layer.bias))
+        return [*layers, last]
+
+    def rms_norm(self, name: str, size: int, epsilon: float) -> Norm:
+        return Norm(self.vector(f"{name}.weight", size), epsilon)
+
+    def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
+        gain, bias = self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size)
+        return Norm(gain, epsilon, bias, centred=True)
+
+    def _is_quantized(self, scheme: Scheme, name: str, sensitive: bool) -> bool:
+        return self.has(f"{name}.{scheme.marker}")
+
+
+class ShapeReader(WeightReader):
+    """Has every tensor that is asked for, so that a model can be sized before its download."""
+
+    def __init__(self, name: str, dtype: str, scheme: Scheme | None = None) -> None:
+        super().__init__(name, {}, scheme)
+        self._dtype = dtype
+        self._vector_values = 0
+
+    def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
+        self._vector_values += shape[0] if len(shape) == 1 else 0
+        if len(self.matrices) > _MOST_MATRICES or self._vector_values > _MOST_VECTOR_VALUES:
+            raise ModelError(
+                f"{self._name} is too large to be a model; check the sizes in its config.json."
+            )
+        return StoredTensor(shape, self._dtype, lambda: np.zeros(shape, np.float32))
+
+    def _is_quantized(self, scheme: Scheme, name: str, sensitive: bool) -> bool:
+        return scheme.covers(name, by_default=not sensitive)
+
+
+@dataclass
+class _Parts:
+    """Implements `Parts`."""
+
+    reader: WeightReader
+    name: str
+
+    def has(self, part: str) -> bool:
+        return self.reader.has(f"{self.name}.{part}")
+
+    def ignore(self, part: str) -> None:
+        self.reader.ignore(f"{self.name}.{part}")
+
+    def floats(self, part: str, *shape: int) -> StoredTensor:
+        return self.reader.tensor(f"{self.name}.{part}", *shape)
+
+    def words(self, part: str, *shape: int) -> StoredTensor:
+        return self.reader.tensor(f"{self.name}.{part}", *shape, types=("int32",))

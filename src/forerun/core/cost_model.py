@@ -1,0 +1,128 @@
+"""What a pass of a model costs on this machine, learnt from the passes that run anyway.
+
+    seconds = stream(rows) + per_key * keys + per_pair * pairs
+
+`stream` is a free curve over row counts, since real costs climb in steps. A Kalman filter holds
+the logarithms of all these terms. Its prior ties the row counts together, so one measurement
+says something about each of them. Its noise has one part that they share, for a machine that
+speeds up or slows down, and one that they do not, through which old measurements fade.
+"""
+
+import math
+from bisect import bisect
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.backend import Span
+
+_KNOTS = np.array([*range(1, 17), 18, 20, 24, 28, 32, 40, 48, 64, 96, 128, 256, 512, 8192, 2**20])
+_LOG_KNOTS = np.log(_KNOTS)
+_CURVE = len(_KNOTS)  # the state is the curve, then per_key and per_pair
+
+# The prior: this many rows hide under the weight stream. The rest are standard deviations.
+CPU_FREE_ROWS = 5.0
+GPU_FREE_ROWS = 64.0
+_MEASUREMENT_NOISE = 0.06
+_SHARED_DRIFT = 0.02  # a measurement
+_BEND_DRIFT = 0.008  # arithmetic and memory slow down for different reasons
+_OWN_DRIFT = 0.003
+_DOUBT = 0.15
+# Row counts that are little known are priced this many deviations low, so that they get tried.
+_OPTIMISM = 0.7
+_MOST_DISCOUNT = 0.15
+
+
+class BatchShape(NamedTuple):
+    rows: int
+    keys: int = 0  # read from the cache: once for each sequence
+    pairs: int = 0  # of a row and a key
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "BatchShape":
+        rows = keys = pairs = 0
+        for span in spans:
+            rows += len(span.tokens)
+            keys += span.start + len(span.tokens)
+            pairs += len(span.tokens) * (span.start + len(span.tokens) // 2)
+        return cls(rows, keys, pairs)
+
+
+@lru_cache(maxsize=1024)
+def _place_of(rows: int) -> tuple[int, float]:
+    """The knot at or below this row count, and the share of the way from there to the next."""
+    below = min(bisect(_KNOTS, rows), _CURVE - 1) - 1
+    return below, math.log(rows / _KNOTS[below]) / math.log(_KNOTS[below + 1] / _KNOTS[below])
+
+
+class CostModel:
+    def __init__(self, keys_per_stream: float, free_rows: float = CPU_FREE_ROWS) -> None:
+        """`keys_per_stream` is how many tokens' KV weighs as much as the weights."""
+        self.measured = False
+        excess = (_KNOTS / free_rows) ** 3
+        per_key = 1 / keys_per_stream
+        self._mean = np.append(np.log1p(excess) / 3, np.log([per_key, per_key / free_rows]))
+
+        bend = np.append(excess / (1 + excess), [0, 0])  # how the curve moves with free_rows
+        self._covariance = 0.6**2 * np.outer(bend, bend) + 0.1**2
+        nearness = np.exp(-np.abs(_LOG_KNOTS[:, None] - _LOG_KNOTS))
+        self._covariance[:_CURVE, :_CURVE] += 0.12**2 * nearness + 0.04**2 * np.eye(_CURVE)
+        self._covariance[_CURVE:, _CURVE:] += 0.6**2 * np.eye(2)
+        self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * np.eye(_CURVE + 2)
+        self._drift += _BEND_DRIFT**2 * np.outer(bend, bend)
+
+    def seconds(self, shape: BatchShape) -> float:
+        """Zero until something has been measured."""
+        if not self.measured:
+            return 0.0
+        return sum(self._terms(shape))
+
+    def hopeful_seconds(self, shape: BatchShape, most_extra_rows: int) -> NDArray[np.float64]:
+        """The cost of the work with 0, 1, ... more rows, leaning low where little is known."""
+        variance = np.diag(self._covariance)[:_CURVE]
+        discount = np.minimum(_OPTIMISM * np.sqrt(variance - variance.min()), _MOST_DISCOUNT)
+        extra = np.arange(most_extra_rows + 1)
+        curve = np.interp(np.log(shape.rows + extra), _LOG_KNOTS, self._mean[:_CURVE] - discount)
+        per_key, per_pair = np.exp(self._mean[_CURVE:])
+        attention = per_key * shape.keys + per_pair * shape.pairs * (1 + extra / shape.rows)
+        return np.maximum.accumulate(np.exp(curve) + attention)
+
+    def doubt(self, beyond_rows: int) -> None:
+        """Lets the next measurement of more rows than this outweigh the old ones."""
+        unsure = np.append(beyond_rows < _KNOTS, [False, False])
+        unsure[:_CURVE] &= np.diag(self._covariance)[:_CURVE] < _DOUBT**2
+        self._covariance += _DOUBT**2 * np.outer(unsure, unsure)
+
+    def record(self, shape: BatchShape, seconds: float) -> None:
+        stream, keys, pairs = self._terms(shape)
+        total = stream + keys + pairs
+        surprise = math.log(max(seconds, 1e-9) / total)
+        if not self.measured:
+            self.measured = True
+            self._mean += surprise
+            surprise = 0.0
+            self._covariance += 1.0  # the overall level was unknown until now
+
+        # How the logarithm of the total moves with each part of the state.
+        below, way = _place_of(shape.rows)
+        slope = np.zeros(_CURVE + 2)
+        slope[below], slope[below + 1] = stream * (1 - way) / total, stream * way / total
+        slope[-2], slope[-1] = keys / total, pairs / total
+
+        self._covariance += self._drift
+        spread = self._covariance @ slope
+        variance = float(slope @ spread) + _MEASUREMENT_NOISE**2
+        limit = 2.5 * math.sqrt(variance)  # a hiccup of the machine must not teach too much
+        gain = spread / variance
+        self._mean += gain * min(max(surprise, -limit), limit)
+        self._covariance -= gain[:, None] * spread
+
+    def _terms(self, shape: BatchShape) -> tuple[float, float, float]:
+        """Without numpy's functions, which are slow on single numbers: a step calls this often."""
+        below, way = _place_of(shape.rows)
+        log = self._mean.item
+        stream = math.exp(log(below) * (1 - way) + log(below + 1) * way)
+        return stream, math.exp(log(-2)) * shape.keys, math.exp(log(-1)) * shape.pairs

@@ -1,0 +1,132 @@
+"""The tensors that pass between ranks, over NCCL or Gloo.
+
+The group is our own rather than torch's default one, which belongs to the user's program.
+"""
+
+import copy
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from forerun.distributed.cluster import is_loopback
+from forerun.distributed.control_channel import BEAT_SECONDS, RankProgress
+
+# Its types declare neither the stores nor the groups' options.
+dist: Any = torch.distributed
+
+# Rank 0's watch names the rank at fault, so torch's own timeouts must come later.
+_SPARE_SECONDS = 15
+
+
+class Rendezvous(NamedTuple):
+    """Where the ranks learn each other's ports."""
+
+    addresses: list[str]  # by which each rank is reached
+    timeout: timedelta
+    file: str | None = None  # for ranks on one machine
+    port: int = 0  # of rank 0, for others
+
+
+def open_meeting(addresses: list[str], seconds: float, folder: str) -> tuple[Rendezvous, Any]:
+    """On one machine they meet in a file: torch's TCP store listens on every interface, and asks
+    DNS for the name of each caller."""
+    meeting = Rendezvous(addresses, timedelta(seconds=seconds + _SPARE_SECONDS))
+    if is_loopback(addresses[0]):
+        meeting = meeting._replace(file=os.path.join(folder, "meeting"))
+        return meeting, _store_of(meeting)
+    store = dist.TCPStore(addresses[0], 0, is_master=True, timeout=meeting.timeout)
+    return meeting._replace(port=store.port), store
+
+
+def _store_of(meeting: Rendezvous) -> Any:
+    if meeting.file is None:
+        return dist.TCPStore(meeting.addresses[0], meeting.port, timeout=meeting.timeout)
+    store = dist.FileStore(meeting.file)
+    store.set_timeout(meeting.timeout)
+    return store
+
+
+class Communicator:
+    def __init__(
+        self,
+        meeting: Rendezvous,
+        rank: int,
+        device: torch.device,
+        progress: RankProgress,
+        store: Any,  # only rank 0 has it open already
+    ) -> None:
+        self._ranks = ranks = len(meeting.addresses)
+        self._device = device
+        self._progress = progress
+        self._is_muted = False
+        store, timeout = store or _store_of(meeting), meeting.timeout
+        self._group: Any
+        if device.type == "cuda":
+            if meeting.file:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            # Or torch would end the process on a fault, rather than let requests fail.
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+            torch.cuda.set_device(device)
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            self._group = dist.ProcessGroupNCCL(store, rank, ranks, options)
+        else:
+            options = dist.ProcessGroupGloo._Options()
+            options._timeout = timeout
+            options._devices = [dist.ProcessGroupGloo.create_device(meeting.addresses[rank])]
+            self._group = dist.ProcessGroupGloo(store, rank, ranks, options)
+        # NCCL connects on first use, which must not be inside the capture of a graph.
+        self.sum_parts(self.from_first_rank(torch.zeros(1, 1)))
+
+    def sum_parts(self, part: Tensor) -> Tensor:
+        """Adds in the order of the ranks. An all-reduce picks its order by the size of the tensor,
+        so a row's sum would depend on how many drafts ran beside it."""
+        total, *others = self._gather(part.float()).unbind()
+        for other in others:
+            total = total + other
+        return total
+
+    def join_parts(self, part: Tensor, width: int) -> Tensor:
+        """Side by side, without their padding."""
+        each = -(-width // self._ranks)
+        return self._gather(part[:, :each]).transpose(0, 1).flatten(1)[:, :width].contiguous()
+
+    def from_first_rank(self, rows: Tensor) -> Tensor:
+        rows = rows.to(self._device, torch.float32).contiguous()
+        self._exchange(self._group.broadcast, rows, 0)
+        return rows
+
+    def muted(self) -> "Communicator":
+        """Sends nothing, and takes this rank's part for every rank's."""
+        muted = copy.copy(self)
+        muted._is_muted = True
+        return muted
+
+    def abort(self) -> None:
+        """Frees a GPU that waits for a rank which has gone. Gloo sees that by itself."""
+        if self._device.type == "cuda":
+            self._group.abort()
+
+    def _gather(self, part: Tensor) -> Tensor:
+        """[ranks, rows, width]"""
+        if self._is_muted:
+            self._progress.steps += 1
+            return torch.stack([part] * self._ranks)
+        with torch.inference_mode(False):  # Gloo fills it from a thread of its own
+            parts = torch.empty((self._ranks, *part.shape), dtype=part.dtype, device=part.device)
+            flat = parts.flatten(0, 1)
+        self._exchange(self._group._allgather_base, flat, part.contiguous())
+        return parts
+
+    def _exchange(self, collective: Callable[..., Any], *arguments: Any) -> None:
+        self._progress.steps += 1
+        try:
+            collective(*arguments).wait()
+        except RuntimeError:
+            time.sleep(4 * BEAT_SECONDS)  # most likely another rank has died: its news goes first
+            raise

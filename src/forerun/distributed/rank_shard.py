@@ -1,0 +1,187 @@
+"""One rank's share of some matrices, and a program rewritten to run on that share."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.ops import Expert, Linear, Matrix
+from forerun.distributed import matrix_shard
+from forerun.distributed.graph import Graph, Step, Value
+from forerun.distributed.sharding_plan import Block, Feed, ShardingPlan
+
+# Kernels like their rows in multiples of this.
+_TILE = 16
+
+
+class _Cut(NamedTuple):
+    """How a matrix is cut, and so what its product is on one rank.
+
+    whole: all of it. feed: the rank's range of a block's inner tensor. last: one term of a sum.
+    outputs: a range to be joined with the others. heads: the same, once its input is joined too.
+    """
+
+    kind: Literal["whole", "feed", "last", "outputs", "heads"]
+    piece: Matrix
+    find_rows: matrix_shard.RowFinder | None = None
+    widths: tuple[int, ...] = ()  # of a fused matrix's runs
+
+
+class Vocabulary(NamedTuple):
+    """The part of a table that one rank holds, which is followed by a row of zeros."""
+
+    own: range
+    size: int
+
+    def rows_of(self, tokens: Sequence[int]) -> list[int]:
+        own = self.own
+        return [token - own.start if token in own else len(own) for token in tokens]
+
+
+class RankShard:
+    def __init__(
+        self, plan: ShardingPlan, matrices: Sequence[Matrix], rank: int, ranks: int
+    ) -> None:
+        self._rank, self._ranks = rank, ranks
+        self._cuts: dict[Matrix, _Cut] = {}
+        by_name = {matrix.name: matrix for matrix in matrices}
+        for block in plan.blocks:
+            self._cut_block(block, by_name)
+        for place, matrix in enumerate(matrices):
+            if matrix.name in plan.whole:
+                self._cuts[matrix] = _Cut("whole", matrix)
+            cut = self._cuts.get(matrix) or self._cut_outputs("outputs", matrix)
+            guide = self._cuts[matrix.guide].piece if matrix.guide in self._cuts else None
+            fields: dict[str, Any] = vars(cut.piece) | {"guide": guide, "place": place}
+            self._cuts[matrix] = cut._replace(piece=matrix_shard.MatrixShard(**fields))
+        self.pieces = [self._cuts[matrix].piece for matrix in matrices]
+
+    def rewrite(self, graph: Graph) -> Graph:
+        fused: dict[Value, tuple[int, ...]] = {}
+        steps = [new for step in graph.steps for new in self._rewrite(step, fused)]
+        return Graph(steps, graph.outputs)
+
+    def vocabulary(self, graph: Graph) -> Vocabulary | None:
+        """Of the table that a program embeds its tokens by."""
+        sizes = {step.arguments[0].outputs for step in graph.steps if step.operation == "embed"}
+        if not sizes:
+            return None
+        (size,) = sizes
+        return Vocabulary(self._range_of(size), size)
+
+    def _range_of(self, total: int) -> range:
+        """Ranks take equal ranges, but for the last."""
+        each = -(-total // self._ranks)
+        return range(total)[self._rank * each :][:each]
+
+    def _cut_outputs(self, kind: Literal["outputs", "heads"], matrix: Matrix) -> _Cut:
+        """Zeros make all pieces the same size, and leave each at least one row of them."""
+        own = self._range_of(matrix.outputs)
+        count = (-(-matrix.outputs // self._ranks) // _TILE + 1) * _TILE
+        find_rows = partial(np.arange, own.start, own.stop)
+        return _Cut(kind, matrix_shard.by_outputs(matrix, find_rows, count), find_rows)
+
+    def _cut_block(self, block: Block, by_name: dict[str, Matrix]) -> None:
+        last = by_name[block.last]
+        if block.head_dim:
+            ranges = [self._heads_of(feed.width, block.head_dim) for feed in block.feeds]
+            finders = [partial(np.arange, own.start, own.stop) for own in ranges]
+            self._cuts[last] = self._cut_after_heads(last, ranges[0])
+        elif columns := self._columns_of(last):
+            # Feeding reordered codes in their own order lets them be cut like any others.
+            ranges = [columns] * len(block.feeds)
+            finders = [partial(matrix_shard.inputs_behind, last, columns)] * len(block.feeds)
+            self._cuts[last] = _Cut("last", matrix_shard.by_inputs(last, columns))
+        else:
+            for name in (block.last, *(feed.matrix for feed in block.feeds)):
+                self._cuts[by_name[name]] = _Cut("whole", by_name[name])
+            return
+
+        runs: dict[str, list[_ShardedRun]] = defaultdict(list)
+        for feed, own, finder in zip(block.feeds, ranges, finders, strict=True):
+            runs[feed.matrix].append(_ShardedRun(feed, len(own), finder))
+        for name, own_runs in runs.items():
+            own_runs.sort(key=lambda run: run.feed.start)
+            widths, find_rows = tuple(run.width for run in own_runs), partial(_rows_of, own_runs)
+            piece = matrix_shard.by_outputs(by_name[name], find_rows, sum(widths))
+            self._cuts[by_name[name]] = _Cut("feed", piece, find_rows, widths)
+
+    def _heads_of(self, width: int, head_dim: int) -> range:
+        heads = width // head_dim
+        first, count = self._rank * heads // self._ranks, max(1, heads // self._ranks)
+        return range(first * head_dim, (first + count) * head_dim)
+
+    def _cut_after_heads(self, last: Matrix, columns: range) -> _Cut:
+        """Codes cannot be cut where each group draws on all heads, or straddles two unevenly."""
+        if last.quant_spec and (
+            last.quant_spec.permuted or not matrix_shard.group_from(last, len(columns))
+        ):
+            return self._cut_outputs("heads", last)
+        return _Cut("last", matrix_shard.by_inputs(last, columns))
+
+    def _columns_of(self, last: Matrix) -> range | None:
+        """Whole groups where that is nearly even. None if there is too little to go round."""
+        unit = last.quant_spec.group if last.quant_spec else matrix_shard.GROUP
+        if last.inputs % (unit * self._ranks) and last.inputs < 8 * unit * self._ranks:
+            unit = math.gcd(unit, matrix_shard.GROUP)
+        units = -(-last.inputs // unit)
+        start, stop = (rank * units // self._ranks * unit for rank in (self._rank, self._rank + 1))
+        return range(last.inputs)[start:stop] if units >= self._ranks else None
+
+    def _rewrite(self, step: Step, fused: dict[Value, tuple[int, ...]]) -> Iterator[Step]:
+        operation, (first, *rest), results = step
+        if operation == "linears":
+            yield from self._rewrite_linears(step, fused)
+        elif operation == "split" and first in fused:
+            yield Step(operation, (first, *fused[first]), results)
+        elif operation == "embed":
+            yield Step(operation, (self._cuts[first].piece,), results)
+            yield Step("sum_parts", results, results)
+        elif operation == "embed_positions":
+            yield Step(operation, (self._cuts[first].piece, *rest), results)
+        elif operation == "experts":
+            scores, experts = rest
+            members = [Expert(*(self._cuts[m].piece for m in one)) for one in experts.members]
+            own = dataclasses.replace(experts, members=members)
+            yield Step(operation, (first, scores, own), results)
+            if self._cuts[experts.members[0].down].kind == "last":
+                yield Step("sum_parts", results, results)
+        else:
+            yield step
+
+    def _rewrite_linears(self, step: Step, fused: dict[Value, tuple[int, ...]]) -> Iterator[Step]:
+        x, *layers = step.arguments
+        cuts = [self._cuts[layer.matrix] for layer in layers]
+        if cuts[0].kind == "heads":
+            yield Step("join_parts", (x, layers[0].matrix.inputs), (x,))
+        yield Step("linears", (x, *map(self._layer_of, layers, cuts)), step.results)
+        for layer, cut, result in zip(layers, cuts, step.results, strict=True):
+            if cut.kind == "feed":
+                fused[result] = cut.widths
+            elif cut.kind == "last":
+                yield Step("sum_parts", (result,), (result,))
+            elif cut.kind != "whole":
+                yield Step("join_parts", (result, layer.matrix.outputs), (result,))
+
+    def _layer_of(self, layer: Linear, cut: _Cut) -> Linear:
+        if layer.bias is not None and cut.find_rows:
+            return Linear(
+                cut.piece, matrix_shard.take(layer.bias, cut.find_rows(), cut.piece.outputs)
+            )
+        is_added_elsewhere = cut.kind == "last" and self._rank > 0
+        return Linear(cut.piece, None if is_added_elsewhere else layer.bias)
+
+
+class _ShardedRun(NamedTuple):
+    feed: Feed
+    width: int
+    find_rows: matrix_shard.RowFinder  # within the feed
+
+
+def _rows_of(runs: list[_ShardedRun]) -> NDArray[np.integer[Any]]:
+    return np.concatenate([run.feed.start + run.find_rows() for run in runs])

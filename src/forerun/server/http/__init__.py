@@ -1,0 +1,1 @@
+"""What every protocol shares: listening, keys, limits, responses and metrics."""

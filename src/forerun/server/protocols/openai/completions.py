@@ -1,0 +1,92 @@
+"""/v1/completions"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from forerun.engine.detokenizer import Detokenizer
+from forerun.engine.request import Request
+from forerun.outputs import Logprob
+from forerun.sampling.params import SamplingParams
+from forerun.server.http.responses import Json
+from forerun.server.protocols.openai.fields import prompts_of, sampling_params
+from forerun.server.protocols.openai.generation import ChoiceDelta, Generation, finite
+from forerun.server.protocols.openai.schemas import CompletionBody
+from forerun.server.service import Service
+
+
+class _Echo(NamedTuple):
+    text: str = ""
+    offsets: tuple[int, ...] = ()  # where each token of the prompt starts in it
+
+
+class Completion(Generation):
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        self._prompts = prompts_of(body.prompt, "prompt", service.config.max_prompts)
+        defaults = service.input_processor.model_defaults()
+        if "max_tokens" in body.model_fields_set:
+            defaults["max_tokens"] = None  # null asks for as many as fit
+        scored = body.prompt_logprobs
+        if body.echo and body.logprobs is not None:
+            scored = max(scored or 0, body.logprobs)
+        elif body.max_tokens == 0:
+            scored = scored or 0
+        params = sampling_params(body, service.config, defaults, prompt_logprobs=scored)
+        super().__init__(service, body, params, len(self._prompts))
+        self._echoes: list[_Echo] = []
+
+    def requests(self) -> list[Request]:
+        adds_special = self.body.add_special_tokens is not False
+        requests = self.service.input_processor.requests(self._prompts, self.params, adds_special)
+        self._echoes = [self._echo(request) if self.body.echo else _Echo() for request in requests]
+        return requests
+
+    def choices(self, piece: ChoiceDelta) -> list[Json]:
+        echo = self._echoes[piece.index // self.params.n]
+        choice = self.common_fields(piece) | {
+            "text": echo.text + piece.text if piece.is_first else piece.text,
+            "logprobs": None if self.params.logprobs is None else self._logprobs(piece, echo),
+        }
+        return [choice | self.describe_prompt(piece.output) if piece.is_first else choice]
+
+    def _echo(self, request: Request) -> _Echo:
+        """The prompt as it was sent, without any special tokens that the tokenizer added."""
+        verbatim = SamplingParams(skip_special_tokens=False)
+        detokenizer = Detokenizer(self.service.input_processor.tokenizer, verbatim, [])
+        texts = [detokenizer.push(token) for token in request.prompt_token_ids]
+        decoded = "".join(texts) + detokenizer.flush()
+        text, start = request.prompt or decoded, max(0, decoded.find(request.prompt or ""))
+        if self.params.truncate_prompt_tokens and text not in decoded:
+            text = decoded
+        starts = accumulate(map(len, texts[:-1]), initial=0)
+        return _Echo(text, tuple(min(max(0, offset - start), len(text)) for offset in starts))
+
+    def _logprobs(self, piece: ChoiceDelta, echo: _Echo) -> Json:
+        tokens = piece.token_ids
+        entries: list[dict[int, Logprob] | None] = [*piece.logprobs]
+        offsets = [len(echo.text) + at for at in piece.answer.text_offsets[piece.token_start :]]
+        if piece.is_first and self.body.echo:
+            tokens = piece.output.prompt_token_ids + tokens
+            entries = (piece.output.prompt_logprobs or []) + entries
+            offsets = [*echo.offsets, *offsets]
+        pairs = list(zip(tokens, entries, strict=True))
+        text_of = self.service.input_processor.tokenizer.token_text
+        return {
+            "tokens": [
+                self.label(token, entry[token].decoded_token if entry else text_of(token))
+                for token, entry in pairs
+            ],
+            "token_logprobs": [finite(entry[token]) if entry else None for token, entry in pairs],
+            "top_logprobs": [self._top(token, entry) if entry else None for token, entry in pairs],
+            "text_offset": offsets,
+        }
+
+    def _top(self, chosen: int, entry: dict[int, Logprob]) -> dict[str, float]:
+        """The likeliest tokens in order, and the chosen one even if it is not among them."""
+        ranked = sorted(entry, key=lambda token: -entry[token].logprob)
+        top: dict[str, float] = {}
+        for token in [*ranked[: self.params.logprobs], chosen]:
+            top.setdefault(self.label(token, entry[token].decoded_token), finite(entry[token]))
+        return top

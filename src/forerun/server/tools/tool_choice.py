@@ -1,0 +1,114 @@
+"""What a request's `tools` and `tool_choice` ask for, and the grammar that holds a model to it."""
+
+import re
+from dataclasses import dataclass
+
+from forerun.errors import ForerunError
+from forerun.sampling.grammars import Grammars, as_lark
+from forerun.sampling.structured import StructuredOutputsParams, literal, nested
+from forerun.server.http.errors import ApiError
+from forerun.server.protocols.openai.schemas import ChatBody, Function, NamedTool
+from forerun.server.tools.formats import HERMES, TAGS, ToolFormat
+
+_TAG = re.compile(f"({'|'.join(map(re.escape, TAGS))})")
+# The lexer never backs up, so a call that may also be the start of a JSON answer is cut as JSON is.
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |[{}]|[^"{}]+')
+# A model that wants to go on in prose, or to invent the result, passes over the end-of-text token.
+# If only a call could follow, it would write calls forever, so it may start these, and is cut off.
+_WAY_OUT = r'("\n" (/[^<]{1,12}/ | "<tool_response>")?)?'
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    format: ToolFormat
+    functions: list[Function]  # those that may be called
+    is_required: bool
+    is_single: bool
+    # The form of an answer that makes no call.
+    answer: StructuredOutputsParams | None
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.is_required or bool(self.answer) or any(f.strict for f in self.functions)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether all that starts like a call is a valid one, so it can be sent as it comes."""
+        return self.needs_grammar and (self.is_required or not self.answer)
+
+    def grammar(self, grammars: Grammars) -> StructuredOutputsParams:
+        format = self.format
+        calls = " | ".join(self._call(function, grammars) for function in self.functions)
+        more = "" if self.is_single else f"({_spelt(format.between, grammars)} call)*"
+        rest = f"call {more} {_spelt(format.end, grammars)}"
+        if format is HERMES and not self.is_single:
+            rest += f" {_WAY_OUT}"
+        start = f"{_spelt(format.start, grammars)} {rest}"
+        if format.is_bare and not self.is_required:
+            start = f"{grammars.marker(format.opener)}? {start}"
+
+        if self.is_required:
+            other = ""
+        elif self.answer:
+            other = f"| {nested(as_lark(self.answer.lark()))}"
+        elif format.is_bare:
+            other = r"| /[^{<\s](?s:.*)/"
+        else:
+            opening = _spelt(format.start.removeprefix(format.opener), grammars)
+            start, other = f"{grammars.text_until(format.opener)} {opening} {rest}", "| /(?s:.+)/"
+        return StructuredOutputsParams(grammar=f"start: {start} {other}\ncall: {calls}")
+
+    def _call(self, function: Function, grammars: Grammars) -> str:
+        format = self.format
+        schema = function.parameters or {"properties": {}}
+        try:
+            if schema.get("type", "object") != "object":
+                raise ForerunError("The schema's keyword type must be object.")
+            # Under `auto`, a function that is not strict may have a schema that cannot be compiled.
+            is_enforced = self.is_required or function.strict
+            arguments = StructuredOutputsParams(
+                json=(schema if is_enforced else {}) | {"type": "object"},
+                disable_additional_properties=True,
+            ).json_rule()
+        except ForerunError as error:
+            raise ApiError(400, f"The tool {function.name}: {error}", "tools") from None
+        head = _spelt(format.before_name + function.name + format.before_arguments, grammars)
+        return f"{head} {arguments} {_spelt(format.after_arguments, grammars)}"
+
+
+def tool_choice(
+    body: ChatBody, format: ToolFormat | None, answer: StructuredOutputsParams | None
+) -> ToolChoice | None:
+    """None if the answer can hold no call."""
+    functions = [tool.function for tool in body.tools or ()]
+    choice = body.tool_choice or "auto"
+    if len({function.name for function in functions}) < len(functions):
+        raise ApiError(400, "Two tools have the same name; rename one.", "tools")
+    if choice == "none" or (choice == "auto" and not functions):
+        return None
+    if not functions:
+        raise ApiError(400, "This tool_choice needs tools; give some.", "tool_choice")
+    if isinstance(choice, NamedTool):
+        name = choice.function.name
+        functions = [function for function in functions if function.name == name]
+        if not functions:
+            raise ApiError(400, f"tool_choice names {name}, which is not in tools.", "tool_choice")
+    if format is None and choice == "auto":
+        raise ApiError(
+            400,
+            "This model's format for tool calls is not known; start the server with "
+            '--tool-call-parser, or set tool_choice to "required" or to one tool.',
+            "tool_choice",
+        )
+    is_single = isinstance(choice, NamedTool) or body.parallel_tool_calls is False
+    return ToolChoice(format or HERMES, functions, choice != "auto", is_single, answer)
+
+
+def _spelt(text: str, grammars: Grammars) -> str:
+    """Lark's expression for a text that may hold tags."""
+    return " ".join(
+        grammars.marker(part)
+        if part in TAGS
+        else " ".join(map(literal, _JSON_LEXEME.findall(part)))
+        for part in _TAG.split(text)
+    )

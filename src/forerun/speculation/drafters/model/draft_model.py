@@ -1,0 +1,78 @@
+"""A second, smaller model of the same vocabulary."""
+
+from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.checkpoints.tokenizer_files import has_tokenizer
+from forerun.core.target import Footprint, TargetModel
+from forerun.errors import ModelError
+from forerun.models.runner import Runner
+from forerun.models.source import ModelSource
+from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
+from forerun.speculation.drafters.model.small_model import SmallModelDrafter
+from forerun.utils.log import logger
+
+
+def draft_model(target: TargetModel, repository: Repository) -> DrafterSpec:
+    config = target.config
+    quantization = config.speculative_model_quantization
+    is_target = repository.same_as(target.source.repository)
+    if is_target and quantization in (None, target.precision.quantization or "none"):
+        return _target_itself(target)
+
+    source = ModelSource(repository)
+    target = target.for_drafter(source)
+    backend = target.backend
+    if not is_target:
+        check_same_tokens(target, source)
+    quantization = quantization or ("none" if source.is_quantized else backend.drafter_quantization)
+    # The answer never depends on the drafter's precision, so a quantized one takes the fast path.
+    dtype = config.dtype if quantization == "none" and not source.is_quantized else "auto"
+    precision = source.precision(dtype, quantization)
+    footprint = target.footprint(source, precision)
+
+    def build(resources: DrafterResources) -> SmallModelDrafter:
+        model = source.open()
+        cache = backend.new_cache(model.kv_shape, config.block_size, precision, resources.blocks)
+        runner = Runner(backend, model, source.load(backend, precision), cache)
+        return SmallModelDrafter(runner, target.cost_model(footprint), resources)
+
+    description = f"{source.name} ({source.format_name(precision)})"
+    return DrafterSpec(description, build, footprint, prepare=source.open)
+
+
+def _target_itself(target: TargetModel) -> DrafterSpec:
+    """Shares the weights but keeps its own KV, as any draft model does. Every draft must be
+    accepted, which makes this the test of a drafter's bookkeeping."""
+    footprint = target.footprint(target.source, target.precision)
+
+    def build(resources: DrafterResources) -> SmallModelDrafter:
+        backend, model = target.backend, resources.runner.model
+        block_size = target.config.block_size
+        cache = backend.new_cache(model.kv_shape, block_size, target.precision, resources.blocks)
+        runner = Runner(backend, model, resources.runner.weights, cache)
+        return SmallModelDrafter(runner, target.cost_model(footprint), resources)
+
+    return DrafterSpec("the target itself", build, Footprint(0, footprint.block_bytes))
+
+
+def check_same_tokens(target: TargetModel, drafter: ModelSource) -> None:
+    """Either side may have extra ids at the end, but no id may mean two things."""
+    if not has_tokenizer(drafter.repository):
+        sizes = drafter.outline.vocab_size, target.source.outline.vocab_size
+        if sizes[0] != sizes[1]:
+            raise ModelError(
+                f"The drafter {drafter.name} has no tokenizer, and {sizes[0]} token ids to the "
+                f"model's {sizes[1]}; use a drafter of the same family."
+            )
+        logger.warning("The drafter %s has no tokenizer to check its tokens by.", drafter.name)
+        return
+    theirs = {index: token for token, index in Tokenizer(drafter.repository).vocabulary.items()}
+    ours = target.tokenizer.vocabulary
+    clashes = [(index, token) for token, index in ours.items() if theirs.get(index, token) != token]
+    if clashes:
+        index, token = min(clashes)
+        raise ModelError(
+            f"The drafter {drafter.name} has a different vocabulary: token {index} is "
+            f"{theirs[index]!r} there and {token!r} in {target.source.name}; use a drafter of the "
+            "same family, or [ngram] or [self]."
+        )

@@ -1,0 +1,1 @@
+"""Drafters that run no network: they copy or count tokens that have been seen."""

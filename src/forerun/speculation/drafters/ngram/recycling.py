@@ -1,0 +1,75 @@
+"""Token recycling: what the target ranked highest after a token, it often does again.
+
+Every verified row has logits, rejected ones too, so these candidates come at no extra pass.
+"""
+
+import heapq
+from itertools import count
+
+from forerun.backends.backend import Backend
+from forerun.backends.sampling import PLAIN_GREEDY
+from forerun.speculation.draft import DraftTree
+from forerun.speculation.drafter import BatchDrafter, VerifiedDraft
+from forerun.speculation.tree import Node
+
+# By the last token, and by the last two: candidates with their probabilities, best first.
+_Table = dict[tuple[int, ...], list[tuple[int, float]]]
+
+_CANDIDATES = 4
+_MOST_EXPANSIONS = 8
+_MOST_ENTRIES = 100_000
+# How far a remembered probability carries over to a new place, by the tokens that match.
+_TRUST = {1: 0.35, 2: 0.65}
+# Ranking a row's logits takes tens of microseconds, which a long draft would multiply.
+_MOST_ROWS_LEARNT = 12
+
+
+class RecyclingDrafter(BatchDrafter):
+    name = "recycling"
+
+    def __init__(self, backend: Backend, shares: bool) -> None:
+        self._backend = backend
+        self._shared: _Table | None = {} if shares else None
+
+    def propose_for(self, tree: DraftTree) -> None:
+        table = self._table(tree)
+        order = count()
+        nodes = [tree.root, *tree.candidates]
+        queue = [(-node.unclaimed, next(order), node) for node in nodes if tree.is_open(node)]
+        heapq.heapify(queue)
+        for _ in range(_MOST_EXPANSIONS):
+            if not queue or -queue[0][0] < tree.limits.min_path_prob:
+                return
+            parent = heapq.heappop(queue)[2]
+            key = next((key for key in _keys(tree, parent) if key in table), None)
+            for token, probability in table[key] if key else ():
+                is_new = token not in parent.children
+                node = tree.add(self.name, parent, token, probability * _TRUST[len(key or ())])
+                if node and is_new and tree.is_open(node):
+                    heapq.heappush(queue, (-node.path_prob, next(order), node))
+
+    def learn(self, verified: VerifiedDraft) -> None:
+        tree, accepted_path, logits = verified
+        table = self._table(tree)
+        # Accepted rows come last: their context was real, so they overwrite the others.
+        rejected = [node for node in tree.rows if node not in accepted_path.path]
+        ranking_of = self._backend.sample_rows(logits, lambda _: PLAIN_GREEDY, _CANDIDATES)
+        for node in (rejected + accepted_path.path)[-_MOST_ROWS_LEARNT:]:
+            best = ranking_of(node.row or 0)
+            for key in _keys(tree, node):
+                table.pop(key, None)
+                table[key] = best
+        if len(table) > _MOST_ENTRIES:
+            for key in list(table)[: _MOST_ENTRIES // 2]:  # those written longest ago
+                del table[key]
+
+    def _table(self, tree: DraftTree) -> _Table:
+        if self._shared is not None:
+            return self._shared
+        table: _Table = tree.sequence.notes_of(self.name).setdefault("table", {})
+        return table
+
+
+def _keys(tree: DraftTree, node: Node) -> list[tuple[int, ...]]:
+    previous = node.parent.token if node.parent else tree.sequence.tokens[tree.start - 1]
+    return [(previous, node.token), (node.token,)]

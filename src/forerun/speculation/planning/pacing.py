@@ -1,0 +1,164 @@
+"""Decides when a costly drafter runs: its next pass, a probe, or a rest."""
+
+from collections import deque
+from collections.abc import Callable
+
+from forerun.core.cost_model import BatchShape, CostModel
+from forerun.speculation.draft import DraftTree
+from forerun.speculation.drafter import DraftBatch
+from forerun.speculation.tree import Node
+
+# Nodes for a drafter to look beyond, by tree.
+Frontier = dict[DraftTree, list[Node]]
+
+_PROBING_SHARE = 0.01
+_PASSES_AHEAD = 6
+_WIDTHS = (1, 2, 4, 8)  # nodes a tree that one pass may expand
+
+
+class ProbeAllowance:
+    """A resting drafter teaches nothing, so it may use a small share of the time to try again."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def allows(self, now: float, seconds: float) -> bool:
+        """Call at each step of a rest. True means that the probe should be made now.
+
+        `now` counts only time spent decoding, or each request after a pause would pay for a probe.
+        """
+        if self._since is None:
+            self._since = now
+        if (now - self._since) * _PROBING_SHARE < seconds:
+            return False
+        self.reset()
+        return True
+
+    def reset(self) -> None:
+        self._since = None
+
+
+class CircuitBreaker:
+    """Suspends a drafter on a fixed length whose first token is hardly ever accepted."""
+
+    WINDOW = 64
+    LEAST_RATE = 0.05
+    # A failed retry is followed by at least this many steps without drafts.
+    _LEAST_REST = 32
+
+    def __init__(self) -> None:
+        self.engaged = False
+        self._outcomes: deque[bool] = deque(maxlen=self.WINDOW)
+        self._allowance = ProbeAllowance()
+        self._retry_seconds = 0.0
+        self._rested = 0
+
+    def allows(self, now: float) -> bool:
+        if not self.engaged or self._outcomes[-1]:
+            return True
+        self._rested += 1
+        return self._rested > self._LEAST_REST and self._allowance.allows(now, self._retry_seconds)
+
+    def record(self, accepted: bool, seconds: float) -> None:
+        """`seconds` is what the step took: a retry is expected to cost as much."""
+        self._outcomes.append(accepted)
+        hits = sum(self._outcomes)
+        self.engaged = len(self._outcomes) == self.WINDOW and hits < self.LEAST_RATE * self.WINDOW
+        self._retry_seconds = seconds
+        self._rested = 0
+
+
+class Pacer:
+    """Weighs what a drafter's next pass could add to the planned trees against its time."""
+
+    def __init__(self, drafter: str, costs: CostModel, keys: Callable[[DraftTree], int]) -> None:
+        self._keys = keys
+        self._drafter = drafter
+        self._costs = costs
+        self._allowance = ProbeAllowance()
+
+    def admit(self, batch: DraftBatch, backlogs: dict[DraftTree, int]) -> list[DraftTree]:
+        """The trees to draft for, given the tokens of each that the drafter has yet to read."""
+        if not backlogs:
+            return []
+        prefill = {tree: self._prefill_seconds(count) for tree, count in backlogs.items()}
+        spread = {
+            tree: seconds / batch.calibration.tokens_to_come(tree.sequence)
+            for tree, seconds in prefill.items()
+        }
+        trees = sorted(backlogs, key=spread.__getitem__)
+        for count in dict.fromkeys((len(trees), (len(trees) + 1) // 2, 1)):
+            roots = {tree: [tree.root] for tree in trees[:count]}
+            if self._surplus(batch, roots, sum(spread[tree] for tree in roots)) > 0:
+                self._allowance.reset()
+                return trees[:count]
+        probe_seconds = prefill[trees[0]] + self._costs.seconds(BatchShape(1))
+        return trees[:1] if self._allowance.allows(batch.seconds_decoded, probe_seconds) else []
+
+    def next_frontier(
+        self, batch: DraftBatch, expanded: Frontier, can_expand: Callable[[DraftTree, Node], bool]
+    ) -> Frontier:
+        """The nodes that the next pass should expand; none if it would not pay."""
+        waiting = {}
+        for tree, done in expanded.items():
+            nodes = [
+                node
+                for node in tree.best_candidates()
+                if node not in done and tree.is_open(node) and can_expand(tree, node)
+            ]
+            if nodes := nodes[: tree.limits.rows + 1 - len(done)]:
+                waiting[tree] = nodes
+        # Likeliest first, so that a node's parent is expanded with it, if not before.
+        ranked = [(tree, node) for tree, nodes in waiting.items() for node in nodes]
+        ranked.sort(key=lambda entry: -entry[1].path_prob)
+
+        best: Frontier = {}
+        best_surplus = 0.0
+        counts = (1, *(width * len(waiting) for width in _WIDTHS)) if ranked else ()
+        for count in {min(count, len(ranked)) for count in counts}:
+            frontier: Frontier = {}
+            for tree, node in ranked[:count]:
+                frontier.setdefault(tree, []).append(node)
+            if (surplus := self._surplus(batch, frontier)) > best_surplus:
+                best, best_surplus = frontier, surplus
+        return best
+
+    def _surplus(self, batch: DraftBatch, frontier: Frontier, extra_seconds: float = 0.0) -> float:
+        """Expected tokens from a pass over the frontier, less the price of its time.
+
+        Where costs climb in steps, one pass may pay only together with those after it.
+        """
+        hoped, tips = [], []
+        rows = keys = pairs = 0
+        for tree, nodes in frontier.items():
+            greedy = tree.sequence.sampler.rules.greedy
+            rate = batch.calibration.first_choice_rate(self._drafter, greedy)
+            for node in nodes:
+                # A second choice is right in about half as large a share of what is left.
+                hoped += [node.unclaimed * rate, node.unclaimed * (1 - rate) * rate / 2]
+                tips.append((node.unclaimed * rate, rate))
+            rows += len(nodes)
+            keys += self._keys(tree)
+            pairs += self._keys(tree) * len(nodes)
+
+        prices = batch.prices
+        pass_price = self._costs.seconds(BatchShape(rows, keys, pairs)) * prices.tokens_per_second
+        path_probs = [node.path_prob for tree in batch.planned for node in tree.candidates]
+        spent = prices.best(path_probs)[0] + extra_seconds * prices.tokens_per_second
+        for _ in range(_PASSES_AHEAD):
+            path_probs += hoped
+            spent += pass_price
+            surplus = prices.best(path_probs)[0] - spent
+            tips = [(path_prob * rate, rate) for path_prob, rate in tips]
+            hoped = [path_prob for path_prob, _ in tips]
+            if surplus > 0 or sum(hoped) < pass_price:
+                break
+        return surplus
+
+    def _prefill_seconds(self, tokens: int) -> float:
+        """Beyond the pass that they share with the root."""
+        if not tokens:
+            return 0.0
+        return max(
+            0.0, self._costs.seconds(BatchShape(tokens + 1)) - self._costs.seconds(BatchShape(1))
+        )

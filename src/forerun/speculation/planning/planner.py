@@ -1,0 +1,134 @@
+"""Chooses how many candidates the target verifies.
+
+Time is priced in tokens: a second costs what the engine has lately been making in one. A choice
+is then worth its expected tokens less the price of its time, and taking the best such choice at
+every step gives the most tokens a second in the long run. The price never falls below the rate
+of plain decoding, so nothing is chosen that is expected to be slower than that.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate, cycle
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.core.cost_model import BatchShape, CostModel
+from forerun.speculation.draft import DraftTree
+
+MOST_ROWS_A_TREE = 32
+_MOST_ROWS_A_STEP = 192
+# In tokens: the Python that handles a row, and a margin for doubt.
+_LEAST_ROW_PRICE = 0.02
+# Where rows cost nearly a token each, not even a sure guess is worth making.
+_HOPELESS_PRICE = 0.85
+_STEPS_REMEMBERED = 32
+# A row count that once measured dear is never chosen, so nothing would ever correct that. This
+# share of the time goes to steps with so many more rows than usual; 0 stands for a plain step.
+_PROBING_SHARE = 0.005
+_PROBE_ROWS = (2, 1, 0, 4)
+
+
+class StepLoad(NamedTuple):
+    shape: BatchShape  # the step without any draft
+    decoding: int  # sequences in the step that are past their prompt
+    upcoming: int  # sequences that will decode together once the queue has been read
+
+
+@dataclass(frozen=True)
+class RowPrices:
+    tokens_per_second: float = 0.0
+    totals: list[float] = field(default_factory=lambda: [0.0])  # of 0, 1, ... rows, in tokens
+
+    @property
+    def least_row_price(self) -> float:
+        return min((total / rows for rows, total in enumerate(self.totals) if rows), default=1.0)
+
+    def best(self, path_probs: Iterable[float]) -> tuple[float, int]:
+        """The surplus in tokens of the best number of candidates to verify, and that number.
+
+        Costs climb in steps, so every number is compared.
+        """
+        gains = accumulate(sorted(path_probs, reverse=True), initial=0.0)
+        surpluses = [gain - price for gain, price in zip(gains, self.totals, strict=False)]
+        surplus = max(surpluses)
+        return surplus, surpluses.index(surplus)
+
+
+class Planner:
+    """Reads no clock: it is told what each step took."""
+
+    def __init__(self, costs: CostModel) -> None:
+        self.costs = costs
+        # Fading sums over recent steps, in units of a plain step.
+        self._tokens = 1.0
+        self._time = 1.0
+        self._usual_rows = 0.0  # draft rows in recent steps
+        self._chosen_rows = 0  # in this step
+        self._probes = cycle(_PROBE_ROWS)
+        self._next_probe = next(self._probes)
+        self._probe_savings = 0.0  # seconds
+        self._probe_rate: float | None = None  # the price of time, while this step is a probe
+
+    def prices(self, load: StepLoad, fixed_rows: int, planned_trees: int) -> RowPrices | None:
+        """None when no candidate could pay, so that no drafter need run."""
+        self._probe_rate = None
+        if not self.costs.measured:
+            return None
+        sequences = max(load.decoding, load.upcoming)
+        keys = load.shape.keys if sequences == load.shape.rows else 0
+        plain_rate = sequences / self.costs.seconds(BatchShape(sequences, keys, keys))
+        rate = plain_rate * max(1.0, self._tokens / self._time)
+
+        most_rows = min(_MOST_ROWS_A_STEP, MOST_ROWS_A_TREE * planned_trees)
+        seconds = self.costs.hopeful_seconds(load.shape, fixed_rows + most_rows)[fixed_rows:]
+        if load.decoding == load.shape.rows and not fixed_rows:
+            seconds = self._probe(load, seconds, rate)
+        extra = ((seconds - seconds[0]) * rate).tolist()
+        prices = RowPrices(rate, [cost + _LEAST_ROW_PRICE * n for n, cost in enumerate(extra)])
+        return prices if prices.least_row_price < _HOPELESS_PRICE else None
+
+    def prune(self, trees: list[DraftTree], prices: RowPrices) -> None:
+        """Shares out the rows: the batch's likeliest candidates get them, in whichever tree."""
+        offered = {tree: tree.best_candidates() for tree in trees}
+        ranked = sorted(
+            (node for nodes in offered.values() for node in nodes), key=lambda node: -node.path_prob
+        )
+        _, count = prices.best(node.path_prob for node in ranked)
+        chosen = set(ranked[:count])
+        self._chosen_rows = count
+        for tree, nodes in offered.items():
+            tree.keep(chosen.intersection(nodes))
+
+    def record_step(self, load: StepLoad, tokens: int, seconds: float) -> None:
+        """For steps in which every sequence was decoding."""
+        plain_seconds = self.costs.seconds(load.shape)
+        tokens_each = tokens / load.decoding
+        # A drafter reading a prompt is a one-off that says nothing about the steps to come.
+        time = min(seconds / plain_seconds, tokens_each + 1)
+        keep = 1 - 1 / _STEPS_REMEMBERED
+        self._tokens = self._tokens * keep + tokens_each
+        self._time = self._time * keep + time
+        self._probe_savings += _PROBING_SHARE * seconds
+        if self._probe_rate is None:
+            self._usual_rows += (self._chosen_rows - self._usual_rows) / 8
+        else:
+            self._probe_savings -= max(0.0, seconds - tokens / self._probe_rate)
+        self._chosen_rows, self._probe_rate = 0, None
+
+    def _probe(
+        self, load: StepLoad, seconds: NDArray[np.float64], rate: float
+    ) -> NDArray[np.float64]:
+        """The costs as they are or, when a probe can be afforded, as it pretends they are."""
+        usual = min(round(self._usual_rows), len(seconds) - 1)
+        wanted = min(usual + self._next_probe, len(seconds) - 1) if self._next_probe else 0
+        if self._probe_savings < seconds[0] / 4:
+            return seconds
+        self._probe_savings -= seconds[0] / 4
+        self._probe_rate = rate
+        self._next_probe = next(self._probes)
+        if not wanted:
+            return seconds[:1]
+        self.costs.doubt(beyond_rows=load.shape.rows + usual)
+        return np.full(wanted + 1, seconds[0])

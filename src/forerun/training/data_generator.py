@@ -1,0 +1,147 @@
+"""Has the engine act out scripts, many at once, and keeps the states that it shows a drafter."""
+
+import dataclasses
+from collections.abc import Generator, Iterator
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+import torch
+
+from forerun.config.engine import EngineConfig
+from forerun.core.sequence import Sequence
+from forerun.engine.loader import load_engine
+from forerun.engine.request import Request
+from forerun.engine.watching import watch_states
+from forerun.models.runner import HiddenStates
+from forerun.sampling.params import SamplingParams
+from forerun.speculation.drafters.heads.hidden_state_store import HiddenStateStore
+from forerun.training.features import TrainingSample
+from forerun.training.prompt_source import PromptSource, Script
+
+_QUESTION = {"temperature": 1.0, "min_p": 0.01, "max_tokens": 96}
+_ANSWER = {"temperature": 0.7, "min_p": 0.01, "max_tokens": 160}
+# Held-out answers are greedy, so that each token is the one that a draft has to match.
+_GREEDY_ANSWER = _ANSWER | {"temperature": 0.0}
+
+# Yields each request of a conversation, and goes on when that has finished.
+_Turns = Generator[Request, None, None]
+
+
+class _Recorder:
+    def __init__(self, store: HiddenStateStore) -> None:
+        self._store = store
+        self._tables: dict[Sequence, list[int]] = {}  # a sequence loses its own when it ends
+
+    def observe(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
+        self._store.write(sequence.block_table, start, [states.hidden, *states.aux_hidden_states])
+        self._tables[sequence] = sequence.block_table.copy()
+
+    def take(self, sequence: Sequence) -> torch.Tensor:
+        """Of all tokens but the last. Their blocks may be reused from the next step on."""
+        table = self._tables.pop(sequence)
+        return torch.as_tensor(self._store.read(table, 0, len(sequence.tokens) - 1)).cpu()
+
+
+class DataGenerator:
+    """A conversation comes out the same in any batch, since the engine's tokens do."""
+
+    def __init__(
+        self, config: EngineConfig, aux_layers: tuple[int, ...], scripts: PromptSource
+    ) -> None:
+        off: dict[str, Any] = {"num_speculative_tokens": 0, "disable_log_stats": True}
+        self._engine = engine = load_engine(dataclasses.replace(config, **off))
+        runner, pool = engine.runner, engine.scheduler.pool
+        shape = pool.count, pool.block_size, 1 + len(aux_layers), runner.model.hidden_size
+        self._recorder = _Recorder(HiddenStateStore(runner.backend, *shape))
+        watch_states(engine, aux_layers, self._recorder.observe)
+        self._scripts = scripts
+        self._tokenizer = engine.input_processor.tokenizer
+        self._opening = self._template_opening()
+        self._running: dict[Request, tuple[int, _Turns]] = {}
+
+    def __len__(self) -> int:
+        """The conversations in progress."""
+        return len(self._running)
+
+    def start(self, index: int) -> None:
+        turns = self._engine_client(self._scripts[index], index)
+        self._ask(next(turns), index, turns)
+
+    def step(self) -> Iterator[tuple[int, TrainingSample]]:
+        """Yields the conversations that end, with their indices."""
+        for request in self._engine.step():
+            if request.error:
+                raise request.error
+            if request.finished:
+                index, turns = self._running.pop(request)
+                transcript = self._transcript(request)
+                if following := next(turns, None):
+                    self._ask(following, index, turns)
+                else:
+                    yield index, transcript
+
+    def cut_short(self) -> Iterator[tuple[int, TrainingSample]]:
+        """What there is of the conversations in progress."""
+        for request, (index, _) in self._running.items():
+            sequence = request.choices[0].sequence
+            can_measure = request.params.temperature == 0
+            if sequence.is_decoding and (can_measure or index not in self._scripts.held_out):
+                yield index, self._transcript(request)
+
+    def _ask(self, request: Request, index: int, turns: _Turns) -> None:
+        self._running[request] = index, turns
+        self._engine.add(request)
+
+    def _engine_client(self, script: Script, index: int) -> _Turns:
+        seed = self._scripts.seed_of(index)
+        answer = _GREEDY_ANSWER if index in self._scripts.held_out else _ANSWER
+        if isinstance(script.prompt, str):
+            yield self._request(self._tokenizer.encode(script.prompt), answer, seed)
+            return
+        messages = list(script.prompt)
+        if script.is_unfinished:
+            unfinished = {"add_generation_prompt": False, "continue_final_message": True}
+            yield (request := self._request(self._render(messages, **unfinished), _QUESTION, seed))
+            question = messages.pop()["content"].rstrip() + _text_of(request)
+            messages.append({"role": "user", "content": question})
+        prompt = self._render(messages, variables={"tools": script.tools})
+        yield (request := self._request(prompt, answer, seed + 1))
+        if script.follow_up:
+            messages.append({"role": "assistant", "content": _text_of(request)})
+            messages.append({"role": "user", "content": script.follow_up})
+            yield self._request(self._render(messages), answer, seed + 2)
+
+    def _render(self, messages: Any, **options: Any) -> list[int]:
+        text = self._tokenizer.chat_template.render(messages, **options)
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _request(self, tokens: list[int], options: dict[str, Any], seed: int) -> Request:
+        input_processor = self._engine.input_processor
+        # A long prompt loses its middle: both ends hold marks of the chat template.
+        end = max(1, input_processor.max_model_len * 3 // 8)
+        if len(tokens) > 2 * end:
+            tokens = tokens[:end] + tokens[-end:]
+        return input_processor.request(
+            {"prompt_token_ids": tokens}, SamplingParams(**options, seed=seed)
+        )
+
+    def _transcript(self, request: Request) -> TrainingSample:
+        sequence = request.choices[0].sequence
+        start = _shared_length(self._opening, sequence.tokens)
+        states = self._recorder.take(sequence)
+        return TrainingSample(torch.tensor(sequence.tokens), states, start, sequence.prompt_length)
+
+    def _template_opening(self) -> list[int]:
+        if self._tokenizer.chat_template.source is None:
+            return []
+        one, other = [self._render([{"role": "user", "content": text}]) for text in "ab"]
+        return one[: _shared_length(one, other)]
+
+
+def _shared_length(one: list[int], other: list[int]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
+
+
+def _text_of(request: Request) -> str:
+    return request.output().outputs[0].text
