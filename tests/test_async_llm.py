@@ -126,8 +126,8 @@ def test_a_fault_that_passes_fails_nobody(llm, tiny):
     "method",
     [
         "forerun.speculation.speculator.Speculator.warn_of_idle_options",
-        "forerun.engine.output_processor.Choice.append",
-        "forerun.engine.output_processor.Choice.output",
+        "forerun.engine.output_processor.CompletionState.append",
+        "forerun.engine.output_processor.CompletionState.output",
     ],
 )
 def test_a_fault_at_any_stage_of_a_request_leaves_the_engine_working(llm, monkeypatch, method):

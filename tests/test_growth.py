@@ -148,7 +148,7 @@ def serving(language, fitted, tmp_path_factory):
 def test_work_grows_with_the_job(serving, job, drafter):
     service = serving(drafter)
     steep = too_steep(partial(job, service))
-    assert service.engine.speculator.monitor.stats.totals.num_accepted_draft_tokens > 0
+    assert service.engine.stats().speculation.totals.num_accepted_draft_tokens > 0
     assert not steep
 
 

@@ -40,10 +40,10 @@ def in_fork(work):
 
 def keep_busy(engine, work):
     '''Returns when a daemon thread is in the middle of a long job.'''
-    before = engine.totals.generated_tokens
+    before = engine.stats().tokens.generated
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
-    while engine.totals.generated_tokens < before + 20:
+    while engine.stats().tokens.generated < before + 20:
         time.sleep(0.001)
     return thread
 

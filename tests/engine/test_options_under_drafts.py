@@ -210,9 +210,9 @@ def test_several_choices(off, twin):
             assert_all_accepted(output.outputs[-1])
         return [(completion.cumulative_logprob, completion.text) for completion in output.outputs]
 
-    before = twin._engine.totals.prompt_tokens
+    before = twin._engine.stats().tokens.prompt
     three = texts(twin, n=3)
-    assert twin._engine.totals.prompt_tokens - before == 40
+    assert twin._engine.stats().tokens.prompt - before == 40
     assert three == texts(off, n=3)
     assert len(set(three)) == 3
     assert texts(twin, n=1) == three[:1]

@@ -61,9 +61,12 @@ def test_preemption_neither_repeats_nor_loses_prompt_logprobs(tiny):
 
 def test_the_first_token_does_not_wait_for_the_drafter(tiny):
     engine = drafted(tiny, tiny, 4, max_num_batched_tokens=16)._engine
-    drafter = engine.speculator.monitor.stats.drafters["model"]
     request = engine.input_processor.request(random_prompt(100), greedy())
     steps = [
-        (len(request.output().outputs[0].token_ids), drafter.steps) for _ in engine.run([request])
+        (
+            len(request.output().outputs[0].token_ids),
+            engine.stats().speculation.drafters["model"].steps,
+        )
+        for _ in engine.run([request])
     ]
     assert steps[6:8] == [(1, 0), (6, 1)]

@@ -48,7 +48,7 @@ def test_every_drafter_in_every_format(backend, tiny, near, bad, options, length
             assert backend.essence(completion) == backend.essence(answer(off, CYCLE, params))
             if drafter == tiny and length:
                 assert_all_accepted(completion)
-        totals = llm._engine.speculator.monitor.stats.totals
+        totals = llm._engine.stats().speculation.totals
         assert totals.num_draft_tokens > 0
         assert totals.num_accepted_draft_tokens > 0 or drafter == bad
 
@@ -86,7 +86,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone(backend, tiny, near, weights
     for prompt, own, completion in zip(prompts, params, completions, strict=True):
         off.reset_prefix_cache()
         assert backend.essence(completion) == backend.essence(answer(off, prompt, own))
-    totals = llm._engine.speculator.monitor.stats.totals
+    totals = llm._engine.stats().speculation.totals
     assert 0 < totals.num_accepted_draft_tokens < totals.num_draft_tokens
     scheduler = llm._engine.scheduler
     assert scheduler.pool.available == scheduler.pool.count
@@ -146,7 +146,7 @@ def test_planned_trees_from_several_drafters(backend, tiny, near, drafter):
         assert backend.essence(output.outputs[0]) == backend.essence(
             answer(plain(tiny), CYCLE, own)
         )
-    stats = llm._engine.speculator.monitor.stats.drafters
+    stats = llm._engine.stats().speculation.drafters
     names = ["lookup", "model" if drafter == "near" else "self", "recycling"]
     assert all(stats[name].proposed and stats[name].right_first_choices for name in names)
     assert stats[names[0]].accepted and stats[names[1]].accepted

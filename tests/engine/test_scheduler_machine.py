@@ -175,7 +175,7 @@ def _hashes_without_history(hashes, tokens, length, size):
     ("name", "fault"),
     [
         ("forerun.engine.scheduler.extend_hashes", _hashes_without_history),
-        ("forerun.cache.validity.Ledger.clear", lambda *_: None),
+        ("forerun.cache.validity.ValidSlots.clear", lambda *_: None),
         ("forerun.cache.block_pool.BlockPool.can_start", lambda *_: True),
     ],
 )

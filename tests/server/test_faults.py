@@ -48,7 +48,7 @@ def test_a_reader_that_reads_nothing_stalls_nobody(tiny):
     with serve_thread(tiny, OFF, min_chunk_interval=0) as server:
         server.turnstile.allow()
         with start_request(server, stream=True, n=2, logprobs=20):
-            wait_until(lambda: server.engine.totals.generated_tokens == 2000)
+            wait_until(lambda: server.engine.stats().tokens.generated == 2000)
             assert server.complete(prompt="a")["usage"]["completion_tokens"] == 16
             assert server.metric("kv_cache_usage_perc") == 0
             wait_until(lambda: len(server.unanswered) == 1)

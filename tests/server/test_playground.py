@@ -6,6 +6,7 @@ import re
 import pytest
 
 from support.browsers import open_browser, open_page
+from support.runs import record_prompts
 from support.scripted import serve_scripted
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs Playwright")
@@ -53,8 +54,7 @@ def test_a_wrong_key_is_reported(browser, served):
 
 
 def test_a_chat_shows_drafters_and_keeps_markup_as_text(page, served):
-    prompts = []
-    served.service.loop.watchers.append(lambda news: prompts.extend(r.prompt for r in news))
+    prompts = record_prompts(served.engine)
     served.script(MARKUP, "Again.")
     send(page, MARKUP)
     assert (

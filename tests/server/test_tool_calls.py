@@ -17,6 +17,7 @@ from forerun.config.server import ServerConfig
 from forerun.sampling import grammars
 from forerun.server.conversation import Conversations
 from support.models import CHAT_TEMPLATE
+from support.runs import record_prompts
 from support.scripted import serve_scripted, write_tagged_llama
 from support.servers import PATIENCE, wait_until
 
@@ -224,8 +225,7 @@ def test_a_langchain_tool_loop_on_a_template_without_tools(scripted):
     scripted.script(f"{call % 2}\n{call % 40}", "5 and 43.")
     options = {"base_url": f"{scripted.url}/v1", "api_key": "none", "max_retries": 0}
     model = ChatOpenAI(model="tiny", streaming=True, **options).bind_tools([add])
-    prompts, messages = [], [HumanMessage("Add.")]
-    scripted.service.loop.watchers.append(lambda news: prompts.extend(r.prompt for r in news))
+    prompts, messages = record_prompts(scripted.engine), [HumanMessage("Add.")]
     while (reply := model.invoke(messages)).tool_calls:
         messages += [reply, *map(add.invoke, reply.tool_calls)]
 

@@ -41,7 +41,7 @@ def fit(llm, distribution):
     params = [greedy(**SAMPLING, max_tokens=4, seed=seed) for seed in range(SAMPLES)]
     outputs = llm.generate([{"prompt_token_ids": PROMPT}] * SAMPLES, params)
     counts = Counter(tuple(output.outputs[0].token_ids[1:3]) for output in outputs)
-    totals = llm._engine.speculator.monitor.stats.totals
+    totals = llm._engine.stats().speculation.totals
     assert totals.num_accepted_draft_tokens > SAMPLES / 10
     if set(counts) - set(distribution):
         return 0.0

@@ -83,7 +83,7 @@ def test_a_draft_models_branches_and_its_kv_stay_true_in_a_tree(tiny):
     """Drafting for itself, the target's first choice is right wherever its KV is."""
     llm = use_free_rows(drafted(tiny, tiny, None, block_size=4))
     answer(llm, CYCLE, greedy(allowed_token_ids=list(range(40, 48)), max_tokens=200))
-    stats = llm._engine.speculator.monitor.stats.drafters
+    stats = llm._engine.stats().speculation.drafters
     assert stats["model"].right_first_choices == stats["model"].first_choices > 50
     assert stats["model"].proposed > stats["model"].accepted
     assert stats["lookup"].accepted > 0

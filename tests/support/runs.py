@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, SamplingParams
+from forerun.engine.observers import StepObserver
 from forerun.speculation.planning.planner import RowPrices
 from support.models import VOCAB_SIZE
 
@@ -15,6 +16,8 @@ _SHARED = Path(__file__).resolve().parents[3] / "shared"
 def shared_path(name) -> Path:
     path = _SHARED / name
     if not path.exists():
+        # With the folder there, a skip would hide that a test has lost its file.
+        assert not _SHARED.exists(), f"../shared has no {name}"
         pytest.skip(f"needs ../shared/{name}, which is not beside this checkout")
     return path
 
@@ -54,6 +57,14 @@ def essence(completion):
 def assert_all_accepted(completion):
     metrics = completion.spec_decode_metrics
     assert metrics.num_accepted_draft_tokens == metrics.num_draft_tokens > 0
+
+
+def record_prompts(engine):
+    """A list that gains a request's prompt whenever that request has news."""
+    prompts, observer = [], StepObserver()
+    observer.on_requests = lambda news: prompts.extend(request.prompt for request in news)
+    engine.add_observer(observer)
+    return prompts
 
 
 def use_free_rows(llm):

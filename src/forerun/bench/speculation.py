@@ -99,7 +99,7 @@ def bench_speculation(
         {"draft": str(length or own_length), "category": name, **tallies[length, name].columns()}
         for length, name in order
     ]
-    stats = engine.speculator.monitor.stats
+    stats = engine.stats().speculation
     acceptance = {
         name: d.acceptance_by_position() for name, d in stats.drafters.items() if d.proposed
     }

@@ -50,6 +50,6 @@ def take_turns(
         time_batch(engine, requests_for(brief, settings[0]))
         timings = {}
         for setting in islice(cycle(settings), turn, turn + len(settings)):
-            engine.scheduler.pool.forget_drafters()
+            engine.forget_drafter_prefills()
             timings[setting] = time_batch(engine, requests_for(batch, setting))
         yield timings

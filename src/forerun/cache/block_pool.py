@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from forerun.cache.validity import ValidSlots
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int], length: int, block_size: int) -> None:
+def extend_hashes(
+    hashes: list[bytes], tokens: Sequence[int], length: int, block_size: int, namespace: bytes = b""
+) -> None:
     """Adds a hash for each full block of tokens[:length]. Each covers everything before it too."""
     for start in range(len(hashes) * block_size, length - block_size + 1, block_size):
-        previous = hashes[-1] if hashes else b""
+        previous = hashes[-1] if hashes else namespace
         block = array("i", tokens[start : start + block_size]).tobytes()
         hashes.append(hashlib.sha256(previous + block).digest())
 

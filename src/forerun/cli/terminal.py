@@ -82,7 +82,7 @@ def print_summary(engine: Engine, outputs: list[RequestOutput]) -> None:
         parts += [f"{decoded / seconds:.1f} tokens/s", f"{decoded / steps:.2f} tokens/step"]
     rate = f"{accepted / drafted:.1%} ({accepted} of {drafted} draft tokens)" if drafted else None
     parts.append(f"acceptance rate {rate}" if rate else "no drafts")
-    stats = engine.speculator.monitor.stats
+    stats = engine.stats().speculation
     if drafted:
         parts.append(f"estimated speed-up {stats.speedup:.2f}x")
     lines = [", ".join(parts), *(f"  {line}" for line in stats.describe_drafters())]

@@ -26,6 +26,8 @@ class Sequence:
     reads_cache: bool = True
     # Another choice of the same request, whose prompt this one waits to reuse.
     leader: "Sequence | None" = None
+    # Sequences share cached prefixes and learnt drafts only within one namespace.
+    namespace: bytes = b""
     runs_alone: bool = False  # it was in a step that failed, and may be the cause
 
     @property

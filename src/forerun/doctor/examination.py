@@ -199,7 +199,7 @@ def _fill_in(
             "The model ends every answer at once, which leaves nothing to measure; give other "
             "--prompts."
         )
-    stats = engine.speculator.monitor.stats.drafters
+    stats = engine.stats().speculation.drafters
     verified = {name: own for name, own in stats.items() if own.proposed}
     report.speed = watch.speed(list(verified))
     report.agreement = scorecard.agreement()

@@ -7,7 +7,7 @@ from forerun.bench.timing import Timing, time_batch
 from forerun.core.sequence import Sequence
 from forerun.doctor.findings import Speed
 from forerun.engine.engine import Engine
-from forerun.engine.watching import watch_states
+from forerun.engine.observers import StepObserver
 from forerun.models.runner import HiddenStates
 from forerun.prompt_files import PromptRecord
 from forerun.sampling.sampler import SamplingRules
@@ -54,13 +54,14 @@ class Stopwatch:
         )
 
 
-class EngineProbe:
+class EngineProbe(StepObserver):
     """Takes the engine over: it serves nobody else afterwards."""
 
     def __init__(self, engine: Engine, aux_layers: tuple[int, ...]) -> None:
         self.engine = engine
         self._rows: dict[int, list[Any]] = {}  # by index: the last state, then the taps
-        watch_states(engine, (*aux_layers, len(engine.runner.model.layers)), self._keep)
+        self.aux_layers = (*aux_layers, len(engine.runner.model.layers))
+        engine.add_observer(self)
 
     def run(self, record: PromptRecord, length: int, watch: Stopwatch | None = None) -> Transcript:
         """Leaves the transcript in the prefix cache."""
@@ -78,7 +79,7 @@ class EngineProbe:
         hidden, *aux_hidden_states = map(self.engine.runner.backend.stack, parts)
         return Transcript(tokens, len(prompt), rules, HiddenStates(hidden, aux_hidden_states))
 
-    def _keep(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
+    def on_hidden_states(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
         for index, parts in enumerate(
             zip(states.hidden, *states.aux_hidden_states, strict=True), start
         ):

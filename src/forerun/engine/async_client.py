@@ -59,8 +59,6 @@ class AsyncEngineClient:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        # Called on the loop's thread with the requests that gained tokens or ended.
-        self.watchers: list[Callable[[list[Request]], None]] = []
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._readers: dict[Request, _Reader] = {}  # the loop's thread owns this
         self._busy_since: float | None = None
@@ -165,7 +163,7 @@ class AsyncEngineClient:
         except Exception as error:
             logger.exception("A step failed. Its requests run again, one by one.")
             self.engine.recover(error)
-            self._report([request for request in self._readers if request.finished])
+            self._report_ended([request for request in self._readers if request.finished])
         else:
             self._report(news)
 
@@ -187,11 +185,16 @@ class AsyncEngineClient:
                 self.engine.abort(request)
                 for choice in request.choices:
                     choice.finish_reason = choice.finish_reason or "abort"
-            self._report(unfinished)
+            self._report_ended(unfinished)
 
     def _fail(self, requests: list[Request], error: Exception) -> None:
         for request in requests:
             request.error = error
+        self._report_ended(requests)
+
+    def _report_ended(self, requests: list[Request]) -> None:
+        """Reports requests that ended outside a step, to the engine's observers too."""
+        self.engine.notify(requests)
         self._report(requests)
 
     def _news_of(self, request: Request) -> RequestOutput | Exception:
@@ -204,8 +207,6 @@ class AsyncEngineClient:
 
     def _report(self, requests: list[Request]) -> None:
         """Wakes each event loop once, however many of its requests have news."""
-        for watcher in self.watchers:
-            watcher(requests)
         post: dict[asyncio.AbstractEventLoop, list[_Letter]] = defaultdict(list)
         now = time.monotonic()
         for request in requests:

@@ -1,5 +1,6 @@
 """The one loop: schedule, draft, run, commit. Plain decoding is a step whose drafts are empty."""
 
+import dataclasses
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -12,10 +13,11 @@ from forerun.core.sequence import Sequence
 from forerun.core.target import TargetModel
 from forerun.engine.budget import token_budget
 from forerun.engine.input_processor import InputProcessor
+from forerun.engine.observers import StepObserver
 from forerun.engine.output_processor import CompletionState
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Chunk, Scheduler
-from forerun.engine.stats import StatsLog, Totals
+from forerun.engine.stats import EngineStats, StatsLog, TokenCounts
 from forerun.errors import EngineError, ForerunError, first_line
 from forerun.models.runner import HiddenStates, Runner
 from forerun.outputs import Logprob
@@ -41,7 +43,8 @@ class _Result(NamedTuple):
 
 
 class Engine:
-    """Not safe for several threads at once; only `input_processor` is."""
+    """A loaded model with its requests. One thread at a time may step or change it, while any
+    thread may use `config`, `target`, `tokenizer`, `input_processor` and `stats`."""
 
     def __init__(
         self,
@@ -57,13 +60,50 @@ class Engine:
         self.input_processor = input_processor
         self.scheduler = scheduler
         self.speculator = speculator
-        self.totals = Totals()
-        self._log = StatsLog(self.totals, scheduler, speculator.monitor.stats)
+        self.tokenizer = target.tokenizer
+        self._tokens = TokenCounts()
+        self._log = StatsLog(self.stats, self._tokens)
+        self._observers: list[StepObserver] = []
         self._owners: dict[Sequence, tuple[Request, CompletionState]] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._owners)
+
+    @property
+    def tokens_computed(self) -> int:
+        """Prompt and generated tokens so far: for an observer, which `stats` would slow down."""
+        return self._tokens.prompt + self._tokens.generated
+
+    def stats(self) -> EngineStats:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        return EngineStats(
+            tokens=dataclasses.replace(self._tokens),
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            preemptions=scheduler.preemptions,
+            kv_usage=1 - pool.available / pool.count,
+            kv_blocks=pool.count,
+            block_size=pool.block_size,
+            speculation=self.speculator.stats(),
+        )
+
+    def add_observer(self, observer: StepObserver) -> None:
+        if observer.aux_layers is not None:
+            old = self.runner
+            self.runner = Runner(
+                old.backend, old.model, old.weights, old.cache, aux_layers=observer.aux_layers
+            )
+        self._observers.append(observer)
+
+    def notify(self, requests: list[Request]) -> None:
+        """Tells the observers of requests that have changed. `step` does so for its own."""
+        for observer in self._observers:
+            observer.on_requests(requests)
+
+    def forget_drafter_prefills(self) -> None:
+        """Keeps the target's cached prefixes, but has the drafters prefill every prompt again."""
+        self.scheduler.pool.forget_drafters()
 
     def add(self, request: Request) -> None:
         if not self.busy:
@@ -150,7 +190,9 @@ class Engine:
         if not self.config.disable_log_stats:
             self._log.write_if_due()
         news = (r for r, result in zip(requests, results, strict=True) if result.tree or r.error)
-        return list(dict.fromkeys(news))
+        changed = list(dict.fromkeys(news))
+        self.notify(changed)
+        return changed
 
     def _draft(self, chunks: list[Chunk]) -> tuple[StepLoad, dict[Sequence, DraftTree]]:
         scheduler = self.scheduler
@@ -226,8 +268,8 @@ class Engine:
         if tree is None:
             return None
         if sequence.generated == 0 and sequence.leader is None:
-            self.totals.prompt_tokens += sequence.prompt_length
-            self.totals.cached_prompt_tokens += sequence.cached_tokens or 0
+            self._tokens.prompt += sequence.prompt_length
+            self._tokens.cached_prompt += sequence.cached_tokens or 0
         if len(sequence.tokens) >= sequence.max_length:  # only the prompt was to be read
             choice.finish_reason = "length"
             return None
@@ -241,7 +283,7 @@ class Engine:
             choice.append(
                 token, child.drafter if child in accepted_path.path and child else None, logprobs
             )
-            self.totals.generated_tokens += 1
+            self._tokens.generated += 1
             if choice.finish_reason:
                 break
         tree.make_chain(self.runner.cache, [node.row or 0 for node in accepted_path.path])
@@ -256,6 +298,9 @@ class Engine:
         accepted = verified.accepted_path.path[1:] if verified else []
         rows = [*range(chunk.end - chunk.start), *(node.row or 0 for node in accepted)]
         self.speculator.observe(chunk.sequence, chunk.start, result.states, rows)
+        for observer in self._observers:
+            if observer.aux_layers is not None:
+                observer.on_hidden_states(chunk.sequence, chunk.start, result.states.pick(rows))
 
     def _settle(self, request: Request, result: _Result) -> None:
         """Records what is now in the cache, and lets go of what has ended."""

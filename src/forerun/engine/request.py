@@ -1,6 +1,7 @@
 """A prompt with its choices."""
 
 import copy
+import hashlib
 import time
 from dataclasses import dataclass, field
 
@@ -38,6 +39,13 @@ class Request:
     @property
     def picks_best(self) -> bool:
         return len(self.choices) > self.params.n
+
+    def isolate(self, label: str) -> None:
+        """Shares cached prefixes and learnt drafts only with requests that got the same labels,
+        in the same order. Call it before the request is added to an engine."""
+        own = hashlib.sha256(label.encode(errors="surrogatepass")).digest()
+        for choice in self.choices:
+            choice.sequence.namespace = hashlib.sha256(choice.sequence.namespace + own).digest()
 
     def embedding_output(self) -> EmbeddingRequestOutput:
         assert self.pooler and self.finished

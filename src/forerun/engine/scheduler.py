@@ -75,7 +75,9 @@ class Scheduler:
         sequence.computed = computed
         size = self.pool.block_size
         if self._caches_prefixes:
-            extend_hashes(sequence.block_hashes, sequence.tokens, computed, size)
+            extend_hashes(
+                sequence.block_hashes, sequence.tokens, computed, size, sequence.namespace
+            )
             for index in range(sequence.num_cached_blocks, computed // size):
                 self.pool.cache_block(sequence.block_table[index], sequence.block_hashes[index])
             sequence.num_cached_blocks = computed // size
@@ -113,7 +115,13 @@ class Scheduler:
                 return False
             # The last token is always computed, for its logits.
             reusable = len(sequence.tokens) - 1
-            extend_hashes(sequence.block_hashes, sequence.tokens, reusable, self.pool.block_size)
+            extend_hashes(
+                sequence.block_hashes,
+                sequence.tokens,
+                reusable,
+                self.pool.block_size,
+                sequence.namespace,
+            )
             prefix = self.pool.cached_prefix(sequence.block_hashes)
         if not self.pool.can_start(prefix, len(sequence.tokens)):
             return False

@@ -1,9 +1,9 @@
-"""Totals since the engine started, and the periodic log line."""
+"""A snapshot of an engine's counters, and the periodic log line."""
 
 import dataclasses
 import time
+from collections.abc import Callable
 
-from forerun.engine.scheduler import Scheduler
 from forerun.outputs import SpecDecodeMetrics
 from forerun.speculation.stats import SpeculationStats
 from forerun.utils.log import logger
@@ -12,10 +12,30 @@ _LOG_SECONDS = 10.0
 
 
 @dataclasses.dataclass
-class Totals:
-    prompt_tokens: int = 0
-    cached_prompt_tokens: int = 0
-    generated_tokens: int = 0
+class TokenCounts:
+    """Since the engine started. A prompt counts in the step that finishes its prefill."""
+
+    prompt: int = 0
+    cached_prompt: int = 0
+    generated: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineStats:
+    """What `Engine.stats` returns. Later steps do not change it."""
+
+    tokens: TokenCounts
+    running: int  # sequences
+    waiting: int
+    preemptions: int
+    kv_usage: float  # the share of the budget that sequences hold, from 0 to 1
+    kv_blocks: int  # the budget, in blocks of a sequence that keeps all its KV
+    block_size: int
+    speculation: SpeculationStats
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.kv_blocks * self.block_size
 
 
 def emitted_tokens(drafts: SpecDecodeMetrics) -> int:
@@ -29,37 +49,39 @@ def system_efficiency(drafts: SpecDecodeMetrics) -> float:
 
 
 class StatsLog:
-    def __init__(self, totals: Totals, scheduler: Scheduler, speculation: SpeculationStats) -> None:
-        self._totals = totals
-        self._scheduler = scheduler
-        self._speculation = speculation
+    """Logs throughput, load and draft figures every ten seconds of work."""
+
+    def __init__(self, stats: Callable[[], EngineStats], tokens: TokenCounts) -> None:
+        self._stats = stats
+        self._tokens = tokens
         self.restart()
 
     def restart(self) -> None:
-        """Call when work starts after a pause, so that the rates leave the pause out."""
+        """Starts a new period. Call it after a pause, so that the rates leave the pause out."""
         self._since = time.monotonic()
-        self._before = dataclasses.replace(self._totals)
+        self._before = dataclasses.replace(self._tokens)
 
     def write_if_due(self) -> None:
         seconds = time.monotonic() - self._since
         if seconds < _LOG_SECONDS:
             return
-        pool, drafts = self._scheduler.pool, self._speculation.totals
+        stats = self._stats()
+        drafts = stats.speculation.totals
         logger.info(
             "Prompts %.1f tokens/s, answers %.1f tokens/s; %d running, %d waiting; KV %.1f%% used. "
             "Draft acceptance rate %.3f, system efficiency %.3f; %d accepted, %d drafted, "
             "%d emitted.",
-            (self._totals.prompt_tokens - self._before.prompt_tokens) / seconds,
-            (self._totals.generated_tokens - self._before.generated_tokens) / seconds,
-            len(self._scheduler.running),
-            len(self._scheduler.waiting),
-            100 * (1 - pool.available / pool.count),
+            (stats.tokens.prompt - self._before.prompt) / seconds,
+            (stats.tokens.generated - self._before.generated) / seconds,
+            stats.running,
+            stats.waiting,
+            100 * stats.kv_usage,
             drafts.draft_acceptance_rate,
             system_efficiency(drafts),
             drafts.num_accepted_draft_tokens,
             drafts.num_draft_tokens,
             emitted_tokens(drafts),
         )
-        for line in self._speculation.describe_drafters():
+        for line in stats.speculation.describe_drafters():
             logger.info("  %s", line)
         self.restart()

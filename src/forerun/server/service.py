@@ -34,7 +34,7 @@ class Service:
         # Slow grammars must not use up the threads that prepare other requests.
         self.compilers = ThreadPoolExecutor(_COMPILING_THREADS, "forerun-grammar")
         self.metrics = Metrics(self.engine, self.names[0])
-        self.loop.watchers.append(self.metrics.observe)
+        self.engine.add_observer(self.metrics)
         self._seats = self.engine.config.max_num_seqs + config.max_queued
         self._taken = 0  # only the event loop touches it
 

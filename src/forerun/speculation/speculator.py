@@ -16,6 +16,7 @@ from forerun.speculation.drafter import BatchDrafter, DraftBatch, VerifiedDraft
 from forerun.speculation.monitor import DrafterMonitor
 from forerun.speculation.planning.calibration import Calibration
 from forerun.speculation.planning.planner import MOST_ROWS_A_TREE, Planner, RowPrices, StepLoad
+from forerun.speculation.stats import DrafterStats, SpeculationStats
 from forerun.utils.log import logger
 
 # Asks for KV room for so many draft rows of a sequence, and says for how many there is.
@@ -58,6 +59,21 @@ class Speculator:
         self._config = config
         self._vocab_size = vocab_size
         self._shown: dict[BatchDrafter, set[DraftTree]] = {}  # in this step
+
+    def stats(self) -> SpeculationStats:
+        """A snapshot, with an entry for every drafter that was loaded."""
+        stats = self.monitor.stats.snapshot()
+        stats.plain_step_seconds = self.planner.costs.seconds(BatchShape(1))
+        loaded = [drafter.name for drafter in self.drafter_set.chosen + self.drafter_set.all()]
+        names = dict.fromkeys([*loaded, *stats.drafters])
+        stats.drafters = {name: stats.drafters.get(name) or DrafterStats() for name in names}
+        for name, own in stats.drafters.items():
+            breaker = self.monitor.breakers.get(name)
+            if name not in loaded:
+                own.state = "failed"
+            elif breaker and breaker.engaged:
+                own.state = "suspended"
+        return stats
 
     def empty_tree(self, sequence: Sequence) -> DraftTree:
         return self._tree(sequence, DraftLimits())

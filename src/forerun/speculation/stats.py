@@ -1,7 +1,8 @@
 """What speculation has gained, drafter by drafter."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from forerun.outputs import SpecDecodeMetrics
 from forerun.speculation.tree import Node
@@ -9,6 +10,9 @@ from forerun.speculation.tree import Node
 
 @dataclass
 class DrafterStats:
+    """One drafter's counts and times since the engine started."""
+
+    state: Literal["active", "suspended", "failed"] = "active"
     steps: int = 0  # in which it could have drafted
     seconds: float = 0.0  # in the drafter itself
     row_seconds: float = 0.0  # estimated: its rows' part of the target's passes
@@ -32,14 +36,32 @@ class DrafterStats:
 
 @dataclass
 class SpeculationStats:
+    """Every drafter's figures. Those that the user asked for come first."""
+
     totals: SpecDecodeMetrics = field(default_factory=SpecDecodeMetrics)
     drafters: dict[str, DrafterStats] = field(default_factory=lambda: defaultdict(DrafterStats))
     seconds: float = 0.0  # of the steps in which a decoding sequence allowed drafts
+    plain_step_seconds: float = 0.0  # estimated: a pass of one row; 0 until one has been timed
+
+    def snapshot(self) -> "SpeculationStats":
+        """A copy. Any thread may take it: each container is copied in one call."""
+        totals = replace(
+            self.totals,
+            acceptance_histogram=self.totals.acceptance_histogram.copy(),
+            draft_tokens_by_drafter=self.totals.draft_tokens_by_drafter.copy(),
+            accepted_tokens_by_drafter=self.totals.accepted_tokens_by_drafter.copy(),
+        )
+        drafters = {
+            name: replace(
+                own, proposed_at=own.proposed_at.copy(), accepted_at=own.accepted_at.copy()
+            )
+            for name, own in self.drafters.copy().items()
+        }
+        return replace(self, totals=totals, drafters=drafters)
 
     @property
     def speedup(self) -> float:
         """Estimated from the measured cost of a plain step."""
-        # Listed in one go, since the engine's thread may add one while another thread reads.
         return self.speedup_of(*self.drafters.values())
 
     def speedup_of(self, *drafters: DrafterStats) -> float:

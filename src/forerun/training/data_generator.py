@@ -11,8 +11,8 @@ import torch
 from forerun.config.engine import EngineConfig
 from forerun.core.sequence import Sequence
 from forerun.engine.loader import load_engine
+from forerun.engine.observers import StepObserver
 from forerun.engine.request import Request
-from forerun.engine.watching import watch_states
 from forerun.models.runner import HiddenStates
 from forerun.sampling.params import SamplingParams
 from forerun.speculation.drafters.heads.hidden_state_store import HiddenStateStore
@@ -28,12 +28,13 @@ _GREEDY_ANSWER = _ANSWER | {"temperature": 0.0}
 _Turns = Generator[Request, None, None]
 
 
-class _Recorder:
-    def __init__(self, store: HiddenStateStore) -> None:
+class _Recorder(StepObserver):
+    def __init__(self, store: HiddenStateStore, aux_layers: tuple[int, ...]) -> None:
+        self.aux_layers = aux_layers
         self._store = store
         self._tables: dict[Sequence, list[int]] = {}  # a sequence loses its own when it ends
 
-    def observe(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
+    def on_hidden_states(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
         self._store.write(sequence.block_table, start, [states.hidden, *states.aux_hidden_states])
         self._tables[sequence] = sequence.block_table.copy()
 
@@ -53,10 +54,10 @@ class DataGenerator:
         self._engine = engine = load_engine(dataclasses.replace(config, **off))
         runner, pool = engine.runner, engine.scheduler.pool
         shape = pool.count, pool.block_size, 1 + len(aux_layers), runner.model.hidden_size
-        self._recorder = _Recorder(HiddenStateStore(runner.backend, *shape))
-        watch_states(engine, aux_layers, self._recorder.observe)
+        self._recorder = _Recorder(HiddenStateStore(runner.backend, *shape), aux_layers)
+        engine.add_observer(self._recorder)
         self._scripts = scripts
-        self._tokenizer = engine.input_processor.tokenizer
+        self._tokenizer = engine.tokenizer
         self._opening = self._template_opening()
         self._running: dict[Request, tuple[int, _Turns]] = {}
 
@@ -65,7 +66,7 @@ class DataGenerator:
         return len(self._running)
 
     def start(self, index: int) -> None:
-        turns = self._engine_client(self._scripts[index], index)
+        turns = self._turns(self._scripts[index], index)
         self._ask(next(turns), index, turns)
 
     def step(self) -> Iterator[tuple[int, TrainingSample]]:
@@ -93,7 +94,7 @@ class DataGenerator:
         self._running[request] = index, turns
         self._engine.add(request)
 
-    def _engine_client(self, script: Script, index: int) -> _Turns:
+    def _turns(self, script: Script, index: int) -> _Turns:
         seed = self._scripts.seed_of(index)
         answer = _GREEDY_ANSWER if index in self._scripts.held_out else _ANSWER
         if isinstance(script.prompt, str):

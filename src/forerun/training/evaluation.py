@@ -35,7 +35,7 @@ def try_out(
         params = SamplingParams(
             temperature=0, max_tokens=tokens, num_speculative_tokens=length, ignore_eos=length == 0
         )
-        engine.scheduler.pool.forget_drafters()
+        engine.forget_drafter_prefills()
         return time_batch(
             engine, [engine.input_processor.request({"prompt_token_ids": prompt}, params)]
         )

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from forerun.engine.engine import Engine
+from forerun.engine.observers import StepObserver
 from forerun.engine.request import Request
 from forerun.engine.stats import emitted_tokens, system_efficiency
 
@@ -32,7 +33,7 @@ _HISTOGRAMS = {
 }
 
 
-class Metrics:
+class Metrics(StepObserver):
     """Counters and gauges are read from the engine at each scrape. Histograms are fed by its
     loop. Neither waits for the other."""
 
@@ -67,8 +68,8 @@ class Metrics:
     def scrape(self) -> bytes:
         return generate_latest(self._registry)
 
-    def observe(self, requests: list[Request]) -> None:
-        tokens = self._engine.totals.prompt_tokens + self._engine.totals.generated_tokens
+    def on_requests(self, requests: list[Request]) -> None:
+        tokens = self._engine.tokens_computed
         if tokens > self._tokens_seen:
             self._histograms["iteration_tokens_total"].observe(tokens - self._tokens_seen)
             self._tokens_seen = tokens
@@ -113,10 +114,9 @@ class Metrics:
         yield from self._speculation()
 
     def _load(self) -> Iterator[Metric]:
-        totals, scheduler = self._engine.totals, self._engine.scheduler
-        pool, caches = scheduler.pool, self._engine.config.enable_prefix_caching
-        waiting, usage = len(scheduler.waiting), 1 - pool.available / pool.count
-        yield self._gauge("num_requests_running", "Sequences running", len(scheduler.running))
+        stats, caches = self._engine.stats(), self._engine.config.enable_prefix_caching
+        waiting, usage = stats.waiting, stats.kv_usage
+        yield self._gauge("num_requests_running", "Sequences running", stats.running)
         yield self._gauge("num_requests_waiting", "Sequences waiting", waiting)
         yield self._gauge("num_requests_waiting_by_reason", "The same", waiting, reason="capacity")
         yield self._gauge("kv_cache_usage_perc", "KV blocks held, from 0 to 1", usage)
@@ -125,20 +125,20 @@ class Metrics:
             "cache_config_info",
             "The KV cache's settings",
             1,
-            block_size=str(pool.block_size),
-            num_gpu_blocks=str(pool.count),
+            block_size=str(stats.block_size),
+            num_gpu_blocks=str(stats.kv_blocks),
             enable_prefix_caching=str(caches),
         )
-        prompt, cached = totals.prompt_tokens, totals.cached_prompt_tokens
+        prompt, cached = stats.tokens.prompt, stats.tokens.cached_prompt
         yield self._counter("prompt_tokens", "Tokens of prompts", prompt)
         yield self._counter("prompt_tokens_cached", "Those found in the prefix cache", cached)
         yield self._counter("prefix_cache_queries", "Tokens looked up", prompt if caches else 0)
         yield self._counter("prefix_cache_hits", "Tokens found", cached)
-        yield self._counter("generation_tokens", "Tokens generated", totals.generated_tokens)
-        yield self._counter("num_preemptions", "Sequences preempted", scheduler.preemptions)
+        yield self._counter("generation_tokens", "Tokens generated", stats.tokens.generated)
+        yield self._counter("num_preemptions", "Sequences preempted", stats.preemptions)
 
     def _speculation(self) -> Iterator[Metric]:
-        totals = self._engine.speculator.monitor.stats.totals
+        totals = self._engine.stats().speculation.totals
         for name, help, value in (
             ("num_drafts", "Drafts verified", totals.num_spec_steps),
             ("num_draft_tokens", "Their tokens", totals.num_draft_tokens),
@@ -157,7 +157,7 @@ class Metrics:
             "Drafts whose token at this position was kept",
             labels=[*self._labels, "position"],
         )
-        histogram = totals.acceptance_histogram.copy()
+        histogram = totals.acceptance_histogram
         for position in range(max(1, len(histogram) - 1)):
             kept = sum(histogram[position + 1 :])
             by_position.add_metric([*self._labels.values(), str(position)], kept)
