@@ -2,20 +2,38 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
 from forerun.checkpoints.chat_template import ChatTemplate
+from forerun.checkpoints.markers import TextRange, TextRanges, any_of
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.stored import damaged_tokenizer
+from forerun.checkpoints.text_encoders import PipelineEncoder, TextEncoder
+from forerun.checkpoints.text_windows import SEAM, WINDOW, encode_in_windows
 from forerun.checkpoints.tokenizer_files import open_with_transformers, read_tokenizer_files
 from forerun.errors import RequestError, refusing
 
+_WORD_GAP = re.compile(r"\S\s+\S")
+
+
+class TooManyTokens(RequestError):
+    """A text has more tokens than its limit. `count` is a lower bound unless it is `exact`."""
+
+    def __init__(self, count: int, limit: int, exact: bool) -> None:
+        size = f"{count:,}" if exact else f"at least {count:,}"
+        super().__init__(f"The text has {size} tokens, and the limit is {limit:,}; shorten it.")
+        self.count, self.exact = count, exact
+
 
 class Tokenizer:
+    """A model's tokenizer and chat template. Safe for several threads."""
+
     def __init__(self, repository: Repository) -> None:
         self.name = repository.name
         self._files = read_tokenizer_files(repository)
@@ -35,6 +53,10 @@ class Tokenizer:
         added = self._core.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        with refusing(self._damaged):
+            self._framing = _take_framing(self._core)
+        self._encoder: TextEncoder = PipelineEncoder(self._core)
+        self.markers = frozenset(self._encoder.markers.values())
         self.chat_template = ChatTemplate(self._files.chat_template, named)
 
     def _mark_special(self, tokens: list[str]) -> None:
@@ -55,31 +77,113 @@ class Tokenizer:
         """Equal for tokenizers whose ids mean the same."""
         return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.encode_all([text], add_special_tokens)[0]
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        literal: Iterable[TextRange] = (),
+        *,
+        limit: int | None = None,
+        last: int | None = None,
+    ) -> list[int]:
+        """A text's ids, in bounded memory. Other threads run meanwhile.
 
-    def encode_all(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
-        """Other threads run meanwhile: only the library's batch call releases the GIL."""
-        for text in texts:
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise RequestError(
-                    f"The text has a lone surrogate at character {error.start}; send valid Unicode."
-                ) from None
-        with refusing(self._damaged):
-            encodings = self._core.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
+        A marker that overlaps one of the `literal` ranges is encoded as ordinary text. `last`
+        keeps only so many ids, from the end. TooManyTokens is raised once the result is certain
+        to be longer than `limit`.
+        """
+        ranges = TextRanges(literal)
+        if last:
+            ids = self._last_ids(text, add_special_tokens, ranges, last)
+        else:
+            ids = []
+            for chunk in self._chunks(text, add_special_tokens, ranges):
+                if limit is not None and len(ids) > limit:
+                    raise TooManyTokens(len(ids) + len(chunk), limit, exact=False)
+                ids += map(self._shared_ids.__getitem__, chunk)
+        if limit is not None and len(ids) > limit:
+            raise TooManyTokens(len(ids), limit, exact=True)
+        return ids
+
+    def encode_all(self, texts: Iterable[str], add_special_tokens: bool) -> list[list[int]]:
+        return [self.encode(text, add_special_tokens) for text in texts]
+
+    def encode_in_chunks(self, text: str) -> Iterator[list[int]]:
+        """The ids of encode(text, False), some thousands at a time."""
+        return self._chunks(text, False, TextRanges())
+
+    def find_markers(self, text: str) -> list[TextRange]:
+        """Where a text spells a marker, or something that the normalizer turns into one."""
+        found = []
+        for start in range(0, len(text), WINDOW):
+            window = _valid(text, start, start + WINDOW + SEAM)
+            spelt = [match.span() for match in self._any_marker.finditer(window)]
+            with refusing(self._damaged):
+                found += [
+                    (start + a, start + b) for a, b in spelt + self._encoder.find_markers(window)
+                ]
+        return TextRanges(found).ranges
+
+    def _chunks(
+        self, text: str, add_special_tokens: bool, literal: TextRanges, start: int = 0
+    ) -> Iterator[list[int]]:
+        def encode(begin: int, end: int) -> list[int]:
+            window = _valid(text, begin, end)
+            with refusing(self._damaged):
+                return self._encoder.encode(window, literal.within(begin, end))
+
+        opening, closing = self._framing if add_special_tokens else ([], [])
+        for chunk, is_last in encode_in_windows(encode, start, len(text), self._can_join):
+            if chunk[: len(opening)] != opening:  # a prompt may bring its own BOS
+                chunk = opening + chunk
+            opening = []
+            yield chunk + closing if is_last else chunk
+
+    def _last_ids(
+        self, text: str, add_special_tokens: bool, literal: TextRanges, count: int
+    ) -> list[int]:
+        """Encodes ever more of the text's end, until a gap between words precedes the ids."""
+        length = WINDOW + 8 * count
+        while True:
+            start = max(0, len(text) - length)
+            ids: deque[int] = deque(maxlen=count + SEAM)
+            for chunk in self._chunks(text, add_special_tokens, literal, start):
+                ids += chunk
+            kept = list(ids)
+            if start == 0 or _WORD_GAP.search(self.decode(kept[SEAM // 2 : -count])):
+                return kept[-count:]
+            length *= 4
+
+    def _can_join(self, shared: list[int]) -> bool:
+        """Whether the text of these ids hides what is before it from what is after it.
+
+        A run of blanks never does: how it is split depends on both of its ends.
+        """
+        text = self.decode(shared)
+        return bool(text.strip() if self._encoder.is_local_in_words else _WORD_GAP.search(text))
+
+    @cached_property
+    def _any_marker(self) -> re.Pattern[str]:
+        return any_of(self.markers)
+
+    @cached_property
+    def _shared_ids(self) -> list[int]:
+        """One object for each id, so that a list of ids takes 8 bytes a token and not 40."""
+        return list(range(max(self.vocabulary.values()) + 1))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Ids that only pad the model's vocabulary decode to nothing."""
         with refusing(self._damaged):
             return str(self._core.decode(token_ids, skip_special_tokens=False))
 
+    def piece(self, token_id: int) -> str:
+        """One token as the vocabulary writes it."""
+        return self._core.id_to_token(token_id) or ""
+
     def token_text(self, token_id: int) -> str:
         """One token as it reads inside a text. Some decoders strip a text's leading space."""
         alone = self.decode([token_id])
-        starts_word = (self._core.id_to_token(token_id) or "").startswith("▁")
+        starts_word = self.piece(token_id).startswith("▁")
         return " " + alone if starts_word and not alone.startswith(" ") else alone
 
     def as_json(self) -> str:
@@ -91,8 +195,37 @@ class Tokenizer:
             return open_with_transformers(self._files.folder)
         import transformers
 
+        core = tokenizers.Tokenizer.from_str(self.as_json())
+        opening, closing = ([self.piece(token) for token in ids] for ids in self._framing)
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            [*(["opening"] if opening else []), "$A", *(["closing"] if closing else [])],
+            special_tokens=[
+                {"id": "opening", "ids": self._framing[0], "tokens": opening},
+                {"id": "closing", "ids": self._framing[1], "tokens": closing},
+            ],
+        )
         return transformers.PreTrainedTokenizerFast(
-            tokenizer_object=self._core,
+            tokenizer_object=core,
             chat_template=self._files.chat_template,
             **self._files.named_tokens,
         )
+
+
+def _take_framing(core: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids before and after a text. Removes the post-processor, which moves offsets."""
+    stand_in = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0}, "text"))
+    stand_in.post_processor, core.post_processor = core.post_processor, None
+    framed = stand_in.encode("text")
+    at = framed.special_tokens_mask.index(0)
+    return framed.ids[:at], framed.ids[at + 1 :]
+
+
+def _valid(text: str, start: int, end: int) -> str:
+    window = text[start:end]
+    try:
+        window.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text has a lone surrogate at character {start + error.start}; send valid Unicode."
+        ) from None
+    return window
