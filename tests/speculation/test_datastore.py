@@ -1,5 +1,8 @@
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -127,11 +130,36 @@ def test_a_datastore_for_another_tokenizer_is_refused(tiny, store, tmp_path):
 
 
 def test_an_interrupted_index_leaves_the_old_one_whole(tiny, store, monkeypatch):
-    def half_written(arrays, path, metadata):
-        Path(path).write_bytes(b"half")
+    def interrupt(descriptor):
         raise KeyboardInterrupt
 
     before = (store / FILE_NAME).read_bytes()
-    monkeypatch.setattr(safetensors.numpy, "save_file", half_written)
+    monkeypatch.setattr(os, "fsync", interrupt)
     assert main(["index", tiny, __file__, "--output", str(store)]) == 130
     assert [path.read_bytes() for path in store.iterdir()] == [before]
+
+
+def test_the_next_index_clears_what_a_killed_one_left(tiny, store):
+    words = ["index", tiny, __file__, "--output", str(store)]
+    # The system ends the process in the middle of its write.
+    program = """if True:
+        import resource, signal, sys
+        from forerun.cli.main import main
+        sys.dont_write_bytecode = True
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        main(sys.argv[1:])"""
+    killed = subprocess.run([sys.executable, "-c", program, *words], capture_output=True)
+    assert killed.returncode == -signal.SIGXFSZ and len(os.listdir(store)) == 2
+    assert main(words) == 0
+    assert os.listdir(store) == [FILE_NAME]
+
+
+def test_a_datastore_in_use_outlives_a_copy_over_its_file(tokenizer, tmp_path):
+    write_datastore(tmp_path / "large", [np.array([1] * 9000 + [7, 8, 9])], tokenizer)
+    write_datastore(tmp_path / "small", [np.array([1, 2])], tokenizer)
+    datastore = Datastore(tmp_path / "large", tokenizer)
+    shutil.copyfile(tmp_path / "small" / FILE_NAME, tmp_path / "large" / FILE_NAME)
+    length, [rank] = datastore.longest_match([1, 7])
+    assert datastore.following(rank, length, 5) == [8, 9]

@@ -1,4 +1,4 @@
-"""A suffix array over the user's documents, in one memory-mapped safetensors file.
+"""A suffix array over the user's documents, in one safetensors file.
 
 Format version 1:
     metadata   format_version, tokenizer (its name), tokenizer_fingerprint, crc32 (of both arrays)
@@ -7,6 +7,8 @@ Format version 1:
     suffixes   int32 [n]: the places in `tokens`, sorted by the text that starts there
 """
 
+import json
+import math
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -18,7 +20,6 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from forerun.checkpoints.tensors import open_safetensors
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ModelError, first_line
 from forerun.utils.atomic import atomic_write
@@ -27,6 +28,7 @@ FORMAT_VERSION = "1"
 FILE_NAME = "datastore.safetensors"
 # The suffix sorter indexes bytes with 31 bits.
 MOST_TOKENS = 500_000_000
+_TYPES = {"U8": "u1", "I32": "<i4"}
 
 
 def _checksum(tokens: NDArray[Any], suffixes: NDArray[Any]) -> str:
@@ -46,8 +48,8 @@ def write_datastore(folder: Path, documents: Iterable[NDArray[Any]], tokenizer: 
     if not text:
         raise ModelError("The files hold no text to index; check the paths.")
     tokens = np.frombuffer(text, np.uint8)
-    byte_suffixes = divsufsort(tokens)
-    suffixes = (byte_suffixes[byte_suffixes % width == 0] // width).astype(np.int32)
+    suffixes = divsufsort(tokens)  # of bytes, so far
+    suffixes = (suffixes[suffixes % width == 0] // width).astype(np.int32)
     metadata = {
         "format_version": FORMAT_VERSION,
         "tokenizer": tokenizer.name,
@@ -58,7 +60,7 @@ def write_datastore(folder: Path, documents: Iterable[NDArray[Any]], tokenizer: 
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / FILE_NAME, shared=True) as partial:
             arrays = {"tokens": tokens.reshape(-1, width), "suffixes": suffixes}
-            safetensors.numpy.save_file(arrays, partial, metadata)
+            partial.write_bytes(safetensors.numpy.save(arrays, metadata))
     except (OSError, safetensors.SafetensorError) as error:
         raise ModelError(
             f"Cannot write the datastore in {folder} ({first_line(error)}); check the path and "
@@ -67,7 +69,29 @@ def write_datastore(folder: Path, documents: Iterable[NDArray[Any]], tokenizer: 
     return len(suffixes)
 
 
+def _read_whole(path: Path) -> tuple[dict[str, str], dict[str, NDArray[Any]]]:
+    """The metadata, and the arrays as views of one copy in memory. The library would map the file,
+    and a process dies of SIGBUS when a file that it has mapped is overwritten by a shorter one."""
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    metadata = dict(header.pop("__metadata__"))
+    arrays = {
+        name: np.frombuffer(
+            data,
+            _TYPES[entry["dtype"]],
+            math.prod(entry["shape"]),
+            start + entry["data_offsets"][0],
+        ).reshape(entry["shape"])
+        for name, entry in header.items()
+        if entry["dtype"] in _TYPES
+    }
+    return metadata, arrays
+
+
 class Datastore:
+    """An open datastore. It no longer needs its file."""
+
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         path = folder / FILE_NAME
         remedy = "build it again with `forerun index`."
@@ -75,13 +99,13 @@ class Datastore:
             raise ModelError(f"There is no datastore in {folder}; make one with `forerun index`.")
         damaged = ModelError(f"The datastore {folder} is damaged; {remedy}")
         try:
-            arrays = open_safetensors(path)
-            with safetensors.safe_open(path, "numpy") as file:
-                metadata = file.metadata() or {}
+            metadata, arrays = _read_whole(path)
             version = metadata["format_version"]
             if version == FORMAT_VERSION:
-                tokens, suffixes = arrays["tokens"].read(), arrays["suffixes"].read()
-        except (ValueError, KeyError):
+                tokens, suffixes = arrays["tokens"], arrays["suffixes"]
+        except OSError as error:
+            raise ModelError(f"Cannot read the datastore {folder} ({error.strerror}).") from None
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             raise damaged from None
         if version != FORMAT_VERSION:
             raise ModelError(f"The datastore {folder} has format {version}; upgrade forerun.")
@@ -96,7 +120,7 @@ class Datastore:
             raise damaged
 
         self._width = int(tokens.shape[1])
-        self._ids = np.asarray(tokens).view(f">u{self._width}").ravel()
+        self._ids = tokens.view(f">u{self._width}").ravel()
         self._bytes = tokens.data.cast("B")
         self._suffixes = suffixes.data.cast("B").cast("i")
         self._separator = 256**self._width - 1

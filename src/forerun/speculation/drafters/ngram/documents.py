@@ -1,7 +1,9 @@
 """The user's files as token ids, for a datastore."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +16,10 @@ from forerun.utils.log import logger
 from forerun.utils.progress import progress_bar
 from forerun.utils.textfiles import read_text
 
-# The tokenizer needs about a hundred bytes for each character in hand, and shares pieces out
-# among the cores.
-_PIECE_CHARACTERS = 1 << 15
-_PIECES_AT_ONCE = 32
+# Each holds one file's text.
+_THREADS = 8
+# A guess that moves the progress bar within a file.
+_BYTES_A_TOKEN = 3
 
 
 class Document(NamedTuple):
@@ -41,34 +43,39 @@ def find_files(paths: Iterable[Path]) -> list[Document]:
 
 
 def tokenize_files(documents: list[Document], tokenizer: Tokenizer) -> Iterator[NDArray[np.int32]]:
+    """Each file's ids, in order. The tokenizer releases the GIL, so threads share the files out."""
+    stopped = threading.Event()
+
+    def ids_of(document: Document) -> NDArray[np.int32] | None:
+        """None for a file that was found in a folder and is not text."""
+        arrays, left = [np.zeros(0, np.int32)], document.path.stat().st_size
+        try:
+            for ids in tokenizer.encode_in_chunks(read_text(document.path)):
+                if stopped.is_set():
+                    break
+                arrays.append(np.array(ids, np.int32))
+                done = min(left, len(ids) * _BYTES_A_TOKEN)
+                advance(done)
+                left -= done
+        except ForerunError:
+            if document.named:
+                raise
+            return None
+        finally:
+            advance(left)
+        return np.concatenate(arrays)
+
     skipped = []
     with progress_bar("Indexing", sum(path.stat().st_size for path, _ in documents)) as advance:
-        for path, named in documents:
-            try:
-                pieces = list(_pieces(read_text(path)))
-            except ForerunError:
-                if named:
-                    raise
-                skipped.append(path)
-                continue
-            arrays = []
-            for start in range(0, len(pieces), _PIECES_AT_ONCE):
-                batch = pieces[start : start + _PIECES_AT_ONCE]
-                arrays += [np.array(ids, np.int32) for ids in tokenizer.encode_all(batch, False)]
-                advance(sum(map(len, batch)))
-            if arrays:
-                yield np.concatenate(arrays)
+        threads = ThreadPoolExecutor(_THREADS)
+        try:
+            for document, ids in zip(documents, threads.map(ids_of, documents), strict=True):
+                if ids is None:
+                    skipped.append(document.path)
+                elif len(ids):
+                    yield ids
+        finally:
+            stopped.set()
+            threads.shutdown(cancel_futures=True)
     if skipped:
         logger.warning("Left out %d files that are not text, such as %s.", len(skipped), skipped[0])
-
-
-def _pieces(text: str) -> Iterator[str]:
-    """Cuts before a line break or a space, where a tokenizer would cut too."""
-    start = 0
-    while start < len(text):
-        end = start + _PIECE_CHARACTERS
-        if end < len(text):
-            cuts = (text.rfind(mark, start + 1, end) for mark in "\n ")
-            end = next((cut for cut in cuts if cut > 0), end)
-        yield text[start:end]
-        start = end
