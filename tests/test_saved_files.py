@@ -15,6 +15,7 @@ from forerun.prompt_files import read_prompts
 from forerun.sampling.structured import StructuredOutputsParams
 from forerun.speculation.drafters.ngram.documents import find_files, tokenize_files
 from forerun.training.data import read_data
+from forerun.utils.records import open_records
 from support.models import CYCLE, write_llama
 from support.runs import answer, greedy, plain
 
@@ -83,10 +84,14 @@ def test_a_schema_or_grammar_that_was_read_with_open(tiny, form, text):
     [
         ('"a"\n\n"ü"'.encode("cp1252"), "line 3, is not UTF-8"),
         (b'\xef\xbb\xbf"a"\n\xff', "line 2, is not UTF-8"),
-        ('"Ċ"\n"b"'.encode("utf-16")[:-1], "line 2, is not UTF-16"),
-        ('"a"'.encode("utf-16-le"), "holds NUL bytes"),
+        ('"Ċ"\n"b"'.encode("utf-16")[:-1], "line 2, is not UTF-8"),
+        (b'"abc"\n"\0"', "line 2, is not UTF-8"),
+        (b'[\n"a"\n"b"]', "line 3, is not valid JSON"),
+        (b'[\n"a",\n"b"', "line 3, is not valid JSON"),
+        (b'[\n"a"]\n["b"]', "line 3, is not valid JSON"),
+        (b"[]", "holds no prompts"),
         (b'"a"\r\n\r\n{"prompt": "b",}', "line 3, is not valid JSON"),
-        (b'[\n"a",\n\n{"promt": "b"}]', "line 4, item 2, needs exactly one"),
+        (b'[\n"a",\n\n{"promt": "b"}]', "line 4, item 2: A row needs exactly one"),
     ],
 )
 def test_a_fault_is_named_with_its_line(tmp_path, data, message):
@@ -100,3 +105,37 @@ def test_an_empty_cell_of_an_exported_table_leaves_the_option_as_the_command_has
     [record] = read_prompts(str(tmp_path / "prompts"))
     params = record.params({"temperature": 0, "max_tokens": 5})
     assert (params.temperature, params.max_tokens) == (0, 5)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda rows: "".join(map(json.dumps, rows)),
+        lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
+        lambda rows: "\n".join(" " * at + json.dumps(row) for at, row in enumerate(rows)),
+        lambda rows: json.dumps(rows) + "\n\n",
+    ],
+    ids=["joined", "jq", "indented", "array"],
+)
+def test_the_layout_of_the_records_does_not_matter(tmp_path, layout):
+    rows = [{"messages": CHAT, "id": word} for word in WORDS]
+    (tmp_path / "rows").write_text(layout(rows))
+    assert [record.fields for record in read_prompts(str(tmp_path / "rows"))] == rows
+
+
+@pytest.mark.parametrize(
+    "line", [b'{"prompt":', b'{"a": [', b'"open', b"[INFO] hi", b"}", b'"\xfc"', b"[" * 9999 + b"x"]
+)
+def test_a_malformed_line_leaves_the_others_readable(tmp_path, line):
+    (tmp_path / "rows").write_bytes(b'"a"\n' + line + b'\n"b"\n"c"')
+    with open_records(str(tmp_path / "rows")) as file:
+        a, bad, b, c = file
+    assert [a.value, b.value, c.value] == ["a", "b", "c"] and "line 2, is not" in str(bad.fault)
+
+
+def test_data_sets_are_prompt_files_too(tmp_path):
+    turns = [{"from": "human", "value": "é"}, {"from": "gpt", "value": "No."}]
+    rows = [{"conversations": turns}, {"instruction": "Add.", "input": "1, 2", "output": "3"}]
+    (tmp_path / "rows").write_text(json.dumps(rows))
+    sharegpt, alpaca = read_prompts(str(tmp_path / "rows"))
+    assert (sharegpt.fields["messages"], alpaca.fields["prompt"]) == (CHAT, "Add.\n\n1, 2")

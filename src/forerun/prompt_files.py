@@ -1,31 +1,41 @@
-"""Files of prompts: JSON Lines, or one JSON array."""
+"""Files of prompts, in the shapes that data sets come in."""
 
-import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from forerun.checkpoints.chat_template import Message
 from forerun.config.fields import options_of
 from forerun.engine.input_processor import InputProcessor
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
 from forerun.sampling.params import SamplingParams
-from forerun.utils.textfiles import decode_text, parse_records, read_text
+from forerun.utils.records import open_records
 
 # A record has exactly one of these. Of `turns`, as in Spec-Bench, the first is used.
-_PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "turns")
+PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "turns")
+# ShareGPT's and LMSYS's keys for a conversation that ends with another writer's answer.
+_CONVERSATION_KEYS = ("conversations", "conversation")
+_ROLE_SPELLINGS = {
+    "human": "user",
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"
+    ),
+    **dict.fromkeys(("function", "observation"), "tool"),
+}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
 class PromptRecord:
+    """One prompt of a file, for commands that measure. Batch jobs take more options."""
+
     place: str  # for messages: the file and line, or nothing
     fields: dict[str, Any]  # the prompt, any sampling options, and whatever else the user keeps
 
     def params(self, defaults: dict[str, Any]) -> SamplingParams:
-        """Exported tables give every row every column, so a null counts as absent."""
-        given = {name: self.fields.get(name) for name in options_of(SamplingParams)}
-        own = {name: value for name, value in given.items() if value is not None}
-        return SamplingParams(**(defaults | own))
+        given = without_nulls({name: self.fields.get(name) for name in options_of(SamplingParams)})
+        return SamplingParams(**(defaults | given))
 
     def request(
         self, input_processor: InputProcessor, defaults: dict[str, Any], raw: bool = False
@@ -39,49 +49,107 @@ class PromptRecord:
     def _request(
         self, input_processor: InputProcessor, params: SamplingParams, raw: bool
     ) -> Request:
-        if "prompt_token_ids" in self.fields:
-            return input_processor.request(
-                {"prompt_token_ids": self.fields["prompt_token_ids"]}, params
-            )
+        key, prompt = prompt_of(self.fields)
         template = input_processor.tokenizer.chat_template
-        messages = self.fields.get("messages")
-        if messages is None:
-            text = self.fields["turns"][0] if "turns" in self.fields else self.fields["prompt"]
-            if raw or template.source is None:
-                return input_processor.request(text, params)
-            messages = [{"role": "user", "content": text}]
+        if key == "prompt_token_ids" or (key == "prompt" and (raw or template.source is None)):
+            return input_processor.request({key: prompt}, params)
+        messages = [{"role": "user", "content": prompt}] if key == "prompt" else prompt
         return input_processor.request(template.render(messages), params, add_special_tokens=False)
 
 
 def read_prompts(path: str) -> list[PromptRecord]:
-    """The path "-" is standard input."""
-    name = "Standard input" if path == "-" else path
-    text = decode_text(sys.stdin.buffer.read(), name) if path == "-" else read_text(Path(path))
-    records = [_record(place, value) for place, value in parse_records(text, name)]
-    if not records:
-        raise ForerunError(f'{name} holds no prompts; write one a line, as {{"prompt": "..."}}.')
+    """Every record is checked. The path "-" is standard input."""
+    records = []
+    for place, fields in read_rows(path):
+        try:
+            key, prompt = prompt_of(fields)
+            is_data_set = not fields.keys() & PROMPT_KEYS
+            records.append(PromptRecord(place, fields | {key: prompt} if is_data_set else fields))
+            records[-1].params({"max_tokens": None})
+        except ForerunError as error:
+            raise ForerunError(f"{place}: {error}") from None
     return records
 
 
-def _record(place: str, value: Any) -> PromptRecord:
-    fields = {"prompt": value} if isinstance(value, str) else value
-    if not isinstance(fields, dict):
-        fields = {}
-    fields = {
-        key: item for key, item in fields.items() if item is not None or key not in _PROMPT_KEYS
-    }
-    keys = [key for key in _PROMPT_KEYS if key in fields]
+def read_rows(path: str, plain_text: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record's place and fields. With `plain_text`, a file may also have a prompt a line."""
+    place = None
+    with open_records(path, plain_text) as records:
+        for place, value, fault in records:
+            if fault:
+                raise fault
+            yield place, without_nulls(fields_of(value))
+    if place is None:
+        raise ForerunError(f"{records.name} holds no prompts; write one a line.")
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """A record that is not an object is its prompt alone."""
+    return value if isinstance(value, dict) else {"prompt": value}
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Exported tables give every row every column, so a null counts as absent."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def prompt_of(fields: dict[str, Any]) -> tuple[str, Any]:
+    """The kind of a record's prompt (prompt, messages or prompt_token_ids), and its value."""
+    keys = [key for key in PROMPT_KEYS if fields.get(key) is not None]
+    if not keys and (found := data_set_prompt(fields)):
+        return found
     if len(keys) != 1:
-        raise ForerunError(f"{place}, needs exactly one of the keys {', '.join(_PROMPT_KEYS)}.")
-    given = fields[keys[0]]
-    if keys[0] != "prompt" and not (isinstance(given, list) and given):
-        raise ForerunError(f"{place}: `{keys[0]}` must be a list that is not empty.")
-    text = given[0] if keys[0] == "turns" else given
-    if keys[0] in ("prompt", "turns") and not (isinstance(text, str) and text):
-        raise ForerunError(f"{place}: the prompt must be text that is not empty.")
-    record = PromptRecord(place, fields)
-    try:
-        record.params({"max_tokens": None})
-    except ForerunError as error:
-        raise ForerunError(f"{place}: {error}") from None
-    return record
+        raise ForerunError(f"A row needs exactly one of the keys {', '.join(PROMPT_KEYS)}.")
+    key, given = keys[0], fields[keys[0]]
+    if key != "prompt" and not (isinstance(given, list) and given):
+        raise ForerunError(f"`{key}` must be a list that is not empty.")
+    if key in ("messages", "prompt_token_ids"):
+        return key, given
+    text = given[0] if key == "turns" else given
+    if not (isinstance(text, str) and text):
+        raise ForerunError("The prompt must be text that is not empty.")
+    return "prompt", text
+
+
+def data_set_prompt(fields: dict[str, Any]) -> tuple[str, Any] | None:
+    """As `prompt_of`, for a row in ShareGPT's or Alpaca's shape."""
+    for key in _CONVERSATION_KEYS:
+        if fields.get(key) is not None:
+            return "messages", unanswered(fields, key)
+    if fields.get("instruction") is None:
+        return None
+    keys = ["instruction", *(["input"] if fields.get("input") else [])]
+    return "prompt", "\n\n".join(text_in(fields, key) for key in keys)
+
+
+def unanswered(fields: dict[str, Any], key: str) -> list[Message]:
+    """A data set's conversation as messages, without its last answer."""
+    turns = fields[key]
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise ForerunError(f"`{key}` must be a list of messages.")
+    messages = list(map(_message, turns))
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not any(message["role"] == "user" and message["content"] for message in messages):
+        raise ForerunError(f"`{key}` has no message from the user.")
+    return messages
+
+
+def text_in(fields: Message, key: str) -> str:
+    text = fields[key]
+    if not isinstance(text, str) or not text.strip():
+        raise ForerunError(f"`{key}` must be text that is not empty.")
+    return text
+
+
+def _message(turn: dict[str, Any]) -> Message:
+    turn = without_nulls(turn)
+    if "from" in turn:
+        turn = {"role": turn["from"], "content": turn.get("value")}
+    speaker = str(turn.get("role")).lower()
+    role = _ROLE_SPELLINGS.get(speaker, speaker)
+    if role not in _ROLES:
+        raise ForerunError(f"The role {turn.get('role')!r:.40} is none of {', '.join(_ROLES)}.")
+    if turn.get("content") is None and not turn.get("tool_calls"):
+        raise ForerunError(f"A message of the {role} has no text.")
+    return {"content": None, **turn, "role": role}

@@ -119,7 +119,7 @@ def test_json_lines_in_and_out(run, tiny, tmp_path, saved):
         ("generate MODEL --prompt a --output /nowhere/out", b"", 1, "Cannot write"),
         ("generate MODEL --input nowhere.jsonl", b"", 1, "Cannot read nowhere.jsonl"),
         ("generate MODEL --input -", b'"a"\n\n{"prompt": }', 1, "line 3, is not valid JSON"),
-        ("generate MODEL --input -", b'"a"\n{"text": "b"}', 1, "line 2, needs exactly one"),
+        ("generate MODEL --input -", b'"a"\n{"text": "b"}', 1, "line 2: A row needs exactly one"),
         ("generate MODEL --input -", b'{"prompt": "a", "n": 0}', 1, "line 1: n must be"),
         ("generate MODEL --input -", b'"a"\n{"prompt_token_ids": [999]}', 1, "line 2: The prompt"),
         ("index MODEL nowhere.txt --output store", b"", 1, "nowhere.txt does not exist"),

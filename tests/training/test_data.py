@@ -67,7 +67,7 @@ def test_context_is_kept(tmp_path):
     [
         ('{"prompt": oops}', "not valid JSON"),
         ('{"question": "Why?"}', "needs one of"),
-        ("7", "needs one of"),
+        ("7", "must be text"),
         ('{"prompt": " "}', "not empty"),
         ('{"prompt": "\\ud800"}', "surrogate"),
         ('{"instruction": "Add.", "input": 3}', "`input` must be text"),
