@@ -26,7 +26,7 @@ class Matrix:
     inputs: int
     stored_type: str  # float32, bfloat16 or float16
     read: Callable[[], NDArray[Any]]
-    # Loses much from rounding, as embeddings and LM heads do, so it never goes below 8 bits.
+    # It loses much from rounding, so it never goes below 8 bits. This says nothing of its role.
     sensitive: bool = False
     # Set where the checkpoint is already quantized. Loading then reads the codes, not the floats.
     quant_spec: QuantSpec | None = None

@@ -25,11 +25,13 @@ class WeightReader:
         self, name: str, tensors: Mapping[str, StoredTensor], scheme: Scheme | None = None
     ) -> None:
         self.matrices: list[Matrix] = []
+        self.tables: set[Matrix] = set()  # those of them that `table` gave
         self._name = name
         self._tensors = tensors
         self._scheme = scheme
         self._used: set[str] = set()
         self._sensitive: set[str] = set()
+        self._table_names: set[str] = set()
 
     def unused(self) -> list[str]:
         return sorted(set(self._tensors) - self._used)
@@ -45,7 +47,7 @@ class WeightReader:
         self._used.update(name for name in self._tensors if name.startswith(prefix))
 
     def mark_sensitive(self, *names: str) -> None:
-        """For matrices that are yet to be read, and that a checkpoint quantizes like any other."""
+        """Keeps these matrices, which are yet to be read, at 8 bits or more."""
         self._sensitive.update(names)
 
     def rename(self, prefix: str, new_prefix: str) -> None:
@@ -78,21 +80,23 @@ class WeightReader:
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
         return np.array(self.tensor(name, size).read(), np.float32)
 
-    def matrix(
-        self,
-        name: str,
-        outputs: int,
-        inputs: int,
-        sensitive: bool = False,
-        transposed: bool = False,
-    ) -> Matrix:
+    def table(self, name: str, rows: int, width: int) -> Matrix:
+        """A matrix with a row for each token, position or expert: an embedding, an LM head or a
+        router. Quantizers leave these as floats unless they say otherwise."""
+        self._table_names.add(name)
+        self.mark_sensitive(name)
+        table = self.matrix(name, rows, width)
+        self.tables.add(table)
+        return table
+
+    def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         """`transposed` is for floats that are stored as [inputs, outputs]."""
         if max(outputs, inputs) > _LONGEST_SIDE:
             raise ModelError(
                 f"{self._name} implies a {name} of {[outputs, inputs]}, too large to be a model's; "
                 "check the sizes in its config.json."
             )
-        if self._scheme and self._is_quantized(self._scheme, name, sensitive):
+        if self._scheme and self._is_quantized(self._scheme, name):
             quant_spec = self._scheme.quant_spec(_Parts(self, name), outputs, inputs)
             tensor = StoredTensor((outputs, inputs), "float32", quant_spec.read_floats, quant_spec)
         elif transposed:
@@ -100,7 +104,7 @@ class WeightReader:
             tensor = StoredTensor((outputs, inputs), stored.dtype, lambda: stored.read().T)
         else:
             tensor = self.tensor(f"{name}.weight", outputs, inputs)
-        sensitive = sensitive or name in self._sensitive
+        sensitive = name in self._sensitive
         matrix = Matrix(
             name, outputs, inputs, tensor.dtype, tensor.read, sensitive, tensor.quant_spec
         )
@@ -136,7 +140,7 @@ class WeightReader:
         gain, bias = self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size)
         return Norm(gain, epsilon, bias, centred=True)
 
-    def _is_quantized(self, scheme: Scheme, name: str, sensitive: bool) -> bool:
+    def _is_quantized(self, scheme: Scheme, name: str) -> bool:
         return self.has(f"{name}.{scheme.marker}")
 
 
@@ -156,8 +160,8 @@ class ShapeReader(WeightReader):
             )
         return StoredTensor(shape, self._dtype, lambda: np.zeros(shape, np.float32))
 
-    def _is_quantized(self, scheme: Scheme, name: str, sensitive: bool) -> bool:
-        return scheme.covers(name, by_default=not sensitive)
+    def _is_quantized(self, scheme: Scheme, name: str) -> bool:
+        return scheme.covers(name, by_default=name not in self._table_names)
 
 
 @dataclass

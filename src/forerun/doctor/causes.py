@@ -16,7 +16,6 @@ from forerun.doctor.probe import EngineProbe, Transcript
 from forerun.doctor.replay import replay
 from forerun.doctor.templates import other_templates
 from forerun.errors import ForerunError
-from forerun.models.heads.medusa import Medusa
 from forerun.models.runner import HiddenStates
 from forerun.prompt_files import PromptRecord
 from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter
@@ -102,7 +101,7 @@ class Diagnosis:
             return None
         if found.share >= _POOR_AGREEMENT:
             return _best_cure(self._other_readings(found))
-        own = [matrix for matrix in self._subject.matrices if not matrix.sensitive]
+        own = self._subject.matrices
         if own and all(map(is_noise, own)):
             return Cause(
                 "untrained",
@@ -169,8 +168,8 @@ class Diagnosis:
     def _shifts(self) -> Iterator[_Remedy]:
         if not self._network:
             return
-        # Any first Medusa head can echo the model's guess. Only a shifted second is off by one.
-        depth = int(isinstance(self._network, Medusa) and self._network.depth != 1)
+        # A first head that is blind to its token can echo the model's guess, so try the second.
+        depth = int(not self._network.reads_tokens and self._network.depth != 1)
         picks = self._picks(self._transcripts, depth=depth)
         shifted = (
             "The heads are shifted by one position: {{}} when {}. Train them again, so that the "
@@ -184,7 +183,7 @@ class Diagnosis:
             yield _Remedy(_rate(picks), _rate(moved), "shifted", explanation)
 
     def _other_templates(self, found: _Rate) -> Iterator[_Remedy]:
-        template = self._trial.engine.input_processor.tokenizer.chat_template
+        template = self._trial.engine.tokenizer.chat_template
         in_use = template.source
         try:
             for label, source in other_templates(self._subject, in_use).items():

@@ -8,10 +8,10 @@ from forerun.checkpoints.heads import find_heads
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer_files import has_tokenizer
 from forerun.engine.engine import Engine
+from forerun.models.heads.catalog import read_heads
 from forerun.models.source import ModelSource
 from forerun.speculation.drafter import BatchDrafter
 from forerun.speculation.drafters.heads.base import HeadsDrafter
-from forerun.speculation.drafters.heads.spec import read_heads
 
 _BUILT_IN = {
     None: "prompt lookup and token recycling, which need no weights",
@@ -26,7 +26,7 @@ class Subject:
     description: str
     is_built_in: bool = False
     fit: dict[str, str] = field(default_factory=dict)
-    matrices: list[Matrix] = field(default_factory=list)  # of heads
+    matrices: list[Matrix] = field(default_factory=list)  # of heads, without their tables
     other_base: str | None = None  # the model that heads name, if it is not this one
     templates: dict[str, str] = field(default_factory=dict)  # by what to call them
 
@@ -51,7 +51,7 @@ def describe(engine: Engine, drafter: BatchDrafter | None) -> Subject:
 def _heads(engine: Engine, repository: Repository) -> Subject:
     checkpoint, model = find_heads(repository), engine.runner.model
     assert checkpoint is not None
-    network, weights = read_heads(checkpoint, engine.target, model)
+    network, weights = read_heads(checkpoint, model, engine.tokenizer)
     vocabulary = f"all {model.vocab_size:,} tokens"
     if network.token_map is not None:
         vocabulary = f"{len(network.token_map):,} of the {model.vocab_size:,} tokens, through a map"
@@ -66,7 +66,8 @@ def _heads(engine: Engine, repository: Repository) -> Subject:
     }
     source = engine.target.source
     other_base = checkpoint.base_if_other_than(source.repository, lambda: source.fingerprint)
-    return Subject(network.description, False, fit, weights.matrices, other_base)
+    layers = [matrix for matrix in weights.matrices if matrix not in weights.tables]
+    return Subject(network.description, False, fit, layers, other_base)
 
 
 def _draft_model(engine: Engine, repository: Repository) -> Subject:

@@ -61,7 +61,7 @@ def lm_head(config: ModelConfig, weights: WeightReader, embedding: Matrix, tied:
     if config.flag("tie_word_embeddings", tied):
         weights.ignore("lm_head.weight")
         return Linear(embedding)
-    return Linear(weights.matrix("lm_head", embedding.outputs, embedding.inputs, sensitive=True))
+    return Linear(weights.table("lm_head", embedding.outputs, embedding.inputs))
 
 
 class SelfAttention:
@@ -143,7 +143,7 @@ class RoutedMlp:
         )
         if active > count:
             raise ModelError(f"{config.name} uses {active} of only {count} experts; check it.")
-        self.router = Linear(weights.matrix(f"{name}.gate", count, hidden, sensitive=True))
+        self.router = Linear(weights.table(f"{name}.gate", count, hidden))
         gate, up, down = parts
         members = [
             Expert(

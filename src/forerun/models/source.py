@@ -8,10 +8,10 @@ from typing import Any
 import ml_dtypes
 
 from forerun.backends.backend import Backend, Precision, Weights
-from forerun.backends.ops import Matrix
 from forerun.checkpoints.checkpoint import Checkpoint, FolderCheckpoint, identity_of
 from forerun.checkpoints.heads import FULL_MEDUSA_PREFIX, is_full_medusa
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.errors import OptionError
 from forerun.models.architectures import architecture_of
 from forerun.models.model import Model, ModelConfig
@@ -19,9 +19,11 @@ from forerun.utils.log import logger
 from forerun.utils.progress import progress_bar
 
 _OWN_QUANTIZATIONS = ("int8", "int4")
-# Enough in a row to include every kind of matrix that a layer has. Drafters store the result.
+# Trained drafters store the fingerprint, so the choice of its matrices must never change. There are
+# enough in a row to include every kind that a layer has.
 _FINGERPRINT_MATRICES = 8
 _FINGERPRINT_ROWS = 4
+_FINGERPRINT_DEEP_LAYER = 15
 
 
 class ModelSource:
@@ -76,7 +78,7 @@ class ModelSource:
         return backend.weight_bytes(self._outline_matrices, precision)
 
     @cached_property
-    def _opened(self) -> tuple[Model, list[Matrix]]:
+    def _opened(self) -> tuple[Model, WeightReader]:
         weights = self._checkpoint.weights()
         model = self._architecture(self._config, weights)
         unused = weights.unused()
@@ -89,7 +91,7 @@ class ModelSource:
                 len(unused),
                 unused[0],
             )
-        return model, weights.matrices
+        return model, weights
 
     def open(self) -> Model:
         """Downloads the weights if need be, and checks every tensor's name and shape."""
@@ -99,7 +101,14 @@ class ModelSource:
     def fingerprint(self) -> str:
         """Tells fine-tunes apart by a sample of the middle and last layers' weights. It is the same
         for a renamed, sharded or widened copy."""
-        matrices = [matrix for matrix in self._opened[1] if not matrix.sensitive]
+        model, weights = self._opened
+        left_out = {table.name for table in weights.tables}
+        if (last := len(model.layers) - 1) >= _FINGERPRINT_DEEP_LAYER:
+            left_out |= {
+                f"model.layers.{last - 1}.mlp.up_proj",
+                f"model.layers.{last}.mlp.down_proj",
+            }
+        matrices = [matrix for matrix in weights.matrices if matrix.name not in left_out]
         middle = matrices[len(matrices) // 2 :][:_FINGERPRINT_MATRICES]
         digest = hashlib.sha256()
         for matrix in middle + matrices[-_FINGERPRINT_MATRICES:]:
@@ -108,7 +117,7 @@ class ModelSource:
         return digest.hexdigest()[:16]
 
     def load(self, backend: Backend, precision: Precision) -> Weights:
-        matrices = self._opened[1]
+        matrices = self._opened[1].matrices
         total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
         with progress_bar(f"Loading {self.name}", total) as advance:
             return backend.load(

@@ -8,23 +8,13 @@ import torch
 
 from forerun import __version__
 from forerun.backends.torch.weights import to_tensor
-from forerun.checkpoints.heads import FORMAT_VERSION, FULL_MEDUSA_PREFIX, HeadsCheckpoint
+from forerun.checkpoints.heads import FORMAT_VERSION, HeadsCheckpoint
 from forerun.core.target import TargetModel
-from forerun.models.heads.eagle import Eagle3
 from forerun.models.heads.network import Heads
 from forerun.training.files import save_tensors, save_text
+from forerun.training.methods.eagle3 import OUTER_SETTINGS
 from forerun.training.methods.material import InitialHeads
-
-# Keys of an EAGLE-3 config that describe the heads, rather than their decoder.
-_EAGLE3_DEFAULTS = {
-    "draft_vocab_size": None,
-    "target_hidden_size": None,
-    # Written out even when false, since readers disagree on what its absence means.
-    "norm_before_residual": False,
-    "norm_before_fc": False,
-    "fc_norm": False,
-    "norm_output": False,
-}
+from forerun.training.methods.medusa import is_for_vllm
 
 _CARD = """\
 ---
@@ -48,28 +38,11 @@ They derive from the model's weights, so its licence applies to them.
 """
 
 
-def blueprint_of(checkpoint: HeadsCheckpoint, network: Heads | None = None) -> InitialHeads:
-    """Given the network, the original EAGLE-3 layout becomes the speculators layout, and a full
-    Medusa model loses its backbone."""
+def blueprint_of(checkpoint: HeadsCheckpoint) -> InitialHeads:
+    """The checkpoint's config and tensors, in memory."""
     cpu = torch.device("cpu")
     tensors = {name: to_tensor(t.read(), cpu) for name, t in checkpoint.tensors.items()}
-    config = checkpoint.config
-    if isinstance(network, Eagle3):
-        tensors = {
-            name.removeprefix("model.").replace("midlayer.", "layers.0."): tensor
-            for name, tensor in tensors.items()
-        }
-        flat = {k: v for k, v in config.items() if k not in (*_EAGLE3_DEFAULTS, "architectures")}
-        config = {
-            "transformer_layer_config": config.get("transformer_layer_config", flat),
-            "eagle_aux_hidden_state_layer_ids": list(network.aux_layers) or None,
-            **{key: config[key] for key in (*_EAGLE3_DEFAULTS, "eagle_config") if key in config},
-        }
-    elif network and checkpoint.method == "medusa" and not _is_for_vllm(tensors):
-        tensors = {name.removeprefix(FULL_MEDUSA_PREFIX): t for name, t in tensors.items()}
-        layers = sum(name.startswith("0.") and name.endswith("linear.weight") for name in tensors)
-        config = {"medusa_num_heads": network.depth, "medusa_num_layers": layers}
-    return InitialHeads(config, tensors)
+    return InitialHeads(checkpoint.config, tensors)
 
 
 def write_heads(folder: Path, blueprint: InitialHeads, method: str, target: TargetModel) -> None:
@@ -79,7 +52,7 @@ def write_heads(folder: Path, blueprint: InitialHeads, method: str, target: Targ
     name = str(Path(source.name).absolute()) if is_local else source.name
     config = blueprint.config | {"base_model_name_or_path": name}
     if method == "eagle3":
-        config = _EAGLE3_DEFAULTS | config | _speculators_keys(name, target)
+        config = OUTER_SETTINGS | config | _speculators_keys(name, target)
     config["forerun"] = {"format_version": FORMAT_VERSION, "base_fingerprint": source.fingerprint}
 
     dtype = torch.float32 if target.precision.exact else torch.bfloat16
@@ -87,7 +60,7 @@ def write_heads(folder: Path, blueprint: InitialHeads, method: str, target: Targ
         key: tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
         for key, tensor in blueprint.tensors.items()
     }
-    is_original = method == "medusa" and not _is_for_vllm(tensors)
+    is_original = method == "medusa" and not is_for_vllm(tensors)
     folder.mkdir(exist_ok=True)
     save_tensors(folder / f"{'medusa_lm_head' if is_original else 'model'}.safetensors", tensors)
     save_text(folder / "config.json", json.dumps(config, indent=2, sort_keys=True) + "\n")
@@ -106,10 +79,6 @@ def write_card(
         results="\n".join(f"- {line}" for line in results),
     )
     save_text(folder / "README.md", card)
-
-
-def _is_for_vllm(tensors: dict[str, torch.Tensor]) -> bool:
-    return any("blocks." in name for name in tensors)
 
 
 def _speculators_keys(base_name: str, target: TargetModel) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`Ops` for training: the torch backend's, with gradients through attention and no cache."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ _ROW_MULTIPLE = 32
 
 
 def fastest_type(device: torch.device) -> torch.dtype:
-    """For matrix products. bfloat16 doubles their speed in hardware, and is far slower without."""
+    """The type for matrix products. bfloat16 is twice as fast in hardware, and slow without."""
     if device.type == "cuda":
         has_it = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -27,7 +28,7 @@ def fastest_type(device: torch.device) -> torch.dtype:
 
 
 class TrainingOps(PlainOps):
-    """Serves one batch, a depth at a time. Logits come only for `columns`.
+    """Serves one batch, a depth at a time. `lm_heads` give logits only for `columns`.
 
     Only matrix products use `product_type`. Weights and all other arithmetic stay in float32.
     """
@@ -36,12 +37,14 @@ class TrainingOps(PlainOps):
         self,
         weights: TorchWeights,
         batch: TrainingBatch,
+        lm_heads: Collection[Matrix],
         columns: Tensor,
         product_type: torch.dtype,
         kv_shape: KvShape | None = None,
     ) -> None:
         self.weights = weights
         self._batch = batch
+        self._lm_heads = lm_heads
         self._columns = columns
         self._product_type = product_type
         self._kv_shape = kv_shape
@@ -65,7 +68,7 @@ class TrainingOps(PlainOps):
 
     def _product(self, x: Tensor, layer: Linear, rows: int) -> Tensor:
         def kept(tensor: Tensor) -> Tensor:
-            is_lm_head = layer.matrix.sensitive
+            is_lm_head = layer.matrix in self._lm_heads
             return tensor.index_select(0, self._columns) if is_lm_head else tensor
 
         if layer.matrix not in self._converted:
@@ -87,6 +90,10 @@ class TrainingOps(PlainOps):
         own, text = self._roots[:, None], seen[0][0]
         visible = all_roots == own
         visible[:, : len(text)] = (text <= own) & (text >= self._batch.first_rows[own])
+        if attention.window:
+            text_positions = self._batch.positions
+            positions = [text_positions[roots] + depth for depth, (roots, *_) in enumerate(seen)]
+            visible &= functional.within_reach(positions[-1], torch.cat(positions), attention)
         assert self._kv_shape
         shape = -1, self._kv_shape.heads, self._kv_shape.head_dim
         return functional.attend(

@@ -14,8 +14,8 @@ from forerun.config.engine import EngineConfig
 from forerun.config.training import TrainingConfig
 from forerun.engine.loader import open_target
 from forerun.errors import ModelError, OptionError
+from forerun.models.heads.catalog import read_heads
 from forerun.models.heads.network import Heads
-from forerun.speculation.drafters.heads.spec import read_heads
 from forerun.training.data import read_data
 from forerun.training.features import most_bytes
 from forerun.training.methods.catalog import METHODS
@@ -75,7 +75,7 @@ class TrainingPlan:
         self.scripts = PromptSource(self._rows, target.tokenizer, self.seed, held_out)
 
         is_cpu = self.device.type == "cpu"
-        method = METHODS.get(self.method, METHODS["eagle3"])  # --init also takes EAGLE 1 and 2
+        method = METHODS[self.method]
         self.at_once = _AT_ONCE_ON_A_CPU if is_cpu else _AT_ONCE_ON_A_GPU
         self.writing_share = method.writing_share if is_cpu else _WRITING_SHARE_ON_A_GPU
         rate = method.rate * (1024 / base.hidden_size) ** 0.5
@@ -119,6 +119,6 @@ class TrainingPlan:
                 f"--method is {self.options.method}, but {name} holds {checkpoint.method} heads; "
                 "leave it out."
             )
-        network, _ = read_heads(checkpoint, self.target, self.target.source.outline)
+        network, _ = read_heads(checkpoint, self.target.source.outline, self.target.tokenizer)
         self.method, self.aux_layers = checkpoint.method, network.aux_layers
         return checkpoint, network

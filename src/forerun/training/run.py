@@ -178,15 +178,17 @@ class _Run:
         self._save(trainer)
 
     def _write_start(self, data_loader: DataLoader) -> None:
-        plan = self._plan
+        plan, method = self._plan, METHODS[self._plan.method]
         if plan.init:
-            blueprint = export.blueprint_of(*plan.init)
+            checkpoint, network = plan.init
+            blueprint = method.convert(export.blueprint_of(checkpoint), network)
         else:
+            assert method.start
             base = plan.target.source.open()
             material = Material(
                 base, plan.aux_layers, data_loader, plan.draft_vocab_size, plan.seed
             )
-            blueprint = METHODS[plan.method].start(material)
+            blueprint = method.start(material)
         export.write_heads(self._workspace.start, blueprint, plan.method, plan.target)
 
     def _open_learner(self) -> Trainer:

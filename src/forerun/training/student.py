@@ -9,20 +9,18 @@ from forerun.backends.backend import Precision
 from forerun.backends.torch.weights import TorchWeights, Weight, to_tensor
 from forerun.checkpoints.heads import HeadsCheckpoint
 from forerun.core.target import TargetModel
-from forerun.models.heads.eagle import Eagle
-from forerun.models.heads.medusa import Medusa
-from forerun.models.heads.mlp_speculator import MlpSpeculator
-from forerun.speculation.drafters.heads.spec import read_heads
+from forerun.models.heads.catalog import read_heads
 from forerun.training.batch import TrainingBatch
+from forerun.training.methods.catalog import METHODS
 from forerun.training.ops import TrainingOps, fastest_type
 
-# Of EAGLE, whose drafts have no limit.
+# The depth to which heads without a limit are trained.
 _UNROLLED_DEPTH = 3
 
 
 class Student:
-    """LM heads and EAGLE's embedding stay as they are: they hold what the target knows of the
-    many tokens that training hardly meets."""
+    """Heads in training. Their LM heads are frozen, and so are most methods' embeddings: they hold
+    what the target knows of the many tokens that training hardly meets."""
 
     def __init__(
         self, checkpoint: HeadsCheckpoint, target: TargetModel, device: torch.device
@@ -30,7 +28,7 @@ class Student:
         self.base = target.source.open()
         self.device = device
         self._product_type = torch.float32 if target.precision.exact else fastest_type(device)
-        self.network, reader = read_heads(checkpoint, target, self.base)
+        self.network, reader = read_heads(checkpoint, self.base, target.tokenizer)
         self.depth = self.network.depth or _UNROLLED_DEPTH
         self._weights = TorchWeights(device, Precision())
         self.parameters: dict[str, Tensor] = {
@@ -38,12 +36,13 @@ class Student:
         }
         self.tables: dict[str, Tensor] = {}  # embeddings, whose gradients are sparse
 
-        stages = self.network.stages if isinstance(self.network, MlpSpeculator) else []
-        for matrix in {*reader.borrowed, self.base.head.matrix, *reader.matrices}:
+        self._lm_heads = self.network.lm_heads | {self.base.head.matrix}
+        embeddings = self.network.embeddings
+        for matrix in {*reader.borrowed, *reader.matrices, *self._lm_heads}:
             values, name = to_tensor(matrix.read(), device), f"{matrix.name}.weight"
-            if not matrix.sensitive:
+            if matrix not in self._lm_heads | embeddings:
                 values = self.parameters[name] = values.float()
-            elif any(matrix is stage.embedding for stage in stages):
+            elif matrix in embeddings and METHODS[self.network.method].learns_embeddings:
                 values = self.tables[name] = values.float()
             self._weights.matrices[matrix] = Weight(values, matrix.inputs)
         self.parameters = dict(sorted(self.parameters.items()))
@@ -54,7 +53,7 @@ class Student:
         if self.network.token_map is not None:
             self.token_ids = to_tensor(self.network.token_map, device)
         else:
-            sizes = (m.outputs for m in self._weights.matrices if m.sensitive)
+            sizes = (matrix.outputs for matrix in self._lm_heads | embeddings)
             self.token_ids = torch.arange(min(sizes), device=device)
 
     def learnt(self) -> dict[str, Tensor]:
@@ -62,34 +61,30 @@ class Student:
 
     def teacher_logits(self, batch: TrainingBatch, columns: Tensor) -> Tensor:
         # A model's raw logits are too large for the eight bits of a bfloat16.
-        ops = TrainingOps(self._weights, batch, self.token_ids[columns], torch.float32)
+        ops = TrainingOps(
+            self._weights, batch, self._lm_heads, self.token_ids[columns], torch.float32
+        )
         logits: Tensor = self.base.logits(ops, batch.hidden)
         return logits
 
     def logits(
         self, batch: TrainingBatch, roots: Sequence[Tensor], columns: Tensor
     ) -> Iterator[Tensor]:
-        """For each depth, after its roots, which must be among those of the depth before."""
+        """Yields each depth's logits at its roots, which are among those of the depth before."""
         network = self.network
-        ops = TrainingOps(self._weights, batch, columns, self._product_type, network.kv_shape)
-        x, before = batch.hidden, batch.rows
-        if isinstance(network, Eagle):  # every row of the text is a key
-            x = network.step(
-                ops, network.read_target(ops, *(batch.aux_hidden_states or [batch.hidden]))
-            )
+        ops = TrainingOps(
+            self._weights, batch, self._lm_heads, columns, self._product_type, network.kv_shape
+        )
+        x = network.read_target(ops, *(batch.aux_hidden_states or [batch.hidden]))
+        before = batch.rows
         for depth, own in enumerate(roots):
-            x, before = x[torch.searchsorted(before, own)], own
-            ops.move_to(own, depth)
-            if isinstance(network, Medusa):
-                group = next(i for i, heads in enumerate(network.groups()) if depth in heads)
-                yield network.logits(ops, group, network.head(ops, depth, x))
-            elif isinstance(network, MlpSpeculator):
-                x = network.step(ops, depth, x)
-                yield network.logits(ops, depth, x)
-            else:
-                assert isinstance(network, Eagle)
-                x = network.step(ops, x) if depth else x
-                yield network.logits(ops, x)
+            # Where the heads attend, every row of the text is a key, whether it is a root or not.
+            rows = batch.rows if network.kv_shape and not depth else own
+            ops.move_to(rows, depth)
+            stage = network.stage(depth)
+            x = stage.step(ops, x[torch.searchsorted(before, rows)])
+            x, before = x[torch.searchsorted(rows, own)], own
+            yield stage.logits(ops, x)
 
     @torch.no_grad()
     def hits(self, batch: TrainingBatch) -> list[Tensor]:

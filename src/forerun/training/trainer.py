@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from forerun.errors import ForerunError
-from forerun.models.heads.medusa import Medusa
 from forerun.training.batch import TrainingBatch
 from forerun.training.student import Student
 
@@ -29,9 +28,9 @@ class Trainer:
     def __init__(self, student: Student, rate: float, seed: int) -> None:
         self.student = student
         self._seed = seed
-        # Medusa is blind to the token before its own. Its best guess is the mean over all that
-        # might come there, which is what the divergence alone leads to.
-        self._overlap_weight = 0.0 if isinstance(student.network, Medusa) else _OVERLAP_WEIGHT
+        # For heads that are blind to the token before their own, the best guess is the mean over
+        # all that might come there, which is what the divergence alone leads to.
+        self._overlap_weight = _OVERLAP_WEIGHT if student.network.reads_tokens else 0.0
         tensors = student.parameters.values()
         groups: list[dict[str, Any]] = [
             {"params": [t for t in tensors if t.ndim == 2], "weight_decay": _WEIGHT_DECAY},

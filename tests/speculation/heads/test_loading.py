@@ -188,7 +188,7 @@ def test_a_tied_mlp_speculator_may_store_its_copies(language, tmp_path):
     stages = drafter_of(
         drafted(language.path, saved.with_config(tie_weights=True), 3)
     ).network.stages
-    assert len({stage.head for stage in stages}) == 1
+    assert len({stage.lm_head for stage in stages}) == 1
     assert len({stage.projection for stage in stages}) == 2
 
 

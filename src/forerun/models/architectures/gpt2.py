@@ -20,8 +20,8 @@ class Gpt2:
         layers, heads = config.size("n_layer", 12), config.size("n_head", 12)
         self.kv_shape = whole_width_kv_shape(config, layers, heads, width)
 
-        self.embedding = weights.matrix("transformer.wte", self.vocab_size, width, sensitive=True)
-        self.positions = weights.matrix("transformer.wpe", self.max_length, width, sensitive=True)
+        self.embedding = weights.table("transformer.wte", self.vocab_size, width)
+        self.positions = weights.table("transformer.wpe", self.max_length, width)
         self.layers = [
             self.read_layer(f"transformer.h.{layer}", layer)
             for layer in range(self.kv_shape.layers)

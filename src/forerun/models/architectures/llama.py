@@ -31,7 +31,7 @@ class Llama:
         self.rotary = rotary_from(config, self.kv_shape.head_dim)
 
         table = self.vocab_size, self.hidden_size
-        self.embedding = weights.matrix("model.embed_tokens", *table, sensitive=True)
+        self.embedding = weights.table("model.embed_tokens", *table)
         # In SmolLM2 of three sizes, these two made 10 to 23% of int4's error. With few layers they
         # would also be much of the bytes.
         if (last := self.kv_shape.layers - 1) >= 15:

@@ -33,8 +33,8 @@ class Opt:
         name = "model.decoder"
         tokens = self.vocab_size, self.hidden_size
         positions = self.max_length + _UNUSED_POSITIONS, self.width
-        self.embedding = weights.matrix(f"{name}.embed_tokens", *tokens, sensitive=True)
-        self.positions = weights.matrix(f"{name}.embed_positions", *positions, sensitive=True)
+        self.embedding = weights.table(f"{name}.embed_tokens", *tokens)
+        self.positions = weights.table(f"{name}.embed_positions", *positions)
         self.widen = self.narrow = self.norm = None
         if self.hidden_size != self.width:
             self.widen = weights.linear(f"{name}.project_in", self.width, self.hidden_size)

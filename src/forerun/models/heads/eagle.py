@@ -11,7 +11,7 @@ from forerun.backends.ops import Attention, Matrix, Norm, Ops, Tensor
 from forerun.errors import ModelError
 from forerun.models.blocks import GatedMlp, SelfAttention, kv_shape_from
 from forerun.models.heads.heads_reader import HeadsReader
-from forerun.models.heads.network import Heads
+from forerun.models.heads.network import DraftStage, Heads
 from forerun.models.model import ModelConfig
 from forerun.models.rotary import rotary_from
 
@@ -50,46 +50,40 @@ def _norm(config: ModelConfig, weights: HeadsReader, name: str, size: int | None
     return weights.rms_norm(name, size, config.number("rms_norm_eps", 1e-6))
 
 
-class Eagle(Heads):
-    """Versions 1 and 2, which differ only in their trees."""
+class Eagle(Heads, DraftStage):
+    """EAGLE 1 and 2, which differ only in their trees. One stage serves every depth."""
 
+    method = "eagle"
+    embedding: Matrix
     kv_shape: KvShape
     max_length: int
 
     def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:
         prefix = weights.prefix("model.")
-        self.width = hidden = weights.base.hidden_size  # of the state that `step` passes on
+        self.width = hidden = weights.base.hidden_size
         self._fc = weights.linear(f"{prefix}fc", hidden, 2 * hidden, config.flag("bias", True))
         config = ModelConfig(config.name, {**config.values, "hidden_size": hidden})
         self._read_decoder(config, weights, prefix, f"{prefix}layers.0", hidden)
         self.token_map = weights.token_map()
         if weights.has("lm_head.weight") or self.token_map is not None:
-            self._head = weights.projection("lm_head", hidden, self.token_map)
+            self.lm_head = weights.projection("lm_head", hidden, self.token_map)
         else:
-            self._head = weights.borrow_head()
+            self.lm_head = weights.borrow_head()
         self.description = "EAGLE heads"
 
-    def read_target(self, ops: Ops, *states: Tensor) -> Tensor:
-        """From the target's last state, or its taps, to the state that `step` takes."""
-        return states[0]
-
     def step(self, ops: Ops, x: Tensor) -> Tensor:
-        """From the state before each row's token to the state at it."""
         x = ops.linear(ops.concatenate(ops.embed(self.embedding), x), self._fc)
         return self._later_layers(ops, self._first(ops, x, x))
-
-    def logits(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.linear(x, self._head)
 
     def _read_decoder(
         self, config: ModelConfig, weights: HeadsReader, prefix: str, first: str, inputs: int
     ) -> None:
         config = config.with_defaults(num_hidden_layers=1)
+        self.stages = [self]
         self.kv_shape = kv_shape_from(config)
         table, lent = f"{prefix}embed_tokens", weights.base.embedding
-        self.embedding: Matrix
         if weights.has(f"{table}.weight") or lent.inputs != self.width:
-            self.embedding = weights.table(table, self.width)
+            self.embedding = weights.token_table(table, self.width)
         else:
             self.embedding = weights.borrow(lent)
         self._first = _Layer(config, weights, first, 0, inputs)
@@ -107,6 +101,10 @@ class Eagle(Heads):
 
 
 class Eagle3(Eagle):
+    """EAGLE-3, which reads several of the target's layers and has an LM head of its own."""
+
+    method = "eagle3"
+
     def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:
         # The speculators layout nests the decoder's config. The original's is flat.
         is_nested = "transformer_layer_config" in config.values
@@ -124,7 +122,7 @@ class Eagle3(Eagle):
         self._norms_residual = config.flag("norm_before_residual", False)
         self._norms_output = config.flag("norm_output", False)
         self.token_map = weights.token_map()
-        self._head = weights.projection("lm_head", hidden, self.token_map)
+        self.lm_head = weights.projection("lm_head", hidden, self.token_map)
         layout = "speculators" if is_nested else "original"
         self.description = f"EAGLE-3 heads in the {layout} layout"
 
@@ -142,8 +140,8 @@ class Eagle3(Eagle):
         x = self._later_layers(ops, self._first(ops, normed if self._norms_residual else x, both))
         return ops.norm(x, self._final_norm) if self._norms_output else x
 
-    def logits(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.linear(x if self._norms_output else ops.norm(x, self._final_norm), self._head)
+    def finish(self, ops: Ops, x: Tensor) -> Tensor:
+        return x if self._norms_output else ops.norm(x, self._final_norm)
 
     def _read_fusion(
         self, config: ModelConfig, decoder: ModelConfig, weights: HeadsReader, prefix: str

@@ -60,14 +60,14 @@ class HeadsReader(WeightReader):
             f"{self.base.vocab_size} tokens); use heads that were made for it."
         )
 
-    def table(self, name: str, width: int) -> Matrix:
+    def token_table(self, name: str, width: int) -> Matrix:
         """A matrix with a row for each of the target's tokens, give or take padding."""
         stored, rows = self._stored.get(f"{name}.weight"), self.base.vocab_size
         if stored and stored.shape[1:] == (width,):
             slack = int(rows * _PADDING_SHARE)
             if self._known_tokens - slack <= stored.shape[0] <= rows + max(slack, _PADDING):
                 rows = stored.shape[0]
-        return self.matrix(name, rows, width, sensitive=True)
+        return self.table(name, rows, width)
 
     def projection(self, name: str, width: int, token_map: NDArray[np.int64] | None) -> Linear:
         """To logits: one for each entry of the map, or without one for each token."""
@@ -81,12 +81,12 @@ class HeadsReader(WeightReader):
                     f"{[self.base.vocab_size, width]}, and has no vocabulary map (token_map or "
                     "d2t); restore that tensor, or use heads that were made for this model."
                 )
-            return Linear(self.table(name, width))
+            return Linear(self.token_table(name, width))
         if stored and rows and rows > max(len(token_map), token_map.max()):
             whole = stored.read
             shape = len(token_map), width
             self._stored[key] = StoredTensor(shape, stored.dtype, lambda: whole()[token_map])
-        return Linear(self.matrix(name, len(token_map), width, sensitive=True))
+        return Linear(self.table(name, len(token_map), width))
 
     def token_map(self) -> NDArray[np.int64] | None:
         """The target's id for each draft logit. `token_map` holds ids, and `d2t` offsets."""

@@ -1,14 +1,31 @@
 """Medusa: from the target's state at token t, head i guesses token t + 2 + i."""
 
 import re
+from dataclasses import dataclass
 
 from forerun.backends.ops import Linear, Ops, Tensor
 from forerun.models.heads.heads_reader import HeadsReader
-from forerun.models.heads.network import Heads
+from forerun.models.heads.network import DraftStage, Heads
 from forerun.models.model import ModelConfig
 
 
+@dataclass(eq=False)
+class _MedusaHead(DraftStage):
+    """Residual blocks over the target's state, which every head reads unchanged."""
+
+    width: int
+    blocks: list[Linear]
+    lm_head: Linear
+
+    def finish(self, ops: Ops, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = ops.add(x, ops.activate(ops.linear(x, block), "silu"))
+        return x
+
+
 class Medusa(Heads):
+    method = "medusa"
+
     def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:
         prefix = weights.prefix("medusa_head.", "medusa_heads.")
         start = re.escape(prefix)
@@ -45,6 +62,10 @@ class Medusa(Heads):
         self.projections: list[Linear] = [
             weights.projection(name, hidden, self.token_map) for name in names
         ] or [weights.borrow_head()]
+        self.stages = [
+            _MedusaHead(hidden, blocks, self.projections[index % len(self.projections)])
+            for index, blocks in enumerate(self.blocks)
+        ]
         self.depth = heads
         self.description = f"{heads} Medusa head{'s' if heads > 1 else ''} in the {layout} layout"
 
@@ -54,9 +75,7 @@ class Medusa(Heads):
         return [range(first, first + size) for first in range(0, len(self.blocks), size)]
 
     def head(self, ops: Ops, index: int, x: Tensor) -> Tensor:
-        for layer in self.blocks[index]:
-            x = ops.add(x, ops.activate(ops.linear(x, layer), "silu"))
-        return x
+        return self.stages[index].finish(ops, x)
 
     def logits(self, ops: Ops, group: int, x: Tensor) -> Tensor:
         return ops.linear(x, self.projections[group])

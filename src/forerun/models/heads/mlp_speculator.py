@@ -1,32 +1,44 @@
 """IBM's MLP speculator: stage i mixes a state with token t + 1 + i, and guesses the next."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from forerun.backends.ops import Linear, Matrix, Norm, Ops, Tensor
 from forerun.models.heads.heads_reader import HeadsReader
-from forerun.models.heads.network import Heads
+from forerun.models.heads.network import DraftStage, Heads
 from forerun.models.model import ModelConfig
 
 _EPSILON = 1e-6
 
 
-class _Stage(NamedTuple):
+@dataclass(eq=False)
+class _MlpStage(DraftStage):
+    width: int
+    input_norm: Norm | None
     projection: Linear
-    embedding: Matrix
+    embedding: Matrix = field()  # required here
+    embedding_weight: float
     norm: Norm
-    head: Linear
+    lm_head: Linear
+
+    def step(self, ops: Ops, x: Tensor) -> Tensor:
+        x = ops.norm(x, self.input_norm) if self.input_norm else x
+        token = ops.scale(ops.embed(self.embedding), self.embedding_weight)
+        x = ops.add(ops.linear(x, self.projection), token)
+        return ops.activate(ops.norm(x, self.norm), "gelu")
 
 
 def embedding_weight(stages: int, width: int) -> float:
-    """Of a token's embedding, beside the projected state."""
+    """The weight of a token's embedding, where the projected state's is 1."""
     state_weight = math.pow(0.5, 0.5 / stages)
     return math.sqrt((1 - state_weight**2) * width / 2) / state_weight
 
 
 class MlpSpeculator(Heads):
+    method = "mlp_speculator"
+
     def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:
         prefix = weights.prefix("speculator.")
         hidden = weights.base.hidden_size
@@ -34,18 +46,29 @@ class MlpSpeculator(Heads):
         self.width = config.size("inner_dim" if config.values.get("inner_dim") else "emb_dim")
         tied = config.flag("tie_weights", False)
 
-        def stage(i: int) -> _Stage:
+        input_norm = None
+        if config.flag("scale_input", False):
+            input_norm = Norm(np.full(hidden, 2**-0.5, np.float32), _EPSILON)
+
+        def stage(i: int) -> _MlpStage:
             width = self.width
-            projection = weights.linear(f"{prefix}proj.{i}", width, width if i else hidden)
+            inputs = width if i else hidden
+            projection = weights.linear(f"{prefix}proj.{i}", width, inputs)
             if tied and i:
-                return self.stages[0]._replace(projection=projection)
+                return replace(self.stages[0], width=inputs, input_norm=None, projection=projection)
             gain = weights.vector(f"{prefix}ln.{i}.weight", width)
             norm = Norm(gain, _EPSILON, weights.vector(f"{prefix}ln.{i}.bias", width))
-            embedding = weights.table(f"{prefix}emb.{i}", width)
-            head = weights.projection(f"{prefix}head.{i}", width, None)
-            return _Stage(projection, embedding, norm, head)
+            return _MlpStage(
+                inputs,
+                None if i else input_norm,
+                projection,
+                weights.token_table(f"{prefix}emb.{i}", width),
+                embedding_weight(count, width),
+                norm,
+                weights.projection(f"{prefix}head.{i}", width, None),
+            )
 
-        self.stages: list[_Stage] = []
+        self.stages: list[_MlpStage] = []
         for i in range(count):
             self.stages.append(self.stages[1] if tied and i > 1 else stage(i))
             if tied and i:  # some writers store each tied copy
@@ -53,21 +76,11 @@ class MlpSpeculator(Heads):
                     weights.ignore(prefix + name.format(i))
                 weights.ignore(f"{prefix}proj.{i}.weight")
 
-        self._input_norm = None
-        if config.flag("scale_input", False):
-            self._input_norm = Norm(np.full(hidden, 2**-0.5, np.float32), _EPSILON)
-        self._embedding_weight = embedding_weight(count, self.width)
         self.depth = count
         self.description = f"{'a tied' if tied else 'an'} MLP speculator of {count} stages"
 
     def step(self, ops: Ops, index: int, x: Tensor) -> Tensor:
-        """`x` is the target's state for the first stage, and then the stage before's."""
-        stage = self.stages[index]
-        if index == 0 and self._input_norm:
-            x = ops.norm(x, self._input_norm)
-        token = ops.scale(ops.embed(stage.embedding), self._embedding_weight)
-        x = ops.add(ops.linear(x, stage.projection), token)
-        return ops.activate(ops.norm(x, stage.norm), "gelu")
+        return self.stages[index].step(ops, x)
 
     def logits(self, ops: Ops, index: int, x: Tensor) -> Tensor:
-        return ops.linear(x, self.stages[index].head)
+        return self.stages[index].logits(ops, x)

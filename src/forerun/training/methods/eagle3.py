@@ -14,6 +14,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from forerun.models.heads.network import Heads
 from forerun.training.batch import TrainingBatch
 from forerun.training.methods.material import InitialHeads, Material, fit, normed, whiten
 
@@ -32,9 +33,21 @@ _MOST_CROSSTALK = 1.4
 # How much `fc` cares to give the target's own state, beside one from which the next follows.
 _FIDELITY = 0.05
 
+# The keys of a config that describe the heads rather than their decoder, with their defaults.
+OUTER_SETTINGS = {
+    "draft_vocab_size": None,
+    "target_hidden_size": None,
+    # Written out even when false, since readers disagree on what its absence means.
+    "norm_before_residual": False,
+    "norm_before_fc": False,
+    "fc_norm": False,
+    "norm_output": False,
+}
+
 
 def taps_of(layers: int) -> tuple[int, ...]:
-    """The embedding says which token a row is at, and the last layer knows most of the next."""
+    """The layers whose inputs new heads read. The embedding says which token a row is at, and the
+    last layer knows most of the next."""
     return tuple(sorted({0, layers * 3 // 4, layers}))
 
 
@@ -87,8 +100,27 @@ def eagle3(material: Material) -> InitialHeads:
     return InitialHeads(config, tensors)
 
 
+def to_speculators_layout(stored: InitialHeads, network: Heads) -> InitialHeads:
+    tensors = {
+        name.removeprefix("model.").replace("midlayer.", "layers.0."): tensor
+        for name, tensor in stored.tensors.items()
+    }
+    given, outer = stored.config, (*OUTER_SETTINGS, "eagle_config")
+    taps = "eagle_aux_hidden_state_layer_ids"
+    flat = {k: v for k, v in given.items() if k not in (*outer, taps, "architectures")}
+    config = {
+        "transformer_layer_config": given.get("transformer_layer_config", flat),
+        taps: list(network.aux_layers) or None,
+        **{key: given[key] for key in outer if key in given},
+    }
+    return InitialHeads(config, tensors)
+
+
 class _Start:
-    """The last `code` dimensions of the heads' state hold the first of a token's embedding."""
+    """The fitted weights that new heads start from.
+
+    The last `code` dimensions of the heads' state hold the first of a token's embedding.
+    """
 
     def __init__(self, material: Material, head_dim: int) -> None:
         self._material, self._head_dim = material, head_dim

@@ -4,6 +4,8 @@ from functools import partial
 
 from torch import Tensor
 
+from forerun.checkpoints.heads import FULL_MEDUSA_PREFIX
+from forerun.models.heads.network import Heads
 from forerun.training.batch import TrainingBatch
 from forerun.training.methods.material import InitialHeads, Material, fit
 
@@ -37,3 +39,16 @@ def medusa(material: Material) -> InitialHeads:
         "medusa_fc_bias": True,
     }
     return InitialHeads(config, tensors)
+
+
+def without_backbone(stored: InitialHeads, network: Heads) -> InitialHeads:
+    """The heads of a full Medusa model, in the original layout."""
+    if is_for_vllm(stored.tensors):
+        return stored
+    tensors = {name.removeprefix(FULL_MEDUSA_PREFIX): t for name, t in stored.tensors.items()}
+    layers = sum(name.startswith("0.") and name.endswith("linear.weight") for name in tensors)
+    return InitialHeads({"medusa_num_heads": network.depth, "medusa_num_layers": layers}, tensors)
+
+
+def is_for_vllm(tensors: dict[str, Tensor]) -> bool:
+    return any("blocks." in name for name in tensors)
