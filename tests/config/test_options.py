@@ -1,4 +1,3 @@
-import logging
 import math
 
 import numpy as np
@@ -36,12 +35,10 @@ def test_other_spellings():
     assert config(dtype="half").dtype == "float16"
 
 
-def test_idle_options_are_named_in_one_line(caplog):
+def test_idle_options_change_nothing():
     idle = {"swap_space": 4, "enable_lora": False, "trust_remote_code": True}
-    with caplog.at_level(logging.INFO):
-        assert config(**idle) == config()
-    [line] = caplog.messages
-    assert all(name in line for name in idle)
+    assert config(**idle) == config()
+    assert sorted(config(**idle).idle_options) == sorted(idle)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +47,7 @@ def test_idle_options_are_named_in_one_line(caplog):
         ({"max_model_length": 5}, "no option 'max_model_length'; did you mean 'max_model_len'"),
         ({"speculative_config": {"num_spec_tokens": 1}}, "did you mean 'num_speculative_tokens'"),
         ({"enable_lora": True}, "enable_lora=True is not supported"),
-        ({"speculative_config": {"parallel_drafting": True}}, "parallel_drafting=True"),
+        ({"speculative_config": {"subfolder": "eagle3"}}, "subfolder='eagle3' is not"),
         ({"speculative_config": {"method": "mtp"}}, "'mtp' is not supported"),
         ({"speculative_config": {"method": "draft_model"}}, "needs a drafter"),
         ({"speculative_config": {"model": "a"}, "speculative_model": "b"}, "given twice"),

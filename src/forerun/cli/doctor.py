@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.cli.flags import config_from
 from forerun.cli.parser import Commands, positive
-from forerun.cli.serve import add_serve_flags, server_options_from
+from forerun.cli.serve import add_serve_flags, idle_server_options, server_options_from
 from forerun.config.engine import EngineConfig
 from forerun.config.fields import options_of
 from forerun.config.server import ServerConfig
@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> None:
     server_options = server_options_from(args)
     ServerConfig(**server_options)  # the command line that is advised must be one that works
     names = dict.fromkeys(args.examined or ())
-    configs = [config_from(args, speculative_model=name) for name in names] or [config_from(args)]
+    config = partial(config_from, args, idle_server_options(args))
+    configs = [config(speculative_model=name) for name in names] or [config()]
 
     from forerun.checkpoints.chat_template import read_template
     from forerun.doctor.examination import Doctor

@@ -1,6 +1,7 @@
 """An argument parser that takes flags as vLLM's users write them."""
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Iterable
@@ -11,45 +12,112 @@ from forerun.utils.log import printable
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
-_LONG_FLAG = re.compile(r"(--[\w-]+)(?:=(.*))?", re.DOTALL)
+# The flag, the keys after it, and a value that is joined to it.
+_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)((?:\.[\w-]+){0,32}\+?)(?:=(.*))?", re.DOTALL)
 _TRUTH = {"true": True, "false": False}
 
 
-class Parser(argparse.ArgumentParser):
-    """Underscores count as hyphens, a switch may be followed by true or false, and an unknown
-    flag is answered with the nearest known one."""
+class FlexibleArgumentParser(argparse.ArgumentParser):
+    """A parser with vLLM's spellings. Underscores count as hyphens, a switch may be followed by
+    true or false, and `--flag.key value` sets one key of a flag that takes JSON.
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+    A prefix of a flag is no flag: `-t`, which is threads in llama.cpp, must not become `-tp`.
+    """
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         is_command = self._subparsers is None
         return super().parse_known_args(self._tidy(words) if is_command else words, namespace)
 
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """argparse's search by prefix. `allow_abbrev=False` leaves it on for short flags."""
+        return []
+
+    def _on_unknown(self, flag: str) -> None:
+        """argparse deals with it."""
+
+    def _tidy(self, words: list[str]) -> list[str]:
+        tidied: list[str] = []
+        keyed: dict[argparse.Action, list[tuple[str, str]]] = {}
+        whole: dict[argparse.Action, str] = {}
+        while words and words[0] != "--":
+            word = words.pop(0)
+            match = _FLAG.fullmatch(re.sub(r"^-O(?=\d$)", "-O=", word))
+            if not match:
+                tidied.append(word)
+                continue
+            flag, keys, value = match.groups()
+            flag = flag if flag in self._option_string_actions else flag.replace("_", "-")
+            action = self._option_string_actions.get(flag)
+            if action is None or (keys and action.metavar != "JSON"):
+                self._on_unknown(flag + keys)
+                tidied.append(word)
+                continue
+            if isinstance(action, argparse.BooleanOptionalAction):
+                flag, value = _switch(action, flag, value, words)
+            elif action.metavar == "JSON" and value is None and words and words[0][:2] != "--":
+                value = words.pop(0)
+            if keys:
+                if value is None:
+                    self.error(f"argument {flag}{keys}: expected one argument")
+                keyed.setdefault(action, []).append((keys[1:], value))
+                continue
+            if value is not None:
+                whole[action] = value
+            tidied.append(flag if value is None else f"{flag}={value}")
+        for action, entries in keyed.items():
+            mapping = _json_or_text(whole.get(action, "{}"))
+            if not isinstance(mapping, dict):
+                self.error(f"argument {action.option_strings[0]}: must be a JSON object")
+            for keys, value in entries:
+                _set_nested(mapping, keys, value)
+            tidied.append(f"{action.option_strings[0]}={json.dumps(mapping)}")
+        return tidied + words
+
+
+class Parser(FlexibleArgumentParser):
+    """The parser of forerun's commands. An error is one line, which for an unknown flag names
+    the flag that was probably meant."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
-    def _tidy(self, words: list[str]) -> list[str]:
-        tidied = []
-        while words:
-            match = _LONG_FLAG.fullmatch(words[0])
-            if not match:
-                tidied.append(words.pop(0))
-                continue
-            words.pop(0)
-            flag, value = match[1].replace("_", "-"), match[2]
-            action = self._option_string_actions.get(flag)
-            if action is None:
-                self.error(str(unknown_name("flag", flag, self._option_string_actions)))
-            if isinstance(action, argparse.BooleanOptionalAction):
-                if value is None and words and words[0].lower() in _TRUTH:
-                    value = words.pop(0)
-                if value and value.lower() in _TRUTH:
-                    opposite = next(name for name in action.option_strings if name != flag)
-                    flag, value = flag if _TRUTH[value.lower()] else opposite, None
-            tidied.append(flag if value is None else f"{flag}={value}")
-        return tidied
+    def _on_unknown(self, flag: str) -> None:
+        long_flags = [name for name in self._option_string_actions if name.startswith("--")]
+        self.error(str(unknown_name("flag", flag, long_flags)))
+
+
+def _switch(
+    action: argparse.Action, flag: str, value: str | None, words: list[str]
+) -> tuple[str, str | None]:
+    """Turns a switch with true or false, joined to it or next in `words`, into a bare switch."""
+    if value is None and words and words[0].lower() in _TRUTH:
+        value = words.pop(0)
+    if value is None or value.lower() not in _TRUTH:
+        return flag, value
+    on, off = action.option_strings[:2]
+    return on if _TRUTH[value.lower()] != (flag == off) else off, None
+
+
+def _set_nested(mapping: dict[str, Any], keys: str, text: str) -> None:
+    """`keys` has dots between the levels. With a + at its end, the text's items join a list."""
+    *parents, last = keys.removesuffix("+").split(".")
+    for key in parents:
+        if not isinstance(mapping.get(key), dict):
+            mapping[key] = {}
+        mapping = mapping[key]
+    if keys.endswith("+"):
+        earlier = mapping.get(last)
+        mapping[last] = (earlier if isinstance(earlier, list) else []) + text.split(",")
+    else:
+        mapping[last] = _TRUTH.get(text.lower(), _json_or_text(text))
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def positive(text: str) -> int:

@@ -8,16 +8,16 @@ from forerun.cli.flags import (
     add_engine_flags,
     add_flags,
     config_from,
-    engine_options,
     given_options,
 )
 from forerun.cli.parser import Commands
-from forerun.config.fields import Option, options_of
+from forerun.config.fields import options_of
+from forerun.config.foreign import ForeignOptions
 from forerun.config.server import IDLE_SWITCHES, ServerConfig
-from forerun.utils.log import logger
+from forerun.config.spellings import engine_options
 
 _OWN = {name: spec for name, (spec, _) in options_of(ServerConfig).items()}
-_IDLE = {name: Option(argparse.SUPPRESS, bool) for name in IDLE_SWITCHES}
+VLLM_OPTIONS = ForeignOptions(switches=" ".join(IDLE_SWITCHES))
 
 
 def register(commands: Commands) -> None:
@@ -30,7 +30,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="YAML of options; flags take precedence"
     )
-    add_flags(parser.add_argument_group("server options"), _OWN | _IDLE)
+    add_flags(parser.add_argument_group("server options"), _OWN | VLLM_OPTIONS.options())
     add_engine_flags(parser)
 
 
@@ -41,11 +41,14 @@ def server_options_from(args: argparse.Namespace) -> dict[str, Any]:
     return given_options(args, _OWN)
 
 
+def idle_server_options(args: argparse.Namespace) -> list[str]:
+    """The names of those that were given. Refuses the ones that the server cannot honour."""
+    return VLLM_OPTIONS.take_from(given_options(args, VLLM_OPTIONS.options()))
+
+
 def run(args: argparse.Namespace) -> None:
     config = ServerConfig(**server_options_from(args))
-    engine_config = config_from(args)
-    if idle := given_options(args, _IDLE):
-        logger.info("Accepted, with nothing to do here: %s.", ", ".join(idle))
+    engine_config = config_from(args, idle_server_options(args))
 
     from forerun.server.http.launch import serve
 
@@ -55,7 +58,8 @@ def run(args: argparse.Namespace) -> None:
 def _fill_from_file(args: argparse.Namespace) -> None:
     from forerun.config.yaml_file import read_options
 
-    options = read_options(args.config, _OWN | _IDLE | engine_options())
+    engine = {name: engine_options()[name] for name in args.engine_flags}
+    options = read_options(args.config, engine | VLLM_OPTIONS.options() | _OWN)
     if args.model_argument:
         options.pop("model", None)
     for name, value in options.items():

@@ -1,6 +1,6 @@
 """Every option of the engine. Each is a keyword of `LLM` and a flag of every command."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.config.fields import check_options, option
@@ -10,18 +10,26 @@ MOST_SPECULATIVE_TOKENS = 64
 
 _QUANTIZATIONS = ("int8", "int4", "none", "gptq", "awq", "compressed-tensors", "gguf")
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+# The start of each of vLLM's names for a quantized KV cache.
+_QUANTIZED_KV = ("fp8", "int8_", "int4_", "nvfp4", "turboquant_", "ultraquant_", "octave_")
 
 
 @dataclass
 class EngineConfig:
+    """The engine's options, checked. `spellings.engine_config` also takes other names."""
+
     model: str = option(None, str, "a Hugging Face name, a folder or a GGUF file")
     tokenizer: str | None = option(None, str, "take the tokenizer from this name or folder")
     revision: str | None = option(None, str, "the model's branch, tag or commit")
-    download_dir: str | None = option(None, str, "where downloads are kept")
+    tokenizer_revision: str | None = option(None, str, "the tokenizer's branch, tag or commit")
+    download_dir: str | None = option(
+        None, str, "where downloads are kept (default: the Hugging Face cache)"
+    )
     dtype: str = option(
         "auto",
         str,
-        "auto keeps weights as stored; float32 keeps activations and KV in fp32",
+        "auto keeps weights as stored, and the 16-bit types convert them; float32 keeps "
+        "activations and KV in fp32",
         choices=("auto", "float32", "bfloat16", "float16", *_DTYPE_SPELLINGS),
     )
     quantization: str | None = option(
@@ -33,6 +41,18 @@ class EngineConfig:
     rope_scaling: dict[str, Any] | None = option(
         None, dict, "replaces the model's own rope_scaling, to stretch its context"
     )
+    hf_overrides: dict[str, Any] | None = option(
+        None, dict, "replaces these keys of the model's config.json"
+    )
+    generation_config: str = option(
+        "auto",
+        str,
+        "where the default sampling options come from: auto (the model), vllm (neutral ones) or "
+        "a folder with a generation_config.json",
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, dict, "changes those defaults; its max_new_tokens also limits every answer"
+    )
     backend: str = option(
         "auto", str, "auto is torch where there is a GPU", choices=("auto", "native", "torch")
     )
@@ -42,9 +62,15 @@ class EngineConfig:
         None, float, "the share of a GPU's memory to use (default: 0.9)", low=0.01, high=1
     )
     threads: int | None = option(
-        None, int, "CPU threads (default: the cores that this process may use)", low=1, high=1024
+        None,
+        int,
+        "CPU threads (default: the cores that the affinity mask and the cgroup quota allow)",
+        low=1,
+        high=1024,
     )
-    seed: int | None = option(None, int, "seeds the requests that have no seed of their own")
+    seed: int | None = option(
+        None, int, "seeds the requests that have no seed of their own; -1 is no seed"
+    )
     task: str = option(
         "auto", str, "embed also turns on embeddings", choices=("auto", "generate", "embed")
     )
@@ -69,22 +95,45 @@ class EngineConfig:
     )
 
     max_model_len: int | None = option(
-        None, int, "the longest prompt plus answer, in tokens (default: the model's)", low=2
+        None,
+        int,
+        "the longest prompt plus answer, in tokens (default: auto, which is the model's context, "
+        "or what the KV budget holds)",
+        low=2,
+        is_size=True,
+        has_auto=True,
     )
     max_num_seqs: int = option(256, int, "the most sequences that run at once", low=1)
     max_num_batched_tokens: int | None = option(
-        None, int, "the most tokens a step, drafts aside (default: sized by time)", low=1
+        None,
+        int,
+        "the most tokens a step, drafts aside (default: sized by time, up to 512)",
+        low=1,
+        is_size=True,
     )
-    max_logprobs: int = option(20, int, "the most logprobs a token that a request may ask", low=0)
-    block_size: int = option(16, int, "tokens a KV block", low=1, high=1024)
+    max_logprobs: int = option(
+        20,
+        int,
+        "the most top logprobs a token that a request may ask for; -1 is any number",
+        low=-1,
+    )
+    block_size: int = option(
+        16, int, "tokens a KV block; multiples of 16 waste no memory", low=1, high=1024
+    )
     kv_cache_dtype: str = option(
         "auto",
         str,
-        "int8 halves the model's KV, at a small cost in quality",
-        choices=("auto", "int8"),
+        "int8 nearly halves the KV, and changes answers slightly (native backend only); fp8, like "
+        "vLLM's other quantized types, gets the nearest type that the backend has",
+        choices=("auto", "int8", "fp8", "float16", "bfloat16"),
     )
     kv_cache_memory_bytes: int | None = option(
-        None, int, "the KV budget of target and drafter together (CPU default: about 4 GiB)", low=1
+        None,
+        int,
+        "the KV budget of target and drafter together (default: 4 GiB, or what max_model_len "
+        "needs, within free memory; on a GPU, all that is left of its share)",
+        low=1,
+        is_size=True,
     )
     num_gpu_blocks_override: int | None = option(
         None, int, "the KV budget in blocks", low=1, high=2**24
@@ -110,7 +159,7 @@ class EngineConfig:
     )
     speculative_model_revision: str | None = option(None, str, "the drafter's branch or commit")
     speculative_max_model_len: int | None = option(
-        None, int, "longer sequences go on without drafts", low=1
+        None, int, "longer sequences go on without drafts", low=1, is_size=True
     )
     speculative_disable_by_batch_size: int | None = option(
         None, int, "make no drafts while this many sequences, or more, are decoding", low=2
@@ -142,13 +191,21 @@ class EngineConfig:
     speculative_method: str | None = None
     # The user's own `Drafter` objects. There is no flag for them.
     drafters: Any = ()
+    # The names of options that were accepted with nothing to do, for the log.
+    idle_options: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         # Scripts pass torch.bfloat16 and the like.
         self.dtype = str(self.dtype or "auto").removeprefix("torch.")
         if isinstance(self.quantization, str):  # vLLM's names may include a GPU kernel's
-            self.quantization = self.quantization.removesuffix("_marlin")
+            self.quantization = self.quantization.removesuffix("_marlin").removeprefix("auto_")
+        if str(self.kv_cache_dtype).startswith(_QUANTIZED_KV):
+            self.kv_cache_dtype = "fp8"
+        if self.distributed_executor_backend == "uni" and self.tensor_parallel_size in (None, 1):
+            self.distributed_executor_backend = "mp"
         check_options(self)
+        self.seed = None if self.seed == -1 else self.seed
+        self.max_logprobs = 2**31 if self.max_logprobs == -1 else self.max_logprobs
         self.dtype = _DTYPE_SPELLINGS.get(self.dtype, self.dtype)
         if not self.model:
             raise OptionError("No model was given; name a Hugging Face model or a folder.")
@@ -171,3 +228,9 @@ class EngineConfig:
             raise OptionError("ngram_prompt_lookup_min exceeds ngram_prompt_lookup_max; lower it.")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise OptionError("Give kv_cache_memory_bytes or num_gpu_blocks_override, not both.")
+
+    @property
+    def model_overrides(self) -> dict[str, Any]:
+        """What stands in for keys of the model's config."""
+        own = {"rope_scaling": self.rope_scaling, "max_model_len": self.max_model_len}
+        return (self.hf_overrides or {}) | {key: value for key, value in own.items() if value}

@@ -5,32 +5,45 @@ import difflib
 import math
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
+from forerun.config.llama_cpp import EQUIVALENTS
 from forerun.errors import OptionError
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
+    """An option's description, type and range."""
+
     help: str
     kind: type  # bool, int, float, str; or list or dict, which their owner checks further
     low: float | None = None
     high: float | None = None
     choices: tuple[str, ...] = ()
     item: type = str  # of a list
+    is_size: bool = False  # of an int: also takes text such as 8k (8,000) or 8K (8,192)
+    has_auto: bool = False  # of a size: "auto" and -1 stand for the default
 
     def describe(self) -> str:
         if self.choices:
             return "one of " + ", ".join(self.choices)
         noun = _NOUNS[self.kind]
+        if self.is_size:
+            return f"{'auto, or ' * self.has_auto}a size of at least {self.low}, such as 4096 or 8K"
         if self.low is not None and self.high is not None:
             return f"{noun} from {self.low} to {self.high}"
         return noun if self.low is None else f"{noun} of at least {self.low}"
 
     def checked(self, name: str, value: Any) -> Any:
         """The value as the option's own type."""
+        if self.has_auto and str(value).lower() in ("auto", "-1"):
+            return None
+        if self.is_size and isinstance(value, str):
+            value = _size(value)
         if self.kind is str and isinstance(value, os.PathLike):
             value = os.fspath(value)
         if self.kind is int and isinstance(value, float) and value.is_integer():
@@ -67,6 +80,16 @@ _ACCEPTED: dict[type, Any] = {
 }
 
 
+def _size(text: str) -> int | str:
+    """Small letters are powers of 1,000 and capitals of 1,024. Other text comes back as it is."""
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d{1,30}(?=[a-z]))?)([kmgtKMGT]?)", text.strip())
+    if not match:
+        return text
+    number, unit = match.groups()
+    power = "kmgt".index(unit.lower()) + 1 if unit else 0
+    return int(Decimal(number) * (1024 if unit.isupper() else 1000) ** power)
+
+
 def option(default: Any, kind: type, help: str, **limits: Any) -> Any:
     """A dataclass field that `check_options` validates. None always stands for the default."""
     return dataclasses.field(default=default, metadata={"option": Option(help, kind, **limits)})
@@ -88,9 +111,20 @@ def check_options(owner: Any) -> None:
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> OptionError:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
-    remedy = f"did you mean {nearest[0]!r}?" if nearest else "remove it."
-    return OptionError(f"There is no {what} {reprlib.repr(name)}; {remedy}")
+    """The error for an unknown option or flag. It names what was meant, if that is clear."""
+    spelled = {_bare(each): each for each in known}
+    bare, remedy = _bare(name), "remove it."
+    if spelled.get(ours := EQUIVALENTS.get(bare, "")):
+        remedy = f"that is llama.cpp's name, and forerun's is {spelled[ours]!r}."
+    elif bare in EQUIVALENTS:
+        remedy = "that is llama.cpp's, and has no equivalent here."
+    elif len(bare) > 3 and (nearest := difflib.get_close_matches(bare[:100], spelled, 1, 0.75)):
+        remedy = f"did you mean {spelled[nearest[0]]!r}?"
+    return OptionError(f"There is no {what} {name!r:.80}; {remedy}")
+
+
+def _bare(name: str) -> str:
+    return str(name).lstrip("-").replace("-", "_")
 
 
 def drop_defaults(given: dict[str, Any], only_at: Mapping[str, tuple[Any, ...]]) -> None:

@@ -1,67 +1,44 @@
 """Turns the options that people already write, vLLM's above all, into an `EngineConfig`."""
 
+import argparse
 import dataclasses
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from forerun.config import vllm_options
 from forerun.config.engine import EngineConfig
-from forerun.config.fields import Option, drop_defaults, unknown_name
+from forerun.config.fields import Option, options_of, unknown_name
+from forerun.config.foreign import ForeignOptions
 from forerun.errors import OptionError
 from forerun.utils.log import logger
 
-ALIASES = {
+_ALIASES = {
     "draft_model": "speculative_model",
     "spec_model": "speculative_model",
     "spec_tokens": "num_speculative_tokens",
-}
-
-# Accepted at any value, and named in the log, since there is nothing for them to do.
-IDLE: dict[str, type] = {
-    "use_v2_block_manager": bool,
-    "swap_space": float,
-    "trust_remote_code": bool,
-    "enable_chunked_prefill": bool,
-    "num_lookahead_slots": int,
-    "max_seq_len_to_capture": int,
-    "disable_custom_all_reduce": bool,
-    "disable_logprobs_during_spec_decoding": bool,
-    "speculative_disable_mqa_scorer": bool,
-    "guided_decoding_backend": str,
-}
-
-# Accepted at these values alone (and None), and named in the log too.
-ONLY_AT: dict[str, tuple[Any, ...]] = {
-    "pipeline_parallel_size": (1,),
-    "runner": ("auto", "generate"),
-    "tokenizer_mode": ("auto",),
-    "tokenizer_revision": (),
-    "skip_tokenizer_init": (False,),
-    "code_revision": (),
-    "load_format": ("auto", "safetensors"),
-    "cpu_offload_gb": (0,),
-    "generation_config": ("auto",),
-    "hf_overrides": ({},),
-    "rope_theta": (),
-    "disable_sliding_window": (False,),
-    "enable_lora": (False,),
-    "max_loras": (1,),
-    "max_lora_rank": (16,),
-    "enable_prompt_adapter": (False,),
-    "limit_mm_per_prompt": ({},),
-    "num_scheduler_steps": (1,),
-    "scheduling_policy": ("fcfs",),
-    "preemption_mode": ("recompute",),
-    "compilation_config": (),
-    "use_beam_search": (False,),
+    "override_pooler_config": "pooler_config",
 }
 
 # Spellings that need more than a new name.
 TRANSLATED = {
     "speculative_config": Option("vLLM's JSON form of the speculation options", dict),
     "spec_method": Option("the `method` of --speculative-config", str),
-    "parallel_decoding_lookahead": Option("draft length plus one; 1 is off", int, low=1),
+    "parallel_decoding_lookahead": Option("the draft length plus one; 1 is off", int, low=1),
     "worker_use_ray": Option("the same as --distributed-executor-backend ray", bool),
+    "runner": Option(
+        "pooling is the same as --task embed", str, choices=("auto", "generate", "pooling")
+    ),
+    "convert": Option("embed is the same as --task embed", str, choices=("auto", "none", "embed")),
+    "pooler_config": Option("its `pooling_type`, LAST or MEAN, is the same as --pooling", dict),
+    "structured_outputs_config": Option("accepted where it asks for what forerun does", dict),
+    "rope_theta": Option("the same as that key of --hf-overrides", float, low=1),
+    "log_level": Option(
+        "the least level that the process logs (default: $FORERUN_LOG_LEVEL, or INFO)",
+        str,
+        choices=("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
+    ),
 }
 
 _SPECULATIVE_KEYS = {
@@ -79,76 +56,95 @@ _SPECULATIVE_KEYS = {
     "acceptance_method": "spec_decoding_acceptance_method",
     "posterior_threshold": "typical_acceptance_sampler_posterior_threshold",
     "posterior_alpha": "typical_acceptance_sampler_posterior_alpha",
-    "disable_logprobs": "disable_logprobs_during_spec_decoding",
-    "disable_mqa_scorer": "speculative_disable_mqa_scorer",
-    "enforce_eager": "enforce_eager",
 }
-
-_SPECULATIVE_ONLY_AT: dict[str, tuple[Any, ...]] = {
-    "rejection_sample_method": ("standard",),
-    "draft_sample_method": ("greedy",),
-    "suffix_decoding_max_cached_requests": (10000,),
-    "suffix_decoding_max_spec_factor": (1.0,),
-    "suffix_decoding_min_token_prob": (0.1,),
-    "num_speculative_tokens_per_batch_size": (),
-    "speculative_token_tree": (),
-    "enable_adaptive_verification": (False,),
-    "parallel_drafting": (False,),
-    "use_heterogeneous_vocab": (False,),
-    "use_local_argmax_reduction": (False,),
-    "disable_padded_drafter_batch": (False,),
-    "draft_lm_head_quantization": (),
-    "code_revision": (),
-    "kv_cache_dtype": ("auto",),
-}
+_POOLER_KEYS = {"pooling_type": "pooling", "seq_pooling_type": "pooling"}
 
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix", "[ngram]")
 _MODEL_METHODS = ("draft_model", "medusa", "eagle", "eagle3", "mlp_speculator")
 
 
-def engine_config(options: Mapping[str, Any]) -> EngineConfig:
-    names = [field.name for field in dataclasses.fields(EngineConfig)]
-    known = [*names, *ALIASES, *IDLE, *ONLY_AT, *TRANSLATED]
+@functools.cache
+def engine_options() -> dict[str, Option]:
+    """Every option that `engine_config` knows, in any spelling."""
+    options = {name: spec for name, (spec, _) in options_of(EngineConfig).items()} | TRANSLATED
+    for table in vllm_options.ENGINE:
+        options |= table.options()
+    for alias, name in _ALIASES.items():
+        options[alias] = dataclasses.replace(options[name], help=argparse.SUPPRESS)
+    return options
+
+
+def engine_config(options: Mapping[str, Any], also_idle: Iterable[str] = ()) -> EngineConfig:
+    """`also_idle` are the caller's own idle options, which join the engine's in its log line."""
+    known = [*engine_options(), "drafters"]
     given: dict[str, Any] = {}
     for name, value in options.items():
         if name not in known:
             raise unknown_name("option", name, known)
-        _set(given, ALIASES.get(name, name), value)
-    _spread_speculative_config(given)
+        _set(given, _ALIASES.get(name, name), value)
+    idle = [*also_idle, *(name for table in vllm_options.ENGINE for name in table.take_from(given))]
+    idle += _spread(given, "speculative_config", _SPECULATIVE_KEYS, vllm_options.SPECULATIVE_CONFIG)
+    idle += _spread(given, "structured_outputs_config", {}, vllm_options.STRUCTURED_OUTPUTS_CONFIG)
+    idle += _apply_pooling(given)
     _apply_method(given)
-    if "parallel_decoding_lookahead" in given:
-        name = "parallel_decoding_lookahead"
-        _set(given, "num_speculative_tokens", TRANSLATED[name].checked(name, given.pop(name)) - 1)
-    if TRANSLATED["worker_use_ray"].checked("worker_use_ray", given.pop("worker_use_ray", False)):
+    if lookahead := _take(given, "parallel_decoding_lookahead"):
+        _set(given, "num_speculative_tokens", lookahead - 1)
+    if _take(given, "worker_use_ray"):
         _set(given, "distributed_executor_backend", "ray")
-
-    idle = [name for name in given if name in IDLE or name in ONLY_AT]
-    drop_defaults(given, ONLY_AT)
-    config = EngineConfig(**{name: value for name, value in given.items() if name not in IDLE})
-    if idle:
-        logger.info("Accepted, with nothing to do here: %s.", ", ".join(idle))
-    return config
+    if theta := _take(given, "rope_theta"):
+        given["hf_overrides"] = _mapping(given, "hf_overrides") | {"rope_theta": theta}
+    if isinstance(given.get("log_level"), str):
+        given["log_level"] = given["log_level"].upper()
+    if level := _take(given, "log_level"):
+        logger.setLevel(level)
+    return EngineConfig(**given, idle_options=tuple(idle))
 
 
 def _set(given: dict[str, Any], name: str, value: Any) -> None:
-    if value is not None and given.setdefault(name, value) != value:
+    if value is not None and given.setdefault(name, value) is not value and given[name] != value:
         raise OptionError(f"{name} is given twice, as {given[name]!r} and {value!r}; keep one.")
 
 
-def _spread_speculative_config(given: dict[str, Any]) -> None:
-    nested = given.pop("speculative_config", {})
+def _take(given: dict[str, Any], name: str) -> Any:
+    return TRANSLATED[name].checked(name, given.pop(name)) if name in given else None
+
+
+def _mapping(given: dict[str, Any], name: str) -> dict[str, Any]:
+    """Takes out an option that is a mapping, or the JSON of one."""
+    nested = given.pop(name, {})
     if isinstance(nested, str):
         try:
             nested = json.loads(nested)
         except (ValueError, RecursionError) as error:
-            raise OptionError(f"speculative_config is not valid JSON ({error}).") from None
-    nested = TRANSLATED["speculative_config"].checked("speculative_config", nested)
-    nested = {str(key).replace("-", "_"): value for key, value in nested.items()}
-    drop_defaults(nested, _SPECULATIVE_ONLY_AT)
+            raise OptionError(f"{name} is not valid JSON ({error}).") from None
+    return dict(Option("", dict).checked(name, nested))
+
+
+def _spread(
+    given: dict[str, Any], name: str, keys: Mapping[str, str], others: ForeignOptions
+) -> list[str]:
+    """Turns the `keys` of the mapping `name` into options, and returns its idle ones."""
+    nested = {str(key).replace("-", "_"): value for key, value in _mapping(given, name).items()}
+    idle = others.take_from(nested, f"{name}.")
     for key, value in nested.items():
-        if key not in _SPECULATIVE_KEYS:
-            raise unknown_name("speculative_config key", key, _SPECULATIVE_KEYS)
-        _set(given, _SPECULATIVE_KEYS[key], value)
+        if key not in keys:
+            raise unknown_name(f"{name} key", key, [*keys, *others.options()])
+        _set(given, keys[key], value)
+    return idle
+
+
+def _apply_pooling(given: dict[str, Any]) -> list[str]:
+    runner, convert = _take(given, "runner"), _take(given, "convert")
+    if given.get("task") == "auto":
+        del given["task"]
+    if runner == "pooling" or convert == "embed":
+        _set(given, "task", "embed")
+    if runner == "generate":
+        _set(given, "task", "generate")
+    idle = _spread(given, "pooler_config", _POOLER_KEYS, vllm_options.POOLER_CONFIG)
+    if isinstance(given.get("pooling"), str):
+        given["pooling"] = given["pooling"].lower()
+    return idle
 
 
 def _apply_method(given: dict[str, Any]) -> None:

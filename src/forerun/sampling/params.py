@@ -1,17 +1,19 @@
 """The options of one request. Names and defaults are vLLM's."""
 
 import dataclasses
+import enum
+import functools
 from typing import Any
 
 from forerun.config.engine import MOST_SPECULATIVE_TOKENS
 from forerun.config.fields import (
     Option,
     check_options,
-    drop_defaults,
     option,
     options_of,
     unknown_name,
 )
+from forerun.config.foreign import ForeignOptions, log_idle
 from forerun.errors import OptionError
 from forerun.sampling.structured import StructuredOutputsParams, structured_outputs_from
 
@@ -22,37 +24,66 @@ ONLY_AT: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "length_penalty": (1.0,),
     "early_stopping": (False,),
-    "detokenize": (True,),
     "logits_processors": ([],),
-    "flat_logprobs": (False,),
     "extra_args": ({},),
+    "logprob_token_ids": ([],),
+    "prompt_logprob_token_ids": (),
+    "prompt_logprob_start": (0,),
+    "thinking_token_budget": (),
+    "repetition_detection": (),
+    "trace_decode_token_ids": (),
 }
+VLLM_OPTIONS = ForeignOptions(
+    switches="detokenize flat_logprobs skip_clone skip_reading_prefix_cache watermarking",
+    values="output_text_buffer_length routed_experts_prompt_start stream_interval",
+    only_at=ONLY_AT,
+)
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # what is new since the last output
+    FINAL_ONLY = 2  # everything, once, at the end
 
 
 @dataclasses.dataclass(init=False)
 class SamplingParams:
+    """How one request's answers are sampled, and when they end."""
+
     n: int = option(1, int, "how many answers to return", low=1, high=MOST_CHOICES)
     best_of: int | None = option(
         None, int, "make this many answers and return the n likeliest", low=1, high=MOST_CHOICES
     )
-    temperature: float = option(1.0, float, "0 is greedy", low=0)
+    temperature: float = option(1.0, float, "divides the logits; 0 is greedy", low=0)
     top_k: int = option(0, int, "sample among this many tokens; 0 or -1 is off", low=-1)
     top_p: float = option(1.0, float, "sample within this much probability", low=0, high=1)
     min_p: float = option(0.0, float, "drop tokens under this share of the best", low=0, high=1)
-    seed: int | None = option(None, int, "makes the answer repeatable")
-    presence_penalty: float = option(0.0, float, "on tokens in the answer so far", low=-2, high=2)
-    frequency_penalty: float = option(0.0, float, "on each use in the answer", low=-2, high=2)
-    repetition_penalty: float = option(1.0, float, "on tokens in prompt or answer", low=0)
-    logit_bias: dict[int, float] | None = option(None, dict, "token id to added logit")
-    allowed_token_ids: list[int] | None = option(None, list, "sample only these", item=int)
+    seed: int | None = option(None, int, "makes the answer repeatable; -1 is no seed")
+    presence_penalty: float = option(
+        0.0, float, "taken from the logit of each token in the answer so far", low=-2, high=2
+    )
+    frequency_penalty: float = option(0.0, float, "the same, once for each use", low=-2, high=2)
+    repetition_penalty: float = option(
+        1.0, float, "scales down tokens of the prompt or the answer; 1 is off", low=0
+    )
+    logit_bias: dict[int, float] | None = option(
+        None, dict, "maps token ids to what is added to their logits"
+    )
+    allowed_token_ids: list[int] | None = option(None, list, "sample only these tokens", item=int)
     bad_words: list[str] | None = option(None, list, "words that must not appear")
     stop: str | list[str] | None = option(None, list, "end before any of these strings")
     stop_token_ids: list[int] | None = option(None, list, "end at any of these tokens", item=int)
     include_stop_str_in_output: bool = option(False, bool, "keep the stop string in the text")
     ignore_eos: bool = option(False, bool, "go on past the end-of-text token")
     min_tokens: int = option(0, int, "do not stop before this many tokens", low=0)
-    max_tokens: int | None = option(16, int, "the most tokens an answer", low=0)
-    logprobs: int | None = option(None, int, "also return this many top tokens", low=0)
+    max_tokens: int | None = option(
+        16, int, "the most tokens an answer; None fills the context", low=0
+    )
+    logprobs: int | None = option(
+        None, int, "return each token's logprob, and those of so many top tokens", low=0
+    )
     prompt_logprobs: int | None = option(None, int, "the same, for the prompt's tokens", low=0)
     skip_special_tokens: bool = option(True, bool, "leave special tokens out of the text")
     spaces_between_special_tokens: bool = option(
@@ -68,14 +99,16 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = option(
         None, dict, "the answer's form: json (a schema), json_object, regex, choice or grammar"
     )
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __init__(self, n: int = 1, **options: Any) -> None:
-        drop_defaults(options, ONLY_AT)
+        _log_once(*VLLM_OPTIONS.take_from(options))
+        self.output_kind = _output_kind(options.pop("output_kind", None))
         form = _structured_outputs(options)
         known = options_of(self)
         for name, value in options.items():
             if name not in known:
-                raise unknown_name("sampling option", name, known)
+                raise unknown_name("sampling option", name, [*known, *VLLM_OPTIONS.options()])
             setattr(self, name, value)
         self.n = n
         if isinstance(self.stop, str):
@@ -84,6 +117,7 @@ class SamplingParams:
         unlimited = self.max_tokens is None
         check_options(self)
         self.structured_outputs = form
+        self.seed = None if self.seed == -1 else self.seed
         if unlimited:
             self.max_tokens = None
         if self.logit_bias:
@@ -117,12 +151,35 @@ class SamplingParams:
                 raise OptionError(message)
 
 
+@functools.lru_cache(64)
+def _log_once(*idle: str) -> None:
+    log_idle(idle)
+
+
+def _output_kind(kind: Any) -> RequestOutputKind:
+    try:
+        return RequestOutputKind(kind or 0)
+    except ValueError:
+        raise OptionError(f"output_kind must be a RequestOutputKind, not {kind!r:.40}.") from None
+
+
 def _structured_outputs(options: dict[str, Any]) -> StructuredOutputsParams | None:
     """Takes it out of the options, under its present name or its older one."""
     present, older = options.pop("structured_outputs", None), options.pop("guided_decoding", None)
     if present is not None and older is not None:
         raise OptionError("Give structured_outputs or guided_decoding, not both.")
     return structured_outputs_from(older if present is None else present)
+
+
+@dataclasses.dataclass
+class PoolingParams:
+    """The options of a request for an embedding."""
+
+    dimensions: int | None = option(None, int, "keep only so many of the first", low=1)
+    truncate_prompt_tokens: int | None = option(None, int, "as in SamplingParams", low=-1)
+
+    def __post_init__(self) -> None:
+        check_options(self)
 
 
 def _checked_bias(entry: tuple[Any, Any]) -> tuple[int, float]:
