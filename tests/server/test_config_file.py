@@ -17,6 +17,7 @@ speculative-config: {num_speculative_tokens: 3}
 no-enable-prefix-caching: true
 stall-timeout: 1e2
 revision: null
+speculative-config.method: ngram
 """
 
 
@@ -28,7 +29,7 @@ def test_values_are_read_as_their_flags_would_be(tmp_path, encoding):
         "served_model_name": ["chat", "1.10"],
         "api_key": ["0123"],
         "speculative_model": "[ngram]",
-        "speculative_config": {"num_speculative_tokens": 3},
+        "speculative_config": {"num_speculative_tokens": 3, "method": "ngram"},
         "enable_prefix_caching": False,
         "stall_timeout": 100.0,
         "revision": None,
@@ -44,6 +45,8 @@ def test_values_are_read_as_their_flags_would_be(tmp_path, encoding):
         ("host: a\n\tport: 1", "line 2, is not valid YAML"),
         ("host: \x07", "is not valid YAML"),
         ("api-key:", "line 1: api_key has no value"),
+        ("speculative-config.model: a\nspeculative-config.model: b", "model is given twice"),
+        ("port.number: 1", "line 1: port must be a whole number"),
         ("- port", "option: value"),
         ("speculative-config: !!python/object:dict {}", "is not valid YAML"),
     ],

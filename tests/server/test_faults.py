@@ -1,6 +1,5 @@
 """Clients that leave or lag, a full queue, and failures inside the engine."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,11 +10,6 @@ from support.runs import answer, greedy
 from support.servers import PATIENCE, serve_thread, wait_until
 
 OFF = {"num_speculative_tokens": 0}
-
-
-def start_request(server, **fields):
-    body = json.dumps({"prompt": "red", "max_tokens": 1000, "ignore_eos": True, **fields}).encode()
-    return server.send_raw(f"Content-Length: {len(body)}", body)
 
 
 def fail_on_token(engine, token):
@@ -33,7 +27,7 @@ def fail_on_token(engine, token):
 def test_a_client_that_leaves_frees_its_blocks(tiny, stream):
     with serve_thread(tiny, OFF | {"max_num_seqs": 2}, max_queued=0) as server:
         server.turnstile.allow(3)
-        with start_request(server, stream=stream, n=2):
+        with server.start(stream=stream, n=2):
             wait_until(lambda: server.turnstile.steps == 3 and server.turnstile.waiting)
             assert server.metric("kv_cache_usage_perc") > 0
         wait_until(lambda: not server.unanswered)
@@ -47,7 +41,7 @@ def test_a_client_that_leaves_frees_its_blocks(tiny, stream):
 def test_a_reader_that_reads_nothing_stalls_nobody(tiny):
     with serve_thread(tiny, OFF, min_chunk_interval=0) as server:
         server.turnstile.allow()
-        with start_request(server, stream=True, n=2, logprobs=20):
+        with server.start(stream=True, n=2, logprobs=20):
             wait_until(lambda: server.engine.stats().tokens.generated == 2000)
             assert server.complete(prompt="a")["usage"]["completion_tokens"] == 16
             assert server.metric("kv_cache_usage_perc") == 0

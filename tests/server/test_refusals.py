@@ -2,7 +2,7 @@
 
 import pytest
 
-from forerun.server.http import request_guard
+from forerun.server.http import json_body
 from support.servers import serve_thread
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -153,7 +153,7 @@ def test_fields_that_change_nothing_are_accepted(server):
 def test_a_body_of_tiny_values_is_refused_without_being_parsed(tiny, monkeypatch, value):
     body = b'{"prompt": [' + b",".join([value] * 500) + b"]}"
     with serve_thread(tiny, max_body_items=100) as server:
-        monkeypatch.setattr(request_guard, "pydantic_core", None)
+        monkeypatch.setattr(json_body, "pydantic_core", None)
         response = server.http.post(COMPLETE, content=body, headers=JSON)
     assert_refused(response, 400, "--max-body-items")
 

@@ -1,6 +1,8 @@
 """Servers on loopback: the real command in a process, or the app on a thread where a test must
 reach into the engine."""
 
+import http.client
+import json
 import os
 import re
 import socket
@@ -11,15 +13,16 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from forerun import AsyncLLM
 from forerun.config.server import KEY_VARIABLES, ServerConfig
-from forerun.server.app import build_app
+from forerun.config.spellings import engine_config
+from forerun.server.app import build_app, start_engine
+from forerun.server.http.launch import HttpServer, ServedApp
 
 # Only a test that is about to fail waits this long.
 PATIENCE = 60
@@ -33,6 +36,13 @@ def wait_until(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def read_reply(connection):
+    """The status and the body of the next reply on a socket."""
+    with http.client.HTTPResponse(connection) as reply:
+        reply.begin()
+        return reply.status, reply.read().decode()
 
 
 class Endpoint:
@@ -60,21 +70,33 @@ class Endpoint:
         ]
         return value
 
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), PATIENCE)
+
+    def start(self, head="", **fields):
+        """A connection that has asked for a long completion, and has read nothing."""
+        defaults = {"prompt": "red", "max_tokens": 1000, "ignore_eos": True}
+        body = json.dumps(defaults | fields).encode()
+        return self.send_raw(f"Content-Length: {len(body)}\r\n{head}".strip(), body)
+
     def send_raw(self, head, body=b""):
         """A connection that has sent these bytes, and has read nothing."""
-        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), PATIENCE)
-        start = "POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: application/json"
+        connection = self.connect()
+        start = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
         connection.sendall(f"{start}\r\n{head}\r\n\r\n".encode() + body)
         return connection
 
 
 @contextmanager
-def serve_process(*flags, module=("forerun", "serve"), environment=None, python=sys.executable):
-    """The endpoint also has `process`, and `log()`."""
+def serve_process(
+    *flags, module=("forerun", "serve"), environment=None, python=sys.executable, ulimit=None
+):
+    """The endpoint also has `process`, and `log()`. `ulimit` is that command's arguments."""
+    shell = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh"] if ulimit else []
     inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [python, "-m", *module, "--port", "0", "--threads", "1", *map(str, flags)],
+            [*shell, python, "-m", *module, "--port", "0", "--threads", "1", *map(str, flags)],
             stdout=log,
             stderr=log,
             env=inherited | (environment or {}),
@@ -123,27 +145,32 @@ class Turnstile:
 @contextmanager
 def serve_thread(model, engine_options=None, **server_options):
     """The endpoint also has `service`, `engine`, `unanswered`, and a closed `turnstile`."""
-    llm = AsyncLLM(model, threads=1, **engine_options or {})
-    app = build_app(llm, ServerConfig(**{"api_key": [], **server_options}))
-    server = uvicorn.Server(
-        uvicorn.Config(app, "127.0.0.1", 0, log_config=None, ws="none", timeout_graceful_shutdown=1)
-    )
+    options = {"model": model, "threads": 1, **(engine_options or {})}
+    client = start_engine(engine_config(options), None)
+    with mock.patch.dict(os.environ):
+        for name in KEY_VARIABLES:
+            os.environ.pop(name, None)
+        config = ServerConfig(**{"shutdown_timeout": 0, **server_options})
+    app = build_app(client, config)
+    listener = socket.socket(proto=socket.IPPROTO_TCP)
+    listener.bind(("127.0.0.1", 0))
+    # So that a client that does not read soon blocks the server's writes.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    server = HttpServer(ServedApp(app, lambda: None), config, listener)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     wait_until(lambda: server.started)
-    listener = server.servers[0].sockets[0]
-    # So that a client that does not read soon blocks the server's writes.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}")
     endpoint.unanswered = server.server_state.tasks
     endpoint.service = app.state.service
-    endpoint.engine = llm.engine_client.engine
+    endpoint.uploads = server._guard.uploads
+    endpoint.engine = client.engine
     endpoint.turnstile = Turnstile(endpoint.engine)
     try:
         with endpoint.http:
             yield endpoint
     finally:
         endpoint.turnstile.allow()
-        llm.shutdown()
+        client.stop()
         server.should_exit = True
         thread.join()

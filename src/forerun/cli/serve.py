@@ -12,12 +12,10 @@ from forerun.cli.flags import (
 )
 from forerun.cli.parser import Commands
 from forerun.config.fields import options_of
-from forerun.config.foreign import ForeignOptions
-from forerun.config.server import IDLE_SWITCHES, ServerConfig
+from forerun.config.server import VLLM_OPTIONS, ServerConfig
 from forerun.config.spellings import engine_options
 
 _OWN = {name: spec for name, (spec, _) in options_of(ServerConfig).items()}
-VLLM_OPTIONS = ForeignOptions(switches=" ".join(IDLE_SWITCHES))
 
 
 def register(commands: Commands) -> None:

@@ -27,14 +27,16 @@ def read_options(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
         try:
             if not isinstance(key, yaml.ScalarNode):
                 raise OptionError("An option's name must be plain text.")
-            name, value = _entry(key.value, node, loader, known)
-            if name in options:
-                raise OptionError(f"{name} is given twice; keep one.")
+            flag, *path_within = key.value.split(".")
+            if path_within:
+                name, value = _nested_entry(flag, path_within, node, loader, known)
+            else:
+                name, value = _entry(flag, node, loader, known)
+            _merge(options, name, value)
         except OptionError as error:
             raise OptionError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
         except yaml.YAMLError as error:
             raise _invalid(path, error) from None
-        options[name] = value
     return options
 
 
@@ -61,10 +63,11 @@ def _entry(
     name = name.removeprefix("no_") if negated else name
     if name not in known:
         raise unknown_name("option", name, known)
-    if node.tag.endswith(":null"):
-        if not node.value:  # `api-key:` with its value lost must not open the server
-            raise OptionError(f"{name} has no value; give one, or remove the line.")
+    # Null stands for the default, but a key whose value was lost must not open the server.
+    if _is_null(node) and node.value and name != "api_key":
         return name, None
+    if any(map(_is_null, node.value if isinstance(node, yaml.SequenceNode) else [node])):
+        raise OptionError(f"{name} has no value; give one, or remove the line.")
     try:
         value = _value(node, known[name].kind, loader)
     except (ValueError, LookupError, AttributeError, RecursionError):  # all from PyYAML's tags too
@@ -73,6 +76,34 @@ def _entry(
         value = node.value  # the check then says what was expected
     value = known[name].checked(name, value)
     return name, not value if negated else value
+
+
+def _nested_entry(
+    flag: str,
+    keys: list[str],
+    node: yaml.Node,
+    loader: yaml.SafeLoader,
+    known: Mapping[str, Option],
+) -> tuple[str, Any]:
+    """`speculative-config.method: ngram` stands for `speculative-config: {method: ngram}`."""
+    for key in reversed(keys):
+        key_node = yaml.ScalarNode("tag:yaml.org,2002:str", key)
+        node = yaml.MappingNode("tag:yaml.org,2002:map", [(key_node, node)])
+    return _entry(flag, node, loader, known)
+
+
+def _merge(options: dict[str, Any], name: str, value: Any) -> None:
+    if name not in options:
+        options[name] = value
+    elif isinstance(options[name], dict) and isinstance(value, dict):
+        for key, item in value.items():
+            _merge(options[name], key, item)
+    else:
+        raise OptionError(f"{name} is given twice; keep one.")
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return str(node.tag).endswith(":null")
 
 
 def _value(node: yaml.Node, kind: type, loader: yaml.SafeLoader) -> Any:

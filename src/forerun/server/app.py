@@ -1,16 +1,14 @@
-"""Puts the routes, the error handlers and CORS together."""
-
-import dataclasses
+"""Puts the routes and the error handlers together."""
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from forerun import __version__
-from forerun.async_llm import AsyncLLM
 from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
+from forerun.engine.async_client import AsyncEngineClient
+from forerun.engine.loader import load_engine
 from forerun.errors import EngineError, ForerunError
 from forerun.server import playground, routes
 from forerun.server.http.errors import ApiError, handle_error
@@ -20,15 +18,16 @@ from forerun.server.service import Service
 _ERRORS = (ApiError, ForerunError, EngineError, RequestValidationError, HTTPException, Exception)
 
 
-def load_llm(config: EngineConfig, template: str | None) -> AsyncLLM:
-    fields = dataclasses.fields(config)
-    llm = AsyncLLM(**{field.name: getattr(config, field.name) for field in fields})
+def start_engine(config: EngineConfig, template: str | None) -> AsyncEngineClient:
+    """The caller must stop it."""
+    engine = load_engine(config)
+    engine.input_processor.grammars.prepare()
     if template is not None:
-        llm.engine_client.engine.input_processor.tokenizer.chat_template.source = template
-    return llm
+        engine.tokenizer.chat_template.source = template
+    return AsyncEngineClient(engine)
 
 
-def build_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:
+def build_app(engine_client: AsyncEngineClient, config: ServerConfig) -> FastAPI:
     app = FastAPI(
         title="forerun",
         version=__version__,
@@ -36,17 +35,8 @@ def build_app(llm: AsyncLLM, config: ServerConfig) -> FastAPI:
         root_path=config.root_path,
         exception_handlers=dict.fromkeys(_ERRORS, handle_error),
     )
-    app.state.service = Service(llm, config)
+    app.state.service = Service(engine_client, config)
     app.include_router(routes.guarded)
     app.include_router(routes.public)
     app.include_router(playground.router)
-    if config.allowed_origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=config.allowed_origins,
-            allow_methods=config.allowed_methods or ["*"],
-            allow_headers=config.allowed_headers or ["*"],
-            allow_credentials=config.allow_credentials,
-            expose_headers=["Retry-After"],
-        )
     return app

@@ -8,7 +8,7 @@ from fastapi.security import HTTPBearer
 
 from forerun import __version__
 from forerun.server.capabilities import capabilities
-from forerun.server.http.request_guard import GuardedRoute
+from forerun.server.guarded_route import GuardedRoute
 from forerun.server.http.responses import CancellableResponse, Json
 from forerun.server.protocols.openai import tokenize as tokens
 from forerun.server.protocols.openai.chat import Chat
@@ -33,7 +33,7 @@ Served = Annotated[Service, Depends(_service)]
 
 # For probes and scrapers, which have no key.
 public = APIRouter()
-# HTTPBearer only tells /docs about the key; GatedRoute checks it.
+# HTTPBearer only tells /docs about the key; GuardedRoute checks it.
 guarded = APIRouter(
     route_class=GuardedRoute,
     dependencies=[Depends(HTTPBearer(auto_error=False))],
@@ -98,7 +98,7 @@ async def describe_capabilities(service: Served) -> Json:
 @public.get("/health", response_class=Response, responses={503: {"model": ErrorReply}})
 async def health(service: Served) -> Response:
     """Fails when the engine's loop has died or stalled."""
-    await service.llm.check_health(service.config.stall_timeout)
+    service.loop.check_health(service.config.stall_timeout)
     return Response()
 
 

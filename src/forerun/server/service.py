@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from forerun.async_llm import AsyncLLM
 from forerun.config.server import ServerConfig
+from forerun.engine.async_client import AsyncEngineClient
 from forerun.engine.request import Request
 from forerun.server.conversation import Conversations
 from forerun.server.http.errors import ApiError
@@ -15,16 +15,16 @@ from forerun.server.http.metrics import Metrics
 from forerun.server.protocols.openai.fields import check_undeclared
 from forerun.server.protocols.openai.schemas import Body
 from forerun.server.protocols.openai.token_labels import TokenLabels
+from forerun.server.workers import Workers
 from forerun.utils.log import logger
 
 _COMPILING_THREADS = 8
 
 
 class Service:
-    def __init__(self, llm: AsyncLLM, config: ServerConfig) -> None:
-        self.llm = llm
+    def __init__(self, engine_client: AsyncEngineClient, config: ServerConfig) -> None:
         self.config = config
-        self.loop = llm.engine_client
+        self.loop = engine_client
         self.engine = self.loop.engine
         self.input_processor = self.engine.input_processor
         self.names = config.served_model_name or [self.engine.config.model]
@@ -35,6 +35,7 @@ class Service:
         self.compilers = ThreadPoolExecutor(_COMPILING_THREADS, "forerun-grammar")
         self.metrics = Metrics(self.engine, self.names[0])
         self.engine.add_observer(self.metrics)
+        self.workers = Workers()
         self._seats = self.engine.config.max_num_seqs + config.max_queued
         self._taken = 0  # only the event loop touches it
 

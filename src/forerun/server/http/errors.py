@@ -39,6 +39,15 @@ class ApiError(Exception):
         return Response(json.dumps(self.body()), self.status, self.headers, "application/json")
 
 
+def busy(reason: str, status: int = 429) -> ApiError:
+    """A refusal that is no fault of the request. Clients repeat it by themselves."""
+    return ApiError(status, f"{reason}; try again shortly.", headers={"Retry-After": "1"})
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is being shut down; send the request again later.")
+
+
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error

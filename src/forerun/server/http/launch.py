@@ -1,16 +1,13 @@
 """The server's life: check what can fail, load the model, serve, drain."""
 
 import asyncio
-import errno
-import ipaddress
 import logging
 import signal
 import socket
-import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -19,29 +16,31 @@ from forerun.checkpoints.chat_template import read_template
 from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.distributed.cluster import require_ray
-from forerun.errors import OptionError, first_line
-from forerun.server.app import build_app, load_llm
+from forerun.server.app import build_app, start_engine
+from forerun.server.http.connections import Connections, affordable_connections
+from forerun.server.http.listener import announce, is_loopback, reserve
+from forerun.server.http.request_guard import RequestGuard
 from forerun.utils.log import logger
 
 # After the drain has been cut short: for the last step to end, and its errors to be sent.
 _GRACE_SECONDS = 5
+_BACKLOG = 4096
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     template = read_template(config.chat_template) if config.chat_template else None
-    _check_tls(config)
     start = _one_engine if engine_config.data_parallel_size == 1 else _replicas
-    with (
-        _reserve(config.host, config.port) as listener,
-        start(engine_config, config, template) as served,
-    ):
+    with reserve(config) as listener, start(engine_config, config, template) as served:
+        config.max_connections = affordable_connections(config.max_connections)
+        logging.getLogger("uvicorn").handlers = logger.handlers
+        if paths := config.disable_access_log_for_endpoints:
+            logging.getLogger("uvicorn.access").addFilter(_leaving_out(paths))
         # uvicorn raises the signal again after draining, which would make the exit a failure.
         signal.signal(signal.SIGTERM, lambda *_: None)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        _Server(served, config).run([listener])
+        HttpServer(served, config, listener).run()
 
 
-class _Served(NamedTuple):
+class ServedApp(NamedTuple):
     app: ASGIApp
     fail_open_requests: Callable[[], None]
 
@@ -49,110 +48,85 @@ class _Served(NamedTuple):
 @contextmanager
 def _one_engine(
     engine_config: EngineConfig, config: ServerConfig, template: str | None
-) -> Iterator[_Served]:
-    llm = load_llm(engine_config, template)
+) -> Iterator[ServedApp]:
+    client = start_engine(engine_config, template)
     try:
-        yield _Served(build_app(llm, config), partial(llm.engine_client.stop, wait=False))
+        yield ServedApp(build_app(client, config), partial(client.stop, wait=False))
     finally:
-        llm.shutdown()
+        client.stop()
 
 
 @contextmanager
 def _replicas(
     engine_config: EngineConfig, config: ServerConfig, template: str | None
-) -> Iterator[_Served]:
+) -> Iterator[ServedApp]:
     require_ray()
     from forerun.server.replicas.deployment import deploy
 
     with deploy(engine_config, config, template) as front:
-        yield _Served(front, front.stop_engines)
+        yield ServedApp(front, front.stop_engines)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, served: _Served, options: ServerConfig) -> None:
+class HttpServer(uvicorn.Server):
+    """uvicorn speaks HTTP and handles signals, on connections that `Connections` accepts."""
+
+    def __init__(self, served: ServedApp, options: ServerConfig, listener: socket.socket) -> None:
         self._served = served
         self._options = options
-        logging.getLogger("uvicorn").handlers = logger.handlers
+        self._listener = listener
+        self._guard = RequestGuard(served.app, options, is_loopback(listener))
+        self._connections = Connections(options)
+        ciphers: dict[str, Any] = (
+            {"ssl_ciphers": options.ssl_ciphers} if options.ssl_ciphers else {}
+        )
         super().__init__(
             uvicorn.Config(
-                served.app,
+                partial(self._connections.serve, self._guard),
+                interface="asgi3",
+                loop="asyncio",
+                http="h11",
                 lifespan="off",
                 ws="none",
                 log_config=None,
                 log_level=options.uvicorn_log_level,
                 access_log=not options.disable_uvicorn_access_log,
-                timeout_graceful_shutdown=int(options.shutdown_timeout) + _GRACE_SECONDS,
+                h11_max_incomplete_event_size=options.h11_max_incomplete_event_size,
+                timeout_graceful_shutdown=int(options.shutdown_timeout) + 2 * _GRACE_SECONDS,
                 ssl_certfile=options.ssl_certfile,
                 ssl_keyfile=options.ssl_keyfile,
                 ssl_ca_certs=options.ssl_ca_certs,
                 ssl_cert_reqs=options.ssl_cert_reqs,
+                **ciphers,
             )
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        for listener in sockets or ():
-            _announce(listener, self._options)
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._listener.setblocking(False)
+        self._listener.listen(_BACKLOG)
+        self._accepting = asyncio.ensure_future(
+            self._connections.accept(self._listener, self.config, self.server_state)
+        )
+        announce(self._listener, self._options)
+        await super().startup([])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get an error, rather than a cut connection."""
-        cut_short = self._served.fail_open_requests
-        asyncio.get_running_loop().call_later(self._options.shutdown_timeout, cut_short)
-        await super().shutdown(sockets)
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        seconds, loop = self._options.shutdown_timeout, asyncio.get_running_loop()
+        self._guard.uploads.drain(seconds)
+        loop.call_later(seconds, self._served.fail_open_requests)
+        loop.call_later(seconds + _GRACE_SECONDS, self._connections.abort_all)
+        await super().shutdown([self._listener])
 
 
-def _announce(listener: socket.socket, config: ServerConfig) -> None:
-    host, port = listener.getsockname()[:2]
-    scheme = "https" if config.ssl_certfile else "http"
-    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    if ipaddress.ip_address(host).is_loopback:
-        logger.info(
-            "Serving at %s to this machine alone. To serve others, add --host 0.0.0.0 and "
-            "--api-key.",
-            url,
-        )
-    elif config.api_key:
-        logger.info("Serving at %s to clients with the key.", url)
-    else:
-        logger.warning("Serving at %s to anyone who can reach it; consider --api-key.", url)
+def _leaving_out(paths: str) -> Callable[[logging.LogRecord], bool]:
+    """A filter for uvicorn's access log, whose third argument is the path with its query."""
+    hidden = {path.strip() for path in paths.split(",")}
 
+    def is_kept(record: logging.LogRecord) -> bool:
+        arguments: Any = record.args
+        return arguments[2].partition("?")[0] not in hidden
 
-def _reserve(host: str, port: int) -> socket.socket:
-    """Holds the port while the model loads. It does not listen yet, so probes see "not ready"."""
-    listener = None
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        # Clients try both of localhost's addresses, or only the IPv4 one.
-        family, kind, protocol, _, address = min(found, key=lambda e: e[0] != socket.AF_INET)
-        listener = socket.socket(family, kind, protocol)
-        # On for the bind, so that a restart need not wait; then off, so that no one else binds.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    except (OSError, UnicodeError) as error:
-        if listener:
-            listener.close()
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise OptionError(
-                f"Port {port} of {host} is in use; stop what holds it, or choose another --port."
-            ) from None
-        raise OptionError(
-            f"Cannot listen on {host}, port {port} ({first_line(error)}); check --host and --port."
-        ) from None
-    return listener
-
-
-def _check_tls(config: ServerConfig) -> None:
-    if not config.ssl_certfile:
-        return
-    files = [config.ssl_certfile, config.ssl_keyfile, config.ssl_ca_certs]
-    try:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile, password="")
-        if config.ssl_ca_certs:
-            context.load_verify_locations(config.ssl_ca_certs)
-    except OSError as error:
-        raise OptionError(
-            f"Cannot use {', '.join(filter(None, files))} for TLS ({first_line(error)}); give PEM "
-            "files, and a key that has no password."
-        ) from None
+    return is_kept

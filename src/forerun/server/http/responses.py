@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from forerun.server.http.encoding import json_pieces
 from forerun.server.http.errors import ApiError, as_api_error
 from forerun.utils.log import logger
 
@@ -31,11 +32,11 @@ class Client:
 
     async def send_json(self, build: Callable[[], Json]) -> None:
         """A reply with many logprobs takes long to build, so that is done off the event loop."""
-        data = await asyncio.to_thread(lambda: _encode(build()).encode())
-        await self._start(
-            [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
-        )
-        await self._write(data, is_last=True)
+        pieces = await asyncio.to_thread(lambda: json_pieces(build()))
+        length = b"%d" % sum(map(len, pieces))
+        await self._start([(b"content-type", b"application/json"), (b"content-length", length)])
+        for place, piece in enumerate(pieces, 1):
+            await self._write(piece, is_last=place == len(pieces))
 
     async def send_events(self, batches: AsyncGenerator[list[Json], None]) -> None:
         """Once the status has been sent, a failure can only be an event."""

@@ -18,7 +18,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from forerun.config.server import ServerConfig
 from forerun.server.http.errors import ApiError
-from forerun.server.http.request_guard import check_key, read_body
 from forerun.server.http.responses import until_disconnect
 from forerun.utils.log import logger
 
@@ -39,7 +38,7 @@ class Front:
             if (scope["method"], path) == ("GET", "/metrics"):
                 await (await self._metrics())(scope, receive, send)
                 return
-            body = await self._body(Request(scope, receive))
+            body = await Request(scope, receive).body()
             patience = _PROBE_SECONDS if path == "/health" else self._config.stall_timeout
             if failure := await until_disconnect(self._relay(scope, body, patience, send), receive):
                 raise failure
@@ -48,16 +47,6 @@ class Front:
 
     def stop_engines(self) -> None:
         asyncio.ensure_future(self._ask_all("stop"))  # noqa: RUF006
-
-    async def _body(self, request: Request) -> bytes:
-        """A request without the key is the replica's to refuse, and none of it is read."""
-        try:
-            check_key(request, self._config.api_key or [])
-        except ApiError:
-            return b""
-        if request.method != "POST":
-            return b""
-        return await read_body(request, self._config.max_body_bytes)
 
     async def _relay(self, scope: Scope, body: bytes, patience: float, send: Send) -> None:
         try:

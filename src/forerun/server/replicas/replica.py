@@ -15,7 +15,7 @@ from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.distributed import cluster
 from forerun.errors import ForerunError, first_line
-from forerun.server.app import build_app, load_llm
+from forerun.server.app import build_app, start_engine
 from forerun.utils.log import Relay, logger
 
 
@@ -71,12 +71,12 @@ class Replica:
         seed = None if engine_config.seed is None else engine_config.seed + number
         own_config = dataclasses.replace(engine_config, data_parallel_size=1, seed=seed)
         try:
-            self._llm = load_llm(own_config, template)
+            self._client = start_engine(own_config, template)
         except Exception as error:
             reason = str(error) if isinstance(error, ForerunError) else f"{first_line(error)}."
             ray.get(logbook.add.remote(Entry(number, logging.ERROR, reason, "failed")))
             raise
-        self._app = build_app(self._llm, config)
+        self._app = build_app(self._client, config)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """Yields the app's messages in batches, of which the first is empty and comes at once."""
@@ -104,7 +104,7 @@ class Replica:
         return self._number, self._app.state.service.metrics.scrape()
 
     async def stop(self) -> None:
-        self._llm.engine_client.stop(wait=False)
+        self._client.stop(wait=False)
 
     async def check_health(self) -> None:
         """Ray Serve calls this, and replaces the replica if it keeps failing."""
@@ -115,7 +115,7 @@ class Replica:
             await asyncio.to_thread(serve.delete, self._application, _blocking=False)
             return
         try:
-            await self._llm.check_health(self._stall_timeout)
+            self._client.check_health(self._stall_timeout)
         except Exception as error:
             logger.error("Its health check fails. %s", error)
             raise

@@ -1,0 +1,46 @@
+"""Threads for the work that must stay off the event loop, in lanes by kind and size."""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Literal, TypeVar
+
+_Result = TypeVar("_Result")
+Stage = Literal["parse", "prepare", "compile", "encode"]
+
+# The largest job of each lane but the last: a body's bytes, or a reply's size.
+_LANE_SIZES = (2**12, 2**16, 2**20)
+# Large jobs get few threads, since each takes memory in proportion and competes for the GIL.
+_THREADS: dict[Stage, tuple[int, ...]] = {
+    "parse": (1, 1, 1, 1),
+    "prepare": (4, 2, 1, 1),
+    "compile": (4, 4, 2, 1),
+    "encode": (2, 1, 1, 1),
+}
+
+
+class Workers:
+    """A job waits only for jobs of its own stage and of about its own size."""
+
+    def __init__(self) -> None:
+        self._lanes = {
+            stage: [asyncio.Semaphore(count) for count in counts]
+            for stage, counts in _THREADS.items()
+        }
+        self._threads = ThreadPoolExecutor(sum(map(sum, _THREADS.values())), "forerun-worker")
+
+    async def run(self, stage: Stage, size: int, job: Callable[[], _Result]) -> _Result:
+        """A job that is cancelled while it waits leaves nothing behind. One that has begun keeps
+        its place in the lane until it ends."""
+        lane, loop = self._lanes[stage][bisect_left(_LANE_SIZES, size)], asyncio.get_running_loop()
+
+        def make_way(_: object) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(lane.release)
+
+        await lane.acquire()
+        running = self._threads.submit(job)
+        running.add_done_callback(make_way)
+        return await asyncio.wrap_future(running)
