@@ -37,8 +37,8 @@ for output in llm.generate(["Hello", "red green"], params):
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "Hello 16 1.0\nred green 16 1.0\n", run.stderr
-    assert "nothing to do here: use_v2_block_manager" in run.stderr
-    assert "without a GPU: gpu_memory_utilization" in run.stderr
+    idle = next(line for line in run.stderr.splitlines() if "nothing to do here" in line)
+    assert "use_v2_block_manager" in idle and "gpu_memory_utilization" in idle
     assert "Backend: native (" in run.stderr
     assert "Drafters: the target itself; chains of 5. Acceptance rule: exact." in run.stderr
 
@@ -93,7 +93,7 @@ def test_the_generation_config_gives_defaults_and_end_tokens(tiny, llm, tmp_path
         (7, {}, "A prompt must be text"),
         ("a\ud800", {}, "lone surrogate"),
         pytest.param("x" * 2000, {}, "2,000 tokens is too long", id="long"),
-        pytest.param("x" * 10**7, {}, "10,000,000 characters is too long", id="huge"),
+        pytest.param("x" * 10**7, {}, r"at least [\d,]+ tokens is too long", id="huge"),
         ("a", {"logit_bias": {999: 1}}, "logit_bias holds the token id 999"),
         ("a", {"stop_token_ids": [999]}, "stop_token_ids holds"),
         ("a", {"logprobs": 21}, "at most 20"),
@@ -136,7 +136,7 @@ def test_ctrl_c_at_any_line_leaves_the_engine_usable(tiny):
         outputs = llm.generate(prompts, params, use_tqdm=False)
         assert [essence(output.outputs[0]) for output in outputs] == expected
         assert_all_accepted(outputs[0].outputs[0])
-        assert llm._engine.scheduler.pool.available == llm._engine.scheduler.pool.count
+        assert llm._engine.stats().kv_usage == 0
     assert interruptions > 40
 
 

@@ -7,6 +7,12 @@ from contextlib import contextmanager
 class ForerunError(ValueError):
     """Something that the user gave cannot be used. Commands print it without a traceback."""
 
+    code: str | None = None  # for programs that act on one kind of error
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param  # the request field that is at fault
+
 
 class OptionError(ForerunError):
     """An engine or sampling option is unknown, out of range or in conflict with another."""
@@ -18,6 +24,18 @@ class ModelError(ForerunError):
 
 class RequestError(ForerunError):
     """One request cannot be served. The engine and other requests are unharmed."""
+
+
+class ContextLengthError(RequestError):
+    """A prompt does not fit the model's context."""
+
+    code = "context_length_exceeded"
+
+
+class UnknownModelError(RequestError):
+    """A request names a model that is not served."""
+
+    code = "model_not_found"
 
 
 class EngineError(RuntimeError):

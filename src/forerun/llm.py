@@ -1,20 +1,36 @@
 """The offline API."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
+from forerun.chat.messages import read_messages, read_tool_choice, read_tools
+from forerun.chat.model import ChatModel
+from forerun.chat.request import ChatRequest
 from forerun.checkpoints.chat_template import Message
+from forerun.config.chat import ChatConfig
+from forerun.config.fields import options_of, unknown_name
 from forerun.config.spellings import engine_config
 from forerun.engine.input_processor import Prompt
 from forerun.engine.loader import load_engine
+from forerun.engine.metric_reader import Metric, read_metrics
 from forerun.engine.request import Request
 from forerun.engine.sync_client import SyncEngineClient
 from forerun.errors import RequestError
 from forerun.outputs import EmbeddingRequestOutput, RequestOutput
-from forerun.sampling.params import SamplingParams
+from forerun.sampling.params import PoolingParams, SamplingParams
 from forerun.utils.progress import progress_bar
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_Options = Mapping[str, Any] | None
+
+
+class _Tokenizing(NamedTuple):
+    """vLLM's `tokenization_kwargs`."""
+
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool | None = None
 
 
 class LLM:
@@ -24,6 +40,8 @@ class LLM:
     """
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
+        own = {name: options.pop(name) for name in options_of(ChatConfig) if name in options}
+        self._chat_config = ChatConfig(**own)
         self._engine = load_engine(
             engine_config({"model": model, "tokenizer": tokenizer, **options})
         )
@@ -36,15 +54,28 @@ class LLM:
         *,
         prompt_token_ids: Sequence[Any] | None = None,
         use_tqdm: bool = True,
+        tokenization_kwargs: _Options = None,
+        lora_request: None = None,
+        priority: None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt: text, or {"prompt_token_ids": [...]}. Results keep their order."""
+        _refuse(lora_request=lora_request, priority=priority)
+        tokenizing = _tokenizing(tokenization_kwargs)
         if (prompts is None) == (prompt_token_ids is None):
             raise RequestError("Give either prompts or prompt_token_ids.")
         if prompt_token_ids is not None:
             nested = len(prompt_token_ids) > 0 and hasattr(prompt_token_ids[0], "__len__")
             batch = prompt_token_ids if nested else [prompt_token_ids]
             prompts = [{"prompt_token_ids": token_ids} for token_ids in batch]
-        return self._complete(_listed(prompts), sampling_params, use_tqdm, add_special_tokens=True)
+        requests = [
+            self._engine.input_processor.request(
+                prompt, params, tokenizing.add_special_tokens is not False
+            )
+            for prompt, params in _paired(
+                _listed(prompts), self._or_defaults(sampling_params), tokenizing
+            )
+        ]
+        return self._complete(requests, use_tqdm)
 
     def chat(
         self,
@@ -53,70 +84,128 @@ class LLM:
         *,
         use_tqdm: bool = True,
         chat_template: str | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        chat_template_kwargs: _Options = None,
+        chat_template_content_format: str | None = None,
+        tokenization_kwargs: _Options = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of a list of them."""
+        """Answers one conversation, or each of a list of them. An answer's text is all that the
+        model wrote, with any reasoning and tool calls."""
+        _refuse(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        tokenizing = _tokenizing(tokenization_kwargs)
+        own: dict[str, Any] = {
+            "chat_template": chat_template,
+            "chat_template_content_format": chat_template_content_format,
+        }
+        chat = self._chat
+        if own := {name: value for name, value in own.items() if value}:
+            chat = ChatModel(self._engine.input_processor, replace(self._chat_config, **own))
+        options = ChatRequest(
+            [],
+            read_tools(tools),
+            variables=chat_template_kwargs or {},
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+            add_special_tokens=bool(tokenizing.add_special_tokens),
+            parses_calls=False,
+            **read_tool_choice(tool_choice),
+        )
         is_many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
-        conversations: Sequence[Any] = messages if is_many else [messages]
-        prompts: list[Prompt] = [
-            self._engine.input_processor.tokenizer.chat_template.render(
-                conversation,
-                source=chat_template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                variables={"tools": tools, **(chat_template_kwargs or {})},
+        conversations = list(map(read_messages, messages if is_many else [messages]))
+        requests = [
+            chat.prepare(replace(options, messages=conversation), params).request
+            for conversation, params in _paired(
+                conversations, self._or_defaults(sampling_params), tokenizing
             )
-            for conversation in conversations
         ]
-        # The template has already placed the special tokens.
-        return self._complete(prompts, sampling_params, use_tqdm, add_special_tokens=False)
+        return self._complete(requests, use_tqdm)
 
     def embed(
-        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: _Options = None,
+        lora_request: None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Needs `task="embed"`."""
-        requests = self._engine.input_processor.embedding_requests(_listed(prompts))
+        _refuse(lora_request=lora_request)
+        keep, adds_special = _tokenizing(tokenization_kwargs)
+        keep = keep if truncate_prompt_tokens is None else truncate_prompt_tokens
+        tokenizing = _Tokenizing(keep)
+        requests = []
+        for prompt, own in _paired(_listed(prompts), pooling_params or PoolingParams(), tokenizing):
+            requests += self._engine.input_processor.embedding_requests(
+                [prompt], own.truncate_prompt_tokens, adds_special is not False, own.dimensions
+            )
         self._run(requests, "Embedding", use_tqdm)
         return [request.embedding_output() for request in requests]
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
-        return self._engine.input_processor.tokenizer.as_transformers()
+        return self._engine.tokenizer.as_transformers()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config recommends."""
         return SamplingParams(**self._engine.input_processor.model_defaults())
 
+    def get_metrics(self) -> list[Metric]:
+        """The engine's counters, under vLLM's names."""
+        return read_metrics(self._engine)
+
     def reset_prefix_cache(self) -> bool:
         self._engine_client.reset()
         return True
 
-    def _complete(
-        self, prompts: list[Prompt], params: _Params, shows_progress: bool, add_special_tokens: bool
-    ) -> list[RequestOutput]:
-        if params is None:
-            params = self.get_default_sampling_params()
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(
-                f"There are {len(prompts)} prompts and {len(each)} sampling_params; give one for "
-                "all, or one for each."
-            )
-        requests = [
-            self._engine.input_processor.request(prompt, own, add_special_tokens)
-            for prompt, own in zip(prompts, each, strict=True)
-        ]
+    @cached_property
+    def _chat(self) -> ChatModel:
+        return ChatModel(self._engine.input_processor, self._chat_config)
+
+    def _or_defaults(self, params: _Params) -> _Params:
+        return self.get_default_sampling_params() if params is None else params
+
+    def _complete(self, requests: list[Request], shows_progress: bool) -> list[RequestOutput]:
         self._run(requests, "Generating", shows_progress)
         return [request.output() for request in requests]
 
     def _run(self, requests: list[Request], label: str, shows_progress: bool) -> None:
-        with progress_bar(label, len(requests), shows_progress) as advance:
+        with progress_bar(label, len(requests), bool(shows_progress)) as advance:
             self._engine_client.run(
                 requests, lambda news: advance(sum(each.finished for each in news))
             )
+
+
+def _refuse(**unsupported: Any) -> None:
+    for name, value in unsupported.items():
+        if value is not None:
+            raise RequestError(f"{name} is not supported by forerun; leave it out.")
+
+
+def _tokenizing(given: _Options) -> _Tokenizing:
+    for name in given or ():
+        if name not in _Tokenizing._fields:
+            raise unknown_name("key of tokenization_kwargs", name, _Tokenizing._fields)
+    return _Tokenizing(**given or {})
+
+
+def _paired(prompts: list[Any], params: Any, tokenizing: _Tokenizing) -> list[tuple[Any, Any]]:
+    """Each prompt with its options, of which there is one set for all or one for each."""
+    each = params if isinstance(params, Sequence) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise RequestError(
+            f"There are {len(prompts)} prompts and {len(each)} sampling_params or pooling_params; "
+            "give one for all, or one for each."
+        )
+    if (keep := tokenizing.truncate_prompt_tokens) is not None:
+        each = [replace(own, truncate_prompt_tokens=keep) for own in each]
+    return list(zip(prompts, each, strict=True))
 
 
 def _listed(prompts: Any) -> list[Any]:

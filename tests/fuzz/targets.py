@@ -11,6 +11,11 @@ import numpy as np
 import safetensors.numpy
 
 from forerun import LLM, SamplingParams
+from forerun.chat.events import fold
+from forerun.chat.output_parser import OutputParser
+from forerun.chat.request import Tool
+from forerun.chat.tools import formats
+from forerun.chat.tools.tool_choice import ToolChoice
 from forerun.checkpoints.chat_template import read_template
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tensors import open_file
@@ -23,10 +28,6 @@ from forerun.config.server import ServerConfig
 from forerun.engine.loader import load_engine
 from forerun.models.source import ModelSource
 from forerun.prompt_files import PromptRecord, read_prompts
-from forerun.server.protocols.openai.schemas import Function
-from forerun.server.tools import formats
-from forerun.server.tools.output_parser import OutputParser
-from forerun.server.tools.tool_choice import ToolChoice
 from forerun.speculation.drafters.ngram import datastore
 from forerun.training.data import read_data
 from fuzz import layouts
@@ -80,7 +81,7 @@ class Targets:
     def tool_calls(self, data):
         """The first byte picks the settings. Any cutting must give what the whole text gives."""
         mode, text = sum(data[:1]), data[1:].decode(errors="replace")
-        functions = [Function(name="say"), Function(name="now")]
+        functions = [Tool(name="say"), Tool(name="now")]
         tools = ToolChoice(FORMATS[mode % 4], functions, bool(mode & 4), bool(mode & 8), None)
         reasoning = (None, "optional", "started")[(mode >> 4) % 3]
         whole = _read_answer([text], reasoning, tools)
@@ -159,7 +160,7 @@ class Targets:
     def chat_template(self, data):
         source = read_template(str(self._file("template.jinja", data)))
         messages = [{"role": "user", "content": "red"}]
-        self._input_processor.tokenizer.chat_template.render(messages, source=source)
+        self._input_processor.tokenizer.chat_template.with_source(source).render(messages)
 
 
 def _converse(model):
@@ -170,12 +171,8 @@ def _converse(model):
 
 
 def _read_answer(pieces, reasoning, tools):
-    reader, thought, content, calls = OutputParser(reasoning, tools), "", "", []
+    parser, events = OutputParser(reasoning, tools), []
     for place, piece in enumerate(pieces, 1):
-        delta = reader.feed(piece, place == len(pieces))
-        thought, content = thought + delta.reasoning, content + delta.content
-        for part in delta.calls:
-            if part.name is not None:
-                calls.append([part.name, ""])
-            calls[part.index][1] += part.arguments
-    return thought, content, calls
+        events += parser.feed(piece, place == len(pieces))
+    answer = fold(events)
+    return answer.reasoning, answer.text, [[call.name, call.arguments] for call in answer.calls]

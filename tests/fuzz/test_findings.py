@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from forerun.chat import output_parser
 from forerun.checkpoints.pickles import open_pickle
 from forerun.errors import ForerunError
-from forerun.server.tools import output_parser
 from fuzz.layouts import describe_folder
 from fuzz.seeds import Seeds
 from fuzz.targets import Targets

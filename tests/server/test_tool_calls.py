@@ -13,9 +13,9 @@ from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
-from forerun.config.server import ServerConfig
+from forerun.chat.model import ChatModel
+from forerun.config.chat import ChatConfig
 from forerun.sampling import grammars
-from forerun.server.conversation import Conversations
 from support.models import CHAT_TEMPLATE
 from support.runs import record_prompts
 from support.scripted import serve_scripted, write_tagged_llama
@@ -80,9 +80,8 @@ def scripted(request, tiny, tmp_path_factory):
 
 
 def use(endpoint, source, **options):
-    chat_template = endpoint.service.input_processor.tokenizer.chat_template
-    chat_template.source = source
-    endpoint.service.conversations = Conversations(chat_template, ServerConfig(**options))
+    model = endpoint.service.model
+    model.chat = ChatModel(model.input_processor, ChatConfig(source, **options))
 
 
 @pytest.fixture(params=DIALECTS)
@@ -176,7 +175,6 @@ def test_garbled_unwanted_and_cut_calls(hermes):
     assert text.startswith(content) and (calls, reason) == ([], "length")
     _, _, [(_, part)], reason = gist(ask(hermes, tools=STRICT, max_tokens=50))
     assert part and RED.startswith(part) and reason == "length"
-    assert ask(hermes, tools=STRICT, stop="coats").finish_reason == "stop"
 
 
 @pytest.mark.parametrize("rambling", ["\n\nI have painted it red. ", "\n<tool_response>\nDone. "])

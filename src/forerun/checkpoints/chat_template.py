@@ -1,6 +1,7 @@
 """Renders conversations with a model's Jinja template, as transformers does."""
 
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -20,15 +21,24 @@ from forerun.utils.textfiles import read_text
 Message = Mapping[str, Any]
 
 
-def find_chat_template(repository: Repository, tokenizer_config: Mapping[str, Any]) -> str | None:
+def find_chat_templates(
+    repository: Repository, tokenizer_config: Mapping[str, Any]
+) -> dict[str, str]:
+    """The model's templates by name. Those that are used are `default` and `tool_use`."""
     if path := repository.find("chat_template.jinja"):
-        return read_text(path)
-    source = tokenizer_config.get("chat_template")
-    source = source or repository.json("chat_template.json").get("chat_template")
-    if isinstance(source, list):
-        named = [entry for entry in source if isinstance(entry, dict)]
-        source = {entry.get("name"): entry.get("template") for entry in named}.get("default")
-    return source if isinstance(source, str) else None
+        for_tools = repository.find("additional_chat_templates/tool_use.jinja")
+        paths = {"default": path, "tool_use": for_tools}
+        return {name: read_text(found) for name, found in paths.items() if found}
+    given = tokenizer_config.get("chat_template")
+    given = given or repository.json("chat_template.json").get("chat_template")
+    if isinstance(given, list):
+        given = {str(e.get("name")): e.get("template") for e in given if isinstance(e, dict)}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
+
+
+def find_chat_template(repository: Repository, tokenizer_config: Mapping[str, Any]) -> str | None:
+    return find_chat_templates(repository, tokenizer_config).get("default")
 
 
 def read_template(given: str) -> str:
@@ -54,62 +64,68 @@ def check_syntax(source: str, name: str) -> None:
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
+    """`source` is one template, or several by name."""
+
+    def __init__(
+        self, source: str | Mapping[str, str] | None, special_tokens: Mapping[str, str]
+    ) -> None:
+        named = {"default": source} if isinstance(source, str) else source or {}
+        self.source = named.get("default")
+        self._tool_use = named.get("tool_use")
         self._special_tokens = special_tokens
+
+    def with_source(self, source: str) -> "ChatTemplate":
+        return ChatTemplate(source, self._special_tokens)
+
+    def for_tools(self) -> "ChatTemplate":
+        """The template for a conversation that has tools."""
+        return self.with_source(self._tool_use) if self._tool_use else self
 
     def render(
         self,
         messages: Sequence[Message],
         *,
-        source: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        source = source or self.source
-        if source is None:
-            raise RequestError("This model has no chat template; supply one or send plain text.")
+        """The messages reach the template as they are."""
         if add_generation_prompt and continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt set to false.")
-        if not isinstance(messages, Sequence) or not messages:
-            raise RequestError("A conversation is a list of at least one message.")
-        plain = [_with_plain_content(message) for message in messages]
         context = {"tools": None, "documents": None, **self._special_tokens, **(variables or {})}
-        context |= {"messages": plain, "add_generation_prompt": add_generation_prompt}
+        context["add_generation_prompt"] = add_generation_prompt
+        if continue_final_message:
+            return self._continued(messages, context)
+        return self._rendered(messages, context)
+
+    def _continued(self, messages: Sequence[Message], context: dict[str, Any]) -> str:
+        """The text up to the last message, and then exactly that message's text."""
+        *earlier, last = messages
+        content, mark = last["content"], str(uuid.uuid4().int)
+        prefill = content if isinstance(content, str) else content[-1]["text"]
+
+        def up_to_mark(text: str) -> str:
+            given = (
+                text if isinstance(content, str) else [*content[:-1], {**content[-1], "text": text}]
+            )
+            rendered = self._rendered([*earlier, {**last, "content": given}], context)
+            if mark not in rendered:
+                raise RequestError("The chat template drops the message that is to be continued.")
+            return rendered.rpartition(mark)[0].replace(mark, "")
+
+        whole = up_to_mark(prefill + mark)
+        # The template may have trimmed or rewritten it.
+        return whole if whole.endswith(prefill) else up_to_mark(mark) + prefill
+
+    def _rendered(self, messages: Sequence[Message], context: dict[str, Any]) -> str:
+        if self.source is None:
+            raise RequestError("This model has no chat template; supply one or send plain text.")
         try:
-            text = _compile(source).render(context)
+            return _compile(self.source).render(context | {"messages": messages})
         except Exception as error:  # a template can raise anything
             raise RequestError(
                 f"The chat template refused the conversation ({first_line(error)})."
             ) from None
-        return _cut_after(text, plain[-1]["content"]) if continue_final_message else text
-
-
-def _with_plain_content(message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError("Each message must be a mapping with a `role` and a `content`.")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(map(_text_of_part, content))
-    if content is not None and not isinstance(content, str):
-        raise RequestError("A message's `content` must be text or a list of text parts.")
-    return {**message, "content": content or ""}
-
-
-def _text_of_part(part: Any) -> str:
-    text = part.get("text") if isinstance(part, Mapping) else part
-    if not isinstance(text, str):
-        raise RequestError("Only text parts are supported in a message's `content`.")
-    return text
-
-
-def _cut_after(text: str, final_content: str) -> str:
-    """Drops the end-of-turn marks. Templates may have trimmed the message."""
-    for spelling in (final_content.lstrip(), final_content.strip()):
-        if spelling and (start := text.rfind(spelling)) >= 0:
-            return text[: start + len(spelling)]
-    raise RequestError("The final message is empty or was rewritten, so it cannot be continued.")
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -3,26 +3,38 @@
 import itertools
 import random
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.checkpoints.tokenizer import Tokenizer, TooManyTokens
 from forerun.config.engine import EngineConfig
 from forerun.core.sequence import Sequence
 from forerun.engine.detokenizer import Detokenizer
+from forerun.engine.generation_defaults import sampling_defaults
 from forerun.engine.output_processor import CompletionState
 from forerun.engine.pooling import Pooler
 from forerun.engine.request import Request
-from forerun.errors import RequestError
+from forerun.engine.stop_strings import StopScope
+from forerun.errors import ContextLengthError, RequestError
 from forerun.sampling.grammars import Grammars
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler, SamplingRules
 
-# Text, {"prompt": text} or {"prompt_token_ids": ids}.
-Prompt = str | Mapping[str, Any]
 
-_GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+class TextPrompt(NamedTuple):
+    """A prompt's text, with the ranges in it that spell a marker but must stay text."""
+
+    text: str
+    literal: Collection[tuple[int, int]] = ()
+    cache_salt: str | None = None
+
+
+# Text, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may also have a "cache_salt".
+Prompt = str | Mapping[str, Any] | TextPrompt
+
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "type"}
+_NOT_A_PROMPT = 'A prompt must be text or {"prompt_token_ids": [...]}.'
 # Odd, so that no two choices of a request share a seed.
 _CHOICE_STRIDE = 0xD1B54A32D192ED03
 # A prediction is cut to this many characters for each token of the context.
@@ -56,8 +68,7 @@ class InputProcessor:
 
     def model_defaults(self) -> dict[str, Any]:
         """The sampling options that the model's makers recommend."""
-        config = self.generation_config
-        return {name: config[name] for name in _GENERATION_DEFAULTS if config.get(name) is not None}
+        return sampling_defaults(self.generation_config)
 
     def request(
         self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool = True
@@ -70,24 +81,43 @@ class InputProcessor:
         params: SamplingParams,
         add_special_tokens: bool = True,
         shown: Collection[int] = (),
+        stop_scope: StopScope | None = None,
+        max_total_tokens: int | None = None,
     ) -> list[Request]:
         """The options are checked and prepared once, however many prompts share them.
 
-        The special tokens in `shown` appear in the text even where others are skipped.
+        The special tokens in `shown` appear in the text even where others are skipped. Each
+        choice holds a copy of its prompt, and `max_total_tokens` limits the sum of those.
         """
-        if not isinstance(params, SamplingParams):
-            raise RequestError("sampling_params must be a SamplingParams, or a list of them.")
-        params = params.clone()
-        self._check_params(params)
-        tokenized = [self._tokens_of(prompt, params, add_special_tokens) for prompt in prompts]
+        params = self.checked(params)
+        tokenized, total = [], 0
+        for prompt in prompts:
+            tokenized.append(self._tokens_of(prompt, params, add_special_tokens))
+            total += len(tokenized[-1][1]) * (params.best_of or params.n)
+            if max_total_tokens is not None and total > max_total_tokens:
+                raise RequestError(
+                    f"The prompts hold more than {max_total_tokens:,} tokens over all their "
+                    "choices; send fewer prompts, lower n or raise --max-reply-size."
+                )
         form = params.structured_outputs
         grammar = self.grammars.compiled(form) if form else None
         rules = SamplingRules(params, self.tokenizer, self.vocab_size, self._eos_token_ids, grammar)
         prediction = self._prediction_tokens(params.prediction)
+        stop_tokens = self._stop_tokens(params, shown)
         requests = []
-        for text, tokens in tokenized:
-            choices = self._choices(tokens, rules, prediction, shown)
+        for text, tokens, cache_salt in tokenized:
+            choices = [
+                CompletionState(
+                    sequence,
+                    Detokenizer(self.tokenizer, params, tokens, shown),
+                    stop_tokens,
+                    stop_scope,
+                )
+                for sequence in self._sequences(tokens, rules, prediction)
+            ]
             requests.append(Request(str(next(self._ids)), text, tokens, params, choices))
+            if cache_salt is not None:
+                requests[-1].isolate(f"cache_salt {cache_salt}")
         return requests
 
     def embedding_requests(
@@ -95,6 +125,8 @@ class InputProcessor:
         prompts: Iterable[Prompt],
         truncate_to: int | None = None,
         add_special_tokens: bool = True,
+        dimensions: int | None = None,
+        max_total_tokens: int | None = None,
     ) -> list[Request]:
         if not self._pooling:
             raise RequestError('Embeddings are off; start with --task embed, or task="embed".')
@@ -102,31 +134,46 @@ class InputProcessor:
         params = SamplingParams(
             max_tokens=0, prompt_logprobs=0, seed=0, truncate_prompt_tokens=truncate_to
         )
-        requests = self.requests(prompts, params, add_special_tokens)
+        requests = self.requests(
+            prompts, params, add_special_tokens, max_total_tokens=max_total_tokens
+        )
         for request in requests:
-            request.pooler = Pooler(self._pooling, len(request.prompt_token_ids))
+            request.pooler = Pooler(self._pooling, len(request.prompt_token_ids), dimensions)
         return requests
 
-    def _choices(
-        self, tokens: list[int], rules: SamplingRules, prediction: list[int], shown: Collection[int]
-    ) -> list[CompletionState]:
+    def _sequences(
+        self, tokens: list[int], rules: SamplingRules, prediction: list[int]
+    ) -> list[Sequence]:
         params = rules.params
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
+        wanted = min(wanted, self.generation_config.get("max_new_tokens") or wanted)
         max_length = min(self.max_model_len, len(tokens) + wanted)
-        choices: list[CompletionState] = []
+        sequences: list[Sequence] = []
         for index in range(params.best_of or params.n):
             own_tokens = tokens.copy()
             sampler = Sampler(rules, own_tokens, (seed + index * _CHOICE_STRIDE) % 2**64)
             sequence = Sequence(own_tokens, len(tokens), max_length, sampler, prediction)
-            sequence.leader = choices[0].sequence if choices else None
+            sequence.leader = sequences[0] if sequences else None
             sequence.reads_cache = index > 0 or params.prompt_logprobs is None
-            choices.append(
-                CompletionState(sequence, Detokenizer(self.tokenizer, params, tokens, shown))
-            )
-        return choices
+            sequences.append(sequence)
+        return sequences
 
-    def _check_params(self, params: SamplingParams) -> None:
+    def _stop_tokens(self, params: SamplingParams, shown: Collection[int]) -> dict[int, str]:
+        """The special tokens that a stop string spells out, but that the answer's text skips."""
+        if not (params.stop and params.skip_special_tokens):
+            return {}
+        tokenizer = self.tokenizer
+        spelt = {stop[a:b] for stop in params.stop for a, b in tokenizer.find_markers(stop)}
+        texts = {tokenizer.vocabulary[text]: text for text in spelt if text in tokenizer.vocabulary}
+        skipped = tokenizer.special_ids.intersection(texts).difference(shown)
+        return {token: texts[token] for token in skipped}
+
+    def checked(self, params: SamplingParams) -> SamplingParams:
+        """A copy of options that this model can serve."""
+        if not isinstance(params, SamplingParams):
+            raise RequestError("sampling_params must be a SamplingParams, or a list of them.")
+        params = params.clone()
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
                 raise RequestError(
@@ -134,6 +181,7 @@ class InputProcessor:
                 )
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.check_ids(name, list(getattr(params, name) or ()))
+        return params
 
     def check_ids(self, name: str, token_ids: list[int]) -> None:
         for token in token_ids:
@@ -145,34 +193,37 @@ class InputProcessor:
 
     def _tokens_of(
         self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool
-    ) -> tuple[str | None, list[int]]:
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if not isinstance(fields, Mapping) or set(fields) - {"prompt", "prompt_token_ids"}:
-            raise RequestError('A prompt must be text or {"prompt_token_ids": [...]}.')
-        text, tokens = fields.get("prompt"), fields.get("prompt_token_ids")
+    ) -> tuple[str | None, list[int], str | None]:
+        """The prompt's text, ids and cache salt."""
+        (text, literal, cache_salt), tokens = _parts_of(prompt)
         room = self.max_model_len - (params.max_tokens != 0)
-        keep = room if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        keep = params.truncate_prompt_tokens
+        if keep == -1:  # what fits beside the whole answer; if nothing does, nothing is cut
+            keep = max(0, min(room, self.max_model_len - (params.max_tokens or 0)))
 
-        if tokens is None and isinstance(text, str):
-            longest_text = self.max_model_len * self.tokenizer.longest_token
-            if len(text) > longest_text and not keep:
-                raise self._too_long(f"{len(text):,} characters")
-            tokens = self.tokenizer.encode(text[-longest_text:], add_special_tokens) if text else []
-        if not isinstance(tokens, list | tuple | range | np.ndarray):
-            raise RequestError('A prompt must be text or {"prompt_token_ids": [...]}.')
+        if tokens is None:
+            last = min(keep, room + 1) if keep else None
+            try:
+                tokens = text and self.tokenizer.encode(
+                    text, add_special_tokens, literal, limit=room, last=last
+                )
+            except TooManyTokens as error:
+                raise self._too_long(error.count, error.exact and not last) from None
         tokens = tokens[-keep:] if keep else tokens
         if len(tokens) == 0:
             raise RequestError("The prompt is empty; give at least one token.")
         if len(tokens) > room:
-            raise self._too_long(f"{len(tokens):,} tokens")
+            raise self._too_long(len(tokens), is_exact=True)
         self.check_ids("The prompt", list(tokens))
-        return text, list(map(int, tokens))
+        return text or None, list(map(int, tokens)), cache_salt
 
-    def _too_long(self, size: str) -> RequestError:
-        return RequestError(
-            f"The prompt of {size} is too long: it and the answer must fit the maximum context "
-            f"length of {self.max_model_len:,} tokens; shorten it, set truncate_prompt_tokens or "
-            "raise max_model_len."
+    def _too_long(self, count: int, is_exact: bool) -> ContextLengthError:
+        """Clients match OpenAI's first sentence, and read its number, to shorten a conversation."""
+        length, size = self.max_model_len, f"{count:,}" if is_exact else f"at least {count:,}"
+        return ContextLengthError(
+            f"This model's maximum context length is {length} tokens. The prompt of {size} tokens "
+            f"is too long to leave room for an answer within {length}; shorten it, set "
+            "truncate_prompt_tokens or raise max_model_len."
         )
 
     def _prediction_tokens(self, prediction: str | None) -> list[int]:
@@ -181,3 +232,22 @@ class InputProcessor:
         text = prediction[: self.max_model_len * _PREDICTION_CHARACTERS]
         tokens = self.tokenizer.encode(text.encode(errors="replace").decode(), False)
         return [token for token in tokens if token < self.vocab_size]
+
+
+def _parts_of(prompt: Prompt) -> tuple[TextPrompt, Any]:
+    """Any form of prompt as its text, which may be empty, and its ids or None."""
+    if isinstance(prompt, str | TextPrompt):
+        return TextPrompt(prompt) if isinstance(prompt, str) else prompt, None
+    if not isinstance(prompt, Mapping):
+        raise RequestError(_NOT_A_PROMPT)
+    given = {key: value for key, value in prompt.items() if value is not None}
+    if others := [key for key in given if key not in _PROMPT_KEYS]:
+        raise RequestError(f"{_NOT_A_PROMPT} The key {others[0]!r:.40} is not supported.")
+    text, tokens = given.get("prompt", ""), given.get("prompt_token_ids")
+    has_ids = isinstance(tokens, list | tuple | range | np.ndarray)
+    if not (isinstance(text, str) and (has_ids or (tokens is None and "prompt" in given))):
+        raise RequestError(_NOT_A_PROMPT)
+    salt = given.get("cache_salt")
+    if salt is not None and not (isinstance(salt, str) and salt):
+        raise RequestError("cache_salt must be text that is not empty.", "cache_salt")
+    return TextPrompt(text, cache_salt=salt), tokens

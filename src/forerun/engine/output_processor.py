@@ -1,20 +1,33 @@
 """One answer as it grows. Tokens arrive one at a time, whether or not they were drafted."""
 
 import copy
+from collections.abc import Mapping
 
 from forerun.core.sequence import Sequence
 from forerun.engine.detokenizer import Detokenizer
+from forerun.engine.stop_strings import StopScope, StopStrings
 from forerun.outputs import CompletionOutput, Logprob
 
 
 class CompletionState:
-    def __init__(self, sequence: Sequence, detokenizer: Detokenizer) -> None:
+    """`stop_tokens` has the text of each special token that a stop string holds, if the answer
+    leaves that token out."""
+
+    def __init__(
+        self,
+        sequence: Sequence,
+        detokenizer: Detokenizer,
+        stop_tokens: Mapping[int, str],
+        stop_scope: StopScope | None,
+    ) -> None:
         self.sequence = sequence
         self.finish_reason: str | None = None
         self.cumulative_logprob = 0.0
         self._rules = sequence.sampler.rules
         self._params = self._rules.params
-        self._stops = list(self._params.stop or ())
+        stops = list(self._params.stop or ())
+        self._stops = StopStrings(stops, stop_tokens.values(), stop_scope) if stops else None
+        self._stop_tokens = stop_tokens
         self._detokenizer = detokenizer
         self._stop_reason: int | str | None = None
         self._text = ""
@@ -40,31 +53,24 @@ class CompletionState:
             self.finish_reason = "length"
         if self.finish_reason:
             self._text += self._detokenizer.flush()
-        if sequence.generated > self._params.min_tokens:
-            self._check_stop_strings(self._offsets[-1])
+        if self._stops:
+            self._check_stop_strings(self._stops, token)
 
-    def _check_stop_strings(self, old_length: int) -> None:
-        """Of those that the newest text completes, the one that ends first wins."""
-        found = []
-        for stop in self._stops:
-            start = self._text.find(stop, max(0, old_length - len(stop) + 1))
-            if start >= 0:
-                found.append((start + len(stop), start, stop))
-        if found:
-            end, start, self._stop_reason = min(found)
-            self.finish_reason = "stop"
-            self._text = self._text[: end if self._params.include_stop_str_in_output else start]
+    def _check_stop_strings(self, stops: StopStrings, token: int) -> None:
+        """Of those that the newest token completes, the one that ends first wins."""
+        is_end = token in self._rules.ending_tokens
+        hidden = "" if is_end else self._stop_tokens.get(token, "")
+        found = stops.find(self._text, self._offsets[-1], hidden, self.finish_reason is not None)
+        if found and self.sequence.generated > self._params.min_tokens:
+            self.finish_reason, self._stop_reason = "stop", found.stop
+            kept = found.stop if self._params.include_stop_str_in_output else ""
+            self._text = self._text[: found.start] + kept
 
     def _settled_text(self) -> str:
-        """Without an ending that may yet turn out to be the start of a stop string."""
-        if self.finish_reason or self._params.include_stop_str_in_output or not self._stops:
+        """Without an ending that a stop string may yet cut off."""
+        if self.finish_reason or not self._stops:
             return self._text
-        earliest = max(0, len(self._text) - max(map(len, self._stops)) + 1)
-        for start in range(earliest, len(self._text)):
-            ending = self._text[start:]
-            if any(stop.startswith(ending) for stop in self._stops):
-                return self._text[:start]
-        return self._text
+        return self._text[: self._stops.settled(len(self._text))]
 
     def output(self, index: int) -> CompletionOutput:
         """A snapshot, which later steps do not change."""

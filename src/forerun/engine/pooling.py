@@ -7,7 +7,10 @@ from forerun.errors import RequestError
 
 
 class Pooler:
-    def __init__(self, method: str, prompt_length: int) -> None:
+    """With `dimensions`, only so many leading components are kept (Matryoshka embeddings)."""
+
+    def __init__(self, method: str, prompt_length: int, dimensions: int | None = None) -> None:
+        self._dimensions = dimensions
         self._next = prompt_length - 1 if method == "last" else 0  # the position to add next
         self._sum = np.zeros(1, np.float64)  # takes its width from the first row
 
@@ -19,7 +22,13 @@ class Pooler:
 
     def embedding(self) -> list[float]:
         """Of unit length, which also makes a sum into a mean."""
-        length = float(np.linalg.norm(self._sum))
+        width = len(self._sum)
+        if self._dimensions is not None and not 0 < self._dimensions <= width:
+            raise RequestError(
+                f"dimensions must be from 1 to {width} for this model.", "dimensions"
+            )
+        kept = self._sum[: self._dimensions]
+        length = float(np.linalg.norm(kept))
         if not 0 < length < np.inf:
             raise RequestError("The model's hidden states for this input are zero or not numbers.")
-        return list((self._sum / length).astype(np.float32).tolist())
+        return list((kept / length).astype(np.float32).tolist())

@@ -7,13 +7,14 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 
 from forerun import __version__
+from forerun.server.calls import respond
 from forerun.server.capabilities import capabilities
 from forerun.server.guarded_route import GuardedRoute
-from forerun.server.http.responses import CancellableResponse, Json
+from forerun.server.http.responses import Json
 from forerun.server.protocols.openai import tokenize as tokens
-from forerun.server.protocols.openai.chat import Chat
-from forerun.server.protocols.openai.completions import Completion
-from forerun.server.protocols.openai.embeddings import Embeddings
+from forerun.server.protocols.openai.chat import ChatCall
+from forerun.server.protocols.openai.completions import CompletionCall
+from forerun.server.protocols.openai.embeddings import EmbeddingCall
 from forerun.server.protocols.openai.schemas import (
     ChatBody,
     CompletionBody,
@@ -44,37 +45,35 @@ guarded = APIRouter(
 @guarded.post("/v1/completions")
 async def create_completion(body: CompletionBody, service: Served) -> Response:
     """Continues text or token ids. With `echo` and `max_tokens=0` it scores them."""
-    service.check(body)
-    return CancellableResponse(Completion(service, body).answer)
+    service.check_name(body.model)
+    return respond(service, CompletionCall(service.model, body))
 
 
 @guarded.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, service: Served) -> Response:
     """Answers a conversation."""
-    service.check(body)
-    return CancellableResponse(Chat(service, body).answer)
+    service.check_name(body.model)
+    return respond(service, ChatCall(service.model, body))
 
 
 @guarded.post("/v1/embeddings")
 async def create_embeddings(body: EmbeddingBody, service: Served) -> Response:
     """Pooled hidden states of unit length. The server needs `--task embed`."""
-    service.check(body)
-    return CancellableResponse(Embeddings(service, body).answer)
+    service.check_name(body.model)
+    return respond(service, EmbeddingCall(service.model, body))
 
 
 # These two are not async, so FastAPI runs them off the event loop.
 @guarded.post("/tokenize")
 def tokenize(body: TokenizeBody, service: Served) -> Response:
     """The token ids of a prompt or a conversation."""
-    service.check(body)
-    return JSONResponse(tokens.tokenize(service, body))
+    return JSONResponse(tokens.tokenize(service.model, body))
 
 
 @guarded.post("/detokenize")
 def detokenize(body: DetokenizeBody, service: Served) -> Response:
     """The text of token ids."""
-    service.check(body)
-    return JSONResponse(tokens.detokenize(service, body))
+    return JSONResponse(tokens.detokenize(service.model, body))
 
 
 @guarded.get("/v1/models")

@@ -9,12 +9,10 @@ from contextlib import contextmanager
 from forerun.config.server import ServerConfig
 from forerun.engine.async_client import AsyncEngineClient
 from forerun.engine.request import Request
-from forerun.server.conversation import Conversations
+from forerun.errors import UnknownModelError
 from forerun.server.http.errors import ApiError
 from forerun.server.http.metrics import Metrics
-from forerun.server.protocols.openai.fields import check_undeclared
-from forerun.server.protocols.openai.schemas import Body
-from forerun.server.protocols.openai.token_labels import TokenLabels
+from forerun.server.protocols.served_model import ServedModel
 from forerun.server.workers import Workers
 from forerun.utils.log import logger
 
@@ -27,10 +25,10 @@ class Service:
         self.loop = engine_client
         self.engine = self.loop.engine
         self.input_processor = self.engine.input_processor
-        self.names = config.served_model_name or [self.engine.config.model]
+        self.model = ServedModel(self.engine, config)
+        self.names = self.model.names
+        self.conversations = self.model.chat
         self.started = int(time.time())
-        self.token_labels = TokenLabels(self.input_processor.tokenizer)
-        self.conversations = Conversations(self.input_processor.tokenizer.chat_template, config)
         # Slow grammars must not use up the threads that prepare other requests.
         self.compilers = ThreadPoolExecutor(_COMPILING_THREADS, "forerun-grammar")
         self.metrics = Metrics(self.engine, self.names[0])
@@ -39,16 +37,12 @@ class Service:
         self._seats = self.engine.config.max_num_seqs + config.max_queued
         self._taken = 0  # only the event loop touches it
 
-    def check(self, body: Body) -> None:
-        if body.model:
-            self.check_name(body.model)
-        check_undeclared(body)
-
-    def check_name(self, name: str) -> None:
-        if name not in self.names:
-            raise ApiError(
-                404, f"The model {name[:200]!r} does not exist; use {self.names[0]!r}.", "model"
-            )
+    def check_name(self, name: str | None) -> None:
+        try:
+            if name:
+                self.model.check_name(name)
+        except UnknownModelError as error:
+            raise ApiError(404, str(error), error.param) from None
 
     @contextmanager
     def seats(self, sequences: int) -> Iterator[None]:

@@ -1,120 +1,106 @@
-"""/v1/chat/completions"""
+"""/v1/chat/completions: a decoder into the conversation layer, and an encoder of its events."""
 
-import uuid
+from dataclasses import replace
 
+from forerun.chat.events import (
+    ArgumentsDelta,
+    CallStart,
+    Event,
+    Finish,
+    ReasoningDelta,
+    TextDelta,
+    ToolCall,
+    fold,
+)
+from forerun.chat.messages import read_messages, read_tool_choice, read_tools
+from forerun.chat.model import EventStream, PreparedChat
+from forerun.chat.request import ChatRequest, Json
 from forerun.engine.request import Request
+from forerun.errors import RequestError
 from forerun.outputs import Logprob, RequestOutput
-from forerun.sampling.structured import END_THINK, THINK
-from forerun.server.conversation import text_of
-from forerun.server.http.errors import ApiError
-from forerun.server.http.responses import Json
-from forerun.server.protocols.openai.fields import sampling_params
-from forerun.server.protocols.openai.generation import ChoiceDelta, Generation, finite
-from forerun.server.protocols.openai.schemas import ChatBody
-from forerun.server.service import Service
-from forerun.server.tools.formats import TAGS
-from forerun.server.tools.output_parser import CallPart, Delta, OutputParser
-from forerun.server.tools.tool_choice import tool_choice
-
-# Mistral's templates refuse any other length.
-_CALL_ID_LENGTH = 9
+from forerun.server.protocols.openai.fields import cache_salt_of, check_body, sampling_params
+from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall, finite
+from forerun.server.protocols.openai.schemas import ChatBody, ConversationFields
+from forerun.server.protocols.served_model import ServedModel
 
 
-class Chat(Generation):
+def chat_request(messages: list[Json], body: ConversationFields) -> ChatRequest:
+    effort, thinking = body.reasoning_effort, body.enable_thinking
+    verbosity = {"verbosity": body.verbosity} if body.verbosity else {}
+    parallel: Json = {"parallel_tool_calls": body.parallel_tool_calls is not False}
+    return ChatRequest(
+        read_messages(messages),
+        read_tools(body.tools),
+        thinking=effort != "none" if effort and thinking is None else thinking,
+        reasoning_effort=effort,
+        documents=body.documents,
+        variables=verbosity | (body.chat_template_kwargs or {}),
+        continue_final_message=bool(body.continue_final_message),
+        add_generation_prompt=body.add_generation_prompt,
+        add_special_tokens=bool(body.add_special_tokens),
+        **parallel | read_tool_choice(body.tool_choice),
+    )
+
+
+class ChatCall(GenerationCall):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    _prepared: PreparedChat
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
+    def __init__(self, model: ServedModel, body: ChatBody) -> None:
+        check_body(model, body)
         if body.top_logprobs and not body.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
-        limit = body.max_completion_tokens
-        params = sampling_params(
-            body,
-            service.config,
-            service.input_processor.model_defaults() | {"max_tokens": None},
-            max_tokens=body.max_tokens if limit is None else limit,
-            logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        )
-        super().__init__(service, body, params, prompts=1)
-        last = body.messages[-1]
+            raise RequestError("top_logprobs needs logprobs set to true.", "top_logprobs")
+        logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        defaults = {"max_tokens": None, **model.defaults}
+        params = sampling_params(body, model.config, defaults, logprobs=logprobs)
+        super().__init__(model, body, params, prompts=1)
+        self._request = replace(chat_request(body.messages, body), cache_salt=cache_salt_of(body))
+        self.has_grammar = model.chat.needs_grammar(self._request, params)
+        last = self._request.messages[-1]
         continues = body.continue_final_message or body.add_generation_prompt is False
-        self._role = last.role if continues else service.config.response_role
-        self._echo = text_of(last) if body.echo and last.role == self._role else ""
-        self._continued = text_of(last) if body.continue_final_message else ""
-        self._tools = tool_choice(
-            body, service.conversations.tool_format, params.structured_outputs
+        self._role = last.role if continues else model.config.response_role
+        self._echo = last.text if body.echo and last.role == self._role else ""
+        self.repeats_prompt = bool(self._echo)
+        self._streams: dict[int, EventStream] = {}  # by the choice's index
+
+    def prepare(self) -> list[Request]:
+        self._prepared = self.model.chat.prepare(
+            self._request, self.params, self.model.config.max_reply_size
         )
-        self._reasoning: str | None = None
-        self._readers: dict[int, OutputParser] = {}  # by the choice's index
-
-    @property
-    def has_grammar(self) -> bool:
-        return super().has_grammar or bool(self._tools and self._tools.needs_grammar)
-
-    def requests(self) -> list[Request]:
-        input_processor, conversations = self.service.input_processor, self.service.conversations
-        text = conversations.render(self.body.messages, self.body)
-        self._reasoning = conversations.reasoning_after(text, self._continued)
-        form = self.params.structured_outputs
-        if self._tools and self._tools.needs_grammar:
-            form = self._tools.grammar(input_processor.grammars)
-        if form:
-            self._reasoning = form.reasoning = form.reasoning or self._reasoning
-            self.params.structured_outputs = form
-
-        tags = [*(TAGS if self._tools else ()), *((THINK, END_THINK) if self._reasoning else ())]
-        vocabulary = input_processor.tokenizer.vocabulary
-        shown = {vocabulary[tag] for tag in tags if tag in vocabulary}
-        return input_processor.requests(
-            [text], self.params, bool(self.body.add_special_tokens), shown
-        )
+        return [self._prepared.request]
 
     def prompt_fields(self, output: RequestOutput) -> Json:
         return self.describe_prompt(output)
 
+    def reasoning_tokens(self) -> int:
+        return sum(stream.reasoning_tokens for stream in self._streams.values())
+
     def choices(self, piece: ChoiceDelta) -> list[Json]:
         if piece.is_first:
-            self._readers[piece.index] = OutputParser(self._reasoning, self._tools)
-        reader = self._readers[piece.index]
-        delta = reader.feed(piece.text, piece.answer.finished())
+            self._streams[piece.index] = self._prepared.events()
+        events = self._streams[piece.index].read(piece.answer)
+        if self.body.include_reasoning is False:
+            events = [event for event in events if not isinstance(event, ReasoningDelta)]
         choice = self.common_fields(piece) | {"logprobs": self._logprobs(piece)}
-        if choice["finish_reason"] == "stop" and reader.calls and not reader.is_within_call:
-            choice["finish_reason"] = "tool_calls"
+        if events and isinstance(events[-1], Finish):
+            choice["finish_reason"] = events[-1].reason
+        if not self.is_stream:
+            return [choice | {"message": self._message(events)}]
 
-        texts = self._texts(delta)
-        calls = list(map(self._call, delta.calls))
-        if not self.body.stream:
-            content = self._echo + delta.content or (None if calls else "")
-            message = texts | {"role": self._role, "content": content}
-            return [choice | {"message": message | ({"tool_calls": calls} if calls else {})}]
-
-        # Clients count on a chunk for each call, and on the finish reason coming after the last.
-        deltas: list[Json] = [{"role": self._role, "content": self._echo}] if piece.is_first else []
-        if texts or not calls:
-            deltas.append(texts or {"content": ""})
-        deltas += [{"tool_calls": [call]} for call in calls]
-        if calls and choice["finish_reason"]:
-            deltas.append({})
+        opening = [{"role": self._role, "content": self._echo}] if piece.is_first else []
+        *earlier, last = opening + (_deltas(events) or [{"content": ""}])
         leading = {"index": piece.index, "logprobs": None, "finish_reason": None}
-        return [
-            *(leading | {"delta": each} for each in deltas[:-1]),
-            choice | {"delta": deltas[-1]},
-        ]
+        return [*(leading | {"delta": delta} for delta in earlier), choice | {"delta": last}]
 
-    def _texts(self, delta: Delta) -> Json:
-        reasoning = "" if self.body.include_reasoning is False else delta.reasoning
-        # Clients read one name for it or the other.
-        texts = {"content": delta.content, "reasoning": reasoning, "reasoning_content": reasoning}
-        return {name: text for name, text in texts.items() if text}
-
-    def _call(self, part: CallPart) -> Json:
-        call: Json = {"index": part.index} if self.body.stream else {}
-        if part.name is None:
-            return call | {"function": {"arguments": part.arguments}}
-        function = {"name": part.name, "arguments": part.arguments}
-        call_id = uuid.uuid4().hex[:_CALL_ID_LENGTH]
-        return call | {"id": call_id, "type": "function", "function": function}
+    def _message(self, events: list[Event]) -> Json:
+        answer = fold(events)
+        content = self._echo + answer.text or (None if answer.calls else "")
+        message: Json = {"role": self._role, "content": content}
+        if answer.reasoning:
+            message |= _reasoning(answer.reasoning)
+        return message | ({"tool_calls": list(map(_call, answer.calls))} if answer.calls else {})
 
     def _logprobs(self, piece: ChoiceDelta) -> Json | None:
         if self.params.logprobs is None:
@@ -130,5 +116,36 @@ class Chat(Generation):
         return {
             "token": self.label(token, logprob.decoded_token),
             "logprob": finite(logprob),
-            "bytes": list(self.service.token_labels.bytes_of(token, logprob.decoded_token)),
+            "bytes": list(self.model.token_labels.bytes_of(token, logprob.decoded_token)),
         }
+
+
+def _deltas(events: list[Event]) -> list[Json]:
+    """Clients count on a chunk for each call, and on the finish reason coming after the last."""
+    deltas: list[Json] = []
+    for event in events:
+        calls = deltas[-1].get("tool_calls") if deltas else None
+        match event:
+            case ReasoningDelta(text):
+                deltas.append(_reasoning(text))
+            case TextDelta(text):
+                deltas.append({"content": text})
+            case CallStart(index, id, name):
+                deltas.append({"tool_calls": [{"index": index} | _call(ToolCall(id, name))]})
+            case ArgumentsDelta(_, text) if calls:
+                calls[0]["function"]["arguments"] += text
+            case ArgumentsDelta(index, text):
+                deltas.append({"tool_calls": [{"index": index, "function": {"arguments": text}}]})
+            case Finish() if calls:
+                deltas.append({})
+    return deltas
+
+
+def _reasoning(text: str) -> Json:
+    """Clients read one name for it or the other."""
+    return {"reasoning": text, "reasoning_content": text}
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -3,15 +3,20 @@
 from itertools import accumulate
 from typing import NamedTuple
 
+from forerun.chat.request import Json
 from forerun.engine.detokenizer import Detokenizer
 from forerun.engine.request import Request
 from forerun.outputs import Logprob
 from forerun.sampling.params import SamplingParams
-from forerun.server.http.responses import Json
-from forerun.server.protocols.openai.fields import prompts_of, sampling_params
-from forerun.server.protocols.openai.generation import ChoiceDelta, Generation, finite
+from forerun.server.protocols.openai.fields import (
+    cache_salt_of,
+    check_body,
+    prompts_of,
+    sampling_params,
+)
+from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall, finite
 from forerun.server.protocols.openai.schemas import CompletionBody
-from forerun.server.service import Service
+from forerun.server.protocols.served_model import ServedModel
 
 
 class _Echo(NamedTuple):
@@ -19,27 +24,36 @@ class _Echo(NamedTuple):
     offsets: tuple[int, ...] = ()  # where each token of the prompt starts in it
 
 
-class Completion(Generation):
+class CompletionCall(GenerationCall):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: CompletionBody) -> None:
-        self._prompts = prompts_of(body.prompt, "prompt", service.config.max_prompts)
-        defaults = service.input_processor.model_defaults()
-        if "max_tokens" in body.model_fields_set:
+    def __init__(self, model: ServedModel, body: CompletionBody) -> None:
+        check_body(model, body)
+        self._prompts = prompts_of(
+            body.prompt, "prompt", model.config.max_prompts, cache_salt_of(body)
+        )
+        defaults = dict(model.defaults)
+        if body.model_fields_set & {"max_tokens", "max_completion_tokens"}:
             defaults["max_tokens"] = None  # null asks for as many as fit
         scored = body.prompt_logprobs
         if body.echo and body.logprobs is not None:
             scored = max(scored or 0, body.logprobs)
-        elif body.max_tokens == 0:
+        elif body.token_limit == 0:
             scored = scored or 0
-        params = sampling_params(body, service.config, defaults, prompt_logprobs=scored)
-        super().__init__(service, body, params, len(self._prompts))
+        params = sampling_params(body, model.config, defaults, prompt_logprobs=scored)
+        super().__init__(model, body, params, len(self._prompts))
+        self.repeats_prompt = bool(body.echo or body.return_token_ids or scored is not None)
         self._echoes: list[_Echo] = []
 
-    def requests(self) -> list[Request]:
+    def prepare(self) -> list[Request]:
         adds_special = self.body.add_special_tokens is not False
-        requests = self.service.input_processor.requests(self._prompts, self.params, adds_special)
+        requests = self.model.input_processor.requests(
+            self._prompts,
+            self.params,
+            adds_special,
+            max_total_tokens=self.model.config.max_reply_size,
+        )
         self._echoes = [self._echo(request) if self.body.echo else _Echo() for request in requests]
         return requests
 
@@ -54,7 +68,7 @@ class Completion(Generation):
     def _echo(self, request: Request) -> _Echo:
         """The prompt as it was sent, without any special tokens that the tokenizer added."""
         verbatim = SamplingParams(skip_special_tokens=False)
-        detokenizer = Detokenizer(self.service.input_processor.tokenizer, verbatim, [])
+        detokenizer = Detokenizer(self.model.tokenizer, verbatim, [])
         texts = [detokenizer.push(token) for token in request.prompt_token_ids]
         decoded = "".join(texts) + detokenizer.flush()
         text, start = request.prompt or decoded, max(0, decoded.find(request.prompt or ""))
@@ -72,7 +86,7 @@ class Completion(Generation):
             entries = (piece.output.prompt_logprobs or []) + entries
             offsets = [*echo.offsets, *offsets]
         pairs = list(zip(tokens, entries, strict=True))
-        text_of = self.service.input_processor.tokenizer.token_text
+        text_of = self.model.tokenizer.token_text
         return {
             "tokens": [
                 self.label(token, entry[token].decoded_token if entry else text_of(token))

@@ -1,48 +1,53 @@
 """/v1/embeddings"""
 
-import asyncio
 import base64
 import time
 import uuid
 
 import numpy as np
 
+from forerun.chat.request import Json
 from forerun.engine.request import Request
-from forerun.server.http.responses import Client, Json
-from forerun.server.protocols.openai.fields import prompts_of
+from forerun.outputs import RequestOutput
+from forerun.server.protocols.call import Call
+from forerun.server.protocols.openai.fields import cache_salt_of, check_body, prompts_of
 from forerun.server.protocols.openai.schemas import EmbeddingBody
-from forerun.server.service import Service
+from forerun.server.protocols.served_model import ServedModel
 
 
-class Embeddings:
-    def __init__(self, service: Service, body: EmbeddingBody) -> None:
-        self._service = service
+class EmbeddingCall(Call):
+    def __init__(self, model: ServedModel, body: EmbeddingBody) -> None:
+        check_body(model, body)
+        self._model = model
         self._body = body
-        self._prompts = prompts_of(body.input, "input", service.config.max_prompts)
-        self._id = f"embd-{uuid.uuid4().hex}"
+        self._prompts = prompts_of(
+            body.input, "input", model.config.max_prompts, cache_salt_of(body)
+        )
+        self._requests: list[Request] = []
+        self.id = f"embd-{uuid.uuid4().hex}"
+        self.sequences = len(self._prompts)
 
-    async def answer(self, client: Client) -> None:
-        with self._service.seats(len(self._prompts)):
-            requests = await asyncio.to_thread(self._requests)
-            self._service.announce(requests, self._id)
-            await self._service.loop.complete(requests)
-            await client.send_json(lambda: self._reply(requests))
+    def prepare(self) -> list[Request]:
+        body = self._body
+        self._requests = self._model.input_processor.embedding_requests(
+            self._prompts,
+            body.truncate_prompt_tokens,
+            body.add_special_tokens is not False,
+            body.dimensions,
+            self._model.config.max_reply_size,
+        )
+        return self._requests
 
-    def _requests(self) -> list[Request]:
-        keep, adds_special = self._body.truncate_prompt_tokens, self._body.add_special_tokens
-        input_processor = self._service.input_processor
-        return input_processor.embedding_requests(self._prompts, keep, adds_special is not False)
-
-    def _reply(self, requests: list[Request]) -> Json:
-        tokens = sum(len(request.prompt_token_ids) for request in requests)
+    def reply(self, outputs: list[RequestOutput]) -> Json:
+        tokens = sum(len(output.prompt_token_ids) for output in outputs)
         return {
-            "id": self._id,
+            "id": self.id,
             "object": "list",
             "created": int(time.time()),
-            "model": self._body.model or self._service.names[0],
+            "model": self._body.model or self._model.names[0],
             "data": [
                 {"object": "embedding", "index": index, "embedding": self._encoded(request)}
-                for index, request in enumerate(requests)
+                for index, request in enumerate(self._requests)
             ],
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }

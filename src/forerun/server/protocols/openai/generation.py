@@ -1,22 +1,21 @@
-"""What completions and chat share: running a request's prompts, streamed or not.
+"""What completions and chat share: encoding the outputs of a call's prompts, streamed or not.
 
 A reply that is not streamed is made of the same pieces as a stream, one for each choice.
 """
 
-import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from abc import abstractmethod
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from forerun.engine.request import Request
+from forerun.chat.request import Json
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput, drafted_runs
 from forerun.sampling.params import SamplingParams
-from forerun.server.http.responses import Client, Json
+from forerun.server.protocols.call import Call
 from forerun.server.protocols.openai.schemas import GenerationBody, StreamOptions
 from forerun.server.protocols.openai.usage import speculation_figures, usage
-from forerun.server.service import Service
+from forerun.server.protocols.served_model import ServedModel
 
 # JSON has no infinity.
 _LEAST_LOGPROB = -9999.0
@@ -50,39 +49,40 @@ class ChoiceDelta:
         return (self.answer.logprobs or [])[self.token_start :]
 
 
-class Generation:
-    """One call of a route. A subclass supplies the prompts, and the shape of a choice."""
+class GenerationCall(Call):
+    """A call that generates text. A subclass supplies the prompts, and the shape of a choice."""
 
     id_prefix: str
     reply_object: str
     chunk_object: str
 
     def __init__(
-        self, service: Service, body: GenerationBody, params: SamplingParams, prompts: int
+        self, model: ServedModel, body: GenerationBody, params: SamplingParams, prompts: int
     ) -> None:
-        self.service = service
+        self.model = model
         self.body = body
         self.params = params
-        self._sequences = prompts * (params.best_of or params.n)
+        self.id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        self.sequences = prompts * (params.best_of or params.n)
+        self.is_stream = bool(body.stream)
+        self.has_grammar = params.structured_outputs is not None
         self._head = {
-            "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
+            "id": self.id,
             "object": self.chunk_object if body.stream else self.reply_object,
             "created": int(time.time()),
-            "model": body.model or service.names[0],
+            "model": body.model or model.names[0],
         }
+        self._unfinished = prompts
+        self._latest: dict[int, RequestOutput] = {}  # by the request's place
         self._sent: dict[int, CompletionOutput] = {}  # by the choice's index
 
-    @property
-    def has_grammar(self) -> bool:
-        return self.params.structured_outputs is not None
-
-    def requests(self) -> list[Request]:
-        """Runs off the event loop."""
-        raise NotImplementedError
-
+    @abstractmethod
     def choices(self, piece: ChoiceDelta) -> list[Json]:
         """The piece as a choice; in a stream, as one or more, which become a chunk each."""
-        raise NotImplementedError
+
+    def reasoning_tokens(self) -> int | None:
+        """So far, in all choices. None if the route does not tell reasoning from text."""
+        return None
 
     def prompt_fields(self, output: RequestOutput) -> Json:
         """For the top of the reply, or of its first chunk."""
@@ -112,54 +112,46 @@ class Generation:
         return fields
 
     def label(self, token: int, text: str) -> str:
-        return self.service.token_labels.label(
-            token, text, bool(self.body.return_tokens_as_token_ids)
-        )
+        as_id = self.body.return_tokens_as_token_ids
+        as_id = self.model.config.return_tokens_as_token_ids if as_id is None else as_id
+        return self.model.token_labels.label(token, text, as_id)
 
-    async def answer(self, client: Client) -> None:
-        with self.service.seats(self._sequences):
-            threads = self.service.compilers if self.has_grammar else None
-            requests = await asyncio.get_running_loop().run_in_executor(threads, self.requests)
-            self.service.announce(requests, str(self._head["id"]))
-            if self.body.stream:
-                await client.send_events(self._chunks(requests))
-            else:
-                outputs = await self.service.loop.complete(requests)
-                await client.send_json(lambda: self._reply(outputs))
-
-    def _reply(self, outputs: list[RequestOutput]) -> Json:
-        choices = self._new_choices(dict(enumerate(outputs)))
-        totals = {"usage": usage(outputs, self.params), **self._metrics(outputs)}
+    def reply(self, outputs: list[RequestOutput]) -> Json:
+        choices = list(self._new_choices(dict(enumerate(outputs))))
+        totals = {"usage": self._usage(outputs), **self._metrics(outputs)}
         return self._head | {"choices": choices} | self.prompt_fields(outputs[0]) | totals
 
-    async def _chunks(self, requests: list[Request]) -> AsyncGenerator[list[Json], None]:
-        options = self.body.stream_options or StreamOptions()
-        latest: dict[int, RequestOutput] = {}
-        unfinished = len(requests)
-        interval = self.service.config.min_chunk_interval
-        async with aclosing(self.service.loop.stream(requests, interval)) as updates:
-            async for news in updates:
-                latest |= news
-                unfinished -= sum(output.finished for output in news.values())
-                is_first = not self._sent
-                chunks = [self._head | {"choices": [choice]} for choice in self._new_choices(news)]
-                if not chunks:
-                    continue
-                if is_first:
-                    chunks[0] |= self.prompt_fields(next(iter(news.values())))
-                if options.include_usage:
-                    running = options.continuous_usage_stats
-                    so_far = usage(latest.values(), self.params) if running else None
-                    chunks = [chunk | {"usage": so_far} for chunk in chunks]
-                if not unfinished and options.include_usage:
-                    totals = usage(latest.values(), self.params)
-                    chunks.append(self._head | {"choices": [], "usage": totals})
-                if not unfinished or self.body.return_drafters:
-                    chunks[-1] |= self._metrics(list(latest.values()))
-                yield chunks
+    def chunks(self, news: dict[int, RequestOutput]) -> Iterator[Json]:
+        self._latest |= news
+        self._unfinished -= sum(output.finished for output in news.values())
+        held = None  # the last chunk is the one that carries the metrics
+        for chunk in self._chunks(news):
+            if held:
+                yield held
+            held = chunk
+        if held:
+            has_metrics = not self._unfinished or self.body.return_drafters
+            yield held | (self._metrics(self._latest.values()) if has_metrics else {})
 
-    def _new_choices(self, news: dict[int, RequestOutput]) -> list[Json]:
-        return [choice for piece in self._pieces(news) for choice in self.choices(piece)]
+    def _chunks(self, news: dict[int, RequestOutput]) -> Iterator[Json]:
+        options, outputs = self.body.stream_options or StreamOptions(), self._latest.values()
+        if self.model.config.enable_force_include_usage:
+            options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+        opening = {} if self._sent else self.prompt_fields(next(iter(news.values())))
+        so_far: Json = {}
+        for choice in self._new_choices(news):
+            if options.include_usage and not so_far:
+                so_far = {"usage": self._usage(outputs) if options.continuous_usage_stats else None}
+            yield self._head | {"choices": [choice]} | opening | so_far
+            opening = {}
+        if options.include_usage and not self._unfinished:
+            yield self._head | {"choices": [], "usage": self._usage(outputs)}
+
+    def _usage(self, outputs: Collection[RequestOutput]) -> Json:
+        return usage(outputs, self.params, self.reasoning_tokens())
+
+    def _new_choices(self, news: dict[int, RequestOutput]) -> Iterator[Json]:
+        return (choice for piece in self._pieces(news) for choice in self.choices(piece))
 
     def _pieces(self, news: dict[int, RequestOutput]) -> Iterator[ChoiceDelta]:
         for place, output in news.items():
@@ -172,11 +164,11 @@ class Generation:
                     self._sent[index] = answer
                     yield ChoiceDelta(index, output, answer, before is None, text, tokens)
 
-    def _metrics(self, outputs: list[RequestOutput]) -> Json:
-        if self.service.config.per_request_spec_decode_metrics == "none":
+    def _metrics(self, outputs: Collection[RequestOutput]) -> Json:
+        if self.model.config.per_request_spec_decode_metrics == "none":
             return {}
         length = self.params.num_speculative_tokens
-        length = self.service.engine.config.num_speculative_tokens if length is None else length
+        length = self.model.engine_config.num_speculative_tokens if length is None else length
         return {"metrics": {"speculative_decoding": speculation_figures(outputs, length)}}
 
 

@@ -1,14 +1,28 @@
-"""The bodies of requests. Fields that are not declared here are judged in fields.py."""
+"""The bodies of requests. Fields that are not declared here are judged in unknown_fields.py."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, create_model
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
 from forerun.config.fields import options_of
+from forerun.errors import RequestError
 from forerun.sampling.params import SamplingParams
+from forerun.server.protocols.openai.dialects import translated
 
 # Without this, a long list of wrong items would be answered with an error for each.
 _FAIL_FAST = Field(fail_fast=True)
+# pydantic's locations also name a union's member: str, list[int], PredictedOutput.
+_TYPE_NAME = re.compile(r"str|.*\[.*|[A-Z][a-z]\w*")
 
 TokenIds: TypeAlias = Annotated[list[StrictInt], _FAIL_FAST]
 Texts: TypeAlias = Annotated[list[str], _FAIL_FAST]
@@ -21,75 +35,22 @@ class Body(BaseModel):
     model: str | None = None
 
 
-class ContentPart(BaseModel):
-    type: Literal["text", "refusal"] = "text"
-    text: str | None = None
-    refusal: str | None = None
+class PromptBody(Body):
+    """A body whose prompts are run."""
+
+    cache_salt: str | None = Field(
+        None, min_length=1, description="shares cached prefixes only with requests of this salt"
+    )
+    cache_prompt: bool | None = Field(None, description="false: use no cached prefix")
 
 
-Content: TypeAlias = str | Annotated[list[ContentPart | str], _FAIL_FAST]
-
-
-FunctionName: TypeAlias = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]+$", max_length=128)]
-
-
-class Function(BaseModel):
-    name: FunctionName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class Tool(BaseModel):
-    type: Literal["function"] = "function"
-    function: Function
-
-    def as_shown(self) -> dict[str, Any]:
-        """For a template, which may take each of these keys for granted."""
-        function = {
-            "name": self.function.name,
-            "description": self.function.description or "",
-            "parameters": self.function.parameters or {"type": "object", "properties": {}},
-        }
-        return {"type": self.type, "function": function}
-
-
-class NamedFunction(BaseModel):
-    name: FunctionName
-
-
-class NamedTool(BaseModel):
-    type: Literal["function"] = "function"
-    function: NamedFunction
-
-
-class CalledFunction(BaseModel):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class PastCall(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    function: CalledFunction
-
-
-class Message(BaseModel):
-    """Other keys, such as `name`, go to the template as they are."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: str
-    content: Content | None = None
-    tool_calls: Annotated[list[PastCall], _FAIL_FAST] | None = None
-
-
-Messages: TypeAlias = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+# The conversation layer reads and checks these, as it does for every other caller.
+Objects: TypeAlias = Annotated[list[dict[str, Any]], _FAIL_FAST]
 
 
 class PredictedOutput(BaseModel):
     type: Literal["content"] = "content"
-    content: Content
+    content: str | list[Any]
 
 
 class NamedSchema(BaseModel):
@@ -101,11 +62,16 @@ class NamedSchema(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp's place for it
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+def _translated(given: Any) -> Any:
+    return translated(given) if isinstance(given, dict) else given
 
 
 def _sampling_fields() -> dict[str, Any]:
@@ -124,7 +90,7 @@ def _sampling_fields() -> dict[str, Any]:
     return fields
 
 
-_SamplingBody: Any = create_model("SamplingBody", __base__=Body, **_sampling_fields())
+_SamplingBody: Any = create_model("SamplingBody", __base__=PromptBody, **_sampling_fields())
 
 
 class GenerationBody(_SamplingBody):  # type: ignore[misc]
@@ -142,6 +108,14 @@ class GenerationBody(_SamplingBody):  # type: ignore[misc]
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
     request_id: str | None = Field(None, max_length=200, description="ends the reply's id")
+    max_completion_tokens: int | None = None
+
+    _translate = model_validator(mode="before")(_translated)
+
+    @property
+    def token_limit(self) -> int | None:
+        newer = self.max_completion_tokens
+        return self.max_tokens if newer is None else newer
 
 
 class CompletionBody(GenerationBody):
@@ -152,42 +126,49 @@ class CompletionBody(GenerationBody):
     prompt: Prompts
 
 
-class TemplateFields(BaseModel):
+class ConversationFields(BaseModel):
+    """All that shapes the prompt of a conversation, beside its messages."""
+
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    documents: Annotated[list[dict[str, Any]], _FAIL_FAST] | None = None
-    tools: Annotated[list[Tool], _FAIL_FAST] | None = None
+    documents: Objects | None = None
+    tools: Objects | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = Field(None, pattern=r"^[a-z_]{1,20}$")
+    verbosity: str | None = Field(None, pattern=r"^[a-z_]{1,20}$")
+    add_special_tokens: bool | None = None
 
 
-class ChatBody(GenerationBody, TemplateFields):
+class ChatBody(GenerationBody, ConversationFields):
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}]
         }
     )
 
-    messages: Messages
-    max_completion_tokens: int | None = None
+    messages: Objects
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
-    parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
 
 
-class EmbeddingBody(Body):
+class EmbeddingBody(PromptBody):
     input: Prompts
+    dimensions: int | None = Field(None, ge=1)
     encoding_format: Literal["float", "base64"] | None = None
     truncate_prompt_tokens: int | None = None
     add_special_tokens: bool | None = None
 
 
-class TokenizeBody(Body, TemplateFields):
+class TokenizeBody(Body, ConversationFields):
     prompt: str | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None
+    messages: Objects | None = None
     return_token_strs: bool | None = None
+
+    _translate = model_validator(mode="before")(_translated)
 
 
 class DetokenizeBody(Body):
@@ -198,8 +179,35 @@ class ErrorDetail(BaseModel):
     message: str
     type: str
     param: str | None
-    code: int
+    code: int | str
 
 
 class ErrorReply(BaseModel):
     error: ErrorDetail
+
+
+_Body = TypeVar("_Body", bound=Body)
+
+
+def parse_body(kind: type[_Body], given: Any) -> _Body:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        raise invalid_field(error.errors()) from None
+
+
+def invalid_field(faults: Iterable[Mapping[str, Any]], skip: int = 0) -> RequestError:
+    """One refusal for pydantic's faults, whose locations start with `skip` parts of no interest.
+
+    A union has a fault for each of its members. The deepest are nearest to what was meant.
+    """
+    reasons: dict[tuple[str, ...], list[str]] = {}
+    for fault in faults:
+        parts = map(str, fault["loc"][skip:])
+        path = tuple(part for part in parts if not _TYPE_NAME.fullmatch(part))
+        reasons.setdefault(path, []).append(fault["msg"][0].lower() + fault["msg"][1:])
+    path = max(reasons, key=len)
+    if not path:
+        return RequestError("The body must be a JSON object.")
+    reason = " or ".join(dict.fromkeys(reasons[path])).replace(" or input should be", " or")
+    return RequestError(f"{'.'.join(path)[:200]} is not valid: {reason}.", path[0])

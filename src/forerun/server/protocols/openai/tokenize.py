@@ -1,29 +1,36 @@
 """/tokenize and /detokenize"""
 
-from forerun.server.http.errors import ApiError
-from forerun.server.http.responses import Json
+from forerun.chat.request import Json
+from forerun.errors import RequestError
+from forerun.server.protocols.openai.chat import chat_request
+from forerun.server.protocols.openai.fields import check_body
 from forerun.server.protocols.openai.schemas import DetokenizeBody, TokenizeBody
-from forerun.server.service import Service
+from forerun.server.protocols.served_model import ServedModel
 
 
-def tokenize(service: Service, body: TokenizeBody) -> Json:
-    tokenizer = service.input_processor.tokenizer
+def tokenize(model: ServedModel, body: TokenizeBody, limit: int | None = None) -> Json:
+    """A text of more than `limit` tokens is refused."""
+    check_body(model, body)
+    tokenizer = model.tokenizer
     if body.messages is not None and body.prompt is None:
-        text = service.conversations.render(body.messages, body)
-        tokens = tokenizer.encode(text, bool(body.add_special_tokens))
+        request = chat_request(body.messages, body)
+        prompt = model.chat.prompt(request)
+        tokens = tokenizer.encode(
+            prompt.text, request.add_special_tokens, prompt.literal, limit=limit
+        )
     elif body.prompt is not None and body.messages is None:
-        tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False, limit=limit)
     else:
-        raise ApiError(400, "Give either prompt or messages.")
-    pieces = service.token_labels.pieces
+        raise RequestError("Give either prompt or messages.")
     return {
         "count": len(tokens),
-        "max_model_len": service.input_processor.max_model_len,
+        "max_model_len": model.input_processor.max_model_len,
         "tokens": tokens,
-        "token_strs": [pieces[token] for token in tokens] if body.return_token_strs else None,
+        "token_strs": list(map(tokenizer.piece, tokens)) if body.return_token_strs else None,
     }
 
 
-def detokenize(service: Service, body: DetokenizeBody) -> Json:
-    service.input_processor.check_ids("tokens", body.tokens)
-    return {"prompt": service.input_processor.tokenizer.decode(body.tokens)}
+def detokenize(model: ServedModel, body: DetokenizeBody) -> Json:
+    check_body(model, body)
+    model.input_processor.check_ids("tokens", body.tokens)
+    return {"prompt": model.tokenizer.decode(body.tokens)}

@@ -10,7 +10,9 @@ from forerun.outputs import RequestOutput, SpecDecodeMetrics
 from forerun.sampling.params import SamplingParams
 
 
-def usage(outputs: Collection[RequestOutput], params: SamplingParams) -> dict[str, Any]:
+def usage(
+    outputs: Collection[RequestOutput], params: SamplingParams, reasoning_tokens: int | None
+) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
     prompt = sum(len(output.prompt_token_ids) for output in outputs)
     completion = sum(len(answer.token_ids) for output in outputs for answer in output.outputs)
@@ -20,15 +22,16 @@ def usage(outputs: Collection[RequestOutput], params: SamplingParams) -> dict[st
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(o.num_cached_tokens for o in outputs)},
     }
+    details = {} if reasoning_tokens is None else {"reasoning_tokens": reasoning_tokens}
     if params.prediction:
         total = _total(outputs)
         accepted = total.accepted_tokens_by_drafter.get("prediction", 0)
         drafted = total.draft_tokens_by_drafter.get("prediction", 0)
-        counts["completion_tokens_details"] = {
+        details |= {
             "accepted_prediction_tokens": accepted,
             "rejected_prediction_tokens": drafted - accepted,
         }
-    return counts
+    return counts | ({"completion_tokens_details": details} if details else {})
 
 
 def speculation_figures(outputs: Collection[RequestOutput], length: int | None) -> dict[str, Any]:

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.server.protocols.openai.schemas import Function
-from forerun.server.tools.formats import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, TAGS
-from forerun.server.tools.output_parser import OutputParser
-from forerun.server.tools.tool_choice import ToolChoice
+from forerun.chat.events import ReasoningDelta, TextDelta, fold
+from forerun.chat.output_parser import OutputParser
+from forerun.chat.request import Tool
+from forerun.chat.tools.formats import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, TAGS
+from forerun.chat.tools.tool_choice import ToolChoice
 
 A = json.dumps({"text": 'a "}" \\ </tool_call> é', "n": [1, {}]}, ensure_ascii=False)
 SAY, NOW = f'{{"name": "say", "arguments": {A}}}', '{"name": "now", "arguments": {}}'
@@ -23,19 +24,16 @@ TWO_CALLS = {
 
 
 def tools(format, is_required=False, is_single=False):
-    functions = [Function(name="say"), Function(name="now")]
+    functions = [Tool(name="say"), Tool(name="now")]
     return ToolChoice(format, functions, is_required, is_single, None)
 
 
 def read(pieces, choice, reasoning):
-    reader, thought, content, calls = OutputParser(reasoning, choice), "", "", []
+    parser, events = OutputParser(reasoning, choice), []
     for place, piece in enumerate(pieces, 1):
-        delta = reader.feed(piece, place == len(pieces))
-        thought, content = thought + delta.reasoning, content + delta.content
-        for part in delta.calls:
-            calls += [(part.name, "")] if part.name else []
-            calls[part.index] = calls[part.index][0], calls[part.index][1] + part.arguments
-    return thought, content, calls
+        events += parser.feed(piece, place == len(pieces))
+    answer = fold(events)
+    return answer.reasoning, answer.text, [(call.name, call.arguments) for call in answer.calls]
 
 
 def read_every_way(text, choice, reasoning=None):
@@ -119,9 +117,9 @@ def test_reasoning(reasoning, text, thought, content):
 
 def test_text_is_not_held_back_longer_than_it_must_be():
     reader = OutputParser("optional", tools(HERMES))
-    assert reader.feed("<think>so", False).reasoning == "so"
-    assert reader.feed("</think>Hello <to", False).content == "Hello"
-    assert reader.feed("p", False).content == " <top"
+    assert reader.feed("<think>so", False) == [ReasoningDelta("so")]
+    assert reader.feed("</think>Hello <to", False) == [TextDelta("Hello")]
+    assert reader.feed("p", False) == [TextDelta(" <top")]
 
 
 FRAGMENTS = [*TAGS, "<think>", "</think>", SAY, NOW, "now", *'{}[]"\\;, \n<a']

@@ -1,43 +1,30 @@
-"""Reads an answer as it arrives, into reasoning, content and tool calls.
+"""Parses an answer, as it arrives, into events: reasoning, text and tool calls.
 
-The reader is a generator that pauses wherever it cannot yet decide, so the result is the same
+The parser is a generator that pauses wherever it cannot yet decide, so the result is the same
 however the text is cut.
 """
 
 import json
 import re
+import uuid
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
-import pydantic_core
-
+from forerun.chat.events import ArgumentsDelta, CallStart, Event, ReasoningDelta, TextDelta
+from forerun.chat.tools.tool_choice import ToolChoice
 from forerun.sampling.structured import END_THINK, THINK
-from forerun.server.tools.tool_choice import ToolChoice
 
 _T = TypeVar("_T")
-_Reading: TypeAlias = Generator[None, None, _T]  # yields to wait for more text
+_Parsing: TypeAlias = Generator[None, None, _T]  # yields to wait for more text
 
 _BLANKS = " \t\r\n"
 # All that JSON can hold outside its strings.
 _JSON_CHARACTERS = frozenset(_BLANKS + '{}[],:"0123456789+-.eEtruefalsenull')
 _LONGEST_HEAD = 256
 # Between a bare name and its arguments.
-_MISTRAL_HEAD = re.compile(r"([\w.-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
-
-
-@dataclass
-class CallPart:
-    index: int
-    name: str | None  # in a call's first part only
-    arguments: str = ""
-
-
-@dataclass
-class Delta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallPart] = field(default_factory=list)
+_MISTRAL_HEAD = re.compile(r"([^\[{]*[^\[{\s])\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
+# Mistral's templates refuse any other length.
+_CALL_ID_LENGTH = 9
 
 
 class _TextScanner:
@@ -48,17 +35,17 @@ class _TextScanner:
         self.at = 0
         self.ended = False
 
-    def peek(self) -> _Reading[str]:
+    def peek(self) -> _Parsing[str]:
         """The next character; none at the end."""
         while self.at == len(self.text) and not self.ended:
             yield
         return self.text[self.at : self.at + 1]
 
-    def skip(self, characters: str) -> _Reading[None]:
+    def skip(self, characters: str) -> _Parsing[None]:
         while (character := (yield from self.peek())) and character in characters:
             self.at += 1
 
-    def take(self, word: str) -> _Reading[bool]:
+    def take(self, word: str) -> _Parsing[bool]:
         """Passes the word if it comes next."""
         while not self.text.startswith(word, self.at):
             if self.ended or not word.startswith(self.text[self.at : self.at + len(word)]):
@@ -67,7 +54,7 @@ class _TextScanner:
         self.at += len(word)
         return True
 
-    def until(self, tag: str, send: Callable[[str], None]) -> _Reading[bool]:
+    def until(self, tag: str, send: Callable[[str], None]) -> _Parsing[bool]:
         """Sends the text before the tag, and passes the tag. False if the text ends first."""
         while (found := self.text.find(tag, self.at)) < 0 and not self.ended:
             unsure = range(max(self.at, len(self.text) - len(tag) + 1), len(self.text))
@@ -77,11 +64,11 @@ class _TextScanner:
         self.send_to(len(self.text) if found < 0 else found, send)
         return (yield from self.take(tag))
 
-    def rest(self, send: Callable[[str], None]) -> _Reading[None]:
+    def rest(self, send: Callable[[str], None]) -> _Parsing[None]:
         while (yield from self.peek()):
             self.send_to(len(self.text), send)
 
-    def brackets(self, send: Callable[[str], None]) -> _Reading[bool]:
+    def brackets(self, send: Callable[[str], None]) -> _Parsing[bool]:
         """Sends the JSON object or list that starts here. False if the text ends within it.
 
         It gives up at what cannot be JSON, or each false start would read all the text again.
@@ -116,19 +103,33 @@ class OutputParser:
     def __init__(self, reasoning: str | None, tools: ToolChoice | None) -> None:
         self.calls = 0
         self.is_within_call = False
+        self.is_within_reasoning = False
+        self.reasoning_end = 0  # in characters, after the closing tag
         self._cursor = _TextScanner()
-        self._delta = Delta()
+        self._events: list[Event] = []
+        self._text_ranges: list[tuple[int, int]] = []
+        self._undecided: int | None = None  # the start of what may be a tag or a call, or text
         self._blanks = ""  # held back, and dropped if a tag or a call follows
-        self._reading = self._read(reasoning, tools)
+        self._parsing = self._read(reasoning, tools)
 
-    def feed(self, text: str, is_last: bool) -> Delta:
+    def feed(self, text: str, is_last: bool) -> list[Event]:
+        self._events, self._text_ranges = [], []
         self._cursor.text += text
         self._cursor.ended = is_last
-        next(self._reading, None)
-        delta, self._delta = self._delta, Delta()
-        return delta
+        next(self._parsing, None)
+        return self._events
 
-    def _read(self, reasoning: str | None, tools: ToolChoice | None) -> _Reading[None]:
+    def text_ranges(self, text: str, is_last: bool) -> list[tuple[int, int]]:
+        """As `feed`, but says only where the answer's own text is. Stop strings apply there."""
+        self.feed(text, is_last)
+        return self._text_ranges
+
+    @property
+    def settled(self) -> int:
+        """Nothing before this position can still turn out to be text."""
+        return self._cursor.at if self._undecided is None else self._undecided
+
+    def _read(self, reasoning: str | None, tools: ToolChoice | None) -> _Parsing[None]:
         if reasoning:
             yield from self._read_reasoning(reasoning == "started")
         if tools is None:
@@ -137,20 +138,26 @@ class OutputParser:
             yield from self._read_bare_calls(tools)
         else:
             yield from self._read_tagged_calls(tools)
-        self._delta.content += "" if self.calls else self._blanks
+        if not self.calls:
+            self._send(TextDelta(self._blanks))
+        yield from self._cursor.rest(lambda _: None)  # what a model adds after enforced calls
 
-    def _read_reasoning(self, is_started: bool) -> _Reading[None]:
+    def _read_reasoning(self, is_started: bool) -> _Parsing[None]:
         cursor = self._cursor
+        self._undecided = 0
         yield from cursor.skip("\n")
-        if not (yield from cursor.take(THINK)) and not is_started:
+        is_reasoning = (yield from cursor.take(THINK)) or is_started
+        self._undecided = None
+        if not is_reasoning:
             cursor.at = 0
             return
+        self.is_within_reasoning = True
         yield from cursor.skip("\n")
-        yield from cursor.until(END_THINK, self._send_reasoning)
-        self._blanks = ""
+        self.is_within_reasoning = not (yield from cursor.until(END_THINK, self._send_reasoning))
+        self.reasoning_end, self._blanks = cursor.at, ""
         yield from cursor.skip("\n")
 
-    def _read_tagged_calls(self, tools: ToolChoice) -> _Reading[None]:
+    def _read_tagged_calls(self, tools: ToolChoice) -> _Parsing[None]:
         cursor, format = self._cursor, tools.format
         while (yield from cursor.until(format.opener, self._send_content)):
             if tools.is_certain:
@@ -158,33 +165,37 @@ class OutputParser:
                 yield from self._stream_calls(tools)
                 return
             start = cursor.at
+            self._undecided = start - len(format.opener)
             calls = yield from self._hold_calls(tools)
             yield from cursor.skip(_BLANKS)
             if calls and (
                 (yield from cursor.take(format.closer)) or not (yield from cursor.peek())
             ):
                 self._send_calls(calls, tools)
+                self._undecided = None
                 yield from cursor.skip(_BLANKS)
             else:
+                cursor.at, self._undecided = start, None
                 self._send_content(format.opener)
-                cursor.at = start
 
-    def _read_bare_calls(self, tools: ToolChoice) -> _Reading[None]:
+    def _read_bare_calls(self, tools: ToolChoice) -> _Parsing[None]:
         cursor = self._cursor
-        start = cursor.at
+        start = self._undecided = cursor.at
         yield from cursor.skip(_BLANKS)
         yield from cursor.take(tools.format.opener)
         if tools.is_certain and (yield from cursor.peek()) == "{":
+            self._undecided = None
             yield from self._stream_calls(tools)
             return
         while (yield from cursor.peek()) == "{" and (calls := (yield from self._hold_calls(tools))):
             self._send_calls(calls, tools)
+            self._undecided = None
             yield from cursor.skip(_BLANKS + ";,")
-            start = cursor.at
-        cursor.at = start
+            start = self._undecided = cursor.at
+        cursor.at, self._undecided = start, None
         yield from cursor.rest(self._send_content)
 
-    def _stream_calls(self, tools: ToolChoice) -> _Reading[None]:
+    def _stream_calls(self, tools: ToolChoice) -> _Parsing[None]:
         """A grammar has seen to it that the rest is calls, written exactly as the format says."""
         cursor, format = self._cursor, tools.format
         while (yield from cursor.take(format.before_name)):
@@ -197,7 +208,7 @@ class OutputParser:
             if not (yield from cursor.take(format.after_arguments + format.between)):
                 return
 
-    def _hold_calls(self, tools: ToolChoice) -> _Reading[list[tuple[str, str]]]:
+    def _hold_calls(self, tools: ToolChoice) -> _Parsing[list[tuple[str, str]]]:
         """The names and arguments of the calls that start here; none if any is garbled."""
         cursor = self._cursor
         yield from cursor.skip(_BLANKS)
@@ -213,10 +224,10 @@ class OutputParser:
         if not (yield from cursor.brackets(parts.append)):
             return []
         try:
-            value = pydantic_core.from_json("".join(parts), allow_inf_nan=False)
+            value = json.loads("".join(parts))
             given = {"name": name, "arguments": value} if name else value
             return [_call(item, tools) for item in (given if isinstance(given, list) else [given])]
-        except ValueError:
+        except (ValueError, RecursionError):
             return []
 
     def _send_calls(self, calls: list[tuple[str, str]], tools: ToolChoice) -> None:
@@ -226,22 +237,30 @@ class OutputParser:
                 self._send_arguments(arguments)
 
     def _start_call(self, name: str) -> None:
-        self._delta.calls.append(CallPart(self.calls, name))
+        self._events.append(CallStart(self.calls, uuid.uuid4().hex[:_CALL_ID_LENGTH], name))
         self.calls += 1
 
     def _send_arguments(self, text: str) -> None:
-        if not self._delta.calls:
-            self._delta.calls.append(CallPart(self.calls - 1, None))
-        self._delta.calls[-1].arguments += text
+        self._send(ArgumentsDelta(self.calls - 1, text))
 
     def _send_reasoning(self, text: str) -> None:
-        self._delta.reasoning += self._before_blanks(text)
+        self._send(ReasoningDelta(self._before_blanks(text)))
 
     def _send_content(self, text: str) -> None:
-        self._delta.content += self._before_blanks(text)
+        self._note_text(text)
+        self._send(TextDelta(self._before_blanks(text)))
 
     def _send_verbatim(self, text: str) -> None:
-        self._delta.content += text
+        self._note_text(text)
+        self._send(TextDelta(text))
+
+    def _note_text(self, text: str) -> None:
+        """The text has just been passed."""
+        self._text_ranges.append((self._cursor.at - len(text), self._cursor.at))
+
+    def _send(self, delta: ReasoningDelta | TextDelta | ArgumentsDelta) -> None:
+        if delta.text:
+            self._events.append(delta)
 
     def _before_blanks(self, text: str) -> str:
         text = self._blanks + text
@@ -256,7 +275,9 @@ def _call(item: Any, tools: ToolChoice) -> tuple[str, str]:
         raise ValueError("no such tool")
     arguments = item.get("arguments", item.get("parameters", {} if len(item) == 1 else None))
     if isinstance(arguments, str):
-        arguments = pydantic_core.from_json(arguments, allow_inf_nan=False)
+        arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("the arguments are no object")
-    return item["name"], json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    text.encode()  # fails for a lone surrogate
+    return item["name"], text

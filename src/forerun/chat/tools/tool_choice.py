@@ -3,12 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from forerun.errors import ForerunError
+from forerun.chat.request import ChatRequest, Tool
+from forerun.chat.tools.formats import HERMES, TAGS, ToolFormat
+from forerun.errors import ForerunError, RequestError
 from forerun.sampling.grammars import Grammars, as_lark
 from forerun.sampling.structured import StructuredOutputsParams, literal, nested
-from forerun.server.http.errors import ApiError
-from forerun.server.protocols.openai.schemas import ChatBody, Function, NamedTool
-from forerun.server.tools.formats import HERMES, TAGS, ToolFormat
 
 _TAG = re.compile(f"({'|'.join(map(re.escape, TAGS))})")
 # The lexer never backs up, so a call that may also be the start of a JSON answer is cut as JSON is.
@@ -21,7 +20,7 @@ _WAY_OUT = r'("\n" (/[^<]{1,12}/ | "<tool_response>")?)?'
 @dataclass(frozen=True)
 class ToolChoice:
     format: ToolFormat
-    functions: list[Function]  # those that may be called
+    functions: list[Tool]  # those that may be called
     is_required: bool
     is_single: bool
     # The form of an answer that makes no call.
@@ -58,7 +57,7 @@ class ToolChoice:
             start, other = f"{grammars.text_until(format.opener)} {opening} {rest}", "| /(?s:.+)/"
         return StructuredOutputsParams(grammar=f"start: {start} {other}\ncall: {calls}")
 
-    def _call(self, function: Function, grammars: Grammars) -> str:
+    def _call(self, function: Tool, grammars: Grammars) -> str:
         format = self.format
         schema = function.parameters or {"properties": {}}
         try:
@@ -71,37 +70,39 @@ class ToolChoice:
                 disable_additional_properties=True,
             ).json_rule()
         except ForerunError as error:
-            raise ApiError(400, f"The tool {function.name}: {error}", "tools") from None
+            raise RequestError(f"The tool {function.name}: {error}", "tools") from None
         head = _spelt(format.before_name + function.name + format.before_arguments, grammars)
         return f"{head} {arguments} {_spelt(format.after_arguments, grammars)}"
 
 
 def tool_choice(
-    body: ChatBody, format: ToolFormat | None, answer: StructuredOutputsParams | None
+    request: ChatRequest, format: ToolFormat | None, answer: StructuredOutputsParams | None
 ) -> ToolChoice | None:
-    """None if the answer can hold no call."""
-    functions = [tool.function for tool in body.tools or ()]
-    choice = body.tool_choice or "auto"
-    if len({function.name for function in functions}) < len(functions):
-        raise ApiError(400, "Two tools have the same name; rename one.", "tools")
-    if choice == "none" or (choice == "auto" and not functions):
+    """The calls that the answer may hold. None if it can hold no call."""
+    named = {tool.name: tool for tool in request.tools}
+    if len(named) < len(request.tools):
+        raise RequestError("Two tools have the same name; rename one.", "tools")
+    if request.tool_choice == "none":
         return None
-    if not functions:
-        raise ApiError(400, "This tool_choice needs tools; give some.", "tool_choice")
-    if isinstance(choice, NamedTool):
-        name = choice.function.name
-        functions = [function for function in functions if function.name == name]
-        if not functions:
-            raise ApiError(400, f"tool_choice names {name}, which is not in tools.", "tool_choice")
-    if format is None and choice == "auto":
-        raise ApiError(
-            400,
+    allowed = dict.fromkeys(named if request.allowed_tools is None else request.allowed_tools)
+    is_required = request.tool_choice == "required"
+    if not (allowed and named):
+        if is_required:
+            raise RequestError("This tool_choice needs tools; give some.", "tool_choice")
+        return None
+    if missing := [name for name in allowed if name not in named]:
+        raise RequestError(f"tool_choice names {missing[0]}, which is not in tools.", "tool_choice")
+    if format is None and not is_required:
+        if not request.parses_calls:
+            return None
+        raise RequestError(
             "This model's format for tool calls is not known; start the server with "
             '--tool-call-parser, or set tool_choice to "required" or to one tool.',
             "tool_choice",
         )
-    is_single = isinstance(choice, NamedTool) or body.parallel_tool_calls is False
-    return ToolChoice(format or HERMES, functions, choice != "auto", is_single, answer)
+    functions = [named[name] for name in allowed]
+    is_single = not request.parallel_tool_calls
+    return ToolChoice(format or HERMES, functions, is_required, is_single, answer)
 
 
 def _spelt(text: str, grammars: Grammars) -> str:

@@ -1,0 +1,149 @@
+"""A model as something to converse with: chat requests in, engine requests and events out."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from forerun.chat.events import Event, Finish
+from forerun.chat.output_parser import OutputParser
+from forerun.chat.renderer import Renderer
+from forerun.chat.request import ChatRequest
+from forerun.chat.tools.formats import TAGS
+from forerun.chat.tools.tool_choice import ToolChoice, tool_choice
+from forerun.chat.untrusted import MarkerGuard
+from forerun.checkpoints.chat_template import read_template
+from forerun.config.chat import ChatConfig
+from forerun.engine.input_processor import InputProcessor, TextPrompt
+from forerun.engine.request import Request
+from forerun.engine.stop_strings import StopScope
+from forerun.errors import RequestError
+from forerun.outputs import CompletionOutput
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.structured import END_THINK, THINK
+
+# The layer sets these variables itself, or does not offer them.
+_RESERVED = {
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "messages",
+    "tools",
+}
+
+
+class EventStream:
+    """Turns the snapshots of one choice into events."""
+
+    def __init__(self, parser: OutputParser) -> None:
+        self.reasoning_tokens = 0  # so far, with the tags
+        self._parser = parser
+        self._characters_read = 0
+
+    def read(self, output: CompletionOutput) -> list[Event]:
+        """The events since the last snapshot. Those of a finished one end with `Finish`."""
+        parser, reason = self._parser, output.finish_reason
+        events = parser.feed(output.text[self._characters_read :], reason is not None)
+        self._characters_read = len(output.text)
+        if parser.is_within_reasoning:
+            self.reasoning_tokens = len(output.token_ids)
+        else:
+            self.reasoning_tokens = bisect_left(output.text_offsets, parser.reasoning_end)
+        if reason == "stop" and parser.calls and not parser.is_within_call:
+            reason = "tool_calls"
+        return [*events, Finish(reason, output.stop_reason)] if reason else events
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    """A request for the engine, and how to read what it answers."""
+
+    request: Request
+    reasoning: str | None
+    tools: ToolChoice | None
+
+    def events(self) -> EventStream:
+        """A new stream, for one choice."""
+        return EventStream(OutputParser(self.reasoning, self.tools))
+
+
+class ChatModel:
+    """Safe for several threads."""
+
+    def __init__(self, input_processor: InputProcessor, config: ChatConfig) -> None:
+        self._input_processor = input_processor
+        self._tokenizer = input_processor.tokenizer
+        self._config = config
+        template = self._tokenizer.chat_template
+        if config.chat_template:
+            template = template.with_source(read_template(config.chat_template))
+        for_tools = template.for_tools()
+        self._plain = Renderer(template, config)
+        self._with_tools = self._plain if for_tools is template else Renderer(for_tools, config)
+        self.has_template = template.source is not None
+        self.tool_format = self._with_tools.tool_format  # None if it is not known
+        self.reasons = self._plain.reasons
+
+    def prompt(self, request: ChatRequest) -> TextPrompt:
+        if not self.has_template:
+            raise RequestError(
+                "This model has no chat template; send plain text, as to /v1/completions, or give "
+                "one with --chat-template."
+            )
+        variables = dict(request.variables)
+        if reserved := sorted(_RESERVED & set(variables)):
+            field = "chat_template_kwargs"
+            raise RequestError(f"{field} cannot set {reserved[0]}; remove it.", field)
+        documents = variables.pop("documents", request.documents)
+        request = replace(request, documents=documents, variables=variables)
+        if request.tool_choice == "none" and self._config.exclude_tools_when_tool_choice_none:
+            request = replace(request, tools=())
+        try:
+            return self._guard.prompt(request, self._renderer(request).render)
+        except RecursionError:
+            raise RequestError("The conversation holds JSON that is nested too deeply.") from None
+
+    def needs_grammar(self, request: ChatRequest, params: SamplingParams) -> bool:
+        """Whether `prepare` may have to compile one, which can be slow."""
+        tools = tool_choice(request, self.tool_format, params.structured_outputs)
+        return bool(params.structured_outputs or (tools and tools.needs_grammar))
+
+    def prepare(
+        self, request: ChatRequest, params: SamplingParams, max_total_tokens: int | None = None
+    ) -> PreparedChat:
+        params = self._input_processor.checked(params)
+        form = params.structured_outputs
+        tools = tool_choice(request, self.tool_format, form)
+        prompt = self.prompt(request)
+        reasoning = self._renderer(request).reasoning_after(prompt.text, request)
+        if tools and tools.needs_grammar:
+            form = tools.grammar(self._input_processor.grammars)
+        if form:
+            reasoning = form.reasoning or reasoning
+            params = replace(params, structured_outputs=replace(form, reasoning=reasoning))
+
+        tags = [*(TAGS if tools else ()), *((THINK, END_THINK) if reasoning else ())]
+        vocabulary = self._tokenizer.vocabulary
+        closers = [END_THINK, *([tools.format.closer] if tools else [])]
+        scope = StopScope(partial(OutputParser, reasoning, tools), list(filter(None, closers)))
+        [engine_request] = self._input_processor.requests(
+            [prompt._replace(cache_salt=request.cache_salt)],
+            params,
+            request.add_special_tokens,
+            shown={vocabulary[tag] for tag in tags if tag in vocabulary},
+            stop_scope=scope if reasoning or tools else None,
+            max_total_tokens=max_total_tokens,
+        )
+        return PreparedChat(engine_request, reasoning, tools)
+
+    def _renderer(self, request: ChatRequest) -> Renderer:
+        return self._with_tools if request.tools else self._plain
+
+    @cached_property
+    def _guard(self) -> MarkerGuard:
+        """An answer's text shows the tags that are parsed, and markers that are not flagged as
+        special. Of those, the ones that divide turns cannot have been the model's own."""
+        tokenizer, sample = self._tokenizer, self._plain.sample()
+        special = {tokenizer.piece(token) for token in tokenizer.special_ids}
+        of_turns = {sample[start:end] for start, end in tokenizer.find_markers(sample)}
+        shown = tokenizer.markers - special - of_turns
+        return MarkerGuard(tokenizer, shown | {*TAGS, THINK, END_THINK})

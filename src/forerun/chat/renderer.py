@@ -1,0 +1,127 @@
+"""From a chat request to the text of its prompt."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+
+from forerun.chat.request import ChatRequest, Json, Message
+from forerun.chat.tools import prompting
+from forerun.chat.tools.formats import HERMES, LLAMA, shows_calls, shows_tools, tool_format
+from forerun.checkpoints.chat_template import ChatTemplate
+from forerun.config.chat import ChatConfig
+from forerun.errors import RequestError
+from forerun.sampling.structured import END_THINK, THINK
+
+# The variables by which templates turn reasoning on and off.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_READS_A_SWITCH = re.compile(
+    r"\{[{%][^}]*(?<![.'\"\w])(enable_thinking|thinking|reasoning_effort)\b"
+)
+_NO_REASONING = f"{THINK}\n\n{END_THINK}\n\n"
+_ENDS_WITH_NO_REASONING = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
+_PROBE = "probe_of_the_template"
+
+
+class Renderer:
+    """One chat template, with what it can show and what it teaches the model to write."""
+
+    def __init__(self, template: ChatTemplate, config: ChatConfig) -> None:
+        self._template = template
+        self._source = template.source or ""
+        self._config = config
+        self._shows_tools = shows_tools(template)
+        self._shows_calls = shows_calls(template)
+        self.tool_format = tool_format(template, config.tool_call_parser)
+        parser = config.reasoning_parser
+        has_tags = THINK in self._source or END_THINK in self._source
+        self.reasons = parser != "none" if parser else has_tags
+
+    def render(self, request: ChatRequest) -> str:
+        continues, opens_turn = request.continue_final_message, request.add_generation_prompt
+        opens_turn = not continues if opens_turn is None else opens_turn
+        messages = self._adapted(request)
+        text = self._template.render(
+            [message.for_template(self._lists_parts) for message in messages],
+            add_generation_prompt=opens_turn,
+            continue_final_message=continues,
+            variables=self._variables(request),
+        )
+        if self.reasons and continues:
+            return _with_one_reasoning(text, messages[-1].text)
+        if self.reasons and opens_turn and request.thinking is False:
+            return self._with_reasoning_closed(text)
+        return text
+
+    def reasoning_after(self, prompt: str, request: ChatRequest) -> str | None:
+        """Whether the answer may reason ("optional"), or starts within reasoning ("started")."""
+        continued = request.messages[-1].text if request.continue_final_message else ""
+        ending = continued or prompt.rstrip()[-len(END_THINK) :]
+        if not self.reasons or END_THINK in ending:
+            return None
+        if THINK in ending:
+            return "started"
+        return None if continued else "optional"
+
+    def sample(self) -> str:
+        """A short conversation as the template writes it, or nothing if it refuses."""
+        roles = ("system", "user", "assistant", "user")[0 if self._takes_system else 1 :]
+        return self._probe([Message(role, ["?"]) for role in roles], self._lists_parts)
+
+    def _variables(self, request: ChatRequest) -> Json:
+        variables = dict(self._config.default_chat_template_kwargs or {})
+        if request.thinking is not None:
+            variables |= dict.fromkeys(_THINKING_SWITCHES, request.thinking)
+        if request.reasoning_effort:
+            variables["reasoning_effort"] = request.reasoning_effort
+        if request.documents is not None:
+            variables["documents"] = request.documents
+        tools = [tool.for_template() for tool in request.tools]
+        return variables | dict(request.variables) | {"tools": tools or None}
+
+    def _adapted(self, request: ChatRequest) -> list[Message]:
+        """The messages, with whatever the template would drop or refuse put another way."""
+        messages, format = list(request.messages), self.tool_format or HERMES
+        if "developer" not in self._source:
+            messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
+        if not self._shows_calls:
+            messages = prompting.with_calls_as_text(messages, format)
+        elif format is LLAMA:
+            messages = prompting.with_one_call_a_message(messages)
+        if request.tools and not self._shows_tools:
+            takes_system = self._takes_system
+            messages = prompting.with_instructions(messages, request.tools, format, takes_system)
+        return messages
+
+    def _with_reasoning_closed(self, prompt: str) -> str:
+        """For a template that has no switch, or opens the reasoning regardless."""
+        ending = prompt.rstrip()
+        if ending.endswith(THINK):
+            return ending.removesuffix(THINK) + _NO_REASONING
+        is_settled = ending.endswith(END_THINK) or _READS_A_SWITCH.search(self._source)
+        return prompt if is_settled else prompt + _NO_REASONING
+
+    @cached_property
+    def _lists_parts(self) -> bool:
+        """Under "auto", content is a list of parts only for a template that cannot show text."""
+        format, asked = self._config.chat_template_content_format, [Message("user", [_PROBE])]
+        if format != "auto":
+            return format == "openai"
+        return _PROBE not in self._probe(asked, False) and _PROBE in self._probe(asked, True)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        messages = [Message("system", [_PROBE]), Message("user", ["?"])]
+        return _PROBE in self._probe(messages, self._lists_parts)
+
+    def _probe(self, messages: list[Message], lists_parts: bool) -> str:
+        try:
+            return self._template.render([each.for_template(lists_parts) for each in messages])
+        except RequestError:
+            return ""
+
+
+def _with_one_reasoning(prompt: str, prefill: str) -> str:
+    """Some templates put an empty reasoning before an answer, even one that opens its own."""
+    if not (prefill.lstrip().startswith(THINK) and prompt.endswith(prefill)):
+        return prompt
+    return _ENDS_WITH_NO_REASONING.sub("", prompt.removesuffix(prefill)) + prefill
