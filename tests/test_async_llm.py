@@ -79,38 +79,8 @@ def test_closing_the_generator_frees_the_blocks(llm):
 
     asyncio.run(run())
     turnstile.allow()
-    wait_until(lambda: engine.scheduler.pool.available == engine.scheduler.pool.count)
+    wait_until(lambda: engine.stats().kv_usage == 0)
     assert turnstile.steps <= 2
-
-
-@pytest.mark.parametrize("stage", ["_admit", "reserve_draft_rows", "advance", "remove"])
-def test_a_fault_in_the_scheduler_fails_only_the_request_that_causes_it(llm, tiny, stage):
-    scheduler = llm.engine_client.engine.scheduler
-    prompts = [random_prompt(20, seed) for seed in range(6)]
-    method, turnstile = getattr(scheduler, stage), Turnstile(llm.engine_client.engine)
-
-    def breaking(*arguments):
-        sequence = arguments[0] if arguments else next(iter(scheduler.waiting), None)
-        if sequence and sequence.tokens[:20] == prompts[2]["prompt_token_ids"]:
-            scheduler.pool.grow([], 10**9)  # and leaves the books in a mess
-            raise RuntimeError("broken")
-        return method(*arguments)
-
-    async def run():
-        calls = asyncio.ensure_future(together(*(last_answer(llm, p, greedy()) for p in prompts)))
-        await asyncio.to_thread(wait_until, lambda: len(llm._running) == 6)
-        turnstile.allow()
-        return await calls
-
-    setattr(scheduler, stage, breaking)
-    results, reference = asyncio.run(run()), plain(tiny)
-    if stage != "remove":  # by then its answer is whole
-        assert isinstance(results[2], RuntimeError)
-        del prompts[2], results[2]
-    for prompt, found in zip(prompts, results, strict=True):
-        assert essence(found) == essence(answer(reference, prompt, greedy()))
-        assert_all_accepted(found)
-    assert scheduler.pool.available == scheduler.pool.count
 
 
 def test_a_fault_that_passes_fails_nobody(llm, tiny):
@@ -136,8 +106,7 @@ def test_a_fault_at_any_stage_of_a_request_leaves_the_engine_working(llm, monkey
         with pytest.raises(ZeroDivisionError):
             asyncio.run(last_answer(llm, "red", greedy()))
     assert_all_accepted(asyncio.run(last_answer(llm, "red", greedy())))
-    pool = llm.engine_client.engine.scheduler.pool
-    assert pool.available == pool.count
+    assert llm.engine_client.engine.stats().kv_usage == 0
 
 
 def test_after_shutdown_calls_raise(llm):

@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 
@@ -50,6 +50,8 @@ class RequestMetrics:
 
 @dataclass
 class CompletionOutput:
+    """One answer to a prompt."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -77,6 +79,8 @@ def drafted_runs(answer: CompletionOutput, start: int) -> Iterator[tuple[str, st
 
 @dataclass
 class RequestOutput:
+    """A prompt with its answers."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -85,6 +89,30 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int
+
+
+def delta_since(earlier: RequestOutput | None, output: RequestOutput) -> RequestOutput:
+    """What `output` adds to an earlier output of its request. Answers without news are left out.
+
+    `cumulative_logprob`, `spec_decode_metrics` and `text_offsets` still refer to the whole answer.
+    """
+    before = {answer.index: answer for answer in earlier.outputs} if earlier else {}
+    answers = []
+    for answer in output.outputs:
+        old = before.get(answer.index)
+        tokens = len(old.token_ids) if old else 0
+        new = replace(
+            answer,
+            text=answer.text[len(old.text) if old else 0 :],
+            token_ids=answer.token_ids[tokens:],
+            logprobs=answer.logprobs and answer.logprobs[tokens:],
+            text_offsets=answer.text_offsets[tokens:],
+            token_drafters=answer.token_drafters[tokens:],
+        )
+        if new.token_ids or new.text or (new.finished() and not (old and old.finished())):
+            answers.append(new)
+    prompt_logprobs = None if earlier else output.prompt_logprobs
+    return replace(output, outputs=answers, prompt_logprobs=prompt_logprobs)
 
 
 @dataclass

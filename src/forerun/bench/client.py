@@ -1,10 +1,11 @@
 """Streams from any OpenAI server, and notes when each chunk comes."""
 
 import json
+import re
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from typing import Any
@@ -12,6 +13,12 @@ from typing import Any
 from forerun.errors import ForerunError, first_line
 
 Json = dict[str, Any]
+
+_DRAFT_COUNTER = re.compile(
+    rb"^vllm:spec_decode_num_(drafts|draft_tokens|accepted_tokens)_total(?:\{.*\})? ([\d.e+]+)$",
+    re.M,
+)
+_MOST_METRICS_BYTES = 2**24
 
 
 @dataclass
@@ -22,35 +29,60 @@ class Trace:
     text: str = ""
     usage: Json = field(default_factory=dict)
     error: str | None = None
+    sent: float = 0.0  # by time.perf_counter
 
     @property
     def tokens(self) -> int:
         return int(self.usage.get("completion_tokens") or len(self.arrivals))
 
+    @property
+    def prompt_tokens(self) -> int:
+        return int(self.usage.get("prompt_tokens") or 0)
+
 
 @dataclass(frozen=True)
 class Remote:
+    """A server's address, and what is needed to ask it."""
+
     base_url: str
     api_key: str | None = None
     timeout: float = 600.0  # of silence
+    headers: Mapping[str, str] = field(default_factory=dict)
 
-    def first_model(self) -> str:
+    def first_model(self, patience: float = 0.0) -> tuple[str, str]:
+        """Its name in requests, and where it was loaded from. Tries for `patience` seconds."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                with self._open("/v1/models", None) as response:
+                    model = json.load(response)["data"][0]
+                return str(model["id"]), str(model.get("root") or model["id"])
+            except _FAILURES as error:
+                if time.monotonic() >= deadline:
+                    raise ForerunError(
+                        f"Cannot list the models at {self.base_url} ({_reason(error)}); check the "
+                        "address and the key."
+                    ) from None
+            time.sleep(0.5)
+
+    def draft_counters(self) -> dict[str, float]:
+        """The server's drafts, draft_tokens and accepted_tokens; none if it does not give them."""
+        counters: dict[str, float] = {}
         try:
-            with self._open("/v1/models", None) as response:
-                return str(json.load(response)["data"][0]["id"])
-        except _FAILURES as error:
-            raise ForerunError(
-                f"Cannot list the models at {self.base_url} ({_reason(error)}); check the address "
-                "and the key."
-            ) from None
+            with self._open("/metrics", None) as response:
+                for name, value in _DRAFT_COUNTER.findall(response.read(_MOST_METRICS_BYTES)):
+                    counters[name.decode()] = counters.get(name.decode(), 0) + float(value)
+        except _FAILURES:
+            return {}
+        return counters
 
     def stream(self, path: str, body: Json) -> Trace:
-        trace, sent = Trace(), time.perf_counter()
+        trace = Trace(sent=time.perf_counter())
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         try:
             with self._open(path, body) as response:
                 for event in _events(response):
-                    _record(trace, event, time.perf_counter() - sent)
+                    _record(trace, event, time.perf_counter() - trace.sent)
             if not trace.arrivals:
                 raise ValueError("the stream held no tokens")
         except _FAILURES as error:
@@ -61,8 +93,9 @@ class Remote:
         data = None if body is None else json.dumps(body).encode()
         url = self.base_url.rstrip("/").removesuffix("/v1") + path
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-        if self.api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        for name, value in {**key, **self.headers}.items():
+            request.add_unredirected_header(name, value)
         return urllib.request.urlopen(request, timeout=self.timeout)
 
 

@@ -3,6 +3,8 @@
 import random
 from typing import Any
 
+import numpy as np
+
 from forerun.bench.report import Report, setup_of, spread
 from forerun.bench.timing import Timing, time_batch
 from forerun.engine.engine import Engine
@@ -46,5 +48,22 @@ def bench_latency(
         measures["time per token"] = [t.decode_seconds * answers / t.decode_tokens for t in timings]
     rows = [spread(name, seconds) for name, seconds in measures.items()]
     shape = f"{batch_size} x ({input_length} tokens in, {output_length} out)"
-    notes = ["Random prompts say little about acceptance; `bench speculation` uses real ones."]
-    return Report(setup_of(engine) | {"batch": shape}, rows, notes)
+    latencies = [_batch_seconds(timing) for timing in timings]
+    percentiles = {str(p): float(np.percentile(latencies, p)) for p in (10, 25, 50, 75, 90, 99)}
+    results = {
+        "model_id": engine.config.model,
+        "avg_latency": float(np.mean(latencies)),
+        "latencies": latencies,
+        "percentiles": percentiles,
+    }
+    notes = [
+        f"Avg latency: {results['avg_latency']:.6f} seconds",
+        *(f"{p}% percentile latency: {seconds:.6f} seconds" for p, seconds in percentiles.items()),
+        "Random prompts say little about acceptance; `bench speculation` uses real ones.",
+    ]
+    return Report(setup_of(engine) | {"batch": shape}, rows, notes, results=results)
+
+
+def _batch_seconds(timing: Timing) -> float:
+    moments = [output.metrics for output in timing.outputs]
+    return max(m.finished_time or 0 for m in moments) - min(m.arrival_time for m in moments)

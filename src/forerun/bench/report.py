@@ -18,11 +18,15 @@ from forerun.utils.log import printable
 
 @dataclass
 class Report:
+    """A table for the terminal, with all that its JSON file and plot need."""
+
     setup: dict[str, Any]
     rows: list[dict[str, Any]]  # all with the same keys, which head the columns
     notes: list[str] = field(default_factory=list)
     # For the JSON file and the plot: "pass_ms" by row count, "acceptance" by drafter and position.
     curves: dict[str, Any] = field(default_factory=dict)
+    # Under vLLM's keys, which stand at the top level of the JSON file.
+    results: dict[str, Any] = field(default_factory=dict)
 
     def print(self) -> None:
         console = Console(highlight=False)
@@ -37,10 +41,11 @@ class Report:
         console.print(_cell(", ".join(str(value) for value in self.setup.values())))
         console.print(table)
         for note in self.notes:
-            console.print(_cell(note))
+            console.print(_cell(note), soft_wrap=True)
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        contents = asdict(self)
+        path.write_text(json.dumps(contents.pop("results") | contents, indent=1) + "\n")
 
 
 def _cell(value: Any) -> Text:
@@ -72,6 +77,6 @@ def setup_of(engine: Engine) -> dict[str, Any]:
     return {
         "model": engine.config.model,
         "weights": engine.target.weight_format,
-        "backend": engine.runner.backend.description,
+        "backend": engine.target.backend.description,
         "processor": processor_name(),
     }

@@ -1,31 +1,18 @@
-"""Load on any OpenAI server: throughput, and latencies with their percentiles."""
+"""Sends load to any OpenAI server."""
 
 import math
 import random
 import threading
 import time
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice
 
 from forerun.bench.client import Json, Remote, Trace
-from forerun.bench.report import Report, spread
+from forerun.bench.datasets import random_records
 from forerun.config.fields import options_of
 from forerun.errors import ForerunError
 from forerun.prompt_files import PromptRecord
 from forerun.sampling.params import SamplingParams
 from forerun.utils.progress import progress_bar
-
-# Each is one token in common vocabularies, so prompts can be sized without the tokenizer.
-_WORDS = (
-    "time year people way day man thing life child world school state family group country "
-    "problem hand part place case week company system program question work night point home "
-    "water room mother area money story fact month book eye job word side kind head house"
-)
-
-
-def random_records(count: int, words: int, seed: int) -> list[PromptRecord]:
-    choices = random.Random(seed).choices
-    texts = (" ".join(choices(_WORDS.split(), k=words)) for _ in range(count))
-    return [PromptRecord("", {"prompt": text}) for text in texts]
 
 
 def request_bodies(records: list[PromptRecord], count: int, chat: bool, shared: Json) -> list[Json]:
@@ -48,13 +35,24 @@ def request_bodies(records: list[PromptRecord], count: int, chat: bool, shared: 
 
 
 def send_all(
-    remote: Remote, path: str, bodies: list[Json], rate: float, concurrency: int | None, seed: int
+    remote: Remote,
+    path: str,
+    bodies: list[Json],
+    rate: float,
+    concurrency: int | None,
+    seed: int,
+    burstiness: float = 1.0,
+    shows_progress: bool = True,
 ) -> list[Trace]:
-    """Arrivals are a Poisson process. A request's clock starts when it gets one of the places."""
+    """A request's clock starts when it gets one of the places.
+
+    The gaps between arrivals are gamma-distributed with the shape `burstiness`: 1 is a Poisson
+    process, and infinity an even pace.
+    """
     traces = [Trace() for _ in bodies]
     places = threading.Semaphore(concurrency or len(bodies))
     gaps, due = random.Random(seed), time.perf_counter()
-    with progress_bar("Requests", len(bodies)) as advance:
+    with progress_bar("Requests", len(bodies), shows_progress) as advance:
 
         def send(index: int) -> None:
             try:
@@ -69,42 +67,17 @@ def send_all(
             time.sleep(max(0.0, due - time.perf_counter()))
             places.acquire()
             thread.start()
-            due += gaps.expovariate(rate) if rate < math.inf else 0
+            gap = gaps.gammavariate(burstiness, 1 / burstiness) if burstiness < math.inf else 1
+            due += gap / rate
         for thread in threads:
             thread.join()
     return traces
 
 
-def summarise(traces: list[Trace], seconds: float, setup: Json) -> Report:
-    done = [trace for trace in traces if not trace.error]
-    errors = [trace.error for trace in traces if trace.error]
-    if not done:
-        raise ForerunError(f"Every request failed ({errors[0]}).")
-    measures = {
-        "time to first token": [trace.arrivals[0] for trace in done],
-        "time per token": [
-            (trace.arrivals[-1] - trace.arrivals[0]) / (trace.tokens - 1)
-            for trace in done
-            if trace.tokens > 1
-        ],
-        "time between chunks": [b - a for trace in done for a, b in pairwise(trace.arrivals)],
-        "whole request": [trace.arrivals[-1] for trace in done],
-    }
-    rows = [spread(name, values) for name, values in measures.items() if values]
-    totals = {
-        "completed": len(done),
-        "failed": len(errors),
-        "seconds": seconds,
-        "prompt_tokens": sum(trace.usage.get("prompt_tokens") or 0 for trace in done),
-        "output_tokens": sum(trace.tokens for trace in done),
-    }
-    notes = [
-        f"{len(done)} of {len(traces)} requests in {seconds:.2f} s: {len(done) / seconds:.2f} "
-        f"requests/s, {totals['output_tokens'] / seconds:.1f} output tokens/s.",
-        "A chunk may hold several tokens.",
-    ]
-    if errors:
-        notes.append(f"{len(errors)} failed and are left out. The first: {errors[0]}.")
-    if not all(trace.usage for trace in done):
-        notes.append("The server sent no usage, so each chunk counts as one token.")
-    return Report(setup, rows, notes, curves={"totals": totals})
+def warm_up(remote: Remote, path: str, body: Json, count: int, concurrency: int | None) -> None:
+    """Sends requests like `body` with other prompts, so that none of the real ones is cached."""
+    if count:
+        shared = {key: value for key, value in body.items() if key not in ("prompt", "messages")}
+        records = random_records(count, words=8, seed=random.getrandbits(64))
+        bodies = request_bodies(records, count, "messages" in body, shared)
+        send_all(remote, path, bodies, math.inf, concurrency, seed=0, shows_progress=False)

@@ -19,6 +19,8 @@ _OFF = 0
 
 @dataclass
 class _RunTotals:
+    """Sums over the runs of one draft length, beside those of the same prompts without drafts."""
+
     prompts: int = 0
     identical: int = 0
     plain_tokens: int = 0
@@ -74,7 +76,7 @@ def bench_speculation(
         record.request(engine.input_processor, defaults, raw)
     records = list(islice(cycle(records), max(len(records), concurrency)))
     settings = [_OFF, *dict.fromkeys(lengths)]
-    if _OFF in settings[1:] or not engine.speculator.drafter_set.all():
+    if _OFF in settings[1:] or not engine.stats().speculation.drafters:
         raise OptionError("This benchmark compares with speculation off by itself; leave it on.")
 
     def requests_for(batch: list[PromptRecord], length: int | None) -> list[Request]:
@@ -105,3 +107,22 @@ def bench_speculation(
     }
     setup = setup_of(engine) | {"drafter": engine.config.speculative_model or "default drafters"}
     return Report(setup, rows, stats.describe_drafters(), {"acceptance": acceptance})
+
+
+def compare_drafters(reports: dict[str, Report]) -> Report:
+    """One table of several drafters' totals. Each was timed in turns with its own plain runs."""
+    rows = [
+        {"drafter": name} | {key: value for key, value in row.items() if key != "category"}
+        for name, report in reports.items()
+        for row in report.rows
+        if row["category"] == "all"
+    ]
+    notes = [f"{name}: {note}" for name, report in reports.items() for note in report.notes]
+    acceptance = {
+        f"{name}: {drafter}": rates
+        for name, report in reports.items()
+        for drafter, rates in report.curves["acceptance"].items()
+    }
+    first = next(iter(reports.values()))
+    setup = {key: value for key, value in first.setup.items() if key != "drafter"}
+    return Report(setup, rows, notes, first.curves | {"acceptance": acceptance})

@@ -13,6 +13,8 @@ Setting = TypeVar("Setting")
 
 
 class Timing(NamedTuple):
+    """A batch's outputs, and the times of its two phases."""
+
     outputs: list[RequestOutput]
     first_token_seconds: float  # the mean wait
     decode_seconds: float  # from the batch's first token to its last
@@ -40,8 +42,8 @@ def take_turns(
 ) -> Iterator[dict[Setting, Timing]]:
     """Times each batch under every setting, in rotating order.
 
-    The target reads a prompt once for all of them. Drafters start each run empty, so their
-    reading counts as decoding time.
+    The target prefills a prompt once for all of them. Drafters start each run empty, so their
+    prefill counts as decoding time.
     """
     for turn, batch in enumerate(batches):
         engine.reset()

@@ -28,6 +28,7 @@ _SHORT_FLAGS = {
     "data_parallel_address": "-dpa",
     "data_parallel_rpc_port": "-dpp",
     "data_parallel_backend": "-dpb",
+    "api_server_count": "-asc",
     "speculative_draft_tensor_parallel_size": "-spec-draft-tp",
 }
 

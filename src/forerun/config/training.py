@@ -14,9 +14,14 @@ _PART = r"(\d{1,9}(?:\.\d+)?) ?([hms])(?:ours?|in|inutes?|ec|econds?)? ?"
 
 @dataclass
 class TrainingConfig:
+    """The options of a training run, checked."""
+
     output: str = option(None, str, "the folder for the drafter")
     method: str | None = option(
-        None, str, "default: eagle3, or that of --init", choices=("eagle3", "medusa", "mlp")
+        None,
+        str,
+        "the kind of heads (default: eagle3, or that of --init)",
+        choices=("eagle3", "medusa", "mlp"),
     )
     time_budget: str | None = option(
         None, str, f"for the whole run, such as 8m or 1h30m (default: {_DEFAULT_BUDGET})"
@@ -33,7 +38,7 @@ class TrainingConfig:
         None, int, "the tokens that can be drafted (default: half, from 8,192 to 32,768)", low=2
     )
     learning_rate: float | None = option(
-        None, float, "the peak (default: by method and size)", low=1e-9, high=1
+        None, float, "the peak of the schedule (default: by method and size)", low=1e-9, high=1
     )
     conversations: int | None = option(
         None, int, "with --steps, in place of a time budget: write this many", low=8

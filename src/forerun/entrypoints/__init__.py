@@ -1,1 +1,1 @@
-"""Import paths that vLLM scripts use."""
+"""What scripts written for vLLM import, beyond `LLM`, `AsyncLLM` and their options."""
