@@ -5,8 +5,7 @@ from forerun.server.http.responses import Json
 from forerun.server.protocols.openai.fields import HARMLESS, ONLY_AT
 from forerun.server.protocols.openai.schemas import Body, ChatBody, CompletionBody, EmbeddingBody
 from forerun.server.service import Service
-from forerun.speculation.speculator import Speculator
-from forerun.speculation.stats import DrafterStats
+from forerun.speculation.stats import SpeculationStats
 
 _BODIES: dict[str, type[Body]] = {
     "completions": CompletionBody,
@@ -14,6 +13,10 @@ _BODIES: dict[str, type[Body]] = {
     "embeddings": EmbeddingBody,
 }
 _LIMITS = (
+    "max_connections",
+    "receive_timeout",
+    "send_timeout",
+    "max_total_body_bytes",
     "max_body_bytes",
     "max_body_items",
     "max_prompts",
@@ -27,10 +30,7 @@ _LIMITS = (
 
 def capabilities(service: Service) -> Json:
     engine = service.engine
-    config, speculator, pool = engine.config, engine.speculator, engine.scheduler.pool
-    names = [drafter.name for drafter in speculator.drafter_set.all()]
-    # The engine's thread adds to these, so they are copied in one go.
-    stats = dict(speculator.monitor.stats.drafters)
+    config, stats = engine.config, engine.stats()
     return {
         "version": __version__,
         "model": {
@@ -47,17 +47,14 @@ def capabilities(service: Service) -> Json:
         "speculation": {
             "num_speculative_tokens": config.num_speculative_tokens,
             "acceptance_rule": config.spec_decoding_acceptance_method,
-            "estimated_speedup": speculator.monitor.stats.speedup,
-            "drafters": [
-                _drafter(speculator, name, stats.get(name) or DrafterStats(), name in names)
-                for name in dict.fromkeys([*names, *stats])
-            ],
+            "estimated_speedup": stats.speculation.speedup,
+            "drafters": _drafters(stats.speculation),
         },
         "limits": {
             "max_model_len": service.input_processor.max_model_len,
             "max_num_seqs": config.max_num_seqs,
             "max_logprobs": config.max_logprobs,
-            "kv_cache_tokens": pool.count * pool.block_size,
+            "kv_cache_tokens": stats.kv_tokens,
             **{name: getattr(service.config, name) for name in _LIMITS},
         },
         "fields": {
@@ -68,13 +65,14 @@ def capabilities(service: Service) -> Json:
     }
 
 
-def _drafter(speculator: Speculator, name: str, stats: DrafterStats, is_loaded: bool) -> Json:
-    breaker = speculator.monitor.breakers.get(name)
-    state = "suspended" if breaker and breaker.engaged else "active"
-    return {
-        "name": name,
-        "state": state if is_loaded else "failed",
-        "num_draft_tokens": stats.proposed,
-        "num_accepted_draft_tokens": stats.accepted,
-        "estimated_speedup": speculator.monitor.stats.speedup_of(stats),
-    }
+def _drafters(speculation: SpeculationStats) -> list[Json]:
+    return [
+        {
+            "name": name,
+            "state": stats.state,
+            "num_draft_tokens": stats.proposed,
+            "num_accepted_draft_tokens": stats.accepted,
+            "estimated_speedup": speculation.speedup_of(stats),
+        }
+        for name, stats in speculation.drafters.items()
+    ]
