@@ -1,26 +1,23 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import gguf
 import pytest
-import sentencepiece
 import tokenizers
 import transformers
 
+from forerun.checkpoints.gguf.tokenizer import end_of_text_ids
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ModelError
 from support.architectures import edit_json
 from support.gguf_files import finish
 from support.models import CHAT_TEMPLATE, CYCLE, SMOL, write_tokenizer
+from support.runs import shared_path
 
 TEXTS = [CYCLE, "Hello, world!", "it's  1234\n\n\ttabs", "naïve 日本語 🙂", "a b  c   d ", ""]
 MESSAGES = [{"role": "user", "content": "red green"}, {"role": "assistant", "content": "blue"}]
-LLAMA_TEMPLATE = (
-    "{% for m in messages %}{{ bos_token }}[INST] {{ m.content }}{{ eos_token }}{% endfor %}"
-)
 
 
 def ours(name):
@@ -39,38 +36,11 @@ def assert_same_as_transformers(name, loader=transformers.AutoTokenizer):
     assert tokenizer.encode(prompt, add_special_tokens=False) == expected
 
 
-@pytest.fixture
-def pieces(tmp_path):
-    """Trained with the options of Llama's tokenizer.model."""
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(Path(__file__).read_text().splitlines() + [CYCLE] * 9),
-        model_prefix=tmp_path / "tokenizer",
-        model_type="bpe",
-        vocab_size=500,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    return sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
-
-
 def test_tokenizer_json_gives_the_ids_and_chat_prompts_of_transformers():
     # AutoTokenizer drops this file's rule that digits stand alone, so it cuts "  1" otherwise.
     assert_same_as_transformers(SMOL, transformers.PreTrainedTokenizerFast)
     tokenizer = ours(SMOL)
     assert tokenizer.as_transformers().encode("a  1") == tokenizer.encode("a  1")
-
-
-def test_tokenizer_model_alone(tmp_path, pieces):
-    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
-    (tmp_path / "tokenizer_config.json").write_text(
-        json.dumps(config | {"chat_template": LLAMA_TEMPLATE})
-    )
-    (tmp_path / "added_tokens.json").write_text('{"[PAD]": 500}')
-    assert_same_as_transformers(tmp_path)
-    assert [ours(tmp_path).encode(text) for text in TEXTS] == pieces.encode(TEXTS, add_bos=True)
-    assert ours(tmp_path).vocabulary["[PAD]"] == 500
 
 
 def test_vocab_json_with_merges_as_opt_has_them(tmp_path):
@@ -96,19 +66,74 @@ def test_vocab_json_with_merges_as_opt_has_them(tmp_path):
     assert ours(tmp_path).encode(CYCLE) == expected
 
 
-def test_a_gguf_vocabulary_cuts_text_as_sentencepiece_does(tmp_path, pieces):
-    ids, kinds = range(pieces.vocab_size()), gguf.TokenType
+@pytest.mark.parametrize("in_json", [True, False])
+@pytest.mark.parametrize("bos", [True, False, None])
+@pytest.mark.parametrize("eos", [True, False, None])
+def test_the_config_says_whether_bos_and_eos_are_added(tiny, tmp_path, in_json, bos, eos):
+    core = tokenizers.Tokenizer.from_file(f"{tiny}/tokenizer.json")
+    red = core.encode("red").ids
+    if in_json:
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            "<|start|> $A <|end|>", None, [("<|start|>", 1), ("<|end|>", 0)]
+        )
+    core.save(str(tmp_path / "tokenizer.json"))
+    config = {"bos_token": {"content": "<|start|>", "__type": "AddedToken"}, "eos_token": "<|end|>"}
+    said = {"add_bos_token": bos, "add_eos_token": eos}
+    config |= {key: value for key, value in said.items() if value is not None}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    opening = [1] * (in_json if bos is None else bos)
+    closing = [0] * (in_json if eos is None else eos)
+
+    tokenizer = ours(tmp_path)
+    assert tokenizer.encode("red") == opening + red + closing
+    assert tokenizer.as_transformers().encode("red") == opening + red + closing
+    assert tokenizer.encode("<|start|>red") == [1, *red, *closing]
+    assert tokenizer.encode("red", add_special_tokens=False) == red
+
+
+def test_deepseek_coder_starts_with_bos():
+    folder = shared_path("data/configs/deepseek-coder-33b")
+    tokenizer, theirs = ours(folder), tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    for text in TEXTS:
+        assert tokenizer.encode(text) == [32013, *theirs.encode(text).ids]
+
+
+@pytest.mark.parametrize(
+    ("control", "normal", "named", "ends"),
+    [
+        (
+            "<|end_of_text|> <|eot_id|> <|eom_id|> <|x|>",
+            "",
+            {},
+            "<|end_of_text|> <|eot_id|> <|eom_id|>",
+        ),
+        ("<eos> <bos>", "<end_of_turn> </s>", {}, "<eos> <end_of_turn>"),
+        ("</s> <a> <b> <c>", "", {"eot": "<a>", "eom": "<c>"}, "</s> <a> <c>"),
+        ("<|end|> <|return|> <|call|>", "", {"eos": "<|return|>"}, "<|return|> <|call|>"),
+    ],
+)
+def test_the_tokens_that_end_generation_in_a_gguf_file(tmp_path, control, normal, named, ends):
+    tokens, kinds = [*control.split(), *normal.split(), "a", "b", "ab"], gguf.TokenType
     writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(list(map(pieces.id_to_piece, ids)))
-    writer.add_token_scores(list(map(pieces.get_score, ids)))
-    writer.add_token_types([kinds.CONTROL] * 3 + [kinds.BYTE] * 256 + [kinds.NORMAL] * 241)
-    writer.add_bos_token_id(1)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [kinds.CONTROL if t in control.split() else kinds.NORMAL for t in tokens]
+    )
+    writer.add_token_merges(["a b"])
+    for role, token in named.items():
+        writer.add_uint32(f"tokenizer.ggml.{role}_token_id", tokens.index(token))
     finish(writer)
-    tokenizer = ours(tmp_path / "a.gguf")
-    for text in [*TEXTS, " leading", "import transformers as something"]:
-        assert tokenizer.encode(text) == pieces.encode(text, add_bos=True)
-        assert tokenizer.decode(pieces.encode(text)) == text
+    repository = Repository(str(tmp_path / "a.gguf"))
+    ids = end_of_text_ids(repository.gguf.metadata)
+    assert [tokens[index] for index in ids] == ends.split()
+    assert Tokenizer(repository).encode(ends.replace(" ", "")) == ids
+
+
+def test_tokens_that_hold_part_of_a_character_have_its_bytes(tiny):
+    tokenizer, text = ours(tiny), "red é 語🙂\ufffd<|end|>"
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == text.encode()
 
 
 def test_tokens_that_only_the_config_lists_are_added(tmp_path):

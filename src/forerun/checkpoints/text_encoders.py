@@ -16,12 +16,14 @@ from forerun.checkpoints.markers import (
     is_marker,
     without_blanks,
 )
+from forerun.checkpoints.text_windows import CASE_BREAK, NON_BLANK, WORD_GAP
 
 
 class TextEncoder(Protocol):
+    """One way to encode a window of text."""
+
     markers: dict[int, str]
-    # Whether a token depends only on the text near it, even in a word of any length.
-    is_local_in_words: bool
+    anchor: re.Pattern[str]  # text at which two windows of a long text can be joined
 
     def encode(self, text: str, literal: TextRanges) -> list[int]:
         """Adds no BOS or EOS. No marker comes from text that overlaps `literal`."""
@@ -37,9 +39,12 @@ class PipelineEncoder:
         self._core = core
         self._added = core.get_added_tokens_decoder()
         self.markers = {i: token.content for i, token in self._added.items() if is_marker(token)}
-        # A pattern that looks ahead may count a number's digits from its end.
-        looks_ahead = core.pre_tokenizer and b"(?=" in core.pre_tokenizer.__getstate__()
-        self.is_local_in_words = isinstance(core.model, tokenizers.models.BPE) and not looks_ahead
+        rules = b"" if core.pre_tokenizer is None else core.pre_tokenizer.__getstate__()
+        # Unigram weighs a word whole, and a pattern that looks ahead may count digits from the end.
+        if not isinstance(core.model, tokenizers.models.BPE) or b"(?=" in rules:
+            self.anchor = WORD_GAP
+        else:
+            self.anchor = CASE_BREAK if b"p{Lu}" in rules else NON_BLANK
         self._secret = secrets.token_hex(16)
 
     def encode(self, text: str, literal: TextRanges) -> list[int]:

@@ -10,54 +10,74 @@ alone:
 
 The windows are joined in the ids that all three share, here b to e. For BPE that is exact even
 inside a word: a sequence is a word's encoding if each pair of neighbours is the encoding of its
-own text. Where the three do not agree, the window grows.
+own text. A seam must also hold an anchor: text across which the rules for splitting words do not
+look. A run of blanks has none, since how it is split depends on both of its ends.
 """
 
+import re
 from collections.abc import Callable, Iterator
 
 from forerun.errors import RequestError
 
+# Anchors, from the one that most text has to the one that holds for every tokenizer.
+NON_BLANK = re.compile(r"\S")
+# Patterns that split at a change of case look across capitals, caseless letters and slashes.
+CASE_BREAK = re.compile(r"[a-z\d]|[^\w\s/\u0300-\u036f]|\S\s{1,64}\S")
+WORD_GAP = re.compile(r"\S\s{1,64}\S")
+
 # In characters.
-WINDOW = 1 << 15
+WINDOW = 1 << 14
 SEAM = 1 << 10
-LONGEST_WINDOW = 1 << 18
+LONGEST_RUN = 1 << 17  # with no anchor
 # Tokens of a repeated character line up only if the seam starts in step with them, so as many
 # starts are tried as such a token may have characters.
 _SEAM_STARTS = 256
-_FEWEST_SHARED = 4
+_SEAMS_TRIED = 16
 
 
 def encode_in_windows(
-    encode: Callable[[int, int], list[int]],
+    text: str,
     start: int,
-    stop: int,
-    can_join: Callable[[list[int]], bool],
+    encode: Callable[[int, int], list[int]],
+    decode: Callable[[list[int]], str],
+    anchor: re.Pattern[str],
 ) -> Iterator[tuple[list[int], bool]]:
-    """The ids of the characters from start to stop in chunks, and whether each is the last.
-
-    `encode` takes a range of the text. `can_join` has the last word on the ids that are shared.
-    """
-    end = min(stop, start + WINDOW)
-    ids, given = encode(start, end), 0
-    while end < stop:
+    """The ids of text[start:] in chunks, and whether each is the last. `encode` takes a range."""
+    end = _window_end(text, start + WINDOW, anchor)
+    ids, given, failures = encode(start, end), 0, 0
+    while end < len(text):
         seam_start, seam, wrong = _find_seam(encode, ids, end)
-        following_end = min(stop, end + WINDOW)
+        following_end = _window_end(text, end + WINDOW, anchor)
         following = encode(seam_start, following_end) if seam else []
         shared = seam[wrong : _common_prefix(seam, following)]
         joint = len(ids) - len(seam) + wrong
-        if len(shared) >= _FEWEST_SHARED and joint > given and can_join(shared):
+        if joint > given and anchor.search(decode(shared)):
             yield ids[given:joint], False
-            start, end, ids, given = seam_start, following_end, following, wrong
-        elif end - start < LONGEST_WINDOW:
-            end = following_end
-            ids = encode(start, end)
-        else:
-            raise RequestError(
-                f"The text has a run of blanks, or one word, of about {LONGEST_WINDOW:,} "
-                f"characters or more after character {start:,}, which is too long to tokenize; "
-                "shorten it."
-            )
+            start, end, ids, given, failures = seam_start, following_end, following, wrong, 0
+            continue
+        failures += 1
+        end = _window_end(text, end + SEAM, anchor)
+        if failures == _SEAMS_TRIED or end - start > 2 * LONGEST_RUN:
+            raise _no_anchor(start, anchor)
+        ids = encode(start, end)
     yield ids[given:], True
+
+
+def _window_end(text: str, earliest: int, anchor: re.Pattern[str]) -> int:
+    """An end that leaves an anchor in the middle of the seam."""
+    if found := anchor.search(text, earliest, earliest + LONGEST_RUN):
+        return min(len(text), found.start() + SEAM // 2)
+    if earliest + LONGEST_RUN < len(text):
+        raise _no_anchor(earliest, anchor)
+    return len(text)
+
+
+def _no_anchor(position: int, anchor: re.Pattern[str]) -> RequestError:
+    run = "run of blanks" if anchor is NON_BLANK else "word or run of blanks"
+    return RequestError(
+        f"The text has a {run} near character {position:,} that is too long to tokenize; the "
+        f"limit is {LONGEST_RUN:,} characters."
+    )
 
 
 def _find_seam(
@@ -67,7 +87,7 @@ def _find_seam(
     for start in range(end - SEAM, end - SEAM - _SEAM_STARTS, -1):
         seam = encode(start, end)
         wrong = len(seam) - _common_prefix(seam[::-1], ids[: -len(seam) - 1 : -1])
-        if wrong <= len(seam) // 2:
+        if wrong <= len(seam) // 4:
             return start, seam, wrong
     return end, [], 0
 

@@ -3,23 +3,25 @@
 import hashlib
 import json
 import re
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
+from llguidance import LLTokenizer
 
 from forerun.checkpoints.chat_template import ChatTemplate
 from forerun.checkpoints.markers import TextRange, TextRanges, any_of
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.stored import damaged_tokenizer
-from forerun.checkpoints.text_encoders import PipelineEncoder, TextEncoder
-from forerun.checkpoints.text_windows import SEAM, WINDOW, encode_in_windows
+from forerun.checkpoints.text_encoders import PipelineEncoder
+from forerun.checkpoints.text_windows import SEAM, WINDOW, WORD_GAP, encode_in_windows
 from forerun.checkpoints.tokenizer_files import open_with_transformers, read_tokenizer_files
 from forerun.errors import RequestError, refusing
 
-_WORD_GAP = re.compile(r"\S\s+\S")
+_DECODED_AT_ONCE = 1 << 12  # tokens, which take a millisecond or two
 
 
 class TooManyTokens(RequestError):
@@ -54,14 +56,24 @@ class Tokenizer:
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         with refusing(self._damaged):
-            self._framing = _take_framing(self._core)
-        self._encoder: TextEncoder = PipelineEncoder(self._core)
+            opening, closing = _take_framing(self._core)
+        self._framing = self._framed(opening, "bos_token"), self._framed(closing, "eos_token")
+        self._encoder = self._files.encoder or PipelineEncoder(self._core)
         self.markers = frozenset(self._encoder.markers.values())
+        self._indexes: dict[tuple[int, tuple[int, ...]], LLTokenizer] = {}
+        self._index_lock = threading.Lock()
         self.chat_template = ChatTemplate(self._files.chat_template, named)
 
     def _mark_special(self, tokens: list[str]) -> None:
         added = {token.content for token in self._core.get_added_tokens_decoder().values()}
         self._core.add_special_tokens([token for token in tokens if token not in added])
+
+    def _framed(self, ids: list[int], role: str) -> list[int]:
+        """The ids on one side of a text, once add_bos_token or add_eos_token is heeded."""
+        token = self.vocabulary.get(self._files.named_tokens.get(role, ""))
+        if token is None or role not in self._files.adds:
+            return ids
+        return (ids or [token]) if self._files.adds[role] else [i for i in ids if i != token]
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -133,7 +145,8 @@ class Tokenizer:
                 return self._encoder.encode(window, literal.within(begin, end))
 
         opening, closing = self._framing if add_special_tokens else ([], [])
-        for chunk, is_last in encode_in_windows(encode, start, len(text), self._can_join):
+        anchor = self._encoder.anchor
+        for chunk, is_last in encode_in_windows(text, start, encode, self.decode, anchor):
             if chunk[: len(opening)] != opening:  # a prompt may bring its own BOS
                 chunk = opening + chunk
             opening = []
@@ -150,17 +163,9 @@ class Tokenizer:
             for chunk in self._chunks(text, add_special_tokens, literal, start):
                 ids += chunk
             kept = list(ids)
-            if start == 0 or _WORD_GAP.search(self.decode(kept[SEAM // 2 : -count])):
+            if start == 0 or WORD_GAP.search(self.decode(kept[SEAM // 2 : -count])):
                 return kept[-count:]
             length *= 4
-
-    def _can_join(self, shared: list[int]) -> bool:
-        """Whether the text of these ids hides what is before it from what is after it.
-
-        A run of blanks never does: how it is split depends on both of its ends.
-        """
-        text = self.decode(shared)
-        return bool(text.strip() if self._encoder.is_local_in_words else _WORD_GAP.search(text))
 
     @cached_property
     def _any_marker(self) -> re.Pattern[str]:
@@ -174,7 +179,24 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         """Ids that only pad the model's vocabulary decode to nothing."""
         with refusing(self._damaged):
-            return str(self._core.decode(token_ids, skip_special_tokens=False))
+            if len(token_ids) <= _DECODED_AT_ONCE:
+                return str(self._core.decode(token_ids, skip_special_tokens=False))
+            return "".join(self._decode_in_chunks(token_ids))
+
+    def _decode_in_chunks(self, ids: Sequence[int]) -> Iterator[str]:
+        """Neighbouring chunks share a token of whole characters, as a text's first is special."""
+        start, given = 0, 0
+        for near in range(_DECODED_AT_ONCE, len(ids), _DECODED_AT_ONCE):
+            for cut in range(near, min(near + 64, len(ids))):
+                shared = self.decode(ids[cut : cut + 1])
+                if shared and "\ufffd" not in shared and not self.piece(ids[cut]).startswith("<"):
+                    yield self._decode_without_gil(ids[start : cut + 1])[given:]
+                    start, given = cut, len(shared)
+                    break
+        yield self._decode_without_gil(ids[start:])[given:]
+
+    def _decode_without_gil(self, ids: Sequence[int]) -> str:
+        return str(self._core.decode_batch([ids], skip_special_tokens=False)[0])
 
     def piece(self, token_id: int) -> str:
         """One token as the vocabulary writes it."""
@@ -183,31 +205,60 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """One token as it reads inside a text. Some decoders strip a text's leading space."""
         alone = self.decode([token_id])
-        starts_word = self.piece(token_id).startswith("▁")
-        return " " + alone if starts_word and not alone.startswith(" ") else alone
+        piece = self.piece(token_id)
+        spaces = len(piece) - len(piece.lstrip("▁"))
+        return " " + alone if spaces and not alone.startswith(" " * spaces) else alone
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """One token as it reads inside a text, even if it holds only part of a character."""
+        text = self.token_text(token_id)
+        if "\ufffd" not in text:
+            return text.encode()
+        index = next(iter(self._indexes.values()), None) or self.grammar_index()
+        return index.decode_bytes([token_id])
+
+    def grammar_index(self, vocab_size: int = 0, eos_ids: Collection[int] = ()) -> LLTokenizer:
+        """llguidance's index of the vocabulary. Building it holds the GIL, so it is kept."""
+        key = vocab_size, tuple(sorted(eos_ids))
+        with self._index_lock:
+            if key not in self._indexes:
+                size = max(vocab_size, len(self._shared_ids))
+                # Some configs also list an id that no token has, which the library would refuse.
+                known = [token for token in key[1] if token < size and self.piece(token)]
+                index = LLTokenizer(self.as_json(), size, known or None)
+                self._indexes = self._indexes | {key: index}  # token_bytes takes no lock
+            return self._indexes[key]
 
     def as_json(self) -> str:
         """In the form of tokenizer.json."""
         return str(self._core.to_str())
 
     def as_transformers(self) -> Any:
-        if self._files.folder:
-            return open_with_transformers(self._files.folder)
         import transformers
 
-        core = tokenizers.Tokenizer.from_str(self.as_json())
+        if self._files.folder:
+            opened = open_with_transformers(self._files.folder)
+        else:
+            opened = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=tokenizers.Tokenizer.from_str(self.as_json()),
+                chat_template=self._files.chat_template,
+                name_or_path=self.name,
+                **self._files.named_tokens,
+            )
+        if self._files.adds or not self._files.folder:
+            opened.backend_tokenizer.post_processor = self._post_processor()
+        return opened
+
+    def _post_processor(self) -> tokenizers.processors.TemplateProcessing:
         opening, closing = ([self.piece(token) for token in ids] for ids in self._framing)
-        core.post_processor = tokenizers.processors.TemplateProcessing(
-            [*(["opening"] if opening else []), "$A", *(["closing"] if closing else [])],
+        single = [*(["opening"] if opening else []), "$A", *(["closing"] if closing else [])]
+        return tokenizers.processors.TemplateProcessing(
+            single,
+            [*single, *(part.replace("$A", "$B") + ":1" for part in single)],
             special_tokens=[
                 {"id": "opening", "ids": self._framing[0], "tokens": opening},
                 {"id": "closing", "ids": self._framing[1], "tokens": closing},
             ],
-        )
-        return transformers.PreTrainedTokenizerFast(
-            tokenizer_object=core,
-            chat_template=self._files.chat_template,
-            **self._files.named_tokens,
         )
 
 

@@ -15,6 +15,7 @@ import tokenizers
 from forerun.checkpoints.chat_template import find_chat_template
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.stored import damaged_tokenizer, leading_bytes
+from forerun.checkpoints.text_encoders import TextEncoder
 from forerun.errors import refusing
 from forerun.utils.log import make_printable
 from forerun.utils.textfiles import read_text
@@ -32,8 +33,13 @@ _SIDE_FILES = (
 
 
 class TokenizerFiles(NamedTuple):
+    """What a tokenizer's files hold, whatever their format."""
+
     core: tokenizers.Tokenizer
+    encoder: TextEncoder | None  # where the core does not give the model's own ids
     named_tokens: dict[str, str]  # by role
+    # Whether BOS goes before a text and EOS after it, where the files say so outside the core.
+    adds: dict[str, bool]  # by role
     chat_template: str | None
     folder: Path | None  # from which transformers can read the same tokenizer
 
@@ -44,10 +50,11 @@ def has_tokenizer(repository: Repository) -> bool:
 
 def read_tokenizer_files(repository: Repository) -> TokenizerFiles:
     folder = None
+    encoder: TextEncoder | None = None
     if repository.gguf:
         from forerun.checkpoints.gguf.tokenizer import read_tokenizer
 
-        core, config = read_tokenizer(repository.gguf.metadata)
+        core, encoder, config = read_tokenizer(repository.gguf.metadata)
     else:
         path = _main_file(repository)
         if path is None:
@@ -62,9 +69,21 @@ def read_tokenizer_files(repository: Repository) -> TokenizerFiles:
         else:
             core, roles = _convert(repository, path)
             config |= roles
+        if path.name == "tokenizer.model":
+            from forerun.checkpoints.sentencepiece_model import read_sentencepiece
+
+            with refusing(partial(damaged_tokenizer, path)):
+                post_processor = core.post_processor
+                core, encoder = read_sentencepiece(path.read_bytes(), core, config)
+                core.post_processor = post_processor
+            folder = None
     with refusing(partial(damaged_tokenizer, repository.name)):
         named = {role: _text_of(config[role]) for role in ROLES if config.get(role)}
-    return TokenizerFiles(core, named, find_chat_template(repository, config), folder)
+    said = {role: config.get(f"add_{role}") for role in ("bos_token", "eos_token")}
+    adds = {role: value for role, value in said.items() if isinstance(value, bool)}
+    return TokenizerFiles(
+        core, encoder, named, adds, find_chat_template(repository, config), folder
+    )
 
 
 def _main_file(repository: Repository) -> Path | None:

@@ -5,8 +5,14 @@ from typing import Any
 
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
+from forerun.checkpoints.sentencepiece_model import (
+    ModelProto,
+    PieceType,
+    SentencePieceEncoder,
+    sentencepiece_core,
+)
 from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.stored import damaged_tokenizer
 from forerun.errors import ModelError, refusing
@@ -38,19 +44,46 @@ _PATTERNS = {
 # These take a word that is a token whole, and start a text with a token unless told otherwise.
 _WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-# A file names one or two tokens that end an answer, where generation_config.json listed them all.
-_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file names others
+# A file names one or two tokens that end an answer, where generation_config.json listed them all,
+# so llama.cpp knows the rest by their text. Those for filling in code end a file.
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_END_TOKENS = frozenset(
+    (
+        *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "[e~["),
+        "<\uff5cend▁of▁sentence\uff5c>",
+        *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>"),
+        *("<EOT>", "_<EOT>", "[EOT]", "<end_of_utterance>"),
+        *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+        *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+        *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    )
+)
 
 
 def end_of_text_ids(metadata: Settings) -> list[int]:
+    """The tokens that end generation."""
     own = metadata.under("tokenizer.ggml.")
-    named = [own.values.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
-    tokens = enumerate(own.items("tokens", str))
-    return [index for index, token in tokens if index in named or token in _TURN_ENDS]
+    tokens = own.items("tokens", str)
+    named = [_named_id(own, role) for role in _END_ROLES]
+    ends = _END_TOKENS.intersection(tokens)
+    if ends >= {"<|return|>", "<|call|>"} or ends >= {"<|calls|>", "<|flush|>"}:
+        ends -= {"<|end|>"}  # here it only separates the messages of one answer
+    types = dict(enumerate(own.items("token_type", int))) if "token_type" in own.values else {}
+    if "</s>" in ends and types.get(tokens.index("</s>")) not in (None, TokenType.CONTROL):
+        ends -= {"</s>"}  # Qwen and Gemma have it as a tag of HTML
+    return [index for index, token in enumerate(tokens) if index in named or token in ends]
 
 
-def read_tokenizer(metadata: Settings) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """The tokenizer, and what its tokenizer_config.json would say."""
+def _named_id(own: Settings, role: str) -> Any:
+    usual = _SENTENCEPIECE_IDS if own.values.get("model") == "llama" else {}
+    return own.values.get(f"{role}_token_id", usual.get(role, -1))
+
+
+def read_tokenizer(
+    metadata: Settings,
+) -> tuple[tokenizers.Tokenizer, SentencePieceEncoder | None, dict[str, Any]]:
+    """The tokenizer, its encoder if it needs one, and what its tokenizer_config.json would say."""
     own = metadata.under("tokenizer.ggml.")
     kind, words = own.values.get("model"), own.values.get("pre")
     if kind != "llama" and (kind != "gpt2" or str(words) not in _PATTERNS):
@@ -60,18 +93,24 @@ def read_tokenizer(metadata: Settings) -> tuple[tokenizers.Tokenizer, dict[str, 
         )
     with refusing(partial(damaged_tokenizer, own.name)):
         tokens: list[str] = own.values["tokens"]
-        types = own.values.get("token_type") or [TokenType.NORMAL] * len(tokens)
-        build = _sentencepiece if kind == "llama" else _byte_level
-        core = build(own, {token: index for index, token in enumerate(tokens)})
+        types = list(own.values.get("token_type") or [TokenType.NORMAL] * len(tokens))
+        for index in end_of_text_ids(metadata):
+            if tokens[index] in _END_TOKENS:  # some converters leave these as ordinary tokens
+                types[index] = TokenType.CONTROL
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        core = (_sentencepiece if kind == "llama" else _byte_level)(own, vocabulary)
         # Phi-3's marks swallow the spaces after them, which GGUF does not record.
         strips = kind == "llama" and metadata.values.get("general.architecture") == "phi3"
         _add_whole_tokens(core, tokens, types, strips)
-        ids = {role: own.values.get(f"{key}_token_id", -1) for key, role in _ROLES.items()}
-        config = {role: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)}
-        if own.flag("add_bos_token", kind == "llama" or words in _WHOLE_WORDS):
-            first = [{"id": "first", "ids": [ids["bos_token"]], "tokens": [config["bos_token"]]}]
-            core.post_processor = processors.TemplateProcessing("first $A", None, first)
-    return core, config | {"chat_template": metadata.values.get("tokenizer.chat_template")}
+        encoder = _sentencepiece_encoder(own, vocabulary, core) if kind == "llama" else None
+        ids = {role: _named_id(own, key) for key, role in _ROLES.items()}
+        config: dict[str, Any] = {
+            role: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)
+        }
+    config["add_bos_token"] = own.flag("add_bos_token", kind == "llama" or words in _WHOLE_WORDS)
+    config["add_eos_token"] = own.flag("add_eos_token", False)
+    config["chat_template"] = metadata.values.get("tokenizer.chat_template")
+    return core, encoder, config
 
 
 def _add_whole_tokens(
@@ -115,14 +154,26 @@ def _sentencepiece(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Toke
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
     unknown = "<unk>" if "<unk>" in vocabulary else None
-    core = tokenizers.Tokenizer(
-        models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    )
-    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
-    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if own.flag("add_space_prefix", True):
-        encoding.insert(0, normalizers.Prepend("▁"))
-        decoding.append(decoders.Strip(" ", 1, 0))
-    core.normalizer = normalizers.Sequence(encoding)
-    core.decoder = decoders.Sequence(decoding)
-    return core
+    model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    return sentencepiece_core(model, own.flag("add_space_prefix", True), prefix_every_part=True)
+
+
+def _sentencepiece_encoder(
+    own: Settings, vocabulary: dict[str, int], core: tokenizers.Tokenizer
+) -> SentencePieceEncoder:
+    """As llama.cpp, it cuts at every added token, and starts each part with the space prefix."""
+    bytes_ = {f"<0x{byte:02X}>" for byte in range(256)}
+    model = ModelProto()
+    model.trainer_spec.model_type = model.trainer_spec.BPE
+    model.trainer_spec.byte_fallback = has_bytes = bytes_ <= vocabulary.keys()
+    model.normalizer_spec.add_dummy_prefix = own.flag("add_space_prefix", True)
+    model.normalizer_spec.remove_extra_whitespaces = False
+    model.pieces.add(piece="<unk>", type=PieceType.UNKNOWN)
+    ids, scores = [vocabulary.get("<unk>", 0)], own.values["scores"]
+    for token, index in vocabulary.items():
+        if token not in ("", "<unk>") and "\0" not in token:  # which SentencePiece refuses
+            kind = PieceType.BYTE if has_bytes and token in bytes_ else PieceType.NORMAL
+            model.pieces.add(piece=token, score=scores[index], type=kind)
+            ids.append(index)
+    added = core.get_added_tokens_decoder()
+    return SentencePieceEncoder(model, ids, added, inline=(), prefix_every_part=True)
