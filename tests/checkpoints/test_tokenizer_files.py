@@ -12,7 +12,7 @@ from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ModelError
 from support.architectures import edit_json
-from support.gguf_files import finish
+from support.gguf_files import finish, write_gguf
 from support.models import CHAT_TEMPLATE, CYCLE, SMOL, write_tokenizer
 from support.runs import shared_path
 
@@ -161,6 +161,18 @@ def test_a_template_is_found_in_its_other_places(tmp_path, filename, template):
     (tmp_path / "chat_template.jinja").unlink()
     (tmp_path / filename).write_text(json.dumps({"chat_template": template}))
     assert ours(tmp_path).chat_template.render(MESSAGES) == "X"
+
+
+def test_a_template_for_tools_is_kept_beside_the_default(tiny, tmp_path):
+    templates = [{"name": "default", "template": "X"}, {"name": "tool_use", "template": "Y"}]
+    write_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=templates)
+    packed = write_gguf(tiny, tmp_path / "a.gguf", amend=lambda it: it.add_chat_template(templates))
+    for tokenizer in (ours(tmp_path), ours(packed)):
+        assert tokenizer.chat_template.render(MESSAGES) == "X"
+        assert tokenizer.chat_template.for_tools().render(MESSAGES) == "Y"
+        assert tokenizer.as_transformers().get_chat_template(tools=[{}]) == "Y"
 
 
 @pytest.mark.parametrize("filename", ["tokenizer.json", "tokenizer.model"])

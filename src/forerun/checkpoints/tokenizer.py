@@ -62,7 +62,7 @@ class Tokenizer:
         self.markers = frozenset(self._encoder.markers.values())
         self._indexes: dict[tuple[int, tuple[int, ...]], LLTokenizer] = {}
         self._index_lock = threading.Lock()
-        self.chat_template = ChatTemplate(self._files.chat_template, named)
+        self.chat_template = ChatTemplate(self._files.chat_templates, named)
 
     def _mark_special(self, tokens: list[str]) -> None:
         added = {token.content for token in self._core.get_added_tokens_decoder().values()}
@@ -241,10 +241,11 @@ class Tokenizer:
         else:
             opened = transformers.PreTrainedTokenizerFast(
                 tokenizer_object=tokenizers.Tokenizer.from_str(self.as_json()),
-                chat_template=self._files.chat_template,
                 name_or_path=self.name,
                 **self._files.named_tokens,
             )
+        templates = self._files.chat_templates
+        opened.chat_template = templates.get("default") if len(templates) < 2 else dict(templates)
         if self._files.adds or not self._files.folder:
             opened.backend_tokenizer.post_processor = self._post_processor()
         return opened

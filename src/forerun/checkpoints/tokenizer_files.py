@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from forerun.checkpoints.chat_template import find_chat_template
+from forerun.checkpoints.chat_template import find_chat_templates
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.stored import damaged_tokenizer, leading_bytes
 from forerun.checkpoints.text_encoders import TextEncoder
@@ -40,7 +40,7 @@ class TokenizerFiles(NamedTuple):
     named_tokens: dict[str, str]  # by role
     # Whether BOS goes before a text and EOS after it, where the files say so outside the core.
     adds: dict[str, bool]  # by role
-    chat_template: str | None
+    chat_templates: dict[str, str]  # by name
     folder: Path | None  # from which transformers can read the same tokenizer
 
 
@@ -82,7 +82,7 @@ def read_tokenizer_files(repository: Repository) -> TokenizerFiles:
     said = {role: config.get(f"add_{role}") for role in ("bos_token", "eos_token")}
     adds = {role: value for role, value in said.items() if isinstance(value, bool)}
     return TokenizerFiles(
-        core, encoder, named, adds, find_chat_template(repository, config), folder
+        core, encoder, named, adds, find_chat_templates(repository, config), folder
     )
 
 

@@ -109,7 +109,10 @@ def read_tokenizer(
         }
     config["add_bos_token"] = own.flag("add_bos_token", kind == "llama" or words in _WHOLE_WORDS)
     config["add_eos_token"] = own.flag("add_eos_token", False)
-    config["chat_template"] = metadata.values.get("tokenizer.chat_template")
+    config["chat_template"] = {
+        "default": metadata.values.get("tokenizer.chat_template"),
+        "tool_use": metadata.values.get("tokenizer.chat_template.tool_use"),
+    }
     return core, encoder, config
 
 

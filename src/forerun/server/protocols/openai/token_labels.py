@@ -1,18 +1,13 @@
 """How replies show a token. One that holds only part of a character is shown as its bytes."""
 
-from functools import cached_property
-
 from forerun.checkpoints.tokenizer import Tokenizer
 
 
 class TokenLabels:
+    """A token's label and bytes, for logprobs."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-
-    @cached_property
-    def pieces(self) -> dict[int, str]:
-        """Each token as the vocabulary writes it."""
-        return {token: piece for piece, token in self._tokenizer.vocabulary.items()}
 
     def bytes_of(self, token: int, text: str) -> bytes:
         """`text` is the token decoded alone."""
