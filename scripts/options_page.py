@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from forerun.config.chat import ChatConfig
 from forerun.config.engine import EngineConfig
 from forerun.config.fields import options_of
 from forerun.config.server import ServerConfig
@@ -11,7 +12,8 @@ from forerun.sampling.params import SamplingParams
 
 PAGE = Path(__file__).parents[1] / "docs/options.md"
 OWNERS = {
-    owner.__name__: owner for owner in (EngineConfig, SamplingParams, ServerConfig, TrainingConfig)
+    owner.__name__: owner
+    for owner in (EngineConfig, SamplingParams, ChatConfig, ServerConfig, TrainingConfig)
 }
 _TABLE = re.compile(r"(<!-- scripts/options_page.py: (\w+) -->\n)(?:\|.*\n)*")
 _STATED_DEFAULT = re.compile(r" ?\(default: (.*)\)")
@@ -33,7 +35,12 @@ def row(name, option, default):
 
 
 def table(match):
-    rows = [row(name, *declared) for name, declared in options_of(OWNERS[match[2]]).items()]
+    owner = OWNERS[match[2]]
+    options = options_of(owner)
+    inherited = {
+        name for base in owner.__bases__ if base is not object for name in options_of(base)
+    }
+    rows = [row(name, *options[name]) for name in options if name not in inherited]
     return match[1] + "\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows, ""])
 
 

@@ -101,6 +101,7 @@ def test_idle_flags_are_named_and_change_nothing(flags, names):
         ("--runner generate --convert embed", "task is given twice"),
         ("--max-model-len 1.5K", "max_model_len must be auto, or a size"),
         ("--max-num-batched-tokens auto", "max_num_batched_tokens must be a size"),
+        ("--hf-overrides.eos_token_id 2", "cannot change eos_token_id"),
         ("--kv-cache-dtype q8_0", "kv_cache_dtype must be one of"),
     ],
 )
@@ -153,3 +154,10 @@ def test_a_yaml_file_takes_the_same_options(tmp_path):
     )
     assert len(config.idle_options) == 4
     assert served(f"--config {tmp_path}/c.yaml --max-model-len auto").max_model_len is None
+
+
+def test_a_dotted_flag_adds_to_a_files_mapping_and_json_replaces_it(tmp_path):
+    (tmp_path / "c.yaml").write_text("speculative-config:\n  method: ngram\n")
+    file = f"--config {tmp_path}/c.yaml"
+    assert served(f"{file} -sc.num_speculative_tokens 3") == engine_config({"model": "M", **NGRAM})
+    assert served(f"""{file} -sc '{{"model": "D"}}'""").speculative_model == "D"

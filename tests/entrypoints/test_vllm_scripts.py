@@ -10,12 +10,13 @@ import sys
 import pytest
 
 import forerun
-from forerun import LLM, AsyncLLM, EngineArgs, ForerunError, LLMEngine, TokensPrompt
+from forerun import LLM, AsyncLLM, EngineArgs, ForerunError, LLMEngine, TextPrompt, TokensPrompt
 from forerun.engine.arg_utils import AsyncEngineArgs
 from forerun.entrypoints.module_paths import MODULES
 from forerun.sampling_params import RequestOutputKind, SamplingParams
 from forerun.utils.argparse_utils import FlexibleArgumentParser
-from support.runs import answer, greedy, plain
+from forerun.v1.metrics.reader import Counter, Vector
+from support.runs import answer, drafted, greedy, plain
 
 
 def test_every_path_imports_in_a_fresh_process():
@@ -52,6 +53,23 @@ def test_a_scripts_parser_leaves_unknown_flags_to_the_script():
     assert (args.tensor_parallel_size, args.max_num_seqs, rest) == (1, 4, ["-t", "3", "--mine"])
     with pytest.raises(ForerunError, match="did you mean 'max_num_seqs'"):
         EngineArgs(max_num_seq=4)
+
+
+def test_metrics_agree_with_the_outputs(tiny, near):
+    llm = drafted(tiny, near, 3)
+    outputs = llm.generate([TextPrompt(prompt="red"), "blue"], greedy(), lora_request=None)
+    own = [output.outputs[0].spec_decode_metrics for output in outputs]
+    metrics = {metric.name.removeprefix("vllm:"): metric for metric in llm.get_metrics()}
+    accepted, by_position = (
+        metrics[f"spec_decode_num_accepted_tokens{end}"] for end in ("", "_per_pos")
+    )
+    assert isinstance(accepted, Counter) and isinstance(by_position, Vector)
+    assert accepted.value == sum(each.num_accepted_draft_tokens for each in own) > 0
+    assert sum(by_position.values) == accepted.value and len(by_position.values) == 3
+    assert metrics["spec_decode_num_drafts"].value == sum(each.num_spec_steps for each in own)
+    assert metrics["generation_tokens"].value == 64
+    with pytest.raises(ForerunError, match="lora_request"):
+        llm.generate("red", lora_request=object())
 
 
 def streamed(engine_args, params):

@@ -32,7 +32,9 @@ Measure = Callable[[argparse.Namespace], "Report"]
 
 # Of vLLM's `bench latency` and `bench throughput`.
 _VLLM_OPTIONS = ForeignOptions(
-    switches="async_engine disable_detokenize disable_frontend_multiprocessing prequeue_requests",
+    switches="""async_engine disable_detokenize disable_frontend_multiprocessing
+        disable_log_requests prequeue_requests""",
+    lists="served_model_name",
     only_at={"profile": (False,), "lora_path": ()},
     remedies={"profile": "`forerun bench rows --profile` gives the time by operation"},
 )

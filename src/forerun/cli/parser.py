@@ -36,6 +36,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     def _on_unknown(self, flag: str) -> None:
         """argparse deals with it."""
 
+    def _on_keys_alone(self, action: argparse.Action) -> None:
+        """Called for a JSON flag that was given only key by key."""
+
     def _tidy(self, words: list[str]) -> list[str]:
         tidied: list[str] = []
         keyed: dict[argparse.Action, list[tuple[str, str]]] = {}
@@ -69,6 +72,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             mapping = _json_or_text(whole.get(action, "{}"))
             if not isinstance(mapping, dict):
                 self.error(f"argument {action.option_strings[0]}: must be a JSON object")
+            if action not in whole:
+                self._on_keys_alone(action)
             for keys, value in entries:
                 _set_nested(mapping, keys, value)
             tidied.append(f"{action.option_strings[0]}={json.dumps(mapping)}")
@@ -78,6 +83,10 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 class Parser(FlexibleArgumentParser):
     """The parser of forerun's commands. An error is one line, which for an unknown flag names
     the flag that was probably meant."""
+
+    def _on_keys_alone(self, action: argparse.Action) -> None:
+        """Such keys add to the mapping in a --config file, where whole JSON replaces it."""
+        self.set_defaults(**{f"{action.dest}_is_partial": True})
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")

@@ -63,3 +63,11 @@ def _fill_from_file(args: argparse.Namespace) -> None:
     for name, value in options.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
+        elif getattr(args, f"{name}_is_partial", False):
+            setattr(args, name, _merged(value, getattr(args, name)))
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}

@@ -13,6 +13,12 @@ _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 # The start of each of vLLM's names for a quantized KV cache.
 _QUANTIZED_KV = ("fp8", "int8_", "int4_", "nvfp4", "turboquant_", "ultraquant_", "octave_")
 
+# Keys of a model's config that are read before hf_overrides is applied.
+_NOT_OVERRIDDEN = {
+    "quantization_config": "quantization",
+    "eos_token_id": "override_generation_config",
+}
+
 
 @dataclass
 class EngineConfig:
@@ -223,6 +229,9 @@ class EngineConfig:
                 "speculative_draft_tensor_parallel_size must be 1 or tensor_parallel_size "
                 f"({self.tensor_parallel_size}), not {self.speculative_draft_tensor_parallel_size}."
             )
+        for key, remedy in _NOT_OVERRIDDEN.items():
+            if key in (self.hf_overrides or {}):
+                raise OptionError(f"hf_overrides cannot change {key}; use {remedy}.")
         longest = self.ngram_prompt_lookup_max
         if longest is not None and longest < self.ngram_prompt_lookup_min:
             raise OptionError("ngram_prompt_lookup_min exceeds ngram_prompt_lookup_max; lower it.")

@@ -19,7 +19,7 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
     return merged
 
 
-_OF_THE_WRAPPER = ("architectures", "model_type", "quantization_config")
+_OF_THE_WRAPPER = ("architectures", "model_type")
 
 
 def _replaced(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

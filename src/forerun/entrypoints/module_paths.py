@@ -11,6 +11,7 @@ from typing import Any
 # Each of vLLM's modules, with the names that scripts take from it.
 MODULES = {
     "benchmarks.datasets": "add_dataset_parser get_samples",
+    "config": "CompilationConfig PoolerConfig StructuredOutputsConfig",
     "engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "engine.async_llm_engine": "AsyncLLMEngine",
     "engine.llm_engine": "LLMEngine",
@@ -47,6 +48,8 @@ def find_name(path: str, name: str) -> Any:
         return names
     if name not in names:
         raise AttributeError(f"module 'forerun.{path}' has no attribute {name!r}")
+    if path == "config":  # these options are mappings here
+        return dict
     home = f"forerun.{_HOMES[name]}" if name in _HOMES else "forerun"
     return getattr(import_module(home), _RENAMED.get(name, name))
 
@@ -70,4 +73,5 @@ class _AliasImporter:
 def install() -> None:
     importer = _AliasImporter()
     sys.meta_path.append(importer)
-    importer.exec_module(import_module("forerun.utils"))  # the one path that is a real package too
+    for real_package in ("forerun.config", "forerun.utils"):
+        importer.exec_module(import_module(real_package))

@@ -90,7 +90,10 @@ class SamplingParams:
         True, bool, "let the tokenizer put spaces between special tokens"
     )
     truncate_prompt_tokens: int | None = option(
-        None, int, "keep only the prompt's last tokens; -1 keeps what fits", low=-1
+        None,
+        int,
+        "keep only the prompt's last tokens; -1 keeps what fits beside max_tokens",
+        low=-1,
     )
     num_speculative_tokens: int | None = option(
         None, int, "this request's draft length; 0 is off", low=0, high=MOST_SPECULATIVE_TOKENS
