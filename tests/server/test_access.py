@@ -62,3 +62,23 @@ def test_an_empty_key_in_the_environment_is_an_error(monkeypatch, variable, valu
     with pytest.raises(OptionError, match=f"key is empty.*{variable}"):
         ServerConfig()
     assert ServerConfig(api_key=["given"]).api_key == ["given"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_keys_and_salts_share_no_cached_prefix(tiny, stream):
+    def cached(key, **fields):
+        options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        reply = server.client(api_key=key).chat.completions.create(
+            model=tiny,
+            messages=[{"role": "user", "content": "a secret " * 20}],
+            max_tokens=1,
+            extra_body=fields,
+            **options,
+        )
+        return (list(reply)[-1] if stream else reply).usage.prompt_tokens_details.cached_tokens
+
+    with serve_thread(tiny, api_key=["a", "b"]) as server:
+        server.turnstile.allow()
+        askers = [("a", {}), ("b", {}), ("a", {"cache_salt": "x"}), ("b", {"cache_salt": "x"})]
+        assert [cached(key, **fields) for key, fields in askers] == [0] * 4
+        assert all(cached(key, **fields) > 0 for key, fields in askers)

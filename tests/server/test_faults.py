@@ -84,14 +84,14 @@ def test_the_openai_client_gets_past_a_full_queue_by_itself(tiny):
 def test_tokenizing_blocks_nobody(tiny, monkeypatch):
     with serve_thread(tiny) as server, ThreadPoolExecutor() as pool:
         server.turnstile.allow()
-        tokenizer, entered, done = server.engine.input_processor.tokenizer, [], threading.Event()
+        tokenizer, entered, done = server.engine.tokenizer, [], threading.Event()
         encode = tokenizer.encode
 
-        def slow_encode(text, *options):
+        def slow_encode(text, *options, **named):
             if "slow" in text:
                 entered.append(text)
                 assert done.wait(PATIENCE)
-            return encode(text, *options)
+            return encode(text, *options, **named)
 
         monkeypatch.setattr(tokenizer, "encode", slow_encode)
         chat = {"messages": [{"role": "user", "content": "slow"}], "max_tokens": 1}

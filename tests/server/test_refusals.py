@@ -89,7 +89,7 @@ def assert_refused(response, status, words):
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "content.0.type is"),
         (CHAT, {"top_logprobs": 2}, "logprobs set to true"),
         (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "continue_final"),
-        ("/v1/embeddings", {"dimensions": 8}, "dimensions"),
+        ("/v1/embeddings", {"dimensions": 10**6}, "dimensions"),
         ("/v1/embeddings", {"input": [5] * 257}, "too long"),
         ("/tokenize", {}, "prompt or messages"),
         ("/detokenize", {"tokens": [2**70]}, "outside the vocabulary"),
@@ -160,3 +160,12 @@ def test_a_body_of_tiny_values_is_refused_without_being_parsed(tiny, monkeypatch
 
 def test_brackets_and_quotes_in_a_text_are_not_values(server):
     assert server.post("/tokenize", prompt='["\\", {\\\\"' * 40_000)["count"] > 40_000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_is_too_long_has_openais_code(server, stream):
+    long_chat = {"messages": [{"role": "user", "content": "1" * 300}]}
+    for path, body in [(COMPLETE, {"prompt": [5] * 300}), (CHAT, long_chat)]:
+        response = server.http.post(path, json=body | {"stream": stream})
+        assert_refused(response, 400, "This model's maximum context length is 256 tokens")
+        assert response.json()["error"]["code"] == "context_length_exceeded"

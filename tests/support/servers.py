@@ -146,7 +146,7 @@ class Turnstile:
 def serve_thread(model, engine_options=None, **server_options):
     """The endpoint also has `service`, `engine`, `unanswered`, and a closed `turnstile`."""
     options = {"model": model, "threads": 1, **(engine_options or {})}
-    client = start_engine(engine_config(options), None)
+    client = start_engine(engine_config(options))
     with mock.patch.dict(os.environ):
         for name in KEY_VARIABLES:
             os.environ.pop(name, None)

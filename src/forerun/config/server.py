@@ -5,7 +5,8 @@ import os
 import re
 from dataclasses import dataclass
 
-from forerun.config.fields import Option, check_options, option
+from forerun.config.chat import ChatConfig
+from forerun.config.fields import Option, option
 from forerun.config.foreign import ForeignOptions
 from forerun.errors import OptionError
 
@@ -62,7 +63,7 @@ _HOST_PATTERN = re.compile(r"([\w*.-]+?)\.?(?::\d+)?", re.ASCII)
 
 
 @dataclass
-class ServerConfig:
+class ServerConfig(ChatConfig):
     host: str = option("127.0.0.1", str, "the address to listen on (default: 127.0.0.1)")
     port: int = option(8000, int, "0 picks a free one (default: 8000)", low=0, high=65535)
     uds: str | None = option(None, str, "listen on this Unix socket instead")
@@ -73,20 +74,7 @@ class ServerConfig:
     api_key: list[str] | None = option(
         None, list, "clients must send one of these (default: $FORERUN_API_KEY)"
     )
-    chat_template: str | None = option(None, str, "a Jinja file, or the template itself")
     response_role: str = option("assistant", str, "the role of chat answers")
-    tool_call_parser: str | None = option(
-        None,
-        str,
-        "how the model writes tool calls (default: as its chat template says)",
-        choices=("hermes", "llama3_json", "mistral"),
-    )
-    reasoning_parser: str | None = option(
-        None,
-        str,
-        "both read <think> tags (default: on if the chat template has them)",
-        choices=("qwen3", "deepseek_r1", "none"),
-    )
     root_path: str = option("", str, "the path prefix that a proxy in front strips")
     ssl_certfile: str | None = option(None, str, "serve HTTPS with this certificate")
     ssl_keyfile: str | None = option(None, str, "the certificate's private key")
@@ -159,7 +147,7 @@ class ServerConfig:
     )
 
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         for name in _JSON_LISTS:
             setattr(self, name, _without_json(name, getattr(self, name)))
         self.api_key = _checked_keys(self.api_key)

@@ -18,12 +18,10 @@ from forerun.server.service import Service
 _ERRORS = (ApiError, ForerunError, EngineError, RequestValidationError, HTTPException, Exception)
 
 
-def start_engine(config: EngineConfig, template: str | None) -> AsyncEngineClient:
+def start_engine(config: EngineConfig) -> AsyncEngineClient:
     """The caller must stop it."""
     engine = load_engine(config)
     engine.input_processor.grammars.prepare()
-    if template is not None:
-        engine.tokenizer.chat_template.source = template
     return AsyncEngineClient(engine)
 
 

@@ -1,8 +1,8 @@
 """/v1/capabilities: what this server is and can do, and how its drafters fare just now."""
 
 from forerun import __version__
-from forerun.server.http.responses import Json
-from forerun.server.protocols.openai.fields import HARMLESS, ONLY_AT
+from forerun.server.http.encoding import Json
+from forerun.server.protocols.openai.dialects import HARMLESS, ONLY_AT
 from forerun.server.protocols.openai.schemas import Body, ChatBody, CompletionBody, EmbeddingBody
 from forerun.server.service import Service
 from forerun.speculation.stats import SpeculationStats
@@ -25,23 +25,25 @@ _LIMITS = (
     "max_bad_words",
     "max_stop_length",
     "max_queued",
+    "max_reply_size",
+    "max_total_reply_size",
 )
 
 
 def capabilities(service: Service) -> Json:
-    engine = service.engine
+    engine, model = service.engine, service.model
     config, stats = engine.config, engine.stats()
     return {
         "version": __version__,
         "model": {
-            "names": service.names,
+            "names": model.names,
             "weights": engine.target.weight_format,
-            "vocab_size": service.input_processor.vocab_size,
-            "chat": service.input_processor.tokenizer.chat_template.source is not None,
-            "automatic_tool_choice": service.conversations.tool_format is not None,
-            "reasoning": service.conversations.reasons,
+            "vocab_size": model.input_processor.vocab_size,
+            "chat": model.chat.has_template,
+            "automatic_tool_choice": model.chat.tool_format is not None,
+            "reasoning": model.chat.reasons,
             "embeddings": config.task == "embed",
-            "sampling_defaults": service.input_processor.model_defaults(),
+            "sampling_defaults": model.defaults,
         },
         "backend": engine.runner.backend.description,
         "speculation": {
@@ -51,7 +53,7 @@ def capabilities(service: Service) -> Json:
             "drafters": _drafters(stats.speculation),
         },
         "limits": {
-            "max_model_len": service.input_processor.max_model_len,
+            "max_model_len": model.input_processor.max_model_len,
             "max_num_seqs": config.max_num_seqs,
             "max_logprobs": config.max_logprobs,
             "kv_cache_tokens": stats.kv_tokens,

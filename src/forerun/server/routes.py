@@ -1,16 +1,17 @@
 """Every route. The docstrings appear at /docs."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
-from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 
 from forerun import __version__
-from forerun.server.calls import respond
+from forerun.server.calls import CallRunner
 from forerun.server.capabilities import capabilities
 from forerun.server.guarded_route import GuardedRoute
-from forerun.server.http.responses import Json
+from forerun.server.http.encoding import Json
+from forerun.server.http.errors import ApiError
 from forerun.server.protocols.openai import tokenize as tokens
 from forerun.server.protocols.openai.chat import ChatCall
 from forerun.server.protocols.openai.completions import CompletionCall
@@ -30,7 +31,15 @@ async def _service(request: Request) -> Any:
     return request.app.state.service
 
 
+async def _runner(request: Request) -> CallRunner:
+    return CallRunner(request.app.state.service, request.state.key_label, request.state.body_bytes)
+
+
 Served = Annotated[Service, Depends(_service)]
+Runs = Annotated[CallRunner, Depends(_runner)]
+
+# What a token's text counts as against --max-reply-size, since it can be long.
+_TOKEN_TEXT_SIZE = 16
 
 # For probes and scrapers, which have no key.
 public = APIRouter()
@@ -43,48 +52,48 @@ guarded = APIRouter(
 
 
 @guarded.post("/v1/completions")
-async def create_completion(body: CompletionBody, service: Served) -> Response:
+async def create_completion(body: CompletionBody, service: Served, runner: Runs) -> Response:
     """Continues text or token ids. With `echo` and `max_tokens=0` it scores them."""
-    service.check_name(body.model)
-    return respond(service, CompletionCall(service.model, body))
+    return runner.run(CompletionCall(service.model, body))
 
 
 @guarded.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatBody, service: Served) -> Response:
+async def create_chat_completion(body: ChatBody, service: Served, runner: Runs) -> Response:
     """Answers a conversation."""
-    service.check_name(body.model)
-    return respond(service, ChatCall(service.model, body))
+    return runner.run(ChatCall(service.model, body))
 
 
 @guarded.post("/v1/embeddings")
-async def create_embeddings(body: EmbeddingBody, service: Served) -> Response:
+async def create_embeddings(body: EmbeddingBody, service: Served, runner: Runs) -> Response:
     """Pooled hidden states of unit length. The server needs `--task embed`."""
-    service.check_name(body.model)
-    return respond(service, EmbeddingCall(service.model, body))
+    return runner.run(EmbeddingCall(service.model, body))
 
 
-# These two are not async, so FastAPI runs them off the event loop.
 @guarded.post("/tokenize")
-def tokenize(body: TokenizeBody, service: Served) -> Response:
+async def tokenize(body: TokenizeBody, service: Served, runner: Runs) -> Response:
     """The token ids of a prompt or a conversation."""
-    return JSONResponse(tokens.tokenize(service.model, body))
+    limit = service.config.max_reply_size // (_TOKEN_TEXT_SIZE if body.return_token_strs else 1)
+    return runner.compute(partial(tokens.tokenize, service.model, body, limit))
 
 
 @guarded.post("/detokenize")
-def detokenize(body: DetokenizeBody, service: Served) -> Response:
+async def detokenize(body: DetokenizeBody, service: Served, runner: Runs) -> Response:
     """The text of token ids."""
-    return JSONResponse(tokens.detokenize(service.model, body))
+    if len(body.tokens) > (limit := service.config.max_reply_size // _TOKEN_TEXT_SIZE):
+        message = f"There are over {limit:,} tokens; send fewer or raise --max-reply-size."
+        raise ApiError(400, message, "tokens")
+    return runner.compute(partial(tokens.detokenize, service.model, body))
 
 
 @guarded.get("/v1/models")
 async def list_models(service: Served) -> Json:
     """One entry for each of the model's names."""
-    return {"object": "list", "data": [_model_card(service, name) for name in service.names]}
+    return {"object": "list", "data": [_model_card(service, name) for name in service.model.names]}
 
 
 @guarded.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, service: Served) -> Json:
-    service.check_name(name)
+    service.model.check_name(name)
     return _model_card(service, name)
 
 
@@ -97,7 +106,7 @@ async def describe_capabilities(service: Served) -> Json:
 @public.get("/health", response_class=Response, responses={503: {"model": ErrorReply}})
 async def health(service: Served) -> Response:
     """Fails when the engine's loop has died or stalled."""
-    service.loop.check_health(service.config.stall_timeout)
+    service.engine_client.check_health(service.config.stall_timeout)
     return Response()
 
 
@@ -120,5 +129,5 @@ def _model_card(service: Service, name: str) -> Json:
         "owned_by": "forerun",
         "root": service.engine.config.model,
         "parent": None,
-        "max_model_len": service.input_processor.max_model_len,
+        "max_model_len": service.model.input_processor.max_model_len,
     }

@@ -1,6 +1,7 @@
 """The server's life: check what can fail, load the model, serve, drain."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -28,9 +29,11 @@ _BACKLOG = 4096
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
-    template = read_template(config.chat_template) if config.chat_template else None
+    if config.chat_template:
+        read_template(config.chat_template)
     start = _one_engine if engine_config.data_parallel_size == 1 else _replicas
-    with reserve(config) as listener, start(engine_config, config, template) as served:
+    with reserve(config) as listener, start(engine_config, config) as served:
+        gc.freeze()  # so that collections, which stop every thread, pass over what was loaded
         config.max_connections = affordable_connections(config.max_connections)
         logging.getLogger("uvicorn").handlers = logger.handlers
         if paths := config.disable_access_log_for_endpoints:
@@ -46,10 +49,8 @@ class ServedApp(NamedTuple):
 
 
 @contextmanager
-def _one_engine(
-    engine_config: EngineConfig, config: ServerConfig, template: str | None
-) -> Iterator[ServedApp]:
-    client = start_engine(engine_config, template)
+def _one_engine(engine_config: EngineConfig, config: ServerConfig) -> Iterator[ServedApp]:
+    client = start_engine(engine_config)
     try:
         yield ServedApp(build_app(client, config), partial(client.stop, wait=False))
     finally:
@@ -57,13 +58,11 @@ def _one_engine(
 
 
 @contextmanager
-def _replicas(
-    engine_config: EngineConfig, config: ServerConfig, template: str | None
-) -> Iterator[ServedApp]:
+def _replicas(engine_config: EngineConfig, config: ServerConfig) -> Iterator[ServedApp]:
     require_ray()
     from forerun.server.replicas.deployment import deploy
 
-    with deploy(engine_config, config, template) as front:
+    with deploy(engine_config, config) as front:
         yield ServedApp(front, front.stop_engines)
 
 

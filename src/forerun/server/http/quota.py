@@ -1,52 +1,55 @@
 """A shared amount, such as bytes or places in a queue, of which each request claims a part."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class Quota:
-    """Claims of at most `small` may go past the capacity until they hold `reserve` together, so
-    that large claims cannot shut them out. Only the event loop touches a quota."""
+    """An owner's claims of at most `small` may go past the capacity until they hold `reserve`
+    together, so that neither large claims nor other owners can shut them out. Only the event loop
+    touches a quota."""
 
     def __init__(self, capacity: int, small: int = 0, reserve: int = 0) -> None:
         self.capacity = capacity
         self.held = 0
         self._small = small
         self._reserve = reserve
-        self._held_by_small = 0
+        self._held_by_small: Counter[str] = Counter()  # by owner
 
     @contextmanager
-    def claim(self) -> Iterator["Claim"]:
+    def claim(self, owner: str = "") -> Iterator["Claim"]:
         """It starts empty."""
-        claim = Claim(self)
+        claim = Claim(self, owner)
         try:
             yield claim
         finally:
             claim.resize(0)
 
-    def _admits(self, old: int, new: int) -> bool:
+    def _admits(self, owner: str, old: int, new: int) -> bool:
         others = self.held - old
         if new <= old or not others or others + new <= self.capacity:
             return True
-        return new <= self._small and self._held_by_small - old + new <= self._reserve
+        return new <= self._small and self._held_by_small[owner] - old + new <= self._reserve
 
-    def _replace(self, old: int, new: int) -> None:
+    def _replace(self, owner: str, old: int, new: int) -> None:
         self.held += new - old
-        self._held_by_small += new * (new <= self._small) - old * (old <= self._small)
+        self._held_by_small[owner] += new * (new <= self._small) - old * (old <= self._small)
 
 
 class Claim:
-    def __init__(self, quota: Quota) -> None:
+    def __init__(self, quota: Quota, owner: str) -> None:
         self.size = 0
         self._quota = quota
+        self._owner = owner
 
     def try_resize(self, size: int) -> bool:
         """Whether there was room. There always is for a claim that is alone."""
-        if has_room := self._quota._admits(self.size, size):
+        if has_room := self._quota._admits(self._owner, self.size, size):
             self.resize(size)
         return has_room
 
     def resize(self, size: int) -> None:
         """Records what is held, whether or not there is room."""
-        self._quota._replace(self.size, size)
+        self._quota._replace(self._owner, self.size, size)
         self.size = size

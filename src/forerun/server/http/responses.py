@@ -1,76 +1,91 @@
 """Carries a reply to its client, and stops the work as soon as the client has left."""
 
 import asyncio
-import json
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.server.http.encoding import json_pieces
+from forerun.server.http.encoding import event_pieces
 from forerun.server.http.errors import ApiError, as_api_error
 from forerun.utils.log import logger
-
-Json = dict[str, Any]
-
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-# Some clients split a stream into lines at these too. JSON escapes the other line breaks itself.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would hold the events back
 ]
+_DONE = b"data: [DONE]\n\n"
 
 
-class Client:
+class ReplyWriter:
+    """Sends one reply with the status 200."""
+
     def __init__(self, send: Send) -> None:
         self._send = send
+        self._lock = asyncio.Lock()
+        self._last_write = time.monotonic()
+        self._tail = b"\n\n"  # of what has been written; each event ends so
 
-    async def send_json(self, build: Callable[[], Json]) -> None:
-        """A reply with many logprobs takes long to build, so that is done off the event loop."""
-        pieces = await asyncio.to_thread(lambda: json_pieces(build()))
+    async def send_json(self, pieces: list[bytes]) -> None:
+        """Empties the list as it goes."""
         length = b"%d" % sum(map(len, pieces))
         await self._start([(b"content-type", b"application/json"), (b"content-length", length)])
-        for place, piece in enumerate(pieces, 1):
-            await self._write(piece, is_last=place == len(pieces))
+        while pieces:
+            await self._write(pieces.pop(0), is_last=not pieces)
+            await asyncio.sleep(0)  # a write to a fast reader does not yield
 
-    async def send_events(self, batches: AsyncGenerator[list[Json], None]) -> None:
-        """Once the status has been sent, a failure can only be an event."""
+    async def send_events(self, pieces: AsyncGenerator[bytes, None], keep_alive: float) -> None:
+        """Once the status has been sent, a failure can only be an event. A comment line is sent
+        after each `keep_alive` seconds of silence, unless that is 0."""
         await self._start(_EVENT_HEADERS)
+        commenting = asyncio.ensure_future(self._keep_alive(keep_alive))
+        ending = _DONE
         try:
-            async with aclosing(batches):
-                async for events in batches:
-                    await self._write(b"".join(map(_event, events)))
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    async with self._lock:
+                        await self._write(piece)
         except Exception as error:
-            await self._write(_event(_reported(error).body()))
-        await self._write(b"data: [DONE]\n\n", is_last=True)
+            ending = last_events(_reported(error), self._tail)
+        finally:
+            commenting.cancel()
+        await self._write(ending, is_last=True)
+
+    async def _keep_alive(self, interval: float) -> None:
+        while interval:
+            await asyncio.sleep(self._last_write + interval - time.monotonic())
+            async with self._lock:
+                if time.monotonic() >= self._last_write + interval:
+                    await self._write(b": keep-alive\n\n" if self._tail == b"\n\n" else b"")
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": [*headers]})
+        self._last_write = time.monotonic()
 
     async def _write(self, data: bytes, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        self._last_write, self._tail = time.monotonic(), (self._tail + data[-2:])[-2:]
 
 
-def _event(value: Json) -> bytes:
-    text = _encode(value)
-    return f"data: {text if text.isascii() else text.translate(_LINE_BREAKS)}\n\n".encode()
+def last_events(error: ApiError, tail: bytes) -> bytes:
+    """Ends a stream that has failed. `tail` is the end of what it has sent."""
+    separator = b"" if tail.endswith(b"\n\n") else b"\n\n"
+    return b"".join([separator, *event_pieces([error.body()]), _DONE])
 
 
 class CancellableResponse(Response):
     """A response that does its work while it is being sent. An error that the work raises
     before it writes anything becomes an ordinary error response."""
 
-    def __init__(self, work: Callable[[Client], Awaitable[None]]) -> None:
+    def __init__(self, work: Callable[[ReplyWriter], Awaitable[None]]) -> None:
         super().__init__()
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if error := await until_disconnect(self._work(Client(send)), receive):
+        if error := await until_disconnect(self._work(ReplyWriter(send)), receive):
             await _reported(error).response()(scope, receive, send)
 
 

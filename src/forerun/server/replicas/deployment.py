@@ -14,6 +14,7 @@ import ray
 from ray import serve
 
 from forerun.backends.native.machine import usable_cores
+from forerun.checkpoints.chat_template import read_template
 from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.distributed import cluster
@@ -30,9 +31,7 @@ _PATH_OPTIONS = ("model", "tokenizer", "speculative_model", "datastore", "downlo
 
 
 @contextmanager
-def deploy(
-    engine_config: EngineConfig, config: ServerConfig, template: str | None
-) -> Iterator[Front]:
+def deploy(engine_config: EngineConfig, config: ServerConfig) -> Iterator[Front]:
     """Yields once every replica has loaded its model."""
     with ExitStack() as cleanup:
         is_local = cluster.connect()
@@ -40,7 +39,9 @@ def deploy(
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         threads, resources = _share(engine_config, is_local)
         names = config.served_model_name or [engine_config.model]
-        config = dataclasses.replace(config, served_model_name=names)
+        # Other machines may not have the file.
+        template = config.chat_template and read_template(config.chat_template)
+        config = dataclasses.replace(config, served_model_name=names, chat_template=template)
         engine_config = dataclasses.replace(engine_config, threads=threads, **_paths(engine_config))
 
         logbook = ray.remote(num_cpus=0)(Logbook).remote()
@@ -49,7 +50,7 @@ def deploy(
             num_replicas=engine_config.data_parallel_size,
             ray_actor_options=resources,
             # A replica has its own queue, and answers 429 when that is full.
-            max_ongoing_requests=2 * (engine_config.max_num_seqs + config.max_queued) + 64,
+            max_ongoing_requests=2 * config.max_connections,
             health_check_period_s=_CHECK_PERIOD_SECONDS,
             health_check_timeout_s=engine_config.distributed_timeout_seconds / _FAILED_CHECKS,
             # Requests drain at the front, so a replica that is stopped is idle or broken.
@@ -57,7 +58,7 @@ def deploy(
             graceful_shutdown_timeout_s=2.0,
             logging_config={"enable_access_log": False},
         )
-        application = deployment.bind(engine_config, config, template, logbook, logger.level)
+        application = deployment.bind(engine_config, config, logbook, logger.level)
         name = f"forerun-{uuid.uuid4().hex[:8]}"
         serve.start(proxy_location="Disabled")
         if not is_local:

@@ -6,7 +6,7 @@ for ever when no replica is left, and its errors are not in OpenAI's shape.
 
 import asyncio
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from fastapi import Request, Response
@@ -14,16 +14,23 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
+from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from forerun.config.server import ServerConfig
-from forerun.server.http.errors import ApiError
-from forerun.server.http.responses import until_disconnect
+from forerun.server.http.errors import ApiError, as_api_error, busy
+from forerun.server.http.quota import Claim, Quota
+from forerun.server.http.responses import last_events, until_disconnect
+from forerun.server.reply_size import TOKEN_BYTES
 from forerun.utils.log import logger
 
 # How long /health and /metrics wait for a replica. Other requests wait for --stall-timeout, so
 # that they outlast a restart.
 _PROBE_SECONDS = 5.0
+_SMALL_BACKLOG = 2**20
+
+# A reply's messages that have not been sent, and then None, or why it failed.
+_Backlog = asyncio.Queue[Message | ApiError | None]
 
 
 class Front:
@@ -31,6 +38,8 @@ class Front:
         self._handle = handle
         self._answer = handle.options(method_name="answer", stream=True)
         self._config = config
+        total = config.max_total_reply_size * TOKEN_BYTES // 2
+        self._unsent = Quota(total, small=_SMALL_BACKLOG, reserve=total // 8)  # bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"].removeprefix(self._config.root_path)
@@ -53,21 +62,14 @@ class Front:
             batches = await asyncio.wait_for(self._hand_over(scope, body), patience)
         except (asyncio.TimeoutError, RayServeException):
             raise ApiError(503, "No replica is ready; try again shortly.") from None
-        has_begun = False
-        try:
-            async for batch in batches:
-                has_begun = True
-                for message in batch:
-                    await send(message)
-        except RayError as error:
-            logger.warning("A request is lost with its replica (%s).", type(error).__name__)
-            lost = ApiError(503, "The replica that had this request has died; send it again.")
-            if not has_begun:
-                raise lost from None
-            # Only a stream comes in several batches.
-            await send(_last_events(lost))
-        finally:
-            batches.cancel()
+        backlog: _Backlog = asyncio.Queue()
+        with self._unsent.claim() as claim:
+            fetching = asyncio.ensure_future(_fetch(batches, backlog, claim))
+            try:
+                await _pass_on(backlog, claim, send)
+            finally:
+                fetching.cancel()
+                batches.cancel()
 
     async def _hand_over(self, scope: Scope, body: bytes) -> Any:
         """Returns once a replica has taken the request. One that was already dead is passed over,
@@ -100,9 +102,40 @@ class Front:
         return Response(generate_latest(merged), media_type="text/plain; version=0.0.4")
 
 
-def _last_events(error: ApiError) -> Message:
-    events = b"data: %s\n\ndata: [DONE]\n\n" % bytes(error.response().body)
-    return {"type": "http.response.body", "body": events}
+async def _fetch(batches: Any, backlog: _Backlog, claim: Claim) -> None:
+    """Ray would keep, without limit, what a replica has sent and a client has not read. So it is
+    taken at once, and counted here."""
+    try:
+        async for batch in batches:
+            for message in batch:
+                if not claim.try_resize(claim.size + len(message.get("body", b""))):
+                    raise busy("The unread replies are all that --max-total-reply-size allows")
+                backlog.put_nowait(message)
+        backlog.put_nowait(None)
+    except RayError as error:
+        logger.warning("A request is lost with its replica (%s).", type(error).__name__)
+        backlog.put_nowait(
+            ApiError(503, "The replica that had this request has died; send it again.")
+        )
+    except Exception as error:
+        backlog.put_nowait(as_api_error(error))
+
+
+async def _pass_on(backlog: _Backlog, claim: Claim, send: Send) -> None:
+    """A reply that fails after its start ends with an event if it is a stream. Any other is cut
+    short, which its client sees from its length."""
+    headers, tail = None, b"\n\n"
+    while isinstance(message := await backlog.get(), MutableMapping):
+        if message["type"] == "http.response.start":
+            headers = Headers(raw=message["headers"])
+        await send(message)
+        body = message.get("body", b"")
+        claim.resize(claim.size - len(body))
+        tail = (tail + body[-2:])[-2:]
+    if message and headers is None:
+        raise message
+    if message and headers and "event-stream" in headers.get("content-type", ""):
+        await send({"type": "http.response.body", "body": last_events(message, tail)})
 
 
 @dataclasses.dataclass

@@ -50,7 +50,6 @@ class Replica:
         self,
         engine_config: EngineConfig,
         config: ServerConfig,
-        template: str | None,
         logbook: Any,
         log_level: int,
     ) -> None:
@@ -71,7 +70,7 @@ class Replica:
         seed = None if engine_config.seed is None else engine_config.seed + number
         own_config = dataclasses.replace(engine_config, data_parallel_size=1, seed=seed)
         try:
-            self._client = start_engine(own_config, template)
+            self._client = start_engine(own_config)
         except Exception as error:
             reason = str(error) if isinstance(error, ForerunError) else f"{first_line(error)}."
             ray.get(logbook.add.remote(Entry(number, logging.ERROR, reason, "failed")))
