@@ -97,7 +97,7 @@ def test_the_entries_unused_for_longest_make_room(cache, monkeypatch):
     store, memory = WeightCache(), np.ones(1000, np.uint8)
     store.store("a", memory)
     store.store("b", memory)
-    for name in ("notes.txt", "killed.partial"):
+    for name in ("notes.txt", "killed.0123456789ab.partial"):
         (cache / name).touch()
     for age, path in enumerate(sorted(cache.iterdir())):
         os.utime(path, (age, age))
@@ -122,3 +122,15 @@ def test_the_limit_can_turn_the_cache_off(tiny, start, cache, monkeypatch):
     monkeypatch.setenv("FORERUN_CACHE_GB", "lots")
     with pytest.raises(OptionError, match="FORERUN_CACHE_GB=lots is not a size"):
         start(tiny, quantization="int4")
+
+
+def test_only_its_owner_can_read_the_cache(tiny, start, cache):
+    def modes():
+        return [path.stat().st_mode & 0o777 for path in (cache, *cache.iterdir())]
+
+    start(tiny, quantization="int4")
+    assert (cache.parent.stat().st_mode & 0o777, modes()) == (0o700, [0o700, 0o600])
+    for path in (cache, *cache.iterdir()):
+        path.chmod(0o755)
+    assert not start(tiny, quantization="int4")[1]
+    assert modes() == [0o700, 0o600]

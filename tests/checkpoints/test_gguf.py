@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -88,7 +89,7 @@ def test_logits_match_transformers_on_the_original(tmp_path, caplog, model_type,
     llm = plain(write_gguf(original, tmp_path / "a.gguf"))
     expected = oracle_logits(eager_oracle(original), TOKENS)
     np.testing.assert_allclose(our_logits(llm, TOKENS, 40), expected, atol=3e-4)
-    assert "does not call for" not in caplog.text
+    assert "ignored" not in caplog.text
 
 
 def test_llama_3_scaling_comes_from_its_tensor(tmp_path):
@@ -211,3 +212,78 @@ def test_metadata_that_cannot_be_honoured_is_refused(floats, tmp_path, key, valu
         LLM(path)
     if key.startswith("tokenizer"):
         plain(path, tokenizer=floats)
+
+
+@pytest.mark.parametrize(("key", "value"), [("attn_factor", 0.878249), ("attention_factor", 1.5)])
+def test_yarn_s_scale_is_that_of_the_original(tmp_path, key, value):
+    """llama.cpp's converter writes either key as yarn_attn_factor."""
+    scaling = {"rope_type": "yarn", "factor": 4.0, key: value}
+    original = write_model(tmp_path, "qwen3", rope_scaling=scaling)
+    path = write_gguf(
+        original,
+        tmp_path / "a.gguf",
+        amend=lambda writer: writer.add_rope_scaling_yarn_attn_factor(value),
+    )
+    expected = oracle_logits(eager_oracle(original), TOKENS)
+    for model in (path, original):
+        np.testing.assert_allclose(our_logits(plain(model), TOKENS, 40), expected, atol=3e-4)
+
+
+def test_sampling_defaults_are_those_of_the_original(floats, tmp_path, caplog):
+    def amend(writer):
+        writer.add_sampling_temp(0.6)
+        writer.add_sampling_top_p(0.95)
+        writer.add_sampling_top_k(20)
+        writer.add_sampling_min_p(0.05)
+        writer.add_sampling_penalty_repeat(1.1)
+        writer.add_sampling_xtc_probability(0.5)
+        writer.add_sampling_mirostat(0)
+
+    defaults = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.05}
+    llm = plain(write_gguf(floats, tmp_path / "a.gguf", amend=amend))
+    params = llm.get_default_sampling_params()
+    assert {name: getattr(params, name) for name in defaults} == defaults
+    assert params.repetition_penalty == 1.1
+    assert "are ignored: general.sampling.xtc_probability." in caplog.text
+
+
+def test_a_tensor_that_llama_cpp_would_use_is_not_dropped(floats, tmp_path):
+    def amend(writer):
+        writer.add_tensor("blk.1.attn_sinks.weight", np.ones(4, np.float32))
+
+    with pytest.raises(ModelError, match=r"holds model\.layers\.1\.attn_sinks"):
+        LLM(write_gguf(floats, tmp_path / "a.gguf", amend=amend))
+
+
+@pytest.mark.parametrize("name", ["sha256-0a1b", "sha256:0a1b", "model.bin"])
+def test_a_file_of_any_name_is_known_by_its_first_bytes(q4, name, monkeypatch):
+    expected = our_logits(plain(str(q4)), TOKENS, 40)
+    blob = q4.rename(q4.with_name(name))
+    np.testing.assert_array_equal(our_logits(plain(str(blob)), TOKENS, 40), expected)
+    monkeypatch.chdir(blob.parent)
+    assert Repository(name).gguf.paths[0].samefile(blob)
+
+
+def test_a_config_beside_the_file_does_not_hide_it(floats, q4):
+    (q4.parent / "config.json").write_text('{"model_type": "llama"}')
+    plain(str(q4.parent))
+    shutil.copytree(floats, q4.parent, dirs_exist_ok=True)
+    assert Repository(str(q4.parent)).gguf is None
+
+
+def test_every_name_that_an_error_offers_picks_its_file(q4):
+    folder = q4.parent
+    names = ["big-tiny-Q4_0.gguf", "a/m-00001-of-00001.gguf", "b/m-00001-of-00001.gguf"]
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(q4, folder / name)
+    with pytest.raises(ModelError) as refusal:
+        LLM(f"{folder}:Q9")
+    example, offered = re.search(r"as in (.*?), .*names: (.*)\.$", str(refusal.value)).groups()
+    assert Repository(example).gguf
+    assert set(offered.split(", ")) == {q4.name, *names}
+    for name in offered.split(", "):
+        assert Repository(f"{folder}:{name}").gguf.paths == [folder / name]
+    assert Repository(f"{folder}:big-tiny-q4_0.GGUF").gguf.paths == [folder / names[0]]
+    with pytest.raises(ModelError, match=r"has no Q4_0\.gguf"):  # a path is no tag
+        LLM(f"{folder}/Q4_0.gguf")

@@ -153,7 +153,9 @@ W8A8 = {"targets": ["Linear"], "weights": {"num_bits": 8}, "input_activations": 
         ({"sym": True}, "zero points of .* disagree"),
         ({"desc_act": False}, "group indices of .* disagree"),
         ({"checkpoint_format": "marlin"}, "must be one of gptq, gptq_v2"),
-        ({"dynamic": {"-:.*mlp.*": {}}}, "sets dynamic"),
+        ({"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "sets dynamic"),
+        ({"dynamic": {"-:(": {}}}, "dynamic has a bad pattern"),
+        ({"adapter": {"name": "lora"}}, "sets adapter"),
         ({"quant_method": "awq", "version": "gemv"}, "sets version to gemv"),
         ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "pack-quantized"),
         (
@@ -170,4 +172,51 @@ def test_settings_that_cannot_be_honoured_are_refused(gptq, changes, complaint):
     settings = json.loads((gptq / "config.json").read_text())["quantization_config"]
     edit_json(gptq / "config.json", quantization_config=settings | changes)
     with pytest.raises(ModelError, match=complaint):
+        LLM(str(gptq))
+
+
+def assert_equals_its_twin(quantized, twin):
+    ours = our_logits(plain(str(quantized), dtype="float32"), TOKENS, 20)
+    np.testing.assert_allclose(ours, oracle_logits(eager_oracle(twin), TOKENS), atol=3e-4)
+
+
+def test_gptq_may_leave_some_modules_as_floats(floats, tmp_path, caplog):
+    def covers(module):
+        return ".layers." in module and ".mlp." not in module
+
+    notes = {"meta": {"quantizer": ["gptqmodel:2"]}, "damp_percent": 0.01, "novel_shift": 2}
+    assert_equals_its_twin(
+        *write_quantized(
+            floats, tmp_path, "gptq", covers=covers, dynamic={"-:.*mlp.*": {}}, **notes
+        )
+    )
+    assert "are ignored: quantization_config.novel_shift." in caplog.text
+
+
+def test_a_tied_model_s_quantized_head_is_used(floats, tmp_path):
+    def covers(module):
+        return "embed" not in module
+
+    quantized, twin = write_quantized(floats, tmp_path, "gptq", covers=covers, lm_head=True)
+    edit_json(quantized / "config.json", tie_word_embeddings=True)
+    assert_equals_its_twin(quantized, twin)
+
+
+@pytest.mark.parametrize("chosen", ["awq[4]", "awq[4].safetensors"])
+def test_naming_one_of_two_files_as_advised(floats, tmp_path, chosen):
+    awq, twin = write_quantized(floats, tmp_path, "awq")
+    edit_json(awq / "config.json", without=["quantization_config"])
+    (awq / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 32, "zero_point": true}')
+    (awq / "model.safetensors").rename(awq / "awq[4].safetensors")
+    (awq / "other.safetensors").touch()
+    with pytest.raises(ModelError, match=r"as model_file_base_name in quantize_config\.json"):
+        LLM(str(awq))
+    (awq / "quantize_config.json").write_text(json.dumps({"model_file_base_name": chosen}))
+    assert_equals_its_twin(awq, twin)
+
+
+def test_modelopt_is_refused_by_its_side_file(gptq):
+    edit_json(gptq / "config.json", without=["quantization_config"])
+    (gptq / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(ModelError, match="quantized with modelopt fp8"):
         LLM(str(gptq))

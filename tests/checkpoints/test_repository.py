@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,7 +35,7 @@ class HubHandler(BaseHTTPRequestHandler):
         elif name in self.server.blips:
             self.server.blips.remove(name)
             self.reply(403, b"")  # as a proxy might; the client itself does not try again
-        elif "/tree/" in path:
+        elif "/tree/" in path and not self.server.is_mirror:
             listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
             self.reply(200, json.dumps(listing).encode())
         elif "/resolve/" in path and name in files:
@@ -49,7 +50,7 @@ class HubHandler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
@@ -63,7 +64,7 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), HubHandler)
-        self.home, self.folder = home, None
+        self.home, self.folder, self.commit = home, None, "c" * 40
         self.requests, self.sent, self.blips = 0, set(), []
         self.is_gated = self.is_down = self.is_mirror = False
 
@@ -97,8 +98,13 @@ class Hub(ThreadingHTTPServer):
     def assert_loads_then_needs_no_hub(self, name, *flags, **variables):
         first = self.load(name, *flags, **variables)
         assert first.returncode == 0, first.stderr
-        assert self.load(name, *flags, **variables).returncode == 0
-        assert self.requests == 0
+        self.is_down = True
+        second = self.load(name, *flags, **variables)
+        assert (second.returncode, second.stdout, self.requests) == (0, first.stdout, 1), (
+            second.stderr
+        )
+        self.is_down = False
+        return first.stdout
 
 
 @pytest.fixture
@@ -172,7 +178,10 @@ def test_a_gptq_file_of_any_name_is_found(hub, tmp_path):
     hub.assert_loads_then_needs_no_hub("owner/model")
 
 
-@pytest.mark.parametrize("name", ["owner/model-GGUF:Q4_0", "owner/model-GGUF/tiny.Q4_0.gguf"])
+@pytest.mark.parametrize(
+    "name",
+    ["owner/model-GGUF:Q4_0", "owner/model-GGUF:Q4_0.gguf", "owner/model-GGUF/tiny.Q4_0.gguf"],
+)
 def test_one_gguf_file_is_picked(hub, tmp_path, name):
     hub.folder = Path(write_model(tmp_path / "model", "llama", intermediate_size=128))
     for kind in ("Q4_0", "Q8_0"):
@@ -192,6 +201,43 @@ def test_a_model_too_large_for_memory_is_refused_before_its_download(hub, tmp_pa
 def test_a_gated_repository_is_named_as_such(hub, tiny, name):
     hub.folder = Path(tiny)
     assert f"{name} is gated" in hub.load(name).stderr
+
+
+def test_a_new_commit_is_used_and_then_serves_without_the_hub(hub, tiny, bad):
+    hub.fill_cache(tiny)
+    old = hub.load("owner/model").stdout
+    hub.folder, hub.commit = Path(bad), "d" * 40
+    assert hub.assert_loads_then_needs_no_hub("owner/model") != old
+    assert hub.load("owner/model", f"--revision={'c' * 40}", HF_HUB_OFFLINE="1").stdout == old
+
+
+@pytest.mark.parametrize("commit", ["c" * 40, "d" * 40])
+def test_a_model_that_was_tried_before_its_upload_ended(hub, tiny, tmp_path, commit):
+    hub.folder = shutil.copytree(tiny, tmp_path / "part", ignore=lambda *_: ["model.safetensors"])
+    assert "has no model.safetensors" in hub.load("owner/model").stderr
+    hub.folder, hub.commit = Path(tiny), commit
+    assert hub.load("owner/model").returncode == 0
+
+
+def test_a_gguf_repository_with_a_stub_config(hub, tmp_path):
+    floats = write_model(tmp_path / "floats", "llama", intermediate_size=128)
+    hub.folder = tmp_path
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    write_gguf(floats, tmp_path / "tiny.Q8_0.gguf", "Q8_0")
+    hub.assert_loads_then_needs_no_hub("owner/model")
+    write_gguf(floats, tmp_path / "tiny.Q4_0.gguf", "Q4_0")
+    advised = re.search(r"as in (\S+),", hub.load("owner/model").stderr)[1]
+    assert hub.load(advised).returncode == 0
+
+
+def test_a_damaged_download_is_mended_as_advised(hub, tiny):
+    hub.folder = Path(tiny)
+    hub.load("owner/model")
+    [weights] = hub.home.glob("hub/*/snapshots/*/model.safetensors")
+    weights.resolve().chmod(0o600)
+    weights.write_bytes(weights.read_bytes()[:999])
+    Path(re.search(r"delete (/\S+) and download", hub.load("owner/model").stderr)[1]).unlink()
+    assert hub.load("owner/model").returncode == 0
 
 
 def test_a_missing_shard_is_named(tmp_path):

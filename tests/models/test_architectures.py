@@ -76,7 +76,7 @@ def test_every_architecture_is_tested():
 def test_logits_match_transformers(backend, tmp_path, caplog, model_type, variant):
     model = write_model(tmp_path, model_type, **variant)
     assert_matches(model, eager_oracle(model))
-    assert "does not call for" not in caplog.text
+    assert "ignored" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_gemma_3_with_a_vision_model_runs_its_text_model(tmp_path, caplog):
     )
     model = save_randomised(transformers.Gemma3ForConditionalGeneration(config), tmp_path)
     assert_matches(model, eager_oracle(model))
-    assert "does not call for" not in caplog.text
+    assert "ignored" not in caplog.text
 
 
 def test_the_rope_scaling_option_stretches_the_context(tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from support.models import VOCAB_SIZE, write_tokenizer
 
@@ -66,3 +67,10 @@ def edit_json(path: Path, without=(), **changes):
     path.write_text(
         json.dumps({key: values[key] for key in values if key not in without} | changes)
     )
+
+
+def edit_tensors(folder, change):
+    """`change` takes the tensors by name, and returns those to store."""
+    path = Path(folder) / "model.safetensors"
+    tensors = change({name: tensor.clone() for name, tensor in load_file(path).items()})
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})

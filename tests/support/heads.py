@@ -127,6 +127,7 @@ class _Layer(nn.Module):
         self.self_attn = _linears(sizes)
         self.mlp = _linears({"gate": (HIDDEN, 96), "up": (HIDDEN, 96), "down": (96, HIDDEN)})
         self.post_attention_layernorm = _norm(HIDDEN)
+        self.window = math.inf
 
     def forward(self, x, attended):
         attention, mlp = self.self_attn, self.mlp
@@ -134,9 +135,9 @@ class _Layer(nn.Module):
             attention[f"{part}_proj"](attended).unflatten(-1, (-1, 16)).transpose(1, 2)
             for part in "qkv"
         )
-        mixed = F.scaled_dot_product_attention(
-            _rotate(q), _rotate(k), v, is_causal=True, enable_gqa=True
-        )
+        distances = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
+        visible = (distances >= 0) & (distances < self.window)
+        mixed = F.scaled_dot_product_attention(_rotate(q), _rotate(k), v, visible, enable_gqa=True)
         x = x + attention["o_proj"](mixed.transpose(1, 2).flatten(2))
         normed = self.post_attention_layernorm(x)
         return x + mlp["down_proj"](F.silu(mlp["gate_proj"](normed)) * mlp["up_proj"](normed))

@@ -44,6 +44,7 @@ def write_quantized(
     symmetric=False,
     reordered=False,
     scale_type=np.float16,
+    covers=lambda module: ".layers." in module and not module.endswith(".gate"),
     **extra,
 ):
     """Returns the quantized folder, and a float one with the very same values."""
@@ -51,7 +52,7 @@ def write_quantized(
     stored, values = {}, {}
     for name, tensor in load_file(Path(source) / "model.safetensors").items():
         module = name.removesuffix(".weight")
-        if tensor.ndim != 2 or ".layers." not in name or module.endswith(".gate"):
+        if tensor.ndim != 2 or not covers(module):
             stored[name] = values[name] = tensor
             continue
         codes, scales, zeros, ids, values[name] = rounded(

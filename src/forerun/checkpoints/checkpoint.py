@@ -14,6 +14,9 @@ from forerun.checkpoints.tensors import open_file, weight_files
 from forerun.checkpoints.weight_reader import FLOAT_TYPES, ShapeReader, WeightReader
 from forerun.utils.textfiles import read_json_object
 
+# The keys of config.json that a checkpoint reads for itself. The model reads the rest.
+_OWN_KEYS = ("quantization_config", "eos_token_id")
+
 
 class Checkpoint(Protocol):
     config: Mapping[str, Any]  # in the words of config.json
@@ -28,13 +31,13 @@ class Checkpoint(Protocol):
     def generation_config(self) -> dict[str, Any]: ...
 
     def shapes(self) -> WeightReader:
-        """Good for sizing the model, with as little downloading as the format allows."""
+        """A reader for sizing the model, with as little downloading as the format allows."""
 
     def weights(self) -> WeightReader: ...
 
 
 def identity_of(checkpoint: Checkpoint) -> str:
-    """Changes whenever the checkpoint does, without reading its weights."""
+    """A text that changes whenever the checkpoint does. No weights are read for it."""
     files = []
     for path in checkpoint.files:
         status = path.stat()
@@ -45,9 +48,10 @@ def identity_of(checkpoint: Checkpoint) -> str:
 class FolderCheckpoint:
     """config.json beside safetensors or pickles, as transformers saves a model."""
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, overrides: Mapping[str, Any]) -> None:
         self._repository = repository
         values = read_json_object(repository.require("config.json"))
+        values |= {key: overrides[key] for key in _OWN_KEYS if key in overrides}
         self._quantization = quantization_settings(repository, Settings(repository.name, values))
         self._scheme = scheme_of(self._quantization)
         self.config: Mapping[str, Any] = values | {"quantization_config": self._quantization.values}

@@ -28,12 +28,14 @@ _NO_WEIGHTS = re.compile(r"(expected|training_args|optimizer|scheduler|rng_state
 # Heads have no more layers than this, so a deeper model is known without its download.
 _MOST_LAYERS = 4
 _BACKBONE = re.compile(r"model\..*|lm_head\.weight")
+# A model that was saved without its wrapper has these. EAGLE 1's first layer has no input norm.
+_BARE_MODEL = {"layers.0.input_layernorm.weight", "norm.weight"}
 FULL_MEDUSA_PREFIX = "medusa_head."
 # Of what `forerun train` writes, under the key "forerun" of the config.
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class HeadsCheckpoint:
     repository: Repository
     method: str  # medusa, eagle, eagle3 or mlp_speculator
@@ -68,6 +70,7 @@ def find_heads(repository: Repository) -> HeadsCheckpoint | None:
         return None
     config = repository.json("config.json")
     _check_version(Settings(repository.name, config))
+    _check_kind(repository.name, config)
     layers = config.get("num_hidden_layers")
     is_deep = isinstance(layers, int) and layers > _MOST_LAYERS
     if is_deep and not (repository.folder or is_full_medusa(config)):
@@ -79,6 +82,12 @@ def find_heads(repository: Repository) -> HeadsCheckpoint | None:
             raise
         return None  # the loader of whole models knows more formats, and has its own words
     tensors = {name: tensor for path in files for name, tensor in open_file(path).items()}
+    if (
+        tensors.keys() >= _BARE_MODEL
+        and not any(name.startswith("fc.") for name in tensors)
+        and not _speaks_of_heads(config)
+    ):
+        return None
     for method, sign in _SIGNS.items():
         if any(re.fullmatch(sign, name) for name in tensors):
             has_backbone = method == "medusa" and any(name.startswith("model.") for name in tensors)
@@ -120,6 +129,17 @@ def _check_version(config: Settings) -> None:
         raise ModelError(
             f"{config.name} has format version {version}, and this forerun reads up to "
             f"{FORMAT_VERSION}; upgrade forerun."
+        )
+
+
+def _check_kind(name: str, config: dict[str, Any]) -> None:
+    """Refuses drafters whose tensors would pass for EAGLE's."""
+    kind = config.get("speculators_model_type") or ("dflash" if "dflash_config" in config else None)
+    if kind and str(kind) not in (*_SIGNS, "mlp"):
+        named = str(config.get("architectures"))[:80]
+        raise ModelError(
+            f"{name} holds a {str(kind)[:40]} drafter ({named}), a kind that is not supported; "
+            "use Medusa, EAGLE or MLP heads, or a draft model."
         )
 
 

@@ -1,37 +1,41 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import os
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.checkpoints.gguf.location import choose, is_gguf, models_among, parts_of
-from forerun.errors import ModelError, first_line
-from forerun.utils.log import logger
+from forerun.checkpoints.stored import leading_bytes
+from forerun.errors import ModelError
 from forerun.utils.textfiles import read_json_object
 
 if TYPE_CHECKING:
     from forerun.checkpoints.gguf.header import GgufModel
+    from forerun.checkpoints.hub import HubModel
 
-_RETRY_SECONDS = (1, 4)
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".index.json")
 
 
 class Repository:
-    """Downloads only the files that are asked for, and never asks the hub about a cached one."""
+    """The files that a model's name leads to. Only those that are asked for are downloaded."""
 
     def __init__(
-        self, name: str, revision: str | None = None, download_dir: str | None = None
+        self,
+        name: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        *,
+        for_tokenizer: bool = False,
     ) -> None:
+        """With `for_tokenizer`, a tokenizer's own files count for more than a GGUF file beside
+        them, unless the name picks that file."""
         self.name = name
         self._revision = revision
-        self._download_dir = download_dir and os.path.expanduser(download_dir)
-        self._reached = False  # a file has been found, so the model exists
-        self._hub_has_answered = False
-        self._hub_fault: ModelError | None = None  # why the cache has to do without the hub
+        self._download_dir = download_dir
+        self._for_tokenizer = for_tokenizer
         self._home, self._gguf_choice = _split_name(name)
+        self._is_tag = name == f"{self._home}:{self._gguf_choice}"
         path = os.path.expanduser(self._home)
         self.folder = Path(path) if os.path.isdir(path) else None
         if os.path.isfile(path):
@@ -50,16 +54,9 @@ class Repository:
 
     @cached_property
     def gguf(self) -> "GgufModel | None":
-        """The GGUF model that the name picks, or the only one of a folder without a config."""
-        choice = self._gguf_choice
-        if choice and is_gguf(choice):
-            filename = choice
-        elif choice or (self.folder and not self._locate("config.json")):
-            names = self.list_files(enough=lambda names: bool(models_among(names, choice)))
-            if not choice and not models_among(names):
-                return None
-            filename = choose(self._home, names, choice)
-        else:
+        """The GGUF model that the name picks, or the only one where there are no other weights."""
+        filename = self._gguf_filename()
+        if filename is None:
             return None
         paths = []
         for part in parts_of(filename):
@@ -75,21 +72,6 @@ class Repository:
         # A GGUF file is the whole model. Whatever lies beside it may belong to another.
         return None if self.gguf else self._locate(filename)
 
-    def _locate(self, filename: str) -> Path | None:
-        if Path(filename).is_absolute() or ".." in Path(filename).parts:
-            raise ModelError(f"{self.name} names the file {filename}, outside its own folder.")
-        if not filename.isprintable():
-            raise ModelError(f"{self.name} names the file {filename!r:.80}, which cannot be one.")
-        if self.folder:
-            path = self.folder / filename
-            return path if os.path.isfile(path) else None
-        found = self._from_hub(filename)
-        if found and not self._reached:
-            self._reached = True
-            # Later files come from the same commit as this one.
-            self._revision = found.parents[len(Path(filename).parts) - 1].name
-        return found
-
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
@@ -97,14 +79,12 @@ class Repository:
         return path
 
     def missing(self, what: str) -> ModelError:
-        if self._hub_fault:
+        if not self.folder and self._hub.fault:
             return ModelError(
-                f"{self.name} is not fully downloaded ({what} is missing). {self._hub_fault}"
+                f"{self.name} is not fully downloaded ({what} is missing). {self._hub.fault}"
             )
-        if "gguf" in self.name.lower() and not self._gguf_choice:
-            return ModelError(
-                f"{self.name} has no {what}; pick a GGUF file, as in {self.name}:Q4_K_M."
-            )
+        if not self.folder and not self._hub.exists:
+            return self._hub.unknown()
         return ModelError(f"{self._home} has no {what}; check that it is a complete model.")
 
     def json(self, filename: str) -> dict[str, Any]:
@@ -112,132 +92,74 @@ class Repository:
         path = self.find(filename)
         return read_json_object(path) if path else {}
 
-    def list_files(self, enough: Callable[[list[str]], bool]) -> list[str]:
-        """The names of the model's files. The hub is not asked if those downloaded are `enough`."""
+    def list_files(self) -> list[str]:
+        """The names of the model's files. Where the hub gives no list, those that are cached."""
         if self.folder:
             return _names_under(self.folder)
-        import huggingface_hub as hub
-
-        downloaded = _names_under(snapshot) if (snapshot := self._snapshot()) else []
-        if enough(downloaded):
-            return downloaded
-        with self._explained("the list of files"):
-            return sorted(hub.list_repo_files(self._home, revision=self._revision))
-
-    def _snapshot(self) -> Path | None:
-        """The hub cache's folder for this revision."""
-        from huggingface_hub import constants
-
-        cache = Path(self._download_dir or constants.HF_HUB_CACHE)
-        root = cache / f"models--{self._home.replace('/', '--')}"
-        reference = root / "refs" / (self._revision or "main")
-        commit = reference.read_text().strip() if reference.is_file() else self._revision
-        return root / "snapshots" / commit if commit else None
-
-    def _from_hub(self, filename: str) -> Path | None:
-        import huggingface_hub as hub
-
-        where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._download_dir}
-        with self._explained(filename):
-            cached = hub.try_to_load_from_cache(self._home, filename, **where)
-        if cached is not None or not self._can_ask_hub(filename):
-            # The cache also remembers files that do not exist.
-            return Path(cached) if isinstance(cached, str) else None
-        logger.debug("Asking the hub for %s of %s.", filename, self.name)
-        with self._explained(filename):
-            return self._download(filename, where)
-
-    def _can_ask_hub(self, filename: str) -> bool:
-        """`hf download` does not note which files a model lacks. Its copy must still open without
-        a connection or a token, and without waiting out the retries of a download."""
-        import huggingface_hub as hub
-
-        if self._reached and not self._hub_has_answered and not self._hub_fault:
-            try:
-                with self._explained("the rest"), self._unless_absent():
-                    url = hub.hf_hub_url(self._home, filename, revision=self._revision)
-                    hub.get_hf_file_metadata(url)
-                self._hub_has_answered = True
-            except ModelError as fault:
-                self._hub_fault = fault
-        return not self._hub_fault
-
-    def _download(self, filename: str, where: dict[str, Any]) -> Path | None:
-        """Once the hub has answered, its silence is more likely a blip than a lost connection."""
-        import huggingface_hub as hub
-        from huggingface_hub import errors
-
-        def attempt() -> Path | None:
-            with self._unless_absent():
-                return Path(hub.hf_hub_download(self._home, filename, **where))
-            return None
-
-        for pause in _RETRY_SECONDS if self._hub_has_answered else ():
-            with suppress(errors.LocalEntryNotFoundError):
-                return attempt()
-            time.sleep(pause)
-        path = attempt()
-        self._hub_has_answered = True
-        return path
-
-    @contextmanager
-    def _unless_absent(self) -> Iterator[None]:
-        """Mirrors answer 404 without the hub's error code, which the client takes for a failed
-        connection. For a model that is known to exist, that too means no such file."""
-        from huggingface_hub import errors
-
         try:
-            yield
-        except errors.RemoteEntryNotFoundError:
-            pass
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-            reply = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-            is_bare_404 = type(reply) is errors.HfHubHTTPError and reply.response.status_code == 404
-            if not (is_bare_404 and self._reached):
+            listed = self._hub.list_files()
+        except ModelError:  # some mirrors serve files, and nothing else
+            if not self._hub.snapshot:
                 raise
+            listed = None
+        if listed is None and self._hub.snapshot:
+            return _names_under(self._hub.snapshot)
+        return listed or []
 
-    @contextmanager
-    def _explained(self, wanted: str) -> Iterator[None]:
-        from huggingface_hub import constants, errors
+    @cached_property
+    def _hub(self) -> "HubModel":
+        from forerun.checkpoints.hub import HubModel  # a slow import
 
+        return HubModel(self._home, self.name, self._revision, self._download_dir)
+
+    def _gguf_filename(self) -> str | None:
+        if choice := self._gguf_choice:
+            if not self._is_tag or (is_gguf(choice) and self._locate(choice)):
+                return choice
+            names = self.list_files()
+            if not self.folder and self._hub.fault and not models_among(names, choice):
+                raise self.missing(choice)
+            return choose(self._home, names, choice)
+        if self._for_tokenizer and any(map(self._locate, ("tokenizer.json", "tokenizer.model"))):
+            return None
+        # Many GGUF repositories have a config.json too, so the other weights decide.
         try:
-            yield
-        except errors.GatedRepoError:
-            raise ModelError(
-                f"{self.name} is gated; accept its terms on the hub and run `hf auth login`."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise ModelError(f"{self.name} has no revision {self._revision}; check it.") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise ModelError(
-                f"{self.name} is neither a folder nor a model on the hub; check the name, or run "
-                "`hf auth login` if it is private."
-            ) from None
-        except Exception as error:  # the HTTP client's errors share no base class with OSError
-            if constants.HF_HUB_OFFLINE:
-                raise ModelError(
-                    f"The hub is not asked for {self.name} while HF_HUB_OFFLINE is set; unset it, "
-                    "or give a folder."
-                ) from None
-            # This one only says that the cache could not stand in for the hub.
-            is_wrapper = isinstance(error, errors.LocalEntryNotFoundError)
-            reason = first_line((is_wrapper and error.__cause__) or error)
-            raise ModelError(
-                f"Could not download {wanted} of {self.name} from the hub ({reason}); check the "
-                "name, the connection and the disk, and try again."
-            ) from None
+            names = self.list_files()
+        except ModelError:
+            if not self._hub.exists:
+                raise
+            return None
+        others = [name for name in names if "/" not in name and name != "training_args.bin"]
+        has_others = any(name.endswith(_WEIGHT_SUFFIXES) for name in others)
+        if not models_among(names) or (has_others and "config.json" in names):
+            return None
+        return choose(self._home, names, None)
+
+    def _locate(self, filename: str) -> Path | None:
+        if Path(filename).is_absolute() or ".." in Path(filename).parts:
+            raise ModelError(f"{self.name} names the file {filename}, outside its own folder.")
+        if not filename.isprintable():
+            raise ModelError(f"{self.name} names the file {filename!r:.80}, which cannot be one.")
+        if not self.folder:
+            return self._hub.find(filename)
+        path = self.folder / filename
+        return path if os.path.isfile(path) else None
 
 
 def _split_name(name: str) -> tuple[str, str | None]:
     """The folder or hub name, and any GGUF file or tag in it.
 
-    The forms are PATH.gguf, OWNER/REPOSITORY/FILE.gguf and FOLDER_OR_REPOSITORY:TAG.
+    The forms are a file's path, OWNER/REPOSITORY/FILE.gguf and FOLDER_OR_REPOSITORY:TAG.
     """
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return name, None
+    if os.path.isfile(path):
+        # Ollama names a file by its digest, with no suffix.
+        is_model = is_gguf(name) or leading_bytes(path).startswith(b"GGUF")
+        return (str(path.parent), path.name) if is_model else (name, None)
     home, _, tag = name.rpartition(":")
-    if home and tag and not os.path.isfile(path):
+    if home and tag:
         return home, tag
     if not is_gguf(name):
         return name, None

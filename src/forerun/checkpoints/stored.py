@@ -36,9 +36,12 @@ def leading_bytes(path: Path) -> bytes:
 
 
 def damaged(path: Path, reason: str) -> ModelError:
-    return ModelError(
-        f"{path} is truncated or damaged ({reason}); delete it and download it again."
-    )
+    return ModelError(f"{path} is truncated or damaged ({reason}); {download_again(path)}.")
+
+
+def download_again(path: Path) -> str:
+    """Advice for a bad file. The hub's cache would only link to the same bytes again."""
+    return f"delete {path.resolve() if path.is_symlink() else 'it'} and download it again"
 
 
 def damaged_tokenizer(name: object, reason: str) -> ModelError:

@@ -1,7 +1,9 @@
 """The tensors of a checkpoint, by name, read one at a time."""
 
 import fnmatch
+import glob
 import json
+import re
 import struct
 from functools import partial
 from pathlib import Path
@@ -53,15 +55,15 @@ def _files_called(repository: Repository, name: str) -> list[Path]:
     return [repository.require(shard) for shard in sorted(shards)]
 
 
-def _holds_tensors(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin", ".pt"))
+def _without_suffix(name: str) -> str:
+    return re.sub(r"\.(safetensors(\.index\.json)?|bin|pt)$", "", name)
 
 
 def _other_name(repository: Repository) -> str | None:
     base = repository.json("quantize_config.json").get("model_file_base_name")
-    available = repository.list_files(enough=lambda names: any(map(_holds_tensors, names)))
+    available = repository.list_files()
     # The likeliest names come first, since other files of tensors may lie beside the weights.
-    for stem in (*([str(base)] if base else []), "gptq_model*", "*"):
+    for stem in (*([glob.escape(_without_suffix(str(base)))] if base else []), "gptq_model*", "*"):
         for suffix in (".safetensors.index.json", ".safetensors", ".bin", ".pt"):
             names = fnmatch.filter(available, stem + suffix)
             if len(names) > 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,10 @@ FLOAT_TYPES = ("float32", "bfloat16", "float16")
 _MOST_MATRICES = 2**17
 _MOST_VECTOR_VALUES = 2**26
 _LONGEST_SIDE = 2**24  # of a matrix, as the kernels index it
+_ROWS_COMPARED = 16384
+# Tables that the config implies, and the scales of an fp8 KV cache.
+_BUFFERS: tuple[str, ...] = (".inv_freq", ".cos_cached", ".sin_cached", "._extra_state")
+_BUFFERS += (".k_scale", ".v_scale", ".kv_scale")
 
 
 class WeightReader:
@@ -26,6 +31,8 @@ class WeightReader:
     ) -> None:
         self.matrices: list[Matrix] = []
         self.tables: set[Matrix] = set()  # those of them that `table` gave
+        self.is_bare = False  # it was saved from the model's body, without the causal LM around it
+        self.has_lm_head = True
         self._name = name
         self._tensors = tensors
         self._scheme = scheme
@@ -34,7 +41,10 @@ class WeightReader:
         self._table_names: set[str] = set()
 
     def unused(self) -> list[str]:
-        return sorted(set(self._tensors) - self._used)
+        """The tensors that nothing has read, apart from those that never change a result."""
+        return sorted(
+            name for name in set(self._tensors) - self._used if not name.endswith(_BUFFERS)
+        )
 
     def has(self, name: str) -> bool:
         return name in self._tensors
@@ -56,6 +66,28 @@ class WeightReader:
             new_prefix + name.removeprefix(prefix) if name.startswith(prefix) else name: tensor
             for name, tensor in self._tensors.items()
         }
+
+    def wrap(self, wrapper: str, *parts: str) -> None:
+        """Gives a bare model's tensors, which start with `parts`, the prefix of a causal LM's."""
+        self.is_bare = any(name.startswith(parts) for name in self._tensors)
+        for part in parts:
+            self.rename(part, wrapper + part)
+
+    def has_matrix(self, name: str) -> bool:
+        """Whether the module is stored, as floats or quantized."""
+        return self.has(f"{name}.weight") or self._has_codes(name)
+
+    def is_copy(self, name: str, original: Matrix) -> bool:
+        """Whether the module is stored as floats that equal the original's."""
+        stored = self._tensors.get(f"{name}.weight")
+        if not stored or stored.shape != (original.outputs, original.inputs) or original.quant_spec:
+            return False
+        for start in range(0, original.outputs, _ROWS_COMPARED):
+            rows = slice(start, start + _ROWS_COMPARED)
+            # Each read maps the file anew, so only these rows stay in memory.
+            if not _are_equal(stored.read()[rows], original.read()[rows]):
+                return False
+        return True
 
     def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
         tensor = self._tensors.get(name)
@@ -96,7 +128,7 @@ class WeightReader:
                 f"{self._name} implies a {name} of {[outputs, inputs]}, too large to be a model's; "
                 "check the sizes in its config.json."
             )
-        if self._scheme and self._is_quantized(self._scheme, name):
+        if self._scheme and self._has_codes(name):
             quant_spec = self._scheme.quant_spec(_Parts(self, name), outputs, inputs)
             tensor = StoredTensor((outputs, inputs), "float32", quant_spec.read_floats, quant_spec)
         elif transposed:
@@ -140,8 +172,14 @@ class WeightReader:
         gain, bias = self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size)
         return Norm(gain, epsilon, bias, centred=True)
 
-    def _is_quantized(self, scheme: Scheme, name: str) -> bool:
-        return self.has(f"{name}.{scheme.marker}")
+    def _has_codes(self, name: str) -> bool:
+        return self._scheme is not None and self.has(f"{name}.{self._scheme.marker}")
+
+
+def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    if a.dtype == b.dtype:  # numpy compares 16-bit floats slowly
+        return a.tobytes() == b.tobytes()
+    return np.array_equal(a.astype(np.float32), b.astype(np.float32))
 
 
 class ShapeReader(WeightReader):
@@ -160,8 +198,9 @@ class ShapeReader(WeightReader):
             )
         return StoredTensor(shape, self._dtype, lambda: np.zeros(shape, np.float32))
 
-    def _is_quantized(self, scheme: Scheme, name: str) -> bool:
-        return scheme.covers(name, by_default=name not in self._table_names)
+    def _has_codes(self, name: str) -> bool:
+        is_table = name in self._table_names or name == "lm_head"
+        return self._scheme is not None and self._scheme.covers(name, by_default=not is_table)
 
 
 @dataclass

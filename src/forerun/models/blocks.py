@@ -35,7 +35,7 @@ def kv_shape_from(config: ModelConfig) -> KvShape:
 
 
 def whole_width_kv_shape(config: ModelConfig, layers: int, heads: int, width: int) -> KvShape:
-    """For architectures whose keys and values are as wide as the model."""
+    """The KV shape of architectures whose keys and values are as wide as the model."""
     if layers > _MOST_LAYERS:
         raise ModelError(f"{config.name} has {layers} layers; the most is {_MOST_LAYERS}.")
     if width % heads:
@@ -56,11 +56,29 @@ def window_of(config: ModelConfig, layer: int, slides: bool) -> int:
     return config.size("sliding_window", 0, low=0) if slides else 0
 
 
+def token_embedding(
+    config: ModelConfig, weights: WeightReader, name: str, shape: tuple[int, int], tied: bool
+) -> Matrix:
+    """The table of tokens. Of a tied pair, some tools save only the LM head."""
+    if config.flag("tie_word_embeddings", tied) and not weights.has_matrix(name):
+        weights.rename("lm_head.weight", f"{name}.weight")
+    return weights.table(name, *shape)
+
+
 def lm_head(config: ModelConfig, weights: WeightReader, embedding: Matrix, tied: bool) -> Linear:
-    """`tied` is the architecture's default."""
+    """The projection to logits. `tied` is the architecture's default.
+
+    As in transformers, a stored head that differs from the embedding is used whatever the config
+    says. Fine-tuning and quantizing both part the two, and leave the config as it was.
+    """
+    is_stored = weights.has_matrix("lm_head")
     if config.flag("tie_word_embeddings", tied):
-        weights.ignore("lm_head.weight")
-        return Linear(embedding)
+        if not is_stored or weights.is_copy("lm_head", embedding):
+            weights.ignore("lm_head.weight")
+            return Linear(embedding)
+    elif weights.is_bare and not is_stored:
+        weights.has_lm_head = False
+        return Linear(embedding)  # stands in, for a model that is kept from generating
     return Linear(weights.table("lm_head", embedding.outputs, embedding.inputs))
 
 
@@ -92,7 +110,6 @@ class SelfAttention:
         self.head_norms = head_norm and [
             head_norm(f"{name}.{part}_norm", shape.head_dim) for part in "qk"
         ]
-        weights.ignore(f"{name}.rotary_emb.inv_freq")
         self.rotary = rotary
         self.attention = attention or Attention(layer, scale=shape.head_dim**-0.5)
 
@@ -108,7 +125,12 @@ class SelfAttention:
 
 class GatedMlp:
     def __init__(
-        self, config: ModelConfig, weights: WeightReader, name: str, fused: bool = False
+        self,
+        config: ModelConfig,
+        weights: WeightReader,
+        name: str,
+        fused: bool = False,
+        activation: Activation | None = None,  # if it is not the config's hidden_act
     ) -> None:
         hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
         bias = config.flag("mlp_bias", False)
@@ -116,7 +138,7 @@ class GatedMlp:
         outputs = {f"{name}.{part}_proj": width for part, width in parts.items()}
         self.inputs = weights.linears(outputs, hidden, bias)
         self.down = weights.linear(f"{name}.down_proj", hidden, inner, bias)
-        self.activation = config.activation("hidden_act", "silu")
+        self.activation = activation or config.activation("hidden_act", "silu")
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         parts, width = ops.linears(x, *self.inputs), self.down.matrix.inputs
@@ -125,7 +147,7 @@ class GatedMlp:
 
 
 class RoutedMlp:
-    """`parts` are the checkpoint's names for an expert's gate, up and down matrices."""
+    """A mixture of experts. `parts` are the stored names of each one's gate, up and down."""
 
     def __init__(
         self,
@@ -141,6 +163,7 @@ class RoutedMlp:
         count = config.size(
             "num_experts" if "num_experts" in config.values else "num_local_experts"
         )
+        config.ignore("num_local_experts")
         if active > count:
             raise ModelError(f"{config.name} uses {active} of only {count} experts; check it.")
         self.router = Linear(weights.table(f"{name}.gate", count, hidden))

@@ -22,10 +22,13 @@ _KINDS: dict[str, set[str]] = {
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "yarn": {
         *("attention_factor", "mscale", "mscale_all_dim"),
-        *("beta_fast", "beta_slow", "truncate", "finetuned"),
+        *("beta_fast", "beta_slow", "truncate"),
     },
     "longrope": {"short_factor", "long_factor", "attention_factor"},
 }
+# transformers reads none of these, and neither does a kind of scaling read another's keys.
+_IGNORED_KEYS = {"finetuned", "attn_factor"}.union(*_KINDS.values())
+_NEUTRAL = {"extrapolation_factor": (1,)}
 
 
 def rotary_from(config: ModelConfig, head_dim: int) -> Rotary:
@@ -51,7 +54,7 @@ def rotary_from(config: ModelConfig, head_dim: int) -> Rotary:
 
 
 def context_length(config: ModelConfig) -> int:
-    """Linear and YaRN scaling stretch the context, and many configs give it unstretched."""
+    """The longest sequence. Linear and YaRN scaling stretch it, and many configs leave that out."""
     kind, rope = _scaling_of(config)
     length = config.size("max_position_embeddings", 2048)
     if kind == "linear":
@@ -65,24 +68,36 @@ def context_length(config: ModelConfig) -> int:
 
 def _scaling_of(config: ModelConfig) -> tuple[str, ModelConfig]:
     # transformers 5 writes rope_parameters; earlier versions wrote rope_theta and rope_scaling.
-    parameters = config.section("rope_parameters")
-    rope = config.section("rope_scaling") if config.values.get("rope_scaling") else parameters
+    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    rope = scaling if scaling.values else parameters
     kind = str(rope.values.get("rope_type") or rope.values.get("type") or "default")
     kind = "longrope" if kind == "su" or "short_factor" in rope.values else kind
     if kind not in _KINDS:
         raise ModelError(
             f"{config.name} uses the rotary scaling {kind!r}; use one of {', '.join(_KINDS)}."
         )
-    for key in set(rope.values) - _COMMON_KEYS - _KINDS[kind]:
-        rope.allow_only(key)
+    rope.ignore(*_COMMON_KEYS, *_KINDS[kind], "finetuned")
+    if rope is not parameters:  # the older key wins, and takes only the base from the newer
+        parameters.ignore(*parameters.values)
+    # Every key here is about the maths, so an unknown one is refused.
+    for *_, key in rope.unread():
+        if key not in _IGNORED_KEYS:
+            rope.allow_only(key, *_NEUTRAL.get(key, ()))
     inherited = {
         "rope_theta": 10000.0,
         "partial_rotary_factor": 1.0,
         _ORIGINAL: config.size("max_position_embeddings", 2048),
     }
     for key, default in inherited.items():
-        inherited[key] = parameters.values.get(key) or config.values.get(key) or default
-    return kind, rope.with_defaults(**inherited)
+        inherited[key] = parameters.raw(key) or config.raw(key) or default
+        config.ignore(key)
+    rope = rope.with_defaults(**inherited)
+    if config.raw(_ORIGINAL):  # in transformers the outer value wins
+        rope = rope.with_values(**{_ORIGINAL: config.raw(_ORIGINAL)})
+    if kind == "yarn" and rope.raw("factor") is None:
+        length = config.size("max_position_embeddings", 2048)
+        rope = rope.with_values(factor=length / rope.size(_ORIGINAL))
+    return kind, rope
 
 
 def _positive(rope: ModelConfig, key: str, default: float | None = None) -> float:

@@ -12,10 +12,11 @@ from forerun.checkpoints.checkpoint import Checkpoint, FolderCheckpoint, identit
 from forerun.checkpoints.heads import FULL_MEDUSA_PREFIX, is_full_medusa
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.weight_reader import WeightReader
+from forerun.config.model_overrides import with_overrides
 from forerun.errors import OptionError
 from forerun.models.architectures import architecture_of
 from forerun.models.model import Model, ModelConfig
-from forerun.utils.log import logger
+from forerun.models.unread import brings_own_code, check_unread_keys, check_unread_tensors
 from forerun.utils.progress import progress_bar
 
 _OWN_QUANTIZATIONS = ("int8", "int4")
@@ -27,7 +28,9 @@ _FINGERPRINT_DEEP_LAYER = 15
 
 
 class ModelSource:
-    """Opening reads only the config. `outline` has the model's sizes, and no weights.
+    """A model's files and architecture.
+
+    Making one reads only the config. `outline` has the model's sizes, and no weights.
 
     `overrides` are options that stand in for keys of the config, such as rope_scaling.
     """
@@ -35,12 +38,17 @@ class ModelSource:
     def __init__(self, repository: Repository, overrides: Mapping[str, Any] | None = None) -> None:
         self.repository = repository
         self.name = repository.name
-        self._checkpoint = _open_checkpoint(repository)
+        self._checkpoint = _open_checkpoint(repository, overrides or {})
         self.is_quantized = self._checkpoint.is_quantized
-        self._config = ModelConfig(self.name, {**self._checkpoint.config, **(overrides or {})})
+        self._config = ModelConfig(
+            self.name,
+            with_overrides(self._checkpoint.config, overrides or {}),
+            "metadata" if repository.gguf else "config.json",
+        )
         self._architecture = architecture_of(self._config)
         shapes = self._checkpoint.shapes()
         self.outline = self._architecture(self._config, shapes)
+        check_unread_keys(self._config)
         self._outline_matrices = shapes.matrices
 
     @cached_property
@@ -84,14 +92,15 @@ class ModelSource:
         unused = weights.unused()
         if is_full_medusa(self._config.values):  # its heads are a drafter's to read
             unused = [name for name in unused if not name.startswith(FULL_MEDUSA_PREFIX)]
-        if unused:
-            logger.warning(
-                "%s holds %d tensors that its config does not call for, such as %s.",
-                self.name,
-                len(unused),
-                unused[0],
-            )
+        # llama.cpp uses every tensor of a layer, or refuses the file.
+        is_strict = self._checkpoint.method == "gguf" or brings_own_code(self._config)
+        check_unread_tensors(self.name, weights, unused, is_strict)
         return model, weights
+
+    @property
+    def has_lm_head(self) -> bool:
+        """False for an embedding model that was saved without one. This opens the weights."""
+        return self._opened[1].has_lm_head
 
     def open(self) -> Model:
         """Downloads the weights if need be, and checks every tensor's name and shape."""
@@ -128,9 +137,9 @@ class ModelSource:
             )
 
 
-def _open_checkpoint(repository: Repository) -> Checkpoint:
+def _open_checkpoint(repository: Repository, overrides: Mapping[str, Any]) -> Checkpoint:
     if repository.gguf is None:
-        return FolderCheckpoint(repository)
+        return FolderCheckpoint(repository, overrides)
     from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint  # a slow import
 
     return GgufCheckpoint(repository.gguf)

@@ -197,4 +197,4 @@ def test_eagle_s_states_and_kv_count_in_the_budget(language, tmp_path):
     llm = drafted(language.path, Eagle3(language).save(tmp_path), None, **budget)
     target_kv = 3 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their size, fp32
     own_kv, states = 2 * 2 * 16 * 2, 3 * HIDDEN * 4
-    assert engine_of(llm).scheduler.pool.count == (1 << 22) // (16 * (target_kv + own_kv + states))
+    assert engine_of(llm).stats().kv_blocks == (1 << 22) // (16 * (target_kv + own_kv + states))

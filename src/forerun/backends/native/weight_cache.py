@@ -2,11 +2,13 @@
 
 An entry is the packed bytes followed by their checksum. Nothing that goes wrong here is an error:
 the weights are then packed again.
+
+Only its owner may read the cache. Who may read a checkpoint depends on every folder above it, so
+no wider mode is sure to be as narrow.
 """
 
 import os
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +19,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.native.machine import usable_cores
 from forerun.errors import OptionError, first_line
-from forerun.utils.atomic import atomic_write
+from forerun.utils.atomic import atomic_write, remove_abandoned
 from forerun.utils.log import logger
 
 _SUFFIX = ".packed-v1"
@@ -25,7 +27,6 @@ _DEFAULT_LIMIT_GB = 50
 _CHUNK_BYTES = 8 << 20  # hashed while it is still in the processor's cache
 _CHECKSUM_BYTES = 16
 _SPARE_DISK_BYTES = 1 << 30
-_ABANDONED_SECONDS = 3600
 
 
 class WeightCache:
@@ -56,6 +57,8 @@ class WeightCache:
             if file.read(_CHECKSUM_BYTES + 1) == _checksum(key, digests):
                 with suppress(OSError):
                     path.touch()  # entries are dropped by their time of last use
+                    path.chmod(0o600)
+                    self._folder.chmod(0o700)
                 logger.debug("Read packed weights from %s.", path)
                 return True
         logger.warning("The cached weights %s are damaged, so they are packed again.", path)
@@ -69,7 +72,9 @@ class WeightCache:
                 logger.info("The packed weights exceed FORERUN_CACHE_GB, so they are not cached.")
             return
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(0o700, exist_ok=True)
+            self._folder.chmod(0o700)
             self._make_room(size)
             if shutil.disk_usage(self._folder).free < size + _SPARE_DISK_BYTES:
                 raise OSError("the disk is nearly full")
@@ -85,6 +90,7 @@ class WeightCache:
         """Loading does not wait for the disk: the checksum shows what a power cut has damaged."""
         path = self._folder / (key + _SUFFIX)
         with atomic_write(path, shared=True, synced=False) as partial, partial.open("wb") as file:
+            partial.chmod(0o600)
             digests = b""
             for start in range(0, len(memory), _CHUNK_BYTES):
                 chunk = memory[start : start + _CHUNK_BYTES].data
@@ -94,14 +100,13 @@ class WeightCache:
 
     def _make_room(self, size: int) -> None:
         """Drops the entries unused for longest, and what killed processes left half written."""
+        remove_abandoned(self._folder)
         entries = []
-        for path in [*self._folder.glob("*.packed-v*"), *self._folder.glob("*.partial")]:
+        for path in self._folder.glob("*.packed-v*"):
             with suppress(FileNotFoundError):  # another process may be tidying too
-                status = path.stat()
                 if path.suffix != ".partial":
+                    status = path.stat()
                     entries.append((status.st_mtime_ns, status.st_size, path))
-                elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                    path.unlink()
         total = size
         for _, entry_size, path in sorted(entries, reverse=True):
             total += entry_size

@@ -11,7 +11,7 @@ import numpy as np
 from gguf import LlamaFileType
 from numpy.typing import NDArray
 
-from forerun.checkpoints.gguf.config import ROTARY_TENSORS, config_of
+from forerun.checkpoints.gguf.config import ROTARY_TENSORS, config_of, sampling_defaults
 from forerun.checkpoints.gguf.ggml_types import is_float, keeps_values, stored_tensor
 from forerun.checkpoints.gguf.header import GgufModel, GgufTensor
 from forerun.checkpoints.gguf.tokenizer import end_of_text_ids
@@ -61,6 +61,8 @@ _OTHER_LAYER_NAMES = {
         "ffn_down_exps": "block_sparse_moe.experts.{}.w2",
     },
 }
+# Ollama keeps a vision model in the same file. It is left unread.
+_VISION_PREFIXES = ("v.", "mm.")
 # Early files have a tensor for each expert, with its number before the suffix.
 _NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<part>\w+)(?:\.(?P<expert>\d+))?\.(weight|bias)")
 
@@ -74,7 +76,7 @@ class GgufCheckpoint:
         self._tensors = {
             new_name: stored
             for name, tensor in model.tensors.items()
-            if name not in ROTARY_TENSORS
+            if name not in ROTARY_TENSORS and not name.startswith(_VISION_PREFIXES)
             for new_name, stored in self._translate(name, tensor)
         }
         sizes = Counter[Any]()
@@ -97,7 +99,8 @@ class GgufCheckpoint:
         return self._model.paths
 
     def generation_config(self) -> dict[str, Any]:
-        return {"eos_token_id": end_of_text_ids(self._model.metadata)}
+        metadata = self._model.metadata
+        return {"eos_token_id": end_of_text_ids(metadata)} | sampling_defaults(metadata)
 
     def shapes(self) -> WeightReader:
         """Each tensor has a type of its own, so only the file itself gives the size."""
@@ -112,8 +115,8 @@ class GgufCheckpoint:
         layer, part, expert, suffix = match.groups() if match else (None, "", None, "")
         names = _LAYER_NAMES | _OTHER_LAYER_NAMES.get(model_type, {}) if layer else _OUTER_NAMES
         module = names.get(f"{part}_exps" if expert else part)
-        if module is None:  # it is then reported as unused
-            yield name, stored_tensor(tensor)
+        if module is None:  # it is then found to be unread
+            yield re.sub(r"^blk\.", "model.layers.", name), stored_tensor(tensor)
             return
         name = f"model.layers.{layer}.{module}.{suffix}" if layer else f"{module}.{suffix}"
 

@@ -16,7 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from numpy.typing import NDArray
 
 from forerun.checkpoints.settings import Settings
-from forerun.checkpoints.stored import damaged, leading_bytes
+from forerun.checkpoints.stored import damaged, download_again, leading_bytes
 from forerun.errors import ModelError, first_line
 
 # struct's letter for each GGUFValueType that is a number.
@@ -62,7 +62,7 @@ def open_gguf(name: str, paths: list[Path]) -> GgufModel:
 
 def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     if not leading_bytes(path).startswith(b"GGUF"):
-        raise ModelError(f"{path} is not a GGUF file; download it again.")
+        raise ModelError(f"{path} is not a GGUF file; {download_again(path)}.")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
             return _parse(path, _HeaderReader(data))

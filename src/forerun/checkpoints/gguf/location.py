@@ -1,7 +1,6 @@
 """Picks one model among the GGUF files of a repository."""
 
 import re
-from pathlib import PurePosixPath
 
 from forerun.errors import ModelError
 
@@ -27,8 +26,10 @@ def models_among(names: list[str], tag: str | None = None) -> list[str]:
     models = sorted(name for name in firsts if "mmproj" not in name.lower())
     if tag is None:
         return models
-    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}(\.gguf)?$", re.IGNORECASE)
-    return [name for name in models if ending.search(_PART.sub("", name)[:-5]) or name == tag]
+    if parts_of(tag)[0] in models:
+        return [parts_of(tag)[0]]
+    ending = re.compile(rf"(^|[-._/]){re.escape(_stem(tag))}$", re.IGNORECASE)
+    return [name for name in models if ending.search(_stem(name))]
 
 
 def choose(repository: str, names: list[str], tag: str | None) -> str:
@@ -38,8 +39,13 @@ def choose(repository: str, names: list[str], tag: str | None) -> str:
     choices = found or models_among(names)
     if not choices:
         raise ModelError(f"{repository} has no GGUF file; check the name.")
-    listed = ", ".join(PurePosixPath(name).name for name in choices[:30])
     fault = "several GGUF files that fit" if found else f"no GGUF file for {tag}"
     raise ModelError(
-        f"{repository} has {fault}; add a colon and the end of one of these names: {listed}."
+        f"{repository} has {fault}; name one as in {repository}:{choices[0]}, by all or the end "
+        f"of one of these names: {', '.join(choices[:30])}."
     )
+
+
+def _stem(name: str) -> str:
+    """The name without its suffix and the number of its part."""
+    return _PART.sub("", name if is_gguf(name) else f"{name}.gguf")[: -len(".gguf")]

@@ -15,9 +15,8 @@ class Awq:
     marker = "qweight"
 
     def __init__(self, settings: Settings) -> None:
-        given = settings.values
         settings = settings.with_defaults(
-            bits=given.get("w_bit"), group_size=given.get("q_group_size")
+            bits=settings.raw("w_bit"), group_size=settings.raw("q_group_size")
         )
         for key in ("version", "format"):
             settings.allow_only(key, "gemm", "GEMM")

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from forerun.backends.quantized_weight import QuantSpec
-from forerun.checkpoints.quantized.scheme import Grid, Parts
+from forerun.checkpoints.quantized.scheme import Grid, Parts, compile_patterns
 from forerun.checkpoints.settings import Settings
 from forerun.errors import ModelError
 
@@ -18,6 +18,9 @@ class CompressedTensors:
         for key in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
             settings.allow_only(key, {})
         settings.section("sparsity_config").allow_only("format", "dense")
+        settings.ignore(
+            "sparsity_config"
+        )  # the rest describes zeros that are stored like any weight
         self._ignored = _patterns(settings, "ignore")
         self._grids: list[tuple[re.Pattern[str], Grid]] = []
         self._linear_grid: Grid | None = None
@@ -72,18 +75,14 @@ def _grid_of(group: Settings) -> Grid:
     weights.allow_only("type", "int")
     weights.allow_only("strategy", "group", "channel")
     weights.allow_only("dynamic", False)
-    reordered = weights.values.get("actorder") in (True, "group", "dynamic")
+    reordered = weights.raw("actorder") in (True, "group", "dynamic")
     return Grid.of(weights, "num_bits", weights.flag("symmetric", True), reordered)
 
 
 def _patterns(settings: Settings, key: str) -> list[re.Pattern[str]]:
     """Each entry is a module's whole name, or re: and a regular expression."""
-    try:
-        return [
-            re.compile(entry[3:] if entry.startswith("re:") else re.escape(entry) + "$")
-            for entry in settings.items(key, str)
-        ]
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ModelError(
-            f"In the config.json of {settings.name}, {key} has a bad pattern ({error}); mend it."
-        ) from None
+    patterns = [
+        entry[3:] if entry.startswith("re:") else re.escape(entry) + "$"
+        for entry in settings.items(key, str)
+    ]
+    return compile_patterns(settings, key, patterns)

@@ -1,9 +1,10 @@
 """GPTQ: codes packed along the inputs, zeros along the outputs."""
 
+import re
 from typing import Any
 
 from forerun.backends.quantized_weight import QuantSpec
-from forerun.checkpoints.quantized.scheme import Grid, Parts
+from forerun.checkpoints.quantized.scheme import Grid, Parts, compile_patterns
 from forerun.checkpoints.settings import Settings
 
 
@@ -13,9 +14,11 @@ class Gptq:
 
     def __init__(self, settings: Settings) -> None:
         settings.allow_only("is_marlin_format", False)
-        settings.allow_only("dynamic", {})
+        self._excluded = _exclusions(settings)
         settings.allow_only("pack_dtype", "int32")
         settings.allow_only("rotation")
+        settings.allow_only("adapter", {})
+        settings.ignore("format", "checkpoint_format")
         key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
         # The first format stores each zero point less one.
         self._zero_bias = int(settings.choice(key, "gptq", ("gptq", "gptq_v2")) == "gptq")
@@ -24,6 +27,8 @@ class Gptq:
         self._has_head = settings.flag("lm_head", False)
 
     def covers(self, module: str, by_default: bool) -> bool:
+        if any(pattern.match(module) for pattern in self._excluded):
+            return False
         return by_default or (module == "lm_head" and self._has_head)
 
     def quant_spec(self, parts: Parts, outputs: int, inputs: int) -> QuantSpec:
@@ -39,3 +44,14 @@ class Gptq:
             return grid.unpack_columns(codes.read().T, inputs), scales.read().T, true_zeros.T
 
         return grid.quant_spec(parts.name, inputs, scales.dtype, read, group_ids)
+
+
+def _exclusions(settings: Settings) -> list[re.Pattern[str]]:
+    """The patterns of the modules that stay floats: the keys of `dynamic` that start with "-:"."""
+    rules = settings.section("dynamic").values
+    settings.ignore("dynamic")
+    for pattern, changes in rules.items():
+        if changes and not pattern.startswith("-:"):
+            raise settings.not_implemented("dynamic", {pattern: changes})
+    excluded = [pattern[2:] for pattern in rules if pattern.startswith("-:")]
+    return compile_patterns(settings, "dynamic", excluded)

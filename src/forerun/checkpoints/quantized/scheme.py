@@ -1,5 +1,6 @@
 """What the quantized formats have in common."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -32,6 +33,15 @@ class Scheme(Protocol):
         """Whether the config has this module quantized. Only sizing before a download asks."""
 
     def quant_spec(self, parts: Parts, outputs: int, inputs: int) -> QuantSpec: ...
+
+
+def compile_patterns(settings: Settings, key: str, patterns: list[str]) -> list[re.Pattern[str]]:
+    try:
+        return list(map(re.compile, patterns))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ModelError(
+            f"In the config.json of {settings.name}, {key} has a bad pattern ({error}); mend it."
+        ) from None
 
 
 @dataclass(frozen=True)

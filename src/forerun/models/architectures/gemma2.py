@@ -4,14 +4,18 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
+from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.architectures.llama import Llama
-from forerun.models.blocks import Block, GatedMlp, PreNormLayer, SelfAttention, window_of
+from forerun.models.blocks import Block, GatedMlp, PreNormLayer, SelfAttention
 from forerun.models.model import ModelConfig
 
 
 class Gemma2(Llama):
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 256000,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -22,6 +26,12 @@ class Gemma2(Llama):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
+    idle_keys = ("hidden_act", "sliding_window", "sliding_window_size")
+    has_layer_types = True
+
+    def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
+        super().__init__(config, weights)
+        self.logit_cap = self.config.number("final_logit_softcapping", 0)
 
     def read_layer(self, name: str, layer: int) -> Block:
         def norm(part: str) -> Norm:
@@ -52,14 +62,13 @@ class Gemma2(Llama):
         return Attention(
             layer,
             scale=self.config.number("query_pre_attn_scalar", low=1e-6) ** -0.5,
-            window=window_of(self.config, layer, self.slides(layer)),
+            window=self.window(layer),
             softcap=self.config.number("attn_logit_softcapping", 0),
         )
 
     def read_mlp(self, layer_name: str, layer: int) -> Block:
-        activation = self.config.values.get("hidden_activation") or "gelu_pytorch_tanh"
-        config = ModelConfig(self.config.name, {**self.config.values, "hidden_act": activation})
-        return GatedMlp(config, self.weights, f"{layer_name}.mlp")
+        activation = self.config.activation("hidden_activation", "gelu_pytorch_tanh")
+        return GatedMlp(self.config, self.weights, f"{layer_name}.mlp", activation=activation)
 
     def slides(self, layer: int) -> bool:
         return layer % 2 == 0
@@ -69,7 +78,7 @@ class Gemma2(Llama):
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         logits = super().logits(ops, hidden)
-        if cap := self.config.number("final_logit_softcapping", 0):
+        if cap := self.logit_cap:
             return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap)
         return logits
 

@@ -21,14 +21,17 @@ class Gemma3(Gemma2):
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
         # transformers 5 gives rope_parameters by kind of layer.
         ropes = config.section("rope_parameters")
+        ropes.ignore("sliding_attention", "full_attention")
+        for key in ropes.unread():
+            ropes.allow_only(key[-1])
         local = {
             "rope_parameters": ropes.section("sliding_attention").values,
             "rope_theta": config.number("rope_local_base_freq", 10000.0),
         }
         head_dim = config.size("head_dim", self.defaults["head_dim"])
         self.local_rotary = rotary_from(ModelConfig(config.name, local), head_dim)
-        values = {**config.values, "rope_parameters": ropes.section("full_attention").values}
-        super().__init__(ModelConfig(config.name, values), weights)
+        full = ropes.section("full_attention").values
+        super().__init__(config.with_values(rope_parameters=full), weights)
         # Gemma 3's configs give the context after its linear scaling.
         self.max_length = self.config.size("max_position_embeddings")
 
@@ -50,10 +53,12 @@ def text_model_of(config: ModelConfig, weights: WeightReader) -> Gemma3:
     for part in ("vision_tower.", "multi_modal_projector."):
         weights.ignore_under(part)
         weights.ignore_under(f"model.{part}")
-    values = dict(config.section("text_config").values)
-    if scaling := config.values.get("rope_scaling"):  # from the option
-        values["rope_scaling"] = scaling
-    return Gemma3(ModelConfig(config.name, values), weights)
+    config.ignore("vision_config", "mm_tokens_per_image")
+    # transformers ties the head by the outer config alone.
+    tied = config.flag("tie_word_embeddings", True)
+    text = config.section("text_config").with_values(tie_word_embeddings=tied)
+    config.ignore(*(key for key in text.values if config.values.get(key) == text.values[key]))
+    return Gemma3(text, weights)
 
 
 MODEL_TYPES = {"gemma3_text": Gemma3, "gemma3": text_model_of}

@@ -4,15 +4,32 @@ from functools import partial
 
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
 from forerun.checkpoints.weight_reader import WeightReader
-from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head, whole_width_kv_shape
+from forerun.models.blocks import (
+    Block,
+    PlainMlp,
+    PreNormLayer,
+    lm_head,
+    token_embedding,
+    whole_width_kv_shape,
+)
 from forerun.models.model import ModelConfig
+
+_ALIASES = {
+    "n_embd": "hidden_size",
+    "n_positions": "max_position_embeddings",
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+}
 
 
 class Gpt2:
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
         config.allow_only("rope_scaling")
-        for part in ("wte.", "wpe.", "h.", "ln_f."):
-            weights.rename(part, f"transformer.{part}")
+        weights.wrap("transformer.", "wte.", "wpe.", "h.", "ln_f.")
+        # transformers also takes the sizes under the names that other families use.
+        config = config.with_values(
+            **{own: v for own, key in _ALIASES.items() if (v := config.raw(key))}
+        )
         self.config, self.weights = config, weights
         self.vocab_size = config.size("vocab_size", 50257)
         self.hidden_size = width = config.size("n_embd", 768)
@@ -20,7 +37,9 @@ class Gpt2:
         layers, heads = config.size("n_layer", 12), config.size("n_head", 12)
         self.kv_shape = whole_width_kv_shape(config, layers, heads, width)
 
-        self.embedding = weights.table("transformer.wte", self.vocab_size, width)
+        self.embedding = token_embedding(
+            config, weights, "transformer.wte", (self.vocab_size, width), tied=True
+        )
         self.positions = weights.table("transformer.wpe", self.max_length, width)
         self.layers = [
             self.read_layer(f"transformer.h.{layer}", layer)

@@ -11,6 +11,7 @@ from forerun.models.blocks import (
     SelfAttention,
     kv_shape_from,
     lm_head,
+    token_embedding,
     window_of,
 )
 from forerun.models.model import ModelConfig
@@ -20,18 +21,28 @@ from forerun.models.rotary import context_length, rotary_from
 class Llama:
     # For keys that a config leaves out.
     defaults: ClassVar[dict[str, Any]] = {}
+    # Keys that the family's configs hold, and that do not always bear on its maths.
+    idle_keys: ClassVar[tuple[str, ...]] = ()
+    # Settings that only some relatives have in transformers, and that the others refuse.
+    has_layer_types: ClassVar[bool] = False
+    has_partial_rotation: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
         self.config = config = config.with_defaults(**self.defaults)
         self.weights = weights
+        config.ignore(*self.idle_keys)
+        weights.wrap("model.", "embed_tokens.", "layers.", "norm.")
         self.vocab_size = config.size("vocab_size")
         self.hidden_size = config.size("hidden_size")
         self.max_length = context_length(config)
         self.kv_shape = kv_shape_from(config)
         self.rotary = rotary_from(config, self.kv_shape.head_dim)
+        share = 2 * len(self.rotary.frequencies) / self.kv_shape.head_dim
+        if share < 1 and not self.has_partial_rotation:
+            raise config.not_implemented("partial_rotary_factor", share)
 
         table = self.vocab_size, self.hidden_size
-        self.embedding = weights.table("model.embed_tokens", *table)
+        self.embedding = token_embedding(config, weights, "model.embed_tokens", table, tied=False)
         # In SmolLM2 of three sizes, these two made 10 to 23% of int4's error. With few layers they
         # would also be much of the bytes.
         if (last := self.kv_shape.layers - 1) >= 15:
@@ -56,14 +67,22 @@ class Llama:
         return self.weights.rms_norm(name, size, self.config.number("rms_norm_eps", 1e-6))
 
     def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
-        window = window_of(self.config, layer, self.slides(layer))
-        attention = Attention(layer, self.kv_shape.head_dim**-0.5, window)
+        attention = Attention(layer, self.kv_shape.head_dim**-0.5, self.window(layer))
         return SelfAttention(
             self.config, self.weights, name, layer, self.rotary, attention=attention, **variant
         )
 
     def read_mlp(self, layer_name: str, layer: int) -> Block:
         return GatedMlp(self.config, self.weights, f"{layer_name}.mlp")
+
+    def window(self, layer: int) -> int:
+        """The layer's sliding window, or 0."""
+        window = window_of(self.config, layer, self.slides(layer))
+        if not self.has_layer_types:
+            usual = window_of(self.config.with_values(layer_types=None), layer, self.slides(layer))
+            if window != usual:
+                raise self.config.not_implemented("layer_types", self.config.raw("layer_types"))
+        return window
 
     def slides(self, layer: int) -> bool:
         """Whether the layer attends only within the config's sliding_window."""

@@ -11,6 +11,8 @@ class Mistral(Llama):
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
     }
+    idle_keys = ("sliding_window",)
+    has_layer_types: ClassVar[bool] = True  # transformers then calls it Ministral
 
     def slides(self, layer: int) -> bool:
         return True

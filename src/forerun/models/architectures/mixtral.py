@@ -14,6 +14,7 @@ class Mixtral(Mistral):
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     }
+    has_layer_types = False
 
     def read_mlp(self, layer_name: str, layer: int) -> Block:
         name, inner = f"{layer_name}.block_sparse_moe", self.config.size("intermediate_size")

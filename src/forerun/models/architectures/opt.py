@@ -4,7 +4,14 @@ import numpy as np
 
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
 from forerun.checkpoints.weight_reader import WeightReader
-from forerun.models.blocks import Block, PlainMlp, PreNormLayer, lm_head, whole_width_kv_shape
+from forerun.models.blocks import (
+    Block,
+    PlainMlp,
+    PreNormLayer,
+    lm_head,
+    token_embedding,
+    whole_width_kv_shape,
+)
 from forerun.models.model import ModelConfig
 
 _EPSILON = 1e-5
@@ -20,7 +27,7 @@ class PostNormLayer(PreNormLayer):
 class Opt:
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
         config.allow_only("rope_scaling")
-        weights.rename("decoder.", "model.decoder.")
+        weights.wrap("model.", "decoder.")
         self.config, self.weights = config, weights
         self.width = config.size("hidden_size")
         self.vocab_size = config.size("vocab_size")
@@ -33,7 +40,7 @@ class Opt:
         name = "model.decoder"
         tokens = self.vocab_size, self.hidden_size
         positions = self.max_length + _UNUSED_POSITIONS, self.width
-        self.embedding = weights.table(f"{name}.embed_tokens", *tokens)
+        self.embedding = token_embedding(config, weights, f"{name}.embed_tokens", tokens, tied=True)
         self.positions = weights.table(f"{name}.embed_positions", *positions)
         self.widen = self.narrow = self.norm = None
         if self.hidden_size != self.width:

@@ -12,6 +12,7 @@ class Phi3(Llama):
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,
     }
+    has_partial_rotation = True
 
     def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
         return super().read_attention(name, layer, fused=True)

@@ -10,6 +10,12 @@ class Qwen(Llama):
     """What Qwen's generations share: the upper layers may have a sliding window."""
 
     defaults: ClassVar[dict[str, Any]] = {"sliding_window": 4096, "max_position_embeddings": 32768}
+    idle_keys: ClassVar[tuple[str, ...]] = ("sliding_window", "max_window_layers")
+    has_layer_types: ClassVar[bool] = True
+
+    def window(self, layer: int) -> int:
+        window = super().window(layer)
+        return window if self.config.flag("use_sliding_window", False) else 0
 
     def slides(self, layer: int) -> bool:
         first = self.config.size("max_window_layers", 28, low=0)
@@ -18,6 +24,7 @@ class Qwen(Llama):
 
 class Qwen2(Qwen):
     def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
+        self.config.allow_only("qkv_bias", True)
         return super().read_attention(name, layer, input_bias=True)
 
 

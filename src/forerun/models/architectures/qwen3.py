@@ -10,11 +10,14 @@ class Qwen3(Qwen):
     defaults: ClassVar[dict[str, Any]] = Qwen.defaults | {"head_dim": 128}
 
     def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
+        self.config.allow_only("use_qk_norm", True)
         return super().read_attention(name, layer, head_norm=self.read_norm)
 
 
 class Qwen3Moe(Qwen3):
     defaults: ClassVar[dict[str, Any]] = Qwen.defaults | {"num_experts_per_tok": 8}
+    idle_keys = (*Qwen.idle_keys, "intermediate_size", "mlp_only_layers")
+    has_layer_types = False
 
     def read_mlp(self, layer_name: str, layer: int) -> Block:
         config = self.config

@@ -1,6 +1,7 @@
 """The kinds of draft heads, and the function that builds one from its checkpoint."""
 
 from collections.abc import Callable
+from weakref import WeakSet
 
 from forerun.checkpoints.heads import HeadsCheckpoint
 from forerun.checkpoints.tokenizer import Tokenizer
@@ -11,10 +12,23 @@ from forerun.models.heads.medusa import Medusa
 from forerun.models.heads.mlp_speculator import MlpSpeculator
 from forerun.models.heads.network import Heads
 from forerun.models.model import Model, ModelConfig
+from forerun.models.unread import check_unread_keys
 
 _NETWORKS: dict[str, Callable[[ModelConfig, HeadsReader], Heads]] = {
     network.method: network for network in (Medusa, Eagle, Eagle3, MlpSpeculator)
 }
+_HARMLESS_KEYS = {
+    # The tensors show these.
+    *("hidden_size", "target_hidden_size", "emb_dim", "num_heads", "num_hidden_layers"),
+    *("vocab_size", "draft_vocab_size", "truncated_vocab_size", "tie_word_embeddings"),
+    *("medusa_fc_bias", "original_lm_head", "version"),
+    # Other engines shape their trees by these. Here the planner does.
+    *("max_paths", "topk", "n_candidates", "top_k_tokens_per_head", "speculators_config"),
+    # Notes of training, and keys copied from the model's config.
+    *("forerun", "speculators_model_type", "target_model_type", "embed_requires_grad"),
+    *("max_window_layers", "decoder_sparse_step"),
+}
+_checked: WeakSet[HeadsCheckpoint] = WeakSet()
 
 
 def read_heads(
@@ -28,6 +42,11 @@ def read_heads(
             "tensors do not show; put it back."
         )
     weights = HeadsReader(name, checkpoint.tensors, base, len(tokenizer.vocabulary))
-    network = _NETWORKS[checkpoint.method](ModelConfig(name, checkpoint.config), weights)
+    config = ModelConfig(name, checkpoint.config)
+    network = _NETWORKS[checkpoint.method](config, weights)
     weights.check_all_used(network.description)
+    # Heads are read more than once, and a full model's keys are its backbone's.
+    if checkpoint not in _checked and not checkpoint.has_backbone:
+        check_unread_keys(config, _HARMLESS_KEYS)
+        _checked.add(checkpoint)
     return network, weights

@@ -9,11 +9,13 @@ from functools import partial
 from forerun.backends.backend import KvShape
 from forerun.backends.ops import Attention, Matrix, Norm, Ops, Tensor
 from forerun.errors import ModelError
-from forerun.models.blocks import GatedMlp, SelfAttention, kv_shape_from
+from forerun.models.blocks import GatedMlp, SelfAttention, kv_shape_from, window_of
 from forerun.models.heads.heads_reader import HeadsReader
 from forerun.models.heads.network import DraftStage, Heads
 from forerun.models.model import ModelConfig
 from forerun.models.rotary import rotary_from
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 class _Layer:
@@ -32,7 +34,7 @@ class _Layer:
             own,
             index,
             rotary_from(config, head_dim),
-            attention=Attention(index, head_dim**-0.5, first_position=1),
+            attention=Attention(index, head_dim**-0.5, _window(config, index), first_position=1),
             input_bias=has_biases and not weights.has(f"{own}.o_proj.bias"),
             head_norm=partial(_norm, config, weights) if has_norms else None,
             input_width=inputs,
@@ -43,6 +45,12 @@ class _Layer:
     def __call__(self, ops: Ops, x: Tensor, attended: Tensor) -> Tensor:
         x = ops.add(x, self.attention(ops, attended))
         return ops.add(x, self.mlp(ops, ops.norm(x, self.mlp_norm)))
+
+
+def _window(config: ModelConfig, layer: int) -> int:
+    """A layer's sliding window, or 0. Many configs copy their model's window, and switch it off."""
+    config.ignore("sliding_window")
+    return window_of(config, layer, config.flag("use_sliding_window", False))
 
 
 def _norm(config: ModelConfig, weights: HeadsReader, name: str, size: int | None = None) -> Norm:
@@ -62,7 +70,7 @@ class Eagle(Heads, DraftStage):
         prefix = weights.prefix("model.")
         self.width = hidden = weights.base.hidden_size
         self._fc = weights.linear(f"{prefix}fc", hidden, 2 * hidden, config.flag("bias", True))
-        config = ModelConfig(config.name, {**config.values, "hidden_size": hidden})
+        config = config.with_values(hidden_size=hidden)
         self._read_decoder(config, weights, prefix, f"{prefix}layers.0", hidden)
         self.token_map = weights.token_map()
         if weights.has("lm_head.weight") or self.token_map is not None:
@@ -79,6 +87,7 @@ class Eagle(Heads, DraftStage):
         self, config: ModelConfig, weights: HeadsReader, prefix: str, first: str, inputs: int
     ) -> None:
         config = config.with_defaults(num_hidden_layers=1)
+        config.ignore("qkv_bias", "use_qk_norm")  # the tensors show these
         self.stages = [self]
         self.kv_shape = kv_shape_from(config)
         table, lent = f"{prefix}embed_tokens", weights.base.embedding
@@ -148,6 +157,7 @@ class Eagle3(Eagle):
     ) -> None:
         tap_width = weights.base.hidden_size
         if not config.section("eagle_config").flag("use_aux_hidden_state", True):
+            config.ignore(_TAPS, "eagle_config", "fc_norm", "norm_before_fc")
             weights.ignore(f"{prefix}fc.weight")  # its writers keep the layer, and skip it
             if self.width != tap_width:
                 raise ModelError(
@@ -168,16 +178,21 @@ class Eagle3(Eagle):
 
 
 def _taps(config: ModelConfig, layers: int) -> tuple[int, ...]:
-    key = "eagle_aux_hidden_state_layer_ids"
-    named = config.values.get(key) or config.section("eagle_config").values.get(key)
-    aux_layers = named or [2, layers // 2, layers - 3]
-    fits = isinstance(aux_layers, list) and all(
-        type(tap) is int and 0 <= tap <= layers for tap in aux_layers
+    """The layers whose inputs the heads read, where `layers` stands for the final norm.
+
+    At the top of a config the ids are those. Inside eagle_config, where SpecForge writes them,
+    they name the layers whose outputs are read, and so are one less.
+    """
+    outer, inner = config.raw(_TAPS), config.section("eagle_config").raw(_TAPS)
+    named, shift = (inner, 1) if inner and not outer else (outer or [2, layers // 2, layers - 3], 0)
+    fits = isinstance(named, list) and all(
+        type(tap) is int and 0 <= tap <= layers - shift for tap in named
     )
-    if not fits or len(set(aux_layers)) < len(aux_layers):
+    if not fits or len(set(named)) < len(named):
+        side = "outputs" if shift else "inputs"
         raise ModelError(
-            f"{config.name} reads the inputs of layers {aux_layers!r:.60}, which must be "
+            f"{config.name} reads the {side} of layers {named!r:.60}, which must be "
             f"distinct layers among this model's {layers}; use heads that were made for it, or "
-            f"correct {key}."
+            f"correct {_TAPS}."
         )
-    return tuple(sorted(aux_layers))
+    return tuple(sorted(tap + shift for tap in named))

@@ -43,7 +43,7 @@ class MlpSpeculator(Heads):
         prefix = weights.prefix("speculator.")
         hidden = weights.base.hidden_size
         count = config.size("n_predict", 3, high=1024)
-        self.width = config.size("inner_dim" if config.values.get("inner_dim") else "emb_dim")
+        self.width = config.size("inner_dim" if config.raw("inner_dim") else "emb_dim")
         tied = config.flag("tie_weights", False)
 
         input_norm = None

@@ -1,0 +1,168 @@
+"""One model on the Hugging Face hub, through that library's downloads and cache."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+from forerun.errors import ModelError, first_line
+from forerun.utils.log import logger
+
+_RETRY_SECONDS = (1, 4)
+
+
+class HubModel:
+    """The files of one commit, each downloaded when it is first asked for.
+
+    The first request finds the revision's current commit. If it fails, the cached copy serves
+    and the hub is not asked again.
+    """
+
+    def __init__(
+        self, repo_id: str, name: str, revision: str | None, download_dir: str | None
+    ) -> None:
+        self._repo_id = repo_id
+        self._name = name  # as the user wrote it
+        self._revision = revision
+        self._cache_dir = download_dir and os.path.expanduser(download_dir)
+        self._commit: str | None = None
+        self._found: dict[str, Path | None] = {}
+        self.fault: ModelError | None = None  # why the cached copy serves
+
+    @property
+    def exists(self) -> bool:
+        """False while every answer has been a mirror's plain "not found"."""
+        return bool(self._commit or self.fault)
+
+    def find(self, filename: str) -> Path | None:
+        """The file's path on this machine, or None if the model has no such file."""
+        if filename not in self._found:
+            self._found[filename] = self._fetch(filename)
+        return self._found[filename]
+
+    def list_files(self) -> list[str] | None:
+        """The names of the commit's files, or None if only the cached copy can say."""
+        if not self.exists:
+            self._resolve("config.json")
+        if self.fault:
+            return None
+        with self._explained("the list of files"):
+            revision = self._commit or self._revision
+            return sorted(hub.list_repo_files(self._repo_id, revision=revision))
+
+    @cached_property
+    def snapshot(self) -> Path | None:
+        """The cache's folder for the revision, however few files it holds."""
+        where = self._where(self._commit or self._revision)
+        with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+            folder = hub.snapshot_download(**where, local_files_only=True, ignore_patterns="*")
+            return Path(folder)
+        return None
+
+    def _fetch(self, filename: str) -> Path | None:
+        if not self.exists and not self._resolve(filename) and not self.fault:
+            return None
+        if self.fault:
+            return self._cached(filename)
+        logger.debug("Asking the hub for %s of %s.", filename, self._name)
+        with self._explained(filename):
+            if not any(self._found.values()) and self._commit != self._revision:
+                # Only a download by the revision's name notes its commit, for use without the hub.
+                with suppress(errors.LocalEntryNotFoundError):
+                    self._download(filename, self._revision)
+            # The hub has answered before, so its silence is more likely a blip than an outage.
+            for pause in _RETRY_SECONDS:
+                with suppress(errors.LocalEntryNotFoundError):
+                    return self._download(filename, self._commit)
+                time.sleep(pause)
+            return self._download(filename, self._commit)
+
+    def _resolve(self, filename: str) -> bool:
+        """Asks once for the revision's commit. Returns whether the hub has this file."""
+        try:
+            with self._explained(filename):
+                return self._ask(filename)
+        except ModelError as fault:
+            if not self.snapshot:
+                raise
+            self.fault = fault
+            if not constants.HF_HUB_OFFLINE:
+                logger.info("The hub does not give %s now, so its cached copy is used.", self._name)
+            return False
+
+    def _ask(self, filename: str) -> bool:
+        url = hub.hf_hub_url(self._repo_id, filename, revision=self._revision)
+        try:
+            metadata = hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except errors.RemoteEntryNotFoundError as error:
+            self._commit = error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+            return False
+        except errors.HfHubHTTPError as error:
+            if _is_plain_404(error) and not self._cached(filename):
+                return False
+            raise
+        if not metadata.commit_hash:  # as from a proxy's page for logging in
+            raise errors.FileMetadataError("the answer names no commit")
+        self._commit = metadata.commit_hash
+        return True
+
+    def _download(self, filename: str, revision: str | None) -> Path | None:
+        try:
+            return Path(hub.hf_hub_download(filename=filename, **self._where(revision)))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError as error:
+            if _is_plain_404(error.__cause__):
+                return None
+            raise
+
+    def _cached(self, filename: str) -> Path | None:
+        found = hub.try_to_load_from_cache(filename=filename, **self._where(self._revision))
+        return Path(found) if isinstance(found, str) else None
+
+    def _where(self, revision: str | None) -> dict[str, Any]:
+        return {"repo_id": self._repo_id, "revision": revision, "cache_dir": self._cache_dir}
+
+    def unknown(self) -> ModelError:
+        return ModelError(
+            f"{self._name} is neither a folder nor a model on the hub; check the name, or run "
+            "`hf auth login` if it is private."
+        )
+
+    @contextmanager
+    def _explained(self, wanted: str) -> Iterator[None]:
+        name = self._name
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise ModelError(
+                f"{name} is gated; accept its terms on the hub and run `hf auth login`."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise ModelError(f"{name} has no revision {self._revision}; check it.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise self.unknown() from None
+        except Exception as error:  # the HTTP client's errors share no base class with OSError
+            if constants.HF_HUB_OFFLINE:
+                raise ModelError(
+                    f"The hub is not asked for {name} while HF_HUB_OFFLINE is set; unset it, "
+                    "or give a folder."
+                ) from None
+            # This one only says that the cache could not stand in for the hub.
+            is_wrapper = isinstance(error, errors.LocalEntryNotFoundError)
+            reason = first_line((is_wrapper and error.__cause__) or error)
+            raise ModelError(
+                f"Could not download {wanted} of {name} from the hub ({reason}); check the "
+                "name, the connection and the disk, and try again."
+            ) from None
+
+
+def _is_plain_404(error: BaseException | None) -> bool:
+    """Mirrors say that a file is absent without the hub's error code."""
+    return type(error) is errors.HfHubHTTPError and error.response.status_code == 404
