@@ -20,12 +20,12 @@ CHUNK = 512  # tokens, of which the second half is scored
 
 def ours(model, text_file, chunks):
     engine = load_engine(EngineConfig(model, num_speculative_tokens=0))
-    runner, tokenizer = engine.runner, engine.input_processor.tokenizer
+    runner, tokenizer = engine.runner, engine.tokenizer
     tokens, opening = tokenizer.encode(read_text(Path(text_file))), tokenizer.encode("")
     losses = []
     for start in range(0, chunks * CHUNK, CHUNK):
         chunk = opening + tokens[start + len(opening) : start + CHUNK]
-        hidden = runner.forward([Span(chunk, 0, range(CHUNK))]).hidden
+        hidden = runner.forward([Span(chunk, 0, engine.scratch_tables(CHUNK))]).hidden
         logits = runner.logits(hidden[CHUNK // 2 : -1])
         for row, token in zip(logits, chunk[CHUNK // 2 + 1 :], strict=True):
             losses.append(-runner.backend.logprobs(row, token, 0)[0])

@@ -28,7 +28,7 @@ def main(model: str, path: str) -> None:
     rows, started = 0, time.perf_counter()
     for token in tokens[CONTEXT:]:
         sequence.tokens.append(token)
-        [tree] = engine.speculator.draft([sequence], load, lambda _, wanted: wanted)
+        tree = engine.speculator.draft([sequence], load, lambda _, wanted: wanted).trees[sequence]
         rows += len(tree.rows) - 1
     seconds = time.perf_counter() - started
     print(f"{1000 * seconds / STEPS:.2f} ms a step, for {rows / STEPS:.1f} draft rows a step")

@@ -59,7 +59,7 @@ def drawn(pool, *shape):
 
 def tensors_of(matrix, settings):
     outputs, inputs, groups = matrix.outputs, matrix.inputs, matrix.inputs // GROUP
-    if settings is None or matrix.sensitive:
+    if settings is None:
         return {"weight": drawn(FLOATS, outputs, inputs)}
     parts = {"scales": np.full((groups, outputs), 0.004, np.float16)}
     parts["qzeros"] = np.full((groups, outputs // 8), 0x77777777, np.int32)
@@ -83,7 +83,8 @@ def write(shape, settings, folder):
     save_file(lister.vectors, folder / "vectors.safetensors")
     weight_map = dict.fromkeys(lister.vectors, "vectors.safetensors")
     for matrix in lister.matrices:
-        parts, filename = tensors_of(matrix, settings), f"{matrix.name}.safetensors"
+        parts = tensors_of(matrix, None if matrix in lister.tables else settings)
+        filename = f"{matrix.name}.safetensors"
         tensors = {f"{matrix.name}.{part}": tensor for part, tensor in parts.items()}
         save_file(tensors, folder / filename)
         weight_map |= dict.fromkeys(tensors, filename)

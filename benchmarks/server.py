@@ -16,7 +16,8 @@ from statistics import median, quantiles
 
 from forerun import LLM, SamplingParams
 from forerun.bench.client import Remote
-from forerun.bench.serve import random_records, send_all
+from forerun.bench.datasets import random_records
+from forerun.bench.serve import send_all
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOPICS = ("tides", "bread", "chess", "vaccines", "bridges", "jazz", "compilers", "bees")

@@ -12,21 +12,23 @@ import tracemalloc
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import forerun
-from forerun import AsyncLLM
+from forerun import LLM
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
+from forerun.server.http.metrics import Metrics
 from forerun.server.protocols.openai import generation
-from forerun.server.protocols.openai.chat import Chat
-from forerun.server.protocols.openai.completions import Completion
+from forerun.server.protocols.openai.chat import ChatCall
+from forerun.server.protocols.openai.completions import CompletionCall
 from forerun.server.protocols.openai.schemas import ChatBody, CompletionBody
-from forerun.server.service import Service
+from forerun.server.protocols.served_model import ServedModel
 from forerun.speculation.drafters.ngram.datastore import Datastore, write_datastore
 from support.heads import Eagle3
 from support.runs import use_free_rows
@@ -84,10 +86,9 @@ def too_steep(job):
 def stream(service, job):
     """Makes a chunk at every step, which over a socket would depend on timing."""
     service.engine.reset()
-    places = {request: place for place, request in enumerate(job.requests())}
-    for news in service.engine.run(list(places)):
-        service.metrics.observe(news)
-        job._new_choices({places[request]: request.output() for request in news})
+    places = {request: place for place, request in enumerate(job.prepare())}
+    for news in filter(None, service.engine.run(list(places))):
+        list(job.chunks({places[request]: request.output() for request in news}))
     for request in places:
         assert all(choice.finish_reason == "length" for choice in request.choices)
 
@@ -96,25 +97,25 @@ def long_completion(service, scale):
     text = "red green blue \n" * 10 * scale
     fields = {"logprobs": 2, "echo": True, "prediction": text, "ignore_eos": True}
     body = CompletionBody(prompt=text, max_tokens=30 * scale, **EVERYTHING, **fields)
-    stream(service, Completion(service, body))
+    stream(service, CompletionCall(service.model, body))
 
 
 def long_chat(service, scale):
     messages = [{"role": "user", "content": "red green blue"}] * 2 * scale
     fields = {"logprobs": True, "guided_regex": "([^x]{9}x)*y{999}", "logit_bias": {"0": -99}}
     body = ChatBody(messages=messages, max_tokens=30 * scale, **EVERYTHING, **fields)
-    stream(service, Chat(service, body))
+    stream(service, ChatCall(service.model, body))
 
 
 def many_prompts(service, scale):
     prompts = [f"{number:03} red\n" for number in range(8 * scale)]
     body = CompletionBody(prompt=prompts, max_tokens=4, ignore_eos=True, **EVERYTHING)
-    stream(service, Completion(service, body))
+    stream(service, CompletionCall(service.model, body))
 
 
 def many_choices(service, scale):
     body = CompletionBody(prompt="red\n", n=8 * scale, max_tokens=4, ignore_eos=True, **EVERYTHING)
-    stream(service, Completion(service, body))
+    stream(service, CompletionCall(service.model, body))
 
 
 @pytest.fixture(scope="module")
@@ -126,10 +127,9 @@ def serving(language, fitted, tmp_path_factory):
         elif drafter == "planned":
             options = {}
         sizes = {"block_size": 2, "num_gpu_blocks_override": 4096, "max_num_batched_tokens": 128}
-        llm = AsyncLLM(language.path, threads=1, **sizes, **options)
-        service = Service(llm, ServerConfig(api_key=[]))
-        service._engine = service.engine
-        return use_free_rows(service)
+        engine = use_free_rows(LLM(language.path, threads=1, **sizes, **options))._engine
+        engine.add_observer(Metrics(engine, "language"))
+        return SimpleNamespace(engine=engine, model=ServedModel(engine, ServerConfig()))
 
     return load
 

@@ -7,8 +7,7 @@ namespace {
 
 using namespace nb::literals;
 using Rows = Array<float, 2>;
-using SpanFields =
-    std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::vector<int32_t>, int>;
+using SpanFields = std::tuple<std::vector<int32_t>, int, BlockTables, std::vector<int32_t>, int>;
 
 std::vector<float*> memory_of(const std::vector<Rows>& arrays, const std::vector<Value>& values,
                               int rows) {
@@ -28,8 +27,8 @@ void run(Program& program, int rows, std::vector<SpanFields> spans, const std::v
   program.check_finished();
   check(rows >= 1 && rows <= kMostRows, "a pass needs 1 to 2^20 rows");
   Batch batch;
-  for (auto& [tokens, start, block_table, parents, skipped] : spans) {
-    batch.add(tokens, start, std::move(parents), std::move(block_table), skipped);
+  for (auto& [tokens, start, block_tables, parents, skipped] : spans) {
+    batch.add(tokens, start, std::move(parents), std::move(block_tables), skipped);
   }
   const std::vector<float*> input_memory = memory_of(inputs, program.inputs, rows);
   const std::vector<float*> output_memory = memory_of(outputs, program.outputs, rows);
@@ -61,9 +60,9 @@ Value record_experts(Program& program, Value x, Value scores,
 
 Value record_attention(Program& program, Value queries, Value keys, Value values,
                        const KvCache& cache, int layer, float scale, int window, float softcap,
-                       int first_position) {
+                       int first_position, int table) {
   return attention(program, queries, keys, values, cache,
-                   {layer, scale, window, softcap, first_position});
+                   {layer, scale, window, softcap, first_position, table});
 }
 
 }  // namespace

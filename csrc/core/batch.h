@@ -10,6 +10,9 @@ namespace forerun {
 constexpr int kMostRows = 1 << 20;
 constexpr int kMostBranchRows = 1 << 14;
 
+// One table of block ids for each group of layers. Blocks behind a window may have any id.
+using BlockTables = std::vector<std::vector<int32_t>>;
+
 // Consecutive rows of one sequence. Row i keeps its key and value at index start + i.
 //
 // Indices below `trunk` form a chain, and there index and position are equal. Each index from
@@ -20,7 +23,7 @@ struct Span {
   int start;
   int trunk;
   std::vector<int32_t> parents;  // [start + rows - trunk]
-  std::vector<int32_t> block_table;
+  BlockTables block_tables;
 
   int end() const { return start + rows; }
   int parent(int index) const { return parents[index - trunk]; }
@@ -30,7 +33,7 @@ struct Batch {
   // `parents` belong to the span's last indices, those of earlier passes included.
   // `skipped` is added to the positions that embeddings and rotations see.
   void add(const std::vector<int32_t>& new_tokens, int start, std::vector<int32_t> parents,
-           std::vector<int32_t> block_table, int skipped = 0);
+           BlockTables block_tables, int skipped = 0);
   int rows() const { return static_cast<int>(tokens.size()); }
 
   std::vector<Span> spans;

@@ -98,11 +98,11 @@ HeadPages KvCache::pages(int layer, int head, const int32_t* block_table) const 
   return {layout, data + (layer * layout.heads + head) * head_bytes, block_table};
 }
 
-void KvCache::check_table(std::span<const int32_t> block_table, int length) const {
-  check(static_cast<size_t>(length) <= block_table.size() * layout.block_size,
+void KvCache::check_table(std::span<const int32_t> block_table, int first, int end) const {
+  check(static_cast<size_t>(end) <= block_table.size() * layout.block_size,
         "a block table is too short for its rows");
-  for (int32_t block : block_table) {
-    check(block >= 0 && block < blocks, "a block id lies outside the KV cache");
+  for (int at = first / layout.block_size; at <= (end - 1) / layout.block_size; ++at) {
+    check(block_table[at] >= 0 && block_table[at] < blocks, "a block id lies outside the KV cache");
   }
 }
 
@@ -116,7 +116,7 @@ void KvCache::gather(std::span<const int32_t> block_table, std::span<const int32
     length = std::max(length, from + 1);
     ++to;
   }
-  check_table(block_table, length);
+  if (length > 0) check_table(block_table, start, length);
 
   to = start;
   for (int32_t from : sources) {

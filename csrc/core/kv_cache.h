@@ -59,7 +59,8 @@ struct KvCache {
   std::shared_ptr<const void> data_owner = nullptr;
 
   HeadPages pages(int layer, int head, const int32_t* block_table) const;
-  void check_table(std::span<const int32_t> block_table, int length) const;
+  // Checks that the table has a block for each index in [first, end).
+  void check_table(std::span<const int32_t> block_table, int first, int end) const;
   // Copies index sources[i] to start + i, in order: an accepted path becomes a chain.
   void gather(std::span<const int32_t> block_table, std::span<const int32_t> sources,
               int start) const;

@@ -39,7 +39,7 @@ void AttentionOp::store_rows(const Pass& pass) const {
     float rounded[2][kLargestHead];
     std::fill_n(padded, layout.padded_dim, 0.f);
     for (const Span& span : pass.batch.spans) {
-      const HeadPages pages = cache.pages(options.layer, head, span.block_table.data());
+      const HeadPages pages = cache.pages(options.layer, head, table_of(span).data());
       for (int row = 0; row < span.rows; ++row) {
         for (int part = 0; part < 2; ++part) {
           const Value source = part == 0 ? keys : values;
@@ -63,8 +63,9 @@ std::vector<RowGroup> AttentionOp::group_rows(const Pass& pass,
   for (const Span& span : pass.batch.spans) {
     const int end_row = span.first_row + span.rows;
     for (int row = span.first_row; row < end_row; row += most_rows) {
-      RowGroup group{&span, row, std::min(most_rows, end_row - row), INT32_MAX, 0};
+      RowGroup group{&span, row, std::min(most_rows, end_row - row), INT32_MAX, INT32_MAX, 0};
       for (const Reach& reach : std::span(&reaches[row], group.rows)) {
+        group.first_position = std::min(group.first_position, reach.first);
         group.first_segment = std::min(group.first_segment, reach.first / kSegment);
         group.end_segment = std::max(group.end_segment, ceil_div(reach.end, kSegment));
       }
@@ -90,11 +91,14 @@ void AttentionOp::operator()(const Pass& pass) const {
   std::vector<Reach> reaches;
   int branches = 0;
   for (const Span& span : pass.batch.spans) {
-    cache.check_table(span.block_table, span.end());
+    check(options.table < std::ssize(span.block_tables), "a span has too few block tables");
+    int first = std::min(span.start, span.trunk);
     branches = std::max(branches, span.end() - span.trunk);
     for (int index = span.start; index < span.end(); ++index) {
       reaches.push_back(reach_of(span, index, options));
+      first = std::min(first, reaches.back().first);
     }
+    cache.check_table(table_of(span), first, span.end());
   }
   store_rows(pass);
 
@@ -166,6 +170,7 @@ Value attention(Program& program, Value queries, Value keys, Value values, KvCac
   check(queries.width % key_width == 0 && queries.width / key_width <= kLargestHead,
         "query heads must be a multiple of the KV heads");
   check(options.layer >= 0 && options.layer < cache.layout.layers, "the cache has no such layer");
+  check(options.table >= 0, "a block table's number cannot be negative");
   check(options.window >= 0 && options.first_position >= 0, "a window cannot be negative");
   const Value out = program.new_value(queries.width);
   program.append(

@@ -34,6 +34,7 @@ struct RowGroup {
   const Span* span;
   int first_row;  // in the batch
   int rows;
+  int first_position;  // that any of them reads; earlier blocks may have been freed
   int first_segment;
   int end_segment;
 };
@@ -83,6 +84,10 @@ struct AttentionLayer {
   KvCache cache;
   AttentionOptions options;
   int heads_per_key;
+
+  const std::vector<int32_t>& table_of(const Span& span) const {
+    return span.block_tables[options.table];
+  }
 };
 
 // One group of rows against one KV head. Queries are ordered [row][head of the group].
@@ -160,7 +165,7 @@ class HeadTask {
   int clip(int position) const { return std::clamp(position, start_, start_ + kSegment); }
 
   HeadPages pages_of(int head) const {
-    return layer_.cache.pages(layer_.options.layer, head, span_.block_table.data());
+    return layer_.cache.pages(layer_.options.layer, head, layer_.table_of(span_).data());
   }
 
   // Fills tiles_, values_ and upcoming_ for indices [first, end), and returns the tile count.
@@ -176,7 +181,7 @@ class HeadTask {
     for (int tile = 0; tile < count; ++tile) order[count + tile] = pages_.values_of(order[tile]);
     const bool is_last = start_ + kSegment >= group_.end_segment * kSegment;
     const HeadPages& next = is_last ? next_head_pages_ : pages_;
-    int index = is_last ? group_.first_segment * kSegment : start_ + kSegment;
+    int index = is_last ? group_.first_position : start_ + kSegment;
     for (int tile = 0; tile < kTilesAhead; ++tile, index += kKeyTile) {
       order[2 * count + tile] = next.key_tile(std::min(index, span_.end() - 1));
     }

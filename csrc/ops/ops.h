@@ -48,6 +48,7 @@ struct AttentionOptions {
   int window;          // how many positions a row sees, itself included; 0 for all
   float softcap;       // scores become softcap * tanh(score / softcap); 0 for none
   int first_position;  // earlier positions hold no row, and are never attended to
+  int table = 0;       // which of a span's block tables this layer uses
 };
 
 // Stores the rows' keys and values in the cache, then attends to each row's ancestors there.

@@ -105,6 +105,7 @@ class Program:
         window: int,
         softcap: float,
         first_position: int,
+        table: int,
         /,
     ) -> Value: ...
     def rotary_angles(self, frequencies: list[float], scale: float, /) -> Value: ...

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from forerun.backends.backend import KvShape, Precision, Span
+from forerun.backends.backend import Precision, Span
+from forerun.backends.cache_spec import CacheSpec, KvShape
 from forerun.backends.ops import Attention, Linear, Matrix, Rotary
 from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
 from forerun.backends.torch.backend import TorchBackend
@@ -113,7 +114,7 @@ class Attender:
             return [ops.attend(*inputs, attention)]
 
         weights = backend.load([floats(1, 1)], precision, id)  # decides the type of the results
-        shape = KvShape(1, kv_heads, dim), block_size, precision, len(self.blocks)
+        shape = CacheSpec(KvShape(1, kv_heads, dim)), block_size, precision, len(self.blocks)
         self.caches = backend.new_cache(*shape), backend.new_cache(*shape)
         for cache in self.caches:
             cache.slots.fill_(np.nan)
@@ -136,7 +137,7 @@ class Attender:
 )
 def test_attention_over_prompts_and_trees(options):
     layer, first = Attender(**options), options.get("first_position", 0)
-    short, long = layer.blocks, layer.blocks[len(layer.blocks) // 2 :]
+    short, long = [layer.blocks], [layer.blocks[len(layer.blocks) // 2 :]]
     layer.plain([Span([0] * 1200, first, long)], *layer.inputs(1200, seed=9))
     layer.caches[0].slots.copy_(layer.caches[1].slots)
     end = 1200 + first
@@ -161,7 +162,7 @@ def test_a_token_attends_alike_in_a_prompt_in_a_tree_and_alone(shape, window):
     inputs, table = layer.inputs(1300, seed=0), layer.blocks
 
     def attend(rows, start, parents=()):
-        span = Span([0] * len(rows), start, table, parents)
+        span = Span([0] * len(rows), start, [table], parents)
         return layer.ours([span], *(part[rows] for part in inputs))[0]
 
     prompt = attend(list(range(1300)), 0)
@@ -187,7 +188,7 @@ def test_skipped_tokens_count_in_rotation():
 def test_a_branch_that_reaches_into_the_far_keys():
     layer = Attender(1, 1, 8, 16, exact=True)
     parents = [4, 4, *range(6, 41), 40, 5]
-    spans, inputs = [Span([0] * 44, 0, layer.blocks, parents)], layer.inputs(44, 0)
+    spans, inputs = [Span([0] * 44, 0, [layer.blocks], parents)], layer.inputs(44, 0)
     [ours], [expected] = layer.ours(spans, *inputs), layer.plain(spans, *inputs)
     assert max(map(error_of, ours, expected)) < 1e-5
 
@@ -202,7 +203,10 @@ def test_a_whole_model_matches_transformers(tmp_path, model_type, variant):
     np.testing.assert_allclose(ours, oracle_logits(eager_oracle(model), TOKENS), atol=3e-4)
 
 
-@pytest.mark.parametrize("span", [Span([300], 0, [0]), Span([1], 16, [0]), Span([1], 0, [99])])
+@pytest.mark.parametrize(
+    "span",
+    [Span([300], 0, [[0]]), Span([1], 16, [[0]]), Span([1], 0, [[99]]), Span([1], 16, [[-1, 0]])],
+)
 def test_a_bad_span_never_reaches_the_device(tmp_path, span):
     model = write_model(tmp_path, "llama", num_hidden_layers=1, num_attention_heads=2)
     runner = plain(model, backend="torch", num_gpu_blocks_override=4)._engine.runner

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from forerun.backends.native.backend import NativeBackend
 from forerun.cli.main import main
-from forerun.speculation.drafters.heads.medusa import MedusaDrafter
+from forerun.speculation.drafters.heads.parallel import ParallelDrafter
 from support.drafts import first_rate
 from support.heads import HEADS, Eagle, Eagle3, Language, Medusa, Mlp, fit
 from support.runs import drafted, greedy, shared_path
@@ -228,7 +228,7 @@ def test_a_pasted_serve_command(doctor, language, fitted, tmp_path):
 
 
 def test_a_drafter_that_fails_while_it_runs(cause_of, fitted, tmp_path, monkeypatch):
-    monkeypatch.setattr(MedusaDrafter, "observe", lambda *_: 1 / 0)
+    monkeypatch.setattr(ParallelDrafter, "observe", lambda *_: 1 / 0)
     assert cause_of(fitted(Medusa).save(tmp_path / "heads")) == "failed"
 
 

@@ -16,7 +16,7 @@ def test_it_stays_near_the_logits_of_float_kv(tiny):
 def test_a_budget_holds_nearly_twice_the_tokens(tiny):
     def blocks(**options):
         llm = plain(tiny, dtype="bfloat16", kv_cache_memory_bytes=1 << 22, **options)
-        return llm._engine.scheduler.pool.count
+        return llm._engine.stats().kv_blocks
 
     assert 1.55 < blocks(kv_cache_dtype="int8") / blocks() < 2
 

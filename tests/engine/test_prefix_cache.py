@@ -52,7 +52,7 @@ def test_preemption_neither_repeats_nor_loses_prompt_logprobs(tiny):
     prompts, params = [random_prompt(40, seed) for seed in range(3)], greedy(prompt_logprobs=1)
     llm = drafted(tiny, tiny, 2, num_gpu_blocks_override=6, max_num_batched_tokens=5)
     outputs, expected = llm.generate(prompts, params), plain(tiny).generate(prompts, params)
-    assert llm._engine.scheduler.preemptions > 0
+    assert llm._engine.stats().preemptions > 0
     for output, wanted in zip(outputs, expected, strict=True):
         assert output.prompt_logprobs == wanted.prompt_logprobs
         assert output.outputs[0].token_ids == wanted.outputs[0].token_ids

@@ -88,9 +88,9 @@ def test_a_batch_gives_what_each_prompt_gives_alone(backend, tiny, near, weights
         assert backend.essence(completion) == backend.essence(answer(off, prompt, own))
     totals = llm._engine.stats().speculation.totals
     assert 0 < totals.num_accepted_draft_tokens < totals.num_draft_tokens
-    scheduler = llm._engine.scheduler
-    assert scheduler.pool.available == scheduler.pool.count
-    assert (scheduler.preemptions > 0) == ("num_gpu_blocks_override" in options)
+    stats = llm._engine.stats()
+    assert stats.kv_usage == 0
+    assert (stats.preemptions > 0) == ("num_gpu_blocks_override" in options)
 
 
 class Scripted(Drafter):

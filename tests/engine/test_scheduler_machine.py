@@ -1,6 +1,7 @@
-"""The scheduler, the block pool and a drafter's ledger under random histories, without a model.
+"""The scheduler and the cache manager under random histories, without a model.
 
-A slot's stand-in for KV is the text that it was computed from, so any wrong reuse shows.
+The target has full and windowed groups, beside a drafter's hidden states and its lagging KV. A
+slot's stand-in for KV is the text that it was computed from, so any wrong reuse shows.
 """
 
 from collections import Counter
@@ -17,58 +18,92 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from forerun.cache.block_pool import BlockPool
-from forerun.cache.validity import Cursor
+from forerun.backends.cache_spec import NO_BLOCK, CacheSpec, KvShape
+from forerun.cache import groups
+from forerun.cache.manager import CacheManager
 from forerun.core.sequence import Sequence
 from forerun.engine.scheduler import Scheduler
 
 SETTINGS = settings(
-    max_examples=60, stateful_step_count=30, derandomize=True, deadline=None, database=None
+    max_examples=90, stateful_step_count=30, derandomize=True, deadline=None, database=None
 )
 # Few tokens and common openings make for many shared prefixes.
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=4)
-OPENINGS = st.sampled_from([[], [0] * 4, [0, 1] * 4])
-LONGEST = 20
+OPENINGS = st.sampled_from([[], [0] * 4, [0, 1] * 4, [0, 1] * 8])
+WINDOWS = st.sampled_from([(0,), (3,), (0, 2, 2), (0, 1, 5), (4, 4, 0, 4, 7)])  # by layer
+LONGEST = 28
 SEEN = Counter()
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(groups, "LEAST_CHUNK", 2)
+
+
+class Storage(dict):
+    """Implements `KvCache`: what each (block, offset) holds."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def slot(self, table, index):
+        assert table[index // self.size] != NO_BLOCK
+        return table[index // self.size], index % self.size
+
+    def gather(self, table, sources, start):
+        for to, source in enumerate(sources, start):
+            self[self.slot(table, to)] = self[self.slot(table, source)]
+
+
+def text_of(sequence, table_id, tokens):
+    return sequence.namespace, table_id, list(tokens)
 
 
 class Serving(RuleBasedStateMachine):
     @initialize(
         size=st.integers(1, 4),
-        spare=st.integers(0, 4),
+        spare=st.integers(0, 6),
         seats=st.integers(1, 4),
-        caches=st.booleans(),
+        caches=st.sampled_from([True, True, False]),
+        windows=WINDOWS,
     )
-    def start(self, size, spare, seats, caches):
-        self.pool = BlockPool(-(-LONGEST // size) + spare, size)
-        self.scheduler = Scheduler(self.pool, seats, caches)
-        self.valid_slots = self.pool.new_valid_slots()
-        self.kv, self.draft_kv = {}, {}  # by (block, offset)
-        self.bookmarks = {}  # of the live sequences, in order of arrival
+    def start(self, size, spare, seats, caches, windows):
+        spec = CacheSpec(KvShape(len(windows), 1, 1), windows)
+        self.windows = spec.table_windows
+        self.kv, self.states, self.draft_kv = Storage(size), Storage(size), Storage(size)
+        pages = sum(groups.blocks_held(window, LONGEST, size) for window in self.windows)
+        self.cache = CacheManager(spec, self.kv, pages + spare * spare, size, caches)
+        self.state_group = self.cache.add_group(-(-LONGEST // size) + spare)
+        self.draft_group = self.cache.add_lagging_group(-(-LONGEST // size) + 2, self.draft_kv)
+        self.scheduler = Scheduler(self.cache, seats)
+        self.live = []  # in order of arrival
 
     @rule(
         opening=OPENINGS,
         ending=TOKENS,
         room=st.integers(1, 8),
         choices=st.integers(1, 3),
-        reads_cache=st.booleans(),
+        reads_cache=st.sampled_from([True, True, False]),
+        caller=st.integers(0, 2),
+        namespace=st.sampled_from([b"", b"", b"other"]),
     )
-    def add(self, opening, ending, room, choices, reads_cache):
+    def add(self, opening, ending, room, choices, reads_cache, caller, namespace):
         prompt, leader = opening + ending, None
         for _ in range(choices):
             sequence = Sequence(prompt.copy(), len(prompt), len(prompt) + room, None, leader=leader)
             sequence.reads_cache = reads_cache or leader is not None
+            sequence.caller, sequence.namespace = caller, namespace
             self.scheduler.add(sequence)
-            self.bookmarks[sequence] = Cursor(self.valid_slots, sequence)
+            self.live.append(sequence)
             leader = leader or sequence
 
-    @precondition(lambda self: self.bookmarks)
+    @precondition(lambda self: self.live)
     @rule(budget=st.integers(1, 24), drafts=st.integers(0, 6), news=TOKENS, reads=st.booleans())
     def step(self, budget, drafts, news, reads):
-        scheduler, oldest = self.scheduler, next(iter(self.bookmarks))
+        scheduler = self.scheduler
         was_running, preemptions = set(scheduler.running), scheduler.preemptions
         chunks = scheduler.schedule(budget)
-        assert chunks[0].sequence is oldest, "nobody starves"
+        assert chunks or scheduler.preemptions > preemptions, "the engine is never stuck"
         assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
         SEEN["preemptions"] += scheduler.preemptions - preemptions
 
@@ -77,106 +112,136 @@ class Serving(RuleBasedStateMachine):
             if sequence not in was_running:
                 assert sequence.reads_cache or start == 0
                 SEEN["hits"] += start > 0
+                SEEN["hits past a window"] += any(0 < w < start for w in self.windows)
         rows = {
-            sequence: scheduler.reserve_draft_rows(sequence, drafts) if sequence.is_decoding else 0
+            sequence: self.cache.reserve_draft(sequence, drafts) if sequence.is_decoding else 0
             for sequence, _, _ in chunks
         }
-        for sequence, start, end in chunks:
-            self._compute(self.kv, sequence, start, end)
-            for index in range(end, end + rows[sequence]):
-                self.kv[self._slot(sequence, index)] = "a draft"
-        for chunk in chunks:
-            self._commit(chunk, news[: 1 + rows[chunk.sequence]], reads)
+        paths = {chunk: self._run(chunk, rows[chunk.sequence], news) for chunk in chunks}
+        for (sequence, start, end), path in paths.items():
+            computed = end + len(path) - 1
+            self._compute(self.states, self.state_group, sequence, start, computed)
+            if reads and (first := self.draft_group.first_invalid(sequence)) < computed:
+                self._compute(self.draft_kv, self.draft_group, sequence, first, computed)
+                self.draft_group.mark(sequence, first, computed)
+            self.cache.commit(sequence, end, path)
+            if len(sequence.tokens) == sequence.max_length:
+                self._remove(sequence)
 
-    @precondition(lambda self: self.bookmarks)
+    @precondition(lambda self: self.live)
     @rule(place=st.integers(0, 20))
     def abort(self, place):
-        self._remove(list(self.bookmarks)[place % len(self.bookmarks)])
+        self._remove(self.live[place % len(self.live)])
 
     @precondition(lambda self: self.scheduler.running)
     @rule(alone=st.booleans())
     def restart(self, alone):
         self.scheduler.running[-1].runs_alone |= alone
-        self.scheduler.restart(list(self.bookmarks))
+        self.scheduler.restart(self.live)
 
     @invariant()
-    def each_sequence_is_in_one_place_in_order_of_arrival(self):
-        running = self.scheduler.running
-        assert [*running, *self.scheduler.waiting] == list(self.bookmarks)
+    def each_sequence_is_in_one_place_and_each_callers_are_in_order(self):
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        assert len(running) + len(waiting) == len(self.live)
+        for caller in range(3):
+            own = [each for each in (*running, *waiting) if each.caller == caller]
+            assert own == [each for each in self.live if each.caller == caller]
         assert len(running) <= (
             1 if any(s.runs_alone for s in running) else self.scheduler.max_sequences
         )
 
     @invariant()
-    def blocks_are_held_only_for_the_tokens_of_running_sequences(self):
-        held = {block for sequence in self.bookmarks for block in sequence.block_table}
-        assert self.pool.available == self.pool.count - len(held)
-        assert not any(sequence.block_table for sequence in self.scheduler.waiting)
-        for sequence in self.scheduler.running:
-            assert len(sequence.block_table) <= self.pool.blocks_for(len(sequence.tokens))
+    def blocks_are_held_only_for_what_running_sequences_still_need(self):
+        held = {group.pool: Counter() for group in self.cache.groups}
+        for group in self.cache.groups:
+            for sequence in self.scheduler.running:
+                for table in group.tables(sequence):
+                    own = [block for block in table if block != NO_BLOCK]
+                    most = groups.blocks_held(group.window, len(sequence.tokens), group.block_size)
+                    assert len(own) <= most
+                    held[group.pool].update(own)
+                    SEEN["freed"] += len(own) < len(table)
+        for pool, counts in held.items():
+            assert pool.ref_counts == [counts[block] for block in range(pool.count)]
+            assert pool.available == pool.count - len(counts)
 
     @invariant()
     def what_counts_as_computed_was_computed_from_the_same_text(self):
         for sequence in self.scheduler.running:
-            read = self.bookmarks[sequence].position()
-            assert read == Cursor(self.valid_slots, sequence).position()
-            for kv, end in ((self.kv, sequence.computed), (self.draft_kv, read)):
-                found = [kv.get(self._slot(sequence, index)) for index in range(end)]
-                assert found == [sequence.tokens[: index + 1] for index in range(end)]
+            computed, tables = sequence.computed, self.cache.target_tables(sequence)
+            for table_id, (table, window) in enumerate(zip(tables, self.windows, strict=True)):
+                seen = range(max(0, computed - window + 1) if window else 0, computed)
+                self._check(self.kv, table, table_id, sequence, seen)
+            self._check(
+                self.states, *self.state_group.tables(sequence), 0, sequence, range(computed)
+            )
+            valid = range(self.draft_group.first_invalid(sequence))
+            self._check(self.draft_kv, *self.draft_group.tables(sequence), 0, sequence, valid)
 
     def teardown(self):
         """All finish, and all blocks come back."""
-        if not hasattr(self, "pool"):
+        if not hasattr(self, "cache"):
             return
-        for _ in range(LONGEST * len(self.bookmarks)):
-            if self.bookmarks:
+        for _ in range(2 * LONGEST * len(self.live)):
+            if self.live:
                 self.step(LONGEST, 2, [1], True)
-        assert not self.bookmarks and self.pool.available == self.pool.count
+        assert not self.live and self.cache.usage == 0
 
-    def _commit(self, chunk, news, drafter_reads):
-        sequence, computed = chunk.sequence, chunk.end
-        if chunk.reaches_end:
-            sequence.tokens += news[: sequence.max_length - len(sequence.tokens)]
-            computed = len(sequence.tokens) - 1
-            self._compute(self.kv, sequence, chunk.end, computed)
-            SEEN["accepted"] += computed - chunk.end
-        if drafter_reads and (read := self.bookmarks[sequence].position()) < computed:
-            self._compute(self.draft_kv, sequence, read, computed)
-            self.valid_slots.mark(sequence.block_table, read, computed)
-        self.scheduler.advance(sequence, computed)
-        if len(sequence.tokens) == sequence.max_length:
-            self._remove(sequence)
+    def _run(self, chunk, rows, news):
+        """Writes a pass's KV, in which every other draft row is right. Returns their path."""
+        sequence, start, end = chunk
+        room = sequence.max_length - len(sequence.tokens)
+        news = news[: min(room, 1 + rows // 2)] if chunk.reaches_end else []
+        sequence.tokens += news
+        path = [0, *range(2, 2 * len(news), 2)]
+        SEEN["accepted"] += len(path) - 1
+        for table_id, table in enumerate(self.cache.target_tables(sequence)):
+            for index in range(start, end + rows):
+                own = text_of(sequence, table_id, sequence.tokens[: index + 1])
+                self.kv[self.kv.slot(table, index)] = own if index < end else "a wrong draft"
+            for depth, row in enumerate(path):
+                own = text_of(sequence, table_id, sequence.tokens[: end + depth])
+                self.kv[self.kv.slot(table, end - 1 + row)] = own
+        return path
 
-    def _compute(self, kv, sequence, start, end):
+    def _compute(self, storage, group, sequence, start, end):
+        [table] = group.tables(sequence)
         for index in range(start, end):
-            kv[self._slot(sequence, index)] = sequence.tokens[: index + 1]
+            storage[storage.slot(table, index)] = text_of(sequence, 0, sequence.tokens[: index + 1])
 
-    def _slot(self, sequence, index):
-        place, offset = divmod(index, self.pool.block_size)
-        return sequence.block_table[place], offset
+    def _check(self, storage, table, table_id, sequence, indices):
+        found = [storage.get(storage.slot(table, index)) for index in indices]
+        assert found == [text_of(sequence, table_id, sequence.tokens[: at + 1]) for at in indices]
 
     def _remove(self, sequence):
         self.scheduler.remove(sequence)
-        del self.bookmarks[sequence]
+        self.live.remove(sequence)
 
 
 def test_no_history_loses_a_block_or_reuses_the_wrong_one():
     SEEN.clear()
     run_state_machine_as_test(Serving, settings=SETTINGS)
-    assert min(SEEN[kind] for kind in ("preemptions", "hits", "accepted")) > 20
+    kinds = ("preemptions", "hits", "hits past a window", "accepted", "freed")
+    assert min(SEEN[kind] for kind in kinds) > 20, SEEN
 
 
-def _hashes_without_history(hashes, tokens, length, size):
-    starts = range(len(hashes) * size, length - size + 1, size)
-    hashes += [bytes(tokens[start : start + size]) for start in starts]
+def _hashes_without_history(sequence, length, size):
+    starts = range(len(sequence.block_hashes) * size, length - size + 1, size)
+    sequence.block_hashes += [bytes(sequence.tokens[start : start + size]) for start in starts]
+
+
+def _a_token_too_early(group, computed):
+    return max(0, computed - group.window + 2) // group.block_size if group.window else 0
 
 
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
-        ("forerun.engine.scheduler.extend_hashes", _hashes_without_history),
-        ("forerun.cache.validity.ValidSlots.clear", lambda *_: None),
-        ("forerun.cache.block_pool.BlockPool.can_start", lambda *_: True),
+        ("forerun.cache.manager.extend_hashes", _hashes_without_history),
+        ("forerun.cache.validity.LaggingGroup._invalidate", lambda *_: None),
+        ("forerun.cache.groups.CacheGroup.shortfall", lambda *_: 0),
+        ("forerun.cache.groups.CacheGroup._first_needed", _a_token_too_early),
+        ("forerun.cache.groups.CacheGroup.move_path", lambda *_: None),
     ],
 )
 def test_it_notices_a_planted_fault(monkeypatch, name, fault):

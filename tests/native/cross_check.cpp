@@ -59,7 +59,7 @@ Floats run_layer(const std::string& isa, const Case& test, int threads, int most
   for (int start = 0, pass = 0; start < kRows; ++pass) {
     const int rows = std::min(pass % most_rows + 1, kRows - start);
     Batch batch;
-    batch.add(std::vector<int32_t>(rows), start, {}, table);
+    batch.add(std::vector<int32_t>(rows), start, {}, {table});
     program.run(batch, rows, {&x[start * kWidth]}, {&out[start * kWidth]});
     start += rows;
   }

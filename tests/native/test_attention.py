@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from forerun.backends.backend import KvShape, Precision, Span
+from forerun.backends.backend import Precision, Span
+from forerun.backends.cache_spec import CacheSpec, KvShape
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.ops import Attention
 
@@ -24,7 +25,9 @@ class Layer:
         precision = Precision(exact=kv == "float32", int8_kv=kv == "int8")
         blocks = LENGTH // block_size + 1
         self.table = np.random.default_rng(1).permutation(blocks).tolist()
-        self.cache = backend.new_cache(KvShape(2, KV_HEADS, DIM), block_size, precision, blocks)
+        self.cache = backend.new_cache(
+            CacheSpec(KvShape(2, KV_HEADS, DIM)), block_size, precision, blocks
+        )
         attention = Attention(1, DIM**-0.5, window, softcap)
         self.program = backend.compile(
             lambda ops, *inputs: [ops.attend(*inputs, attention)],
@@ -35,7 +38,7 @@ class Layer:
 
     def run(self, rows, start, parents=()):
         rows = list(rows)
-        span = Span([0] * len(rows), start, self.table, parents)
+        span = Span([0] * len(rows), start, [self.table], parents)
         return self.program([span], Q[rows], K[rows], V[rows])[0]
 
 
@@ -109,13 +112,15 @@ def test_a_tree_can_grow_pass_by_pass_and_then_become_a_chain(kv):
 @pytest.mark.parametrize(
     ("span", "message"),
     [
-        (Span([0], 16, [0]), "too short"),
-        (Span([0], 0, [999]), "outside the KV cache"),
-        (Span([0], -1, [0]), "out of range"),
-        (Span([0], 0, [0], skipped=-1), "out of range"),
-        (Span([0], 3, [0], [3]), "parent must come before"),
-        (Span([0], 0, [0], [0]), "more parents"),
-        (Span([0, 0], 0, [0]), "a span for every row"),
+        (Span([0], 16, [[0]]), "too short"),
+        (Span([0], 0, [[999]]), "outside the KV cache"),
+        (Span([0], 16, [[-1, 0]]), "outside the KV cache"),
+        (Span([0], 0, []), "too few block tables"),
+        (Span([0], -1, [[0]]), "out of range"),
+        (Span([0], 0, [[0]], skipped=-1), "out of range"),
+        (Span([0], 3, [[0]], [3]), "parent must come before"),
+        (Span([0], 0, [[0]], [0]), "more parents"),
+        (Span([0, 0], 0, [[0]]), "a span for every row"),
     ],
 )
 def test_a_bad_span_is_an_error_not_a_crash(span, message):

@@ -4,7 +4,8 @@ import psutil
 import pytest
 
 from forerun import ForerunError
-from forerun.backends.backend import KvShape, Precision
+from forerun.backends.backend import Precision
+from forerun.backends.cache_spec import KvShape
 from forerun.backends.native import machine
 from forerun.backends.native.backend import NativeBackend
 from support.runs import answer, greedy, plain

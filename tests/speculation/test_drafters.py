@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, Drafter, ForerunError, SamplingParams
+from forerun.speculation.drafters.ngram import lookup
 from support.models import CYCLE, SMOL
 from support.runs import (
     answer,
@@ -25,8 +26,8 @@ def proposals(llm, tokens):
         engine.input_processor.request({"prompt_token_ids": tokens}, greedy()).choices[0].sequence
     )
     engine.scheduler.add(sequence)
-    load = engine._draft(engine.scheduler.schedule(999))[0]
-    [tree] = engine.speculator.draft([sequence], load, lambda _, rows: rows)
+    load = engine._draft(engine.scheduler.schedule(999)).load
+    tree = engine.speculator.draft([sequence], load, lambda _, rows: rows).trees[sequence]
     engine.reset()
     return [node.token for node in tree.rows[1:]]
 
@@ -63,6 +64,29 @@ def test_one_request_teaches_another_only_if_that_is_asked_for(tiny, shares):
     accepted = [one.spec_decode_metrics.num_accepted_draft_tokens for one in (first, second)]
     assert [count > 16 for count in accepted] == [False, shares]
     assert first.spec_decode_metrics.num_draft_tokens > 0
+
+
+@pytest.mark.parametrize(("label", "learns"), [("ours", True), ("theirs", False)])
+def test_shared_drafts_stay_within_a_namespace(tiny, label, learns):
+    engine = use_free_rows(LLM(tiny, share_drafts=True))._engine
+    drafts = []
+    for own in ("ours", label):
+        request = engine.input_processor.request(random_prompt(5), greedy())
+        request.isolate(own)
+        list(engine.run([request]))
+        drafts.append(request.output().outputs[0].spec_decode_metrics)
+    assert (drafts[1].num_accepted_draft_tokens > 16) == learns
+    assert drafts[0].num_draft_tokens > 0
+
+
+def test_shared_answers_stay_bounded_however_many_namespaces_there_are(monkeypatch):
+    monkeypatch.setattr(lookup, "_MOST_SHARED_TOKENS", 100)
+    answers = lookup._SharedAnswers()
+    for index in range(500):
+        answers.of(b"idle %d" % index)
+        answers.add(b"%d" % (index % 40), [index] * 7)
+        assert sum(len(corpus.tokens) + 1 for corpus in answers._corpora.values()) <= 100
+    assert answers.of(b"19").tokens[-7:] == [499] * 7
 
 
 def test_recycling_offers_what_the_target_ranked_highest_after_a_token(tiny):

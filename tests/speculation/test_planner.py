@@ -15,6 +15,7 @@ from forerun.sampling.sampler import Sampler, SamplingRules
 from forerun.speculation.acceptance import Exact
 from forerun.speculation.drafter import VerifiedDraft
 from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter
+from forerun.speculation.expansion import Expansion
 from forerun.speculation.planning.planner import RowPrices, StepLoad
 from forerun.speculation.speculator import DrafterSet, Speculator
 
@@ -48,8 +49,11 @@ class Simulation(AutoregressiveDrafter):
         self.now += seconds
         return seconds
 
+    def begin(self, batch, tree):
+        return Expansion(tree)
+
     def run(self, frontier):
-        nodes = [(tree, node) for tree, some in frontier.items() for node in some]
+        nodes = [(each.tree, node) for each, some in frontier.items() for node in some]
         self.spend(len(nodes), self.draft_cost)
         places = [tree.start + node.depth for tree, node in nodes]
         return [random.Random(place).random() < self.accuracy for place in places], BatchShape(
@@ -69,7 +73,8 @@ class Simulation(AutoregressiveDrafter):
         started, speculator = self.now, self.speculator
         while (made := sum(sequence.generated - 1 for sequence in sequences)) < tokens * batch:
             step_started, load = self.now, StepLoad(BatchShape(batch), batch, batch)
-            trees = speculator.draft(sequences, load, lambda _, rows: rows)
+            drafts = speculator.draft(sequences, load, lambda _, rows: rows)
+            trees = drafts.trees.values()
             shape = BatchShape(sum(len(tree.rows) for tree in trees))
             speculator.planner.costs.record(shape, self.spend(shape.rows))
             verified_drafts = [
@@ -77,7 +82,7 @@ class Simulation(AutoregressiveDrafter):
             ]
             for tree, accepted_path, _ in verified_drafts:
                 tree.sequence.tokens += accepted_path.tokens
-            speculator.learn(verified_drafts, load, shape, self.now - step_started)
+            speculator.learn(drafts, verified_drafts, shape, self.now - step_started)
         return made / batch * 0.1 * self.curve(batch) / (self.now - started)
 
     @property

@@ -29,7 +29,7 @@ def self_drafting(tiny, **options):
 
 
 @pytest.mark.parametrize("block_size", [8, 32])
-def test_it_computes_what_transformers_does_on_the_excerpt(backend, tiny, tiny_oracle, block_size):
+def test_it_computes_what_transformers_does_without_the_gap(backend, tiny, tiny_oracle, block_size):
     llm = self_drafting(tiny, block_size=block_size)
     seen = watch_logits(llm)
     completion = answer(llm, PROMPT, greedy())
@@ -46,13 +46,13 @@ def test_it_computes_what_transformers_does_on_the_excerpt(backend, tiny, tiny_o
         np.testing.assert_allclose(seen[tokens, path], expected, atol=2e-3)
 
 
-def test_a_fixed_chain_reads_everything_even_after_an_excerpt_of_the_same_prompt(tiny):
+def test_a_fixed_chain_reads_everything_even_after_a_gap_in_the_same_prompt(tiny):
     llm = self_drafting(tiny)
     answer(llm, PROMPT, greedy())
     assert_all_accepted(answer(llm, PROMPT, greedy(num_speculative_tokens=3)))
 
 
-def test_an_excerpt_is_read_once_for_requests_that_share_it(tiny):
+def test_a_truncated_context_is_prefilled_once_for_requests_that_share_it(tiny):
     llm = self_drafting(tiny)
     runner, read = drafter_of(llm).runner, []
     forward = runner.forward

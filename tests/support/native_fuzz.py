@@ -152,7 +152,7 @@ class Fuzzer:
         keys = record("rotate", keys, record("rotary_angles", [0.5] * (dim // 2), 1.0), dim)
         self.kv = self.cache(heads, dim)
         window, softcap = self.random.choice([0, 1, 20]), self.random.choice([0.0, 5.0])
-        mixed = record("attention", queries, keys, values, self.kv, 1, 0.2, window, softcap, 0)
+        mixed = record("attention", queries, keys, values, self.kv, 1, 0.2, window, softcap, 0, 1)
         expert = self.matrix(inner, width), self.matrix(inner, width), self.matrix(width, inner)
         y = record("experts", x, scores, [expert] * 2, self.size(2), True, activation, self.flip())
         y = record("gate", record("activate", y, activation), record("scale", x, 0.5), activation)
@@ -162,8 +162,8 @@ class Fuzzer:
         rows, start = self.size(9), self.random.choice([1, self.size(280), 250])
         branch = range(max(1, start - self.size(4)), start + rows) if self.flip() else ()
         parents = [self.random.randrange(max(0, index - 30), index) for index in branch]
-        table = self.numbers.permutation(self.blocks).tolist()
-        return self.random.choices(range(20), k=rows), start, table, parents, self.size(9)
+        tables = [self.numbers.permutation(self.blocks).tolist() for _ in range(2)]
+        return self.random.choices(range(20), k=rows), start, tables, parents, self.size(9)
 
     def use_a_program(self):
         other = self.make(_native.Program, self.device)
@@ -180,7 +180,7 @@ class Fuzzer:
         except ValueError:  # an operation that a hostile call recorded suits no such pass
             self.outcomes["Program.run"]["refused"] += 1
         self.method(program, "take_profile")
-        self.method(self.kv, "gather", spans[0][2], [40, 43, 299], 39)
+        self.method(self.kv, "gather", spans[0][2][1], [40, 43, 299], 39)
 
     def sample(self):
         logits = self.floats(self.size(200))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.cache_spec import KvShape as KvShape
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Ranking, SamplingMetadata
 
@@ -15,6 +17,8 @@ Rows = Any
 # The backend's own handle to matrices that it has loaded.
 Weights = Any
 Index = slice | list[int]
+# A sequence's block ids, in one table for each of `CacheSpec.table_windows`.
+BlockTables = Sequence[Sequence[int]]
 
 
 def index_of(rows: list[int]) -> Index:
@@ -26,7 +30,7 @@ def index_of(rows: list[int]) -> Index:
 class Span(NamedTuple):
     """Consecutive rows of one sequence: a prompt chunk, a chain or a tree.
 
-    Row i keeps its KV at index start + i of the block table. `parents` gives the parent's index
+    Row i keeps its KV at index start + i of each block table. `parents` gives the parent's index
     for each of the last len(parents) indices, which may reach back into earlier passes. Any other
     index follows the one before it. A row's position is its parent's plus one.
 
@@ -36,7 +40,7 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     start: int
-    block_table: Sequence[int]
+    block_tables: BlockTables
     parents: Sequence[int] = ()
     skipped: int = 0
 
@@ -56,14 +60,9 @@ class Precision:
         return self.float_type or matrix.stored_type
 
 
-@dataclass(frozen=True)
-class KvShape:
-    layers: int
-    heads: int
-    head_dim: int
-
-
 class KvCache(Protocol):
+    """A backend's storage for pages of KV. `CacheManager` says whose they are."""
+
     def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
         """Moves the KV at index sources[i] to start + i: an accepted path becomes a chain."""
 
@@ -110,8 +109,9 @@ class Backend(Protocol):
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int: ...
 
     def new_cache(
-        self, shape: KvShape, block_size: int, precision: Precision, blocks: int
-    ) -> KvCache: ...
+        self, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
+    ) -> KvCache:
+        """Storage for so many blocks, each of `spec.page`."""
 
     def compile(
         self,

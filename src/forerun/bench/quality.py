@@ -20,7 +20,7 @@ def bench_quality(config: EngineConfig, text: str, most_tokens: int, window: int
     """The text is scored in separate windows, with both models in memory."""
     config = dataclasses.replace(config, num_speculative_tokens=0)
     engine = load_engine(config)
-    tokens = engine.input_processor.tokenizer.encode(text)[:most_tokens]
+    tokens = engine.tokenizer.encode(text)[:most_tokens]
     window = min(window, engine.input_processor.max_model_len)
     if len(tokens) < 2 or window < 2:
         raise ForerunError("There is too little text to score; give at least two tokens.")
@@ -51,9 +51,9 @@ def bench_quality(config: EngineConfig, text: str, most_tokens: int, window: int
 
 def _logprobs(engine: Engine, tokens: list[int]) -> Iterator[NDArray[np.float64]]:
     """The distribution after each token but the last."""
-    blocks = range(engine.scheduler.pool.blocks_for(len(tokens) - 1))
+    tables = engine.scratch_tables(len(tokens) - 1)
     for start in range(0, len(tokens) - 1, _ROWS_AT_ONCE):
-        span = Span(tokens[:-1][start : start + _ROWS_AT_ONCE], start, blocks)
+        span = Span(tokens[:-1][start : start + _ROWS_AT_ONCE], start, tables)
         logits = engine.runner.logits(engine.runner.forward([span]).hidden)
         for row in engine.runner.backend.to_numpy(logits):
             shifted = np.asarray(row, np.float64) - row.max()

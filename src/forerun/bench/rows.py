@@ -16,16 +16,15 @@ def bench_rows(
     engine: Engine, row_counts: Sequence[int], context: int, iterations: int, profile: bool = False
 ) -> Report:
     """A pass verifies a chain after `context` tokens, and computes logits for every row."""
-    runner, pool = engine.runner, engine.scheduler.pool
+    runner = engine.runner
     row_counts = sorted({1, *row_counts})
     length = context + row_counts[-1]
     if length > engine.input_processor.max_model_len:
         raise OptionError(f"{length} tokens exceed the model's context; lower --context or --rows.")
-    engine.reset()
-    blocks = range(pool.blocks_for(length))
+    tables = engine.scratch_tables(length)
     tokens = [index % runner.model.vocab_size for index in range(length)]
     for start in range(0, length, 256):
-        runner.forward([Span(tokens[start : start + 256], start, blocks)])
+        runner.forward([Span(tokens[start : start + 256], start, tables)])
 
     # Row counts and the bandwidth take turns, so that a drift of the machine hits them alike.
     seconds: dict[int, list[float]] = {count: [] for count in row_counts}
@@ -36,7 +35,7 @@ def bench_rows(
         for count in row_counts:
             runner.take_profile()
             started = time.perf_counter()
-            runner.logits(runner.forward([Span(tokens[:count], context, blocks)]).hidden)
+            runner.logits(runner.forward([Span(tokens[:count], context, tables)]).hidden)
             runner.backend.wait()
             seconds[count].append(time.perf_counter() - started)
             profiles[count] = runner.take_profile()

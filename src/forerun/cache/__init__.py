@@ -1,1 +1,1 @@
-"""KV blocks: who holds them, which are valid, and which can serve another prompt."""
+"""The KV cache's books: who holds each block, what is valid, and what another prompt can reuse."""

@@ -1,48 +1,60 @@
-"""How much of each KV block a drafter has filled."""
+"""A drafter's KV, which may lag behind the target's, and the count of its valid slots."""
 
 from collections import abc
 
+from forerun.backends.backend import KvCache
+from forerun.cache.block_pool import BlockPool
+from forerun.cache.groups import CacheGroup
 from forerun.core.sequence import Sequence
 
-
-class ValidSlots:
-    """A drafter shares the target's block ids but may lag, so a cached block can hold the
-    target's KV and none of the drafter's. The block pool clears a block's entry on reuse."""
-
-    def __init__(self, blocks: int, block_size: int) -> None:
-        self._filled = [0] * blocks  # leading slots that are valid
-        self.block_size = block_size
-
-    def clear(self, block: int) -> None:
-        self._filled[block] = 0
-
-    def filled(self, block: int) -> int:
-        return self._filled[block]
-
-    def mark(self, block_table: abc.Sequence[int], start: int, end: int) -> None:
-        """Indices [start, end) are now valid, as all before them are."""
-        size = self.block_size
-        for index in range(start // size, -(-end // size)):
-            block = block_table[index]
-            self._filled[block] = max(self._filled[block], min(size, end - index * size))
+# For each block, how many of its leading slots are valid.
+ValidSlots = list[int]
 
 
-class Cursor:
-    """Follows a sequence's first invalid slot from `start` on, which begins a block. A full block
-    stays full while the sequence holds it, so each is looked at once."""
+class LaggingGroup(CacheGroup):
+    """A group whose blocks are held and cached like any others, but filled only when the drafter
+    chooses to run. So a prefix hit may bring KV for some of its tokens, or for none.
 
-    def __init__(self, valid_slots: ValidSlots, sequence: Sequence, start: int = 0) -> None:
-        self.valid_slots = valid_slots
-        self._sequence = sequence
-        self._table = sequence.block_table
-        self._first_block = self._block = start // valid_slots.block_size
+    KV is exact if it was computed from all the tokens before it, and approximate if a draft model
+    left some of them out. Exact KV also counts as approximate.
+    """
 
-    def position(self) -> int:
-        table, size = self._sequence.block_table, self.valid_slots.block_size
-        if table is not self._table:  # the sequence was preempted
-            self._table, self._block = table, self._first_block
-        while self._block < len(table):
-            if (filled := self.valid_slots.filled(table[self._block])) < size:
-                return self._block * size + filled
-            self._block += 1
-        return self._block * size
+    lags = True
+
+    def __init__(self, blocks: int, block_size: int, storage: KvCache) -> None:
+        super().__init__(BlockPool(blocks, self._invalidate), block_size, storage=storage)
+        self._exact: ValidSlots = [0] * blocks
+        self._approximate: ValidSlots = [0] * blocks
+
+    def first_invalid(self, sequence: Sequence, start: int = 0, exact: bool = True) -> int:
+        """The first index without valid KV, from `start` on, which begins a block."""
+        held, size = self._allocations[sequence], self.block_size
+        table, valid = held.tables[0], self._exact if exact else self._approximate
+        # A full block stays full while the sequence holds it, so a cursor passes each once.
+        at = held.cursors.get((start, exact), start // size)
+        while at < len(table) and valid[table[at]] == size:
+            at += 1
+        held.cursors[start, exact] = at
+        return at * size + (valid[table[at]] if at < len(table) else 0)
+
+    def mark(self, sequence: Sequence, start: int, end: int, exact: bool = True) -> None:
+        """Records that indices [start, end) are valid, as are those before them in their block."""
+        table, size = self.tables(sequence)[0], self.block_size
+        for valid in (self._approximate, self._exact) if exact else (self._approximate,):
+            for at in range(start // size, -(-end // size)):
+                valid[table[at]] = max(valid[table[at]], min(size, end - at * size))
+
+    def keep_path(
+        self, sequence: Sequence, start: int, rows: abc.Sequence[int], exact: bool = True
+    ) -> None:
+        """Keeps the drafter's own KV for accepted tokens, which lies at start + rows[i]."""
+        self.move_path(sequence, start, rows)
+        self.mark(sequence, start, start + len(rows), exact)
+
+    def invalidate_cached(self) -> None:
+        """Has later prompts prefilled again. No sequence may be running."""
+        for block in self.pool.cached.values():
+            self._invalidate(block)
+
+    def _invalidate(self, block: int) -> None:
+        self._exact[block] = self._approximate[block] = 0

@@ -1,12 +1,16 @@
 """The target model before its weights are read, and the memory that a model takes."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from forerun.backends.backend import Backend, Precision
+from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.ops import Ops, Tensor
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.core.cost_model import CPU_FREE_ROWS, GPU_FREE_ROWS, CostModel
+from forerun.distributed.graph import trace
 from forerun.models.source import ModelSource
 
 if TYPE_CHECKING:  # it imports torch
@@ -42,6 +46,25 @@ class TargetModel:
     def weight_bytes(self) -> int:
         return self.source.weight_bytes(self.backend, self.precision)
 
+    @cached_property
+    def cache_spec(self) -> CacheSpec:
+        """What the layers keep, as they declare it in their calls of `Ops.attend`."""
+        model = self.source.outline
+
+        def layers(ops: Ops, x: Tensor) -> list[Tensor]:
+            return [layer(ops, x) for layer in model.layers]
+
+        longest = self.config.max_model_len or model.max_length
+        seen: dict[int, int] = {}  # by layer of the cache: the most positions that are read
+        for step in trace(layers, 1).steps:
+            if step.operation == "attend":
+                attention = step.arguments[-1]
+                reach = attention.window or longest
+                seen[attention.layer] = max(reach, seen.get(attention.layer, 0))
+        # A window as long as the context frees nothing, so it needs no group of its own.
+        reaches = (seen.get(layer, longest) for layer in range(model.kv_shape.layers))
+        return CacheSpec(model.kv_shape, tuple(n if n < longest else 0 for n in reaches))
+
     def footprint(self, source: ModelSource, precision: Precision) -> "Footprint":
         shape, block_size = source.outline.kv_shape, self.config.block_size
         block_bytes = self.backend.block_bytes(shape, block_size, precision)
@@ -55,5 +78,7 @@ class TargetModel:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The bytes that a model takes."""
+
     weight_bytes: int = 0
-    block_bytes: int = 0  # for each block of the shared KV budget
+    block_bytes: int = 0  # for each block of tokens, if every layer keeps them all

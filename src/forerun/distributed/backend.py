@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from forerun.backends.backend import Backend, KvShape, Precision, Rows, Span
+from forerun.backends.backend import Backend, Precision, Rows, Span
+from forerun.backends.cache_spec import CacheSpec, KvShape
 from forerun.backends.ops import Matrix
 from forerun.backends.torch.backend import TorchBackend
 from forerun.config.engine import EngineConfig
@@ -69,14 +70,18 @@ class ShardedBackend:
     def __init__(self, ranks: Ranks, plan: ShardingPlan) -> None:
         self._ranks = ranks
         self._plan = plan
-        self._own = ranks.first.backend
+        self._own = own = ranks.first.backend
+        self.has_own_memory = own.has_own_memory
+        self.drafter_quantization = own.drafter_quantization
+        self.bandwidth, self.peak_memory = own.bandwidth, own.peak_memory
+        self.new_rows, self.stack, self.concatenate = own.new_rows, own.stack, own.concatenate
+        self.spreader, self.to_numpy = own.spreader, own.to_numpy
+        self.sample, self.sample_rows = own.sample, own.sample_rows
+        self.probabilities, self.logprobs = own.probabilities, own.logprobs
 
     @property
     def description(self) -> str:
         return f"{self._own.description}, the first of {self._ranks.count} ranks"
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
 
     def free_memory(self) -> int:
         free = self._ranks.ask("free_memory", [()] * self._ranks.count)
@@ -86,7 +91,7 @@ class ShardedBackend:
         return int(min(free))
 
     def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int:
-        shards = self._shares(matrices)
+        shards = self._shards(matrices)
         return max(self._own.weight_bytes(shard.pieces, precision) for shard in shards)
 
     def load(
@@ -96,7 +101,7 @@ class ShardedBackend:
         on_loaded: Callable[[Matrix], None],
         origin: str | None = None,
     ) -> ShardedWeights:
-        weights = ShardedWeights(self._ranks, self._shares(matrices))
+        weights = ShardedWeights(self._ranks, self._shards(matrices))
         wholes = dict(zip(weights.shards[0].pieces, matrices, strict=True))
         orders = [(weights.key, shard.pieces, precision) for shard in weights.shards]
         sizes = self._ranks.ask("load", orders, on_loaded=lambda piece: on_loaded(wholes[piece]))
@@ -109,10 +114,11 @@ class ShardedBackend:
         return self._own.block_bytes(self._own_heads(shape), block_size, precision)
 
     def new_cache(
-        self, shape: KvShape, block_size: int, precision: Precision, blocks: int
+        self, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
     ) -> ShardedCache:
         cache = ShardedCache(self._ranks)
-        order = cache.key, self._own_heads(shape), block_size, precision, blocks
+        own = dataclasses.replace(spec, shape=self._own_heads(spec.shape))
+        order = cache.key, own, block_size, precision, blocks
         self._ranks.ask("new_cache", [order] * self._ranks.count)
         return cache
 
@@ -127,14 +133,14 @@ class ShardedBackend:
         vocabulary = weights.shards[0].vocabulary(graph)
         program = ShardedProgram(self._ranks, vocabulary.size if vocabulary else None)
         held = weights.key, cache and cache.key, input_widths
-        blueprints = [
+        specs = [
             ProgramSpec(shard.rewrite(graph), shard.vocabulary(graph), *held)
             for shard in weights.shards
         ]
         # Graphs pad their rows and kernels round their inputs, so all ranks must run alike.
-        levels = self._ranks.ask("rehearse", [(program_spec,) for program_spec in blueprints])
+        levels = self._ranks.ask("rehearse", [(program_spec,) for program_spec in specs])
         while True:
-            orders = [(program.key, program_spec, min(levels)) for program_spec in blueprints]
+            orders = [(program.key, program_spec, min(levels)) for program_spec in specs]
             levels = self._ranks.ask("compile", orders)
             if len(set(levels)) == 1:
                 return program
@@ -144,7 +150,7 @@ class ShardedBackend:
         self._own.wait()
         self._ranks.check_health()
 
-    def _shares(self, matrices: Sequence[Matrix]) -> list[RankShard]:
+    def _shards(self, matrices: Sequence[Matrix]) -> list[RankShard]:
         count = self._ranks.count
         return [RankShard(self._plan, matrices, rank, count) for rank in range(count)]
 

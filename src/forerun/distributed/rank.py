@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from forerun.backends.backend import KvShape, Precision, Program, Rows, Span
+from forerun.backends.backend import Precision, Program, Rows, Span
+from forerun.backends.cache_spec import CacheSpec
 from forerun.backends.ops import Matrix
 from forerun.backends.selection import open_backend
 from forerun.backends.torch.backend import Level, TorchBackend
@@ -78,9 +79,9 @@ class Rank:
         return self.backend.weight_bytes(pieces, precision)
 
     def new_cache(
-        self, key: int, shape: KvShape, block_size: int, precision: Precision, blocks: int
+        self, key: int, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
     ) -> None:
-        self.held[key] = self.backend.new_cache(shape, block_size, precision, blocks)
+        self.held[key] = self.backend.new_cache(spec, block_size, precision, blocks)
 
     def gather(self, key: int, table: Sequence[int], sources: Sequence[int], start: int) -> None:
         self.held[key].gather(table, sources, start)

@@ -18,7 +18,9 @@ from forerun.doctor.templates import other_templates
 from forerun.errors import ForerunError
 from forerun.models.runner import HiddenStates
 from forerun.prompt_files import PromptRecord
-from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter
+from forerun.speculation.drafters.autoregressive import (
+    AnyAutoregressiveDrafter,
+)
 from forerun.speculation.drafters.heads.base import HeadsDrafter
 
 # Shares of right first guesses. Under the first a drafter is broken, whatever the cause. Between
@@ -82,7 +84,7 @@ class Diagnosis:
     def __init__(
         self,
         trial: EngineProbe,
-        drafter: AutoregressiveDrafter,
+        drafter: AnyAutoregressiveDrafter,
         subject: Subject,
         transcripts: list[Transcript],
         records: list[PromptRecord],

@@ -28,7 +28,10 @@ from forerun.errors import ForerunError
 from forerun.models.heads.heads_reader import VocabularyMapError
 from forerun.prompt_files import PromptRecord
 from forerun.sampling.params import SamplingParams
-from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter
+from forerun.speculation.drafters.autoregressive import (
+    AnyAutoregressiveDrafter,
+    AutoregressiveDrafter,
+)
 from forerun.speculation.drafters.heads.base import HeadsDrafter
 from forerun.utils.log import logger
 from forerun.utils.progress import progress_bar
@@ -190,7 +193,7 @@ class Doctor:
 def _fill_in(
     report: DrafterReport,
     engine: Engine,
-    drafter: AutoregressiveDrafter | None,
+    drafter: AnyAutoregressiveDrafter | None,
     watch: Stopwatch,
     scorecard: Scorecard,
 ) -> None:
@@ -245,10 +248,10 @@ def _rank(report: DrafterReport) -> tuple[int, float]:
     return order.index(report.status), -(report.speed.speedup if report.speed else 0.0)
 
 
-def _stride(engine: Engine, drafter: AutoregressiveDrafter, depth: int) -> int:
+def _stride(engine: Engine, drafter: AnyAutoregressiveDrafter, depth: int) -> int:
     if drafter.reads_states:
         return 1
-    plain_step = engine.speculator.planner.costs.seconds(BatchShape(1))
+    plain_step = engine.stats().speculation.plain_step_seconds
     stride = math.ceil(depth * drafter.costs.seconds(BatchShape(1)) / (_REPLAY_SHARE * plain_step))
     return min(max(stride, 1), depth)
 

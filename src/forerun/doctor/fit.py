@@ -10,7 +10,7 @@ from forerun.checkpoints.tokenizer_files import has_tokenizer
 from forerun.engine.engine import Engine
 from forerun.models.heads.catalog import read_heads
 from forerun.models.source import ModelSource
-from forerun.speculation.drafter import BatchDrafter
+from forerun.speculation.drafter import AnyDrafter
 from forerun.speculation.drafters.heads.base import HeadsDrafter
 
 _BUILT_IN = {
@@ -31,7 +31,7 @@ class Subject:
     templates: dict[str, str] = field(default_factory=dict)  # by what to call them
 
 
-def describe(engine: Engine, drafter: BatchDrafter | None) -> Subject:
+def describe(engine: Engine, drafter: AnyDrafter | None) -> Subject:
     config, target = engine.config, engine.target
     name = config.speculative_model
     if name in _BUILT_IN and not isinstance(drafter, HeadsDrafter):

@@ -168,8 +168,11 @@ class AsyncEngineClient:
             self._report(news)
 
     def _add(self, requests: list[Request], mailbox: _Mailbox, interval: float) -> None:
+        caller = object()  # the scheduler has the calls of `stream` take turns
         due = math.inf if interval == math.inf else 0.0
         for index, request in enumerate(requests):
+            for choice in request.choices:
+                choice.sequence.caller = caller
             self._readers[request] = _Reader(mailbox, index, interval, due)
             try:
                 if not self._ending:

@@ -5,9 +5,10 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, islice
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from forerun.backends.backend import Rows, Span, index_of
+from forerun.backends.backend import BlockTables, Rows, Span, index_of
+from forerun.cache.manager import CacheManager
 from forerun.core.cost_model import BatchShape
 from forerun.core.sequence import Sequence
 from forerun.core.target import TargetModel
@@ -25,7 +26,7 @@ from forerun.speculation.acceptance import Samples
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import VerifiedDraft
 from forerun.speculation.planning.planner import StepLoad
-from forerun.speculation.speculator import Reserve, Speculator
+from forerun.speculation.speculator import Speculator, StepDrafts
 from forerun.utils.log import logger
 
 # Bounds the memory for a prompt's logits.
@@ -51,14 +52,15 @@ class Engine:
         target: TargetModel,
         runner: Runner,
         input_processor: InputProcessor,
-        scheduler: Scheduler,
+        cache: CacheManager,
         speculator: Speculator,
     ) -> None:
         self.target = target
         self.config = target.config
         self.runner = runner
         self.input_processor = input_processor
-        self.scheduler = scheduler
+        self.cache = cache
+        self.scheduler = Scheduler(cache, self.config.max_num_seqs)
         self.speculator = speculator
         self.tokenizer = target.tokenizer
         self._tokens = TokenCounts()
@@ -76,15 +78,15 @@ class Engine:
         return self._tokens.prompt + self._tokens.generated
 
     def stats(self) -> EngineStats:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler = self.scheduler
         return EngineStats(
             tokens=dataclasses.replace(self._tokens),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             preemptions=scheduler.preemptions,
-            kv_usage=1 - pool.available / pool.count,
-            kv_blocks=pool.count,
-            block_size=pool.block_size,
+            kv_usage=self.cache.usage,
+            kv_blocks=self.cache.blocks,
+            block_size=self.cache.block_size,
             speculation=self.speculator.stats(),
         )
 
@@ -103,9 +105,15 @@ class Engine:
 
     def forget_drafter_prefills(self) -> None:
         """Keeps the target's cached prefixes, but has the drafters prefill every prompt again."""
-        self.scheduler.pool.forget_drafters()
+        self.cache.forget_drafter_kv()
+
+    def scratch_tables(self, tokens: int) -> BlockTables:
+        """Resets the engine, and lends block tables for spans that are given to `runner` itself."""
+        self.reset()
+        return self.cache.scratch_tables(tokens)
 
     def add(self, request: Request) -> None:
+        """Queues a request. Those of one `Sequence.caller` run in the order of these calls."""
         if not self.busy:
             self._log.restart()
         self.speculator.warn_of_idle_options(request.choices[0].sequence)
@@ -172,21 +180,21 @@ class Engine:
                 request.metrics.first_scheduled_time or time.time()
             )
 
-        load, drafts = self._draft(chunks)
-        shape, results = self._run_or_isolate(chunks, drafts)
+        drafts = self._draft(chunks)
+        shape, results = self._run_or_isolate(chunks, drafts.trees)
 
-        verified_drafts = []
+        verified_drafts: dict[Sequence, VerifiedDraft] = {}
         for request, result in zip(requests, results, strict=True):
             if request.error:
                 continue
             with self._failing_alone(request):
                 verified = self._commit(result)
                 self._share_states(result, verified)
-                if verified and result.chunk.sequence in drafts:
-                    verified_drafts.append(verified)
-        self.speculator.learn(verified_drafts, load, shape, clock() - started)
+                if verified and result.chunk.sequence in drafts.trees:
+                    verified_drafts[result.chunk.sequence] = verified
+        self.speculator.learn(drafts, list(verified_drafts.values()), shape, clock() - started)
         for request, result in zip(requests, results, strict=True):
-            self._settle(request, result)
+            self._settle(request, result.chunk, verified_drafts.get(result.chunk.sequence))
         if not self.config.disable_log_stats:
             self._log.write_if_due()
         news = (r for r, result in zip(requests, results, strict=True) if result.tree or r.error)
@@ -194,7 +202,7 @@ class Engine:
         self.notify(changed)
         return changed
 
-    def _draft(self, chunks: list[Chunk]) -> tuple[StepLoad, dict[Sequence, DraftTree]]:
+    def _draft(self, chunks: list[Chunk]) -> StepDrafts:
         scheduler = self.scheduler
         decoding: list[Sequence] = [c.sequence for c in chunks if c.sequence.is_decoding]
         upcoming = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_sequences)
@@ -203,10 +211,7 @@ class Engine:
         load = StepLoad(
             shape, len(decoding), upcoming if shape.rows > len(decoding) else len(decoding)
         )
-        reserve = cast(Reserve, scheduler.reserve_draft_rows)
-        return load, dict(
-            zip(decoding, self.speculator.draft(decoding, load, reserve), strict=True)
-        )
+        return self.speculator.draft(decoding, load, self.cache.reserve_draft)
 
     def _run_or_isolate(
         self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]
@@ -232,7 +237,8 @@ class Engine:
         spans, trees = [], []
         for chunk in chunks:
             tree = drafts.get(chunk.sequence)
-            spans.append(tree.span() if tree else _span_of(chunk))
+            tables = self.cache.target_tables(chunk.sequence)
+            spans.append(tree.span(tables) if tree else _span_of(chunk, tables))
             if chunk.reaches_end:
                 tree = tree or self.speculator.empty_tree(chunk.sequence)
             trees.append(tree)
@@ -286,7 +292,6 @@ class Engine:
             self._tokens.generated += 1
             if choice.finish_reason:
                 break
-        tree.make_chain(self.runner.cache, [node.row or 0 for node in accepted_path.path])
 
         request.metrics.last_token_time = time.time()
         request.metrics.first_token_time = request.metrics.first_token_time or time.time()
@@ -302,16 +307,15 @@ class Engine:
             if observer.aux_layers is not None:
                 observer.on_hidden_states(chunk.sequence, chunk.start, result.states.pick(rows))
 
-    def _settle(self, request: Request, result: _Result) -> None:
-        """Records what is now in the cache, and lets go of what has ended."""
-        sequence: Sequence = result.chunk.sequence
+    def _settle(self, request: Request, chunk: Chunk, verified: VerifiedDraft | None) -> None:
+        """Commits the chunk and its accepted drafts to the cache, and lets go of what has ended."""
+        sequence = chunk.sequence
         if request.error:
             self.abort(request)
             return
-        computed = (
-            max(result.chunk.end, len(sequence.tokens) - 1) if result.tree else result.chunk.end
-        )
-        self.scheduler.advance(sequence, computed)
+        # An answer may end before its accepted path does.
+        kept = verified.accepted_path.path[: len(sequence.tokens) - chunk.end] if verified else []
+        self.cache.commit(sequence, chunk.end, [node.row or 0 for node in kept] or [0])
         if self._owners[sequence][1].finish_reason:
             del self._owners[sequence]
             self.scheduler.remove(sequence)
@@ -354,6 +358,6 @@ class Engine:
                 logger.exception("Request %r failed.", request.id)
 
 
-def _span_of(chunk: Chunk) -> Span:
-    sequence = chunk.sequence
-    return Span(sequence.tokens[chunk.start : chunk.end], chunk.start, sequence.block_table)
+def _span_of(chunk: Chunk, tables: BlockTables = ()) -> Span:
+    """The chunk without drafts. Sizing a pass needs no tables."""
+    return Span(chunk.sequence.tokens[chunk.start : chunk.end], chunk.start, tables)

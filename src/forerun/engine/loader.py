@@ -5,17 +5,17 @@ import time
 from functools import partial
 from typing import Any
 
-from forerun.backends.selection import open_backend
-from forerun.cache.block_pool import BlockPool
+from forerun.backends.selection import has_int8_kv, open_backend, report_idle_options
+from forerun.cache.manager import CacheManager
 from forerun.checkpoints.heads import base_of_heads
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.core.target import Footprint, TargetModel
 from forerun.engine.engine import Engine
+from forerun.engine.generation_defaults import chosen_generation_config
 from forerun.engine.input_processor import InputProcessor
 from forerun.engine.memory import plan_memory, profile_step, report_context
-from forerun.engine.scheduler import Scheduler
 from forerun.errors import OptionError
 from forerun.models.runner import Runner
 from forerun.models.source import ModelSource
@@ -31,12 +31,14 @@ def open_target(config: EngineConfig) -> TargetModel:
     repository = Repository(config.model, config.revision, config.download_dir)
     if base := base_of_heads(repository):
         return open_target(_with_base(config, base))
-    overrides = {"rope_scaling": config.rope_scaling, "max_model_len": config.max_model_len}
-    source = ModelSource(repository, {key: value for key, value in overrides.items() if value})
-    if config.tokenizer:
-        repository = Repository(config.tokenizer, None, config.download_dir)
+    source = ModelSource(repository, config.model_overrides)
+    if config.tokenizer or config.tokenizer_revision:
+        name = config.tokenizer or config.model
+        repository = Repository(
+            name, config.tokenizer_revision, config.download_dir, for_tokenizer=True
+        )
     precision = source.precision(config.dtype, config.quantization)
-    precision = dataclasses.replace(precision, int8_kv=config.kv_cache_dtype == "int8")
+    precision = dataclasses.replace(precision, int8_kv=has_int8_kv(config))
     return TargetModel(config, backend, source, precision, Tokenizer(repository))
 
 
@@ -61,9 +63,8 @@ def load_engine(config: EngineConfig, opened: TargetModel | None = None) -> Engi
     if config.data_parallel_size > 1:
         raise OptionError("data_parallel_size is an option of `forerun serve` alone; leave it out.")
     target = opened or open_target(config)
+    report_idle_options(config, target.backend)
     if config.tensor_parallel_size == 1:
-        if config.distributed_executor_backend:
-            logger.info("Accepted, with nothing to do for one rank: distributed_executor_backend.")
         return _load(target, started)
     from forerun.distributed.backend import sharded, start_ranks
 
@@ -82,17 +83,10 @@ def _load(target: TargetModel, started: float) -> Engine:
     selection = DrafterSelection(target)
     footprint = target.footprint(source, precision)
     drafter_footprint = selection.named.footprint if selection.named else Footprint()
-    plan = partial(
-        plan_memory,
-        config,
-        [footprint, drafter_footprint],
-        backend.free_memory(),
-        source.outline.max_length,
-        source.is_quantized,
-    )
+    plan = partial(plan_memory, target, drafter_footprint, backend.free_memory())
     # On a GPU this first plan only refuses what can never fit.
-    blocks, max_model_len = plan(step_bytes=0 if backend.has_own_memory else None)
-    generation_config = source.generation_config
+    memory = plan(step_bytes=0 if backend.has_own_memory else None)
+    generation_config = chosen_generation_config(config, source.generation_config)
 
     if selection.named:
         selection.named.prepare()
@@ -100,12 +94,13 @@ def _load(target: TargetModel, started: float) -> Engine:
     aux_layers = selection.named.aux_layers if selection.named else ()
     weights = source.load(backend, precision)
     if backend.has_own_memory:
-        blocks, max_model_len = plan(step_bytes=profile_step(target, model, weights, aux_layers))
-    report_context(config, max_model_len, source.outline.max_length)
-    cache = backend.new_cache(model.kv_shape, config.block_size, precision, blocks)
-    runner = Runner(backend, model, weights, cache, aux_layers=aux_layers)
-    pool = BlockPool(blocks, config.block_size)
-    drafter_set = selection.build(DrafterResources(runner, blocks, pool.new_valid_slots))
+        memory = plan(step_bytes=profile_step(target, model, weights, aux_layers))
+    report_context(config, memory.max_model_len, source.outline.max_length)
+    spec, pages = target.cache_spec, memory.target_pages
+    storage = backend.new_cache(spec, config.block_size, precision, pages)
+    runner = Runner(backend, model, weights, storage, aux_layers=aux_layers)
+    cache = CacheManager(spec, storage, pages, config.block_size, config.enable_prefix_caching)
+    drafter_set = selection.build(DrafterResources(runner, cache, memory.drafter_blocks))
     rule = acceptance_rule(config, backend)
 
     logger.info(
@@ -115,7 +110,7 @@ def _load(target: TargetModel, started: float) -> Engine:
         footprint.weight_bytes / 1e9,
         time.perf_counter() - started,
         backend.description,
-        blocks * config.block_size,
+        cache.blocks * config.block_size,
     )
     logger.info(
         "Drafters: %s. Acceptance rule: %s.", selection.describe(drafter_set), rule.description
@@ -124,8 +119,8 @@ def _load(target: TargetModel, started: float) -> Engine:
         target,
         runner,
         InputProcessor(
-            config, target.tokenizer, generation_config, model.vocab_size, max_model_len
+            config, target.tokenizer, generation_config, model.vocab_size, memory.max_model_len
         ),
-        Scheduler(pool, config.max_num_seqs, config.enable_prefix_caching),
+        cache,
         Speculator(config, drafter_set, rule, target.cost_model(footprint), model.vocab_size),
     )

@@ -1,9 +1,13 @@
 """Fits the weights and one KV budget, shared by target and drafter, into memory."""
 
-from typing import cast
+from bisect import bisect
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 from forerun.backends.backend import OwnMemory, Span, Weights
+from forerun.backends.cache_spec import CacheSpec
 from forerun.backends.sampling import SamplingFilters, SamplingMetadata
+from forerun.cache.groups import blocks_held
 from forerun.config.engine import EngineConfig
 from forerun.core.target import Footprint, TargetModel
 from forerun.engine.budget import MOST_PROMPT_ROWS
@@ -21,59 +25,98 @@ _WORKING_BYTES = 300 << 20
 _MOST_DEFAULT_BLOCKS = 1 << 16
 
 
-def plan_memory(
-    config: EngineConfig,
-    footprints: list[Footprint],
-    free_bytes: int,
-    model_limit: int,
-    is_quantized: bool = False,
-    step_bytes: int | None = None,
-) -> tuple[int, int]:
-    """Returns the number of KV blocks and the longest sequence.
+class MemoryPlan(NamedTuple):
+    """How the KV budget is divided, and the longest sequence that it holds."""
 
-    Once a GPU's `step_bytes` have been measured, the KV takes all that is left.
-    """
+    target_pages: int
+    drafter_blocks: int  # in each of the drafter's groups
+    max_model_len: int
+
+
+@dataclass(frozen=True)
+class _KvCosts:
+    """The bytes that sequences take, in the target's tables and the drafter's."""
+
+    table_windows: tuple[int, ...]
+    page_bytes: int
+    drafter_bytes: int  # a block, in all its groups
+    block_size: int
+
+    @property
+    def block_bytes(self) -> int:
+        """Of a block in every table."""
+        return len(self.table_windows) * self.page_bytes + self.drafter_bytes
+
+    def least_plan(self, tokens: int) -> MemoryPlan:
+        pages = sum(blocks_held(window, tokens, self.block_size) for window in self.table_windows)
+        return MemoryPlan(pages, -(-tokens // self.block_size), tokens)
+
+    def bytes_for(self, tokens: int) -> int:
+        pages, drafter_blocks, _ = self.least_plan(tokens)
+        return pages * self.page_bytes + drafter_blocks * self.drafter_bytes
+
+    def divide(self, budget: int, most_tokens: int) -> MemoryPlan:
+        """First makes room for the longest sequence that fits. The rest is divided as short
+        sequences use it, which is alike in every table."""
+        tokens = bisect(range(1, most_tokens + 1), budget, key=self.bytes_for)
+        pages, drafter_blocks, _ = self.least_plan(tokens)
+        spare = (budget - self.bytes_for(tokens)) // self.block_bytes
+        return MemoryPlan(pages + spare * len(self.table_windows), drafter_blocks + spare, tokens)
+
+
+def plan_memory(
+    target: TargetModel, drafter: Footprint, free_bytes: int, step_bytes: int | None = None
+) -> MemoryPlan:
+    """Once a GPU's `step_bytes` have been measured, the KV takes all that is left."""
+    config, model_limit = target.config, target.source.outline.max_length
     length = config.max_model_len or model_limit
     if length > model_limit:
         raise OptionError(
             f"max_model_len is {length:,}, but the model's context is {model_limit:,}; lower it."
         )
-    weight_bytes = sum(footprint.weight_bytes for footprint in footprints)
-    block_bytes = sum(footprint.block_bytes for footprint in footprints)
+    spec = target.cache_spec
+    page_bytes = target.backend.block_bytes(spec.page, config.block_size, target.precision)
+    costs = _KvCosts(spec.table_windows, page_bytes, drafter.block_bytes, config.block_size)
+    weight_bytes = target.weight_bytes + drafter.weight_bytes
     spare_bytes = free_bytes - weight_bytes - _WORKING_BYTES - (step_bytes or 0)
-    if spare_bytes < 2 * block_bytes:
-        is_final = is_quantized or config.quantization == "int4"
-        remedy = "" if is_final else "--quantization int8 or int4, or "
-        if config.gpu_memory_utilization:
-            remedy = f"a higher --gpu-memory-utilization, or {remedy}"
-        raise ModelError(
-            f"{config.model} is too large: its weights need {weight_bytes / 1e9:.1f} GB of memory "
-            f"and {free_bytes / 1e9:.1f} GB is free; use {remedy}a smaller model."
-        )
+    if spare_bytes < 2 * costs.block_bytes:
+        raise _too_large(target, weight_bytes, free_bytes)
 
-    if config.num_gpu_blocks_override or config.kv_cache_memory_bytes:
-        asked = config.num_gpu_blocks_override or (config.kv_cache_memory_bytes or 0) // block_bytes
-        if asked * block_bytes > spare_bytes:
+    most_by_default = _MOST_DEFAULT_BLOCKS * costs.block_bytes
+    asked = (config.num_gpu_blocks_override or 0) * costs.block_bytes
+    if budget := asked or config.kv_cache_memory_bytes:
+        if budget > spare_bytes:
             raise OptionError(
-                f"The KV budget of {asked * block_bytes / 1e9:.1f} GB exceeds the "
+                f"The KV budget of {budget / 1e9:.1f} GB exceeds the "
                 f"{spare_bytes / 1e9:.1f} GB of memory left beside the weights; lower it."
             )
-        blocks = asked
     elif step_bytes is not None:
-        blocks = min(spare_bytes // block_bytes, _MOST_DEFAULT_BLOCKS)
+        budget = min(spare_bytes, most_by_default)
     else:
-        blocks = min(_DEFAULT_KV_BYTES // block_bytes, _MOST_DEFAULT_BLOCKS)
+        budget = min(_DEFAULT_KV_BYTES, most_by_default)
         if config.max_model_len:
-            blocks = max(blocks, -(-(length + MOST_ROWS_A_TREE) // config.block_size))
-        blocks = min(blocks, int(0.8 * spare_bytes) // block_bytes)
+            budget = max(budget, costs.bytes_for(length + MOST_ROWS_A_TREE))
+        budget = min(budget, int(0.8 * spare_bytes))
 
-    room = blocks * config.block_size
-    if room < (config.max_model_len or 2):
+    plan = costs.divide(budget, length)
+    if plan.max_model_len < (config.max_model_len or min(2, length)):
         raise OptionError(
-            f"The KV cache holds {room:,} tokens, fewer than max_model_len ({length:,}); lower "
-            "that, or raise kv_cache_memory_bytes or num_gpu_blocks_override."
+            f"The KV cache holds {plan.max_model_len:,} tokens, fewer than max_model_len "
+            f"({length:,}); lower that, or raise kv_cache_memory_bytes or num_gpu_blocks_override."
         )
-    return blocks, min(length, room)
+    return plan
+
+
+def _too_large(target: TargetModel, weight_bytes: int, free_bytes: int) -> ModelError:
+    config = target.config
+    is_final = target.source.is_quantized or config.quantization == "int4"
+    remedy = "" if is_final else "--quantization int8 or int4, or "
+    if config.gpu_memory_utilization:
+        remedy = f"a higher --gpu-memory-utilization, or {remedy}"
+    return ModelError(
+        f"{config.model} is too large: its weights need {weight_bytes / 1e9:.1f} GB of memory "
+        f"and {free_bytes / 1e9:.1f} GB is free; use {remedy}a smaller model."
+    )
 
 
 def report_context(config: EngineConfig, length: int, model_limit: int) -> None:
@@ -94,15 +137,16 @@ def profile_step(
     rows = config.max_num_batched_tokens or MOST_PROMPT_ROWS + config.max_num_seqs
     length = min(rows, model.max_length)
     blocks = -(-length // config.block_size)
-    cache = backend.new_cache(model.kv_shape, config.block_size, target.precision, blocks)
+    spec = CacheSpec(model.kv_shape)
+    cache = backend.new_cache(spec, config.block_size, target.precision, blocks)
     runner = Runner(backend, model, weights, cache, aux_layers=aux_layers)
-    spans = [Span([0] * min(length, rows - at), 0, range(blocks)) for at in range(0, rows, length)]
+    tables = [range(blocks)]
+    spans = [Span([0] * min(length, rows - at), 0, tables) for at in range(0, rows, length)]
 
     def step() -> None:
         logits = runner.logits(runner.forward(spans).hidden[: config.max_num_seqs])
-        backend.sample_rows(
-            logits, lambda _: SamplingMetadata(None, SamplingFilters(1.0, top_p=0.9))
-        )
+        metadata = SamplingMetadata(None, SamplingFilters(1.0, top_p=0.9))
+        backend.sample_rows(logits, lambda _: metadata)
 
     # As much again for draft rows, drafters and the graphs, which keep memory of their own.
     return 2 * cast(OwnMemory, backend).peak_memory(step)

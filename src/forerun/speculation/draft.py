@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.backends.backend import KvCache, Span
+from forerun.backends.backend import BlockTables, Span
 from forerun.core.sequence import Sequence
 from forerun.speculation.planning.calibration import Calibration, Claim, Kind
 from forerun.speculation.tree import Node
@@ -13,6 +13,8 @@ from forerun.speculation.tree import Node
 
 @dataclass(frozen=True)
 class DraftLimits:
+    """How large one tree may grow in this step."""
+
     depth: int = 0
     rows: int = 0  # beside the root's; the block table has room for them
     fixed: bool = False  # a chain that is verified whole, whatever it costs
@@ -77,28 +79,25 @@ class DraftTree:
         for row, node in enumerate(self.rows):
             node.row = row
 
-    def span(self) -> Span:
-        return span_of(self, self.rows, self.rows)
-
-    def make_chain(self, cache: KvCache, rows: list[int]) -> None:
-        """Moves the KV of a path from the root, which lies in these rows, to follow the root."""
-        if rows != list(range(len(rows))):
-            cache.gather(self.sequence.block_table, [self.start + row for row in rows], self.start)
+    def span(self, tables: BlockTables) -> Span:
+        return span_of(self, tables, self.rows, self.rows)
 
 
-def span_of(tree: DraftTree, stored: list[Node], fresh: list[Node]) -> Span:
-    """`stored` are the nodes in the order of their KV, the root first. `fresh` is its tail."""
+def span_of(tree: DraftTree, tables: BlockTables, stored: list[Node], fresh: list[Node]) -> Span:
+    """The span that computes `fresh`, which are the last of `stored`: the nodes in the order of
+    their KV, from the root."""
     index = {node: tree.start + place for place, node in enumerate(stored)}
     parents = [index[node.parent] for node in stored if node.parent]
     tokens = [node.token for node in fresh]
-    return Span(tokens, index[fresh[0]], tree.sequence.block_table, parents)
+    return Span(tokens, index[fresh[0]], tables, parents)
 
 
 class Draft:
     """What `Drafter.propose` is given: one sequence, and a place to put guesses."""
 
-    def __init__(self, tree: DraftTree, drafter: str) -> None:
+    def __init__(self, tree: DraftTree, drafter: str, state: dict[str, Any]) -> None:
         self._tree = tree
+        self._state = state
         self._drafter = drafter
 
     @property
@@ -118,7 +117,7 @@ class Draft:
     @property
     def state(self) -> dict[str, Any]:
         """The drafter's own notes on this sequence, kept from step to step."""
-        return self._tree.sequence.notes_of(self._drafter)
+        return self._state
 
     def offer(self, tokens: Iterable[int], confidence: float = 0.5) -> None:
         """Guesses that `tokens` come next. Offer the best guess first; several make a tree.

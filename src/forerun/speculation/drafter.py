@@ -1,20 +1,23 @@
 """The protocol that every drafter follows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from forerun.backends.backend import Rows
-from forerun.core.sequence import Sequence
+from forerun.core.sequence import DrafterState, Sequence
 from forerun.models.runner import HiddenStates
 from forerun.speculation.acceptance import AcceptedPath
 from forerun.speculation.draft import Draft, DraftTree
 from forerun.speculation.planning.calibration import Calibration
 from forerun.speculation.planning.planner import RowPrices
 
+# What a drafter hands itself from `propose` to `learn`, for one tree.
+Proposal = TypeVar("Proposal")
+
 
 class Drafter:
-    """Subclass this, write `propose`, and pass an instance as `LLM(drafters=[...])`."""
+    """A user's own drafter: subclass it, write `propose`, and pass `LLM(drafters=[...])`."""
 
     name: str = "custom"
 
@@ -25,7 +28,7 @@ class Drafter:
 
 @dataclass(frozen=True)
 class DraftBatch:
-    """One step's drafting."""
+    """What one drafter is given in one step."""
 
     trees: list[DraftTree]  # those that this drafter may add to
     planned: list[DraftTree]  # all that compete for rows
@@ -37,15 +40,19 @@ class DraftBatch:
 
 
 class VerifiedDraft(NamedTuple):
-    """A verified tree. Its context already holds the new tokens."""
+    """A tree that the target has verified. Its sequence already holds the new tokens."""
 
     tree: DraftTree
     accepted_path: AcceptedPath
     logits: Rows  # the target's, for each of tree.rows
 
 
-class BatchDrafter:
-    """The engine's own form of the protocol: a whole batch at once, and word of the outcome."""
+class BatchDrafter(Generic[Proposal]):
+    """The engine's own form of a drafter: a whole batch at once, and word of the outcome.
+
+    It keeps nothing about a step in itself: `propose` returns what `learn` needs. What it knows
+    of a sequence lies in a `DrafterState`, and its KV in a group of the cache.
+    """
 
     name: str
     # What to suggest when the drafter's guesses are wrong too often.
@@ -56,27 +63,34 @@ class BatchDrafter:
         """Whether this drafter can draft for the sequence at all."""
         return tree.limits.depth > 0
 
-    def propose(self, batch: DraftBatch) -> None:
-        for tree in batch.trees:
-            self.propose_for(tree)
+    def propose(self, batch: DraftBatch) -> Mapping[DraftTree, Proposal]:
+        """Adds candidates to the batch's trees. Returns a proposal for each that it worked on."""
+        return {tree: self.propose_for(tree) for tree in batch.trees}
 
-    def propose_for(self, tree: DraftTree) -> None:
+    def propose_for(self, tree: DraftTree) -> Proposal:
+        """The same for one tree, for a drafter that gains nothing from a batch."""
         raise NotImplementedError
 
     def observe(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
         """Gets the target's states for the tokens from `start` on, as they enter its cache."""
 
-    def learn(self, verified: VerifiedDraft) -> None:
-        """Called for each tree that this drafter was shown."""
+    def learn(self, verified: VerifiedDraft, proposal: Proposal) -> None:
+        """Gets each tree that it had a proposal for, once the target has verified it."""
 
     def finish(self, sequence: Sequence) -> None:
-        """Called when a sequence has ended."""
+        """Gets each sequence that has ended."""
 
 
-class UserDrafter(BatchDrafter):
+AnyDrafter = BatchDrafter[Any]
+
+
+class UserDrafter(BatchDrafter[None]):
+    """Runs a user's `Drafter`, one sequence at a time."""
+
     def __init__(self, drafter: Drafter, name: str) -> None:
         self.name = name
         self._drafter = drafter
+        self._notes = DrafterState[dict[str, Any]](lambda _: {})
 
     def propose_for(self, tree: DraftTree) -> None:
-        self._drafter.propose(Draft(tree, self.name))
+        self._drafter.propose(Draft(tree, self.name, self._notes.of(tree.sequence)))

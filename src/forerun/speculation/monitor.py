@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from forerun.speculation.drafter import BatchDrafter, VerifiedDraft
+from forerun.speculation.drafter import AnyDrafter, VerifiedDraft
 from forerun.speculation.planning.calibration import Calibration
 from forerun.speculation.planning.pacing import CircuitBreaker
 from forerun.speculation.stats import SpeculationStats
@@ -42,7 +42,7 @@ class DrafterMonitor:
             self.stats.drafters[str(node.drafter)].saved_seconds += token_seconds
 
     def judge_chain(
-        self, verified: VerifiedDraft, drafter: BatchDrafter, step_seconds: float
+        self, verified: VerifiedDraft, drafter: AnyDrafter, step_seconds: float
     ) -> None:
         breaker = self.breakers[drafter.name]
         was_engaged = breaker.engaged
@@ -57,7 +57,7 @@ class DrafterMonitor:
         elif was_engaged and not breaker.engaged:
             logger.info("The drafter %s is being accepted again, and has resumed.", drafter.name)
 
-    def judge_worth(self, drafter: BatchDrafter, fixed: bool) -> None:
+    def judge_worth(self, drafter: AnyDrafter, fixed: bool) -> None:
         stats = self.stats.drafters[drafter.name]
         if stats.steps < _TRIAL_STEPS or stats.net_seconds > 0.01 * self.stats.seconds:
             return

@@ -1,9 +1,10 @@
 """Runs the drafters and the planner before each pass of the target, and teaches them after it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from forerun.config.engine import EngineConfig
 from forerun.core.cost_model import BatchShape, CostModel
@@ -12,7 +13,7 @@ from forerun.errors import EngineError, first_line
 from forerun.models.runner import HiddenStates
 from forerun.speculation.acceptance import Exact
 from forerun.speculation.draft import DraftLimits, DraftTree
-from forerun.speculation.drafter import BatchDrafter, DraftBatch, VerifiedDraft
+from forerun.speculation.drafter import AnyDrafter, DraftBatch, VerifiedDraft
 from forerun.speculation.monitor import DrafterMonitor
 from forerun.speculation.planning.calibration import Calibration
 from forerun.speculation.planning.planner import MOST_ROWS_A_TREE, Planner, RowPrices, StepLoad
@@ -27,20 +28,31 @@ Reserve = Callable[[Sequence, int], int]
 class DrafterSet:
     """The drafters, in the order in which they run: a costly one builds on the cheap ones."""
 
-    planned: list[BatchDrafter] = field(default_factory=list)  # when the size is automatic
-    fixed: list[BatchDrafter] = field(default_factory=list)  # when it is fixed
-    chosen: list[BatchDrafter] = field(default_factory=list)  # those that the user asked for
+    planned: list[AnyDrafter] = field(default_factory=list)  # when the size is automatic
+    fixed: list[AnyDrafter] = field(default_factory=list)  # when it is fixed
+    chosen: list[AnyDrafter] = field(default_factory=list)  # those that the user asked for
 
-    def all(self) -> list[BatchDrafter]:
+    def all(self) -> list[AnyDrafter]:
         return list(dict.fromkeys(self.planned + self.fixed))
 
-    def drop(self, drafter: BatchDrafter) -> None:
+    def drop(self, drafter: AnyDrafter) -> None:
         for drafters in (self.planned, self.fixed, self.chosen):
             if drafter in drafters:
                 drafters.remove(drafter)
 
 
+class StepDrafts(NamedTuple):
+    """What `Speculator.draft` made in one step, to be handed back to `Speculator.learn`."""
+
+    load: StepLoad
+    trees: dict[Sequence, DraftTree]
+    shown: dict[AnyDrafter, list[DraftTree]]  # the trees that each drafter could add to
+    proposals: dict[AnyDrafter, Mapping[DraftTree, Any]]  # of those that did not fail
+
+
 class Speculator:
+    """The drafters, the planner and the monitor, behind the calls that a step makes."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -58,7 +70,6 @@ class Speculator:
         self.monitor = DrafterMonitor(self._calibration)
         self._config = config
         self._vocab_size = vocab_size
-        self._shown: dict[BatchDrafter, set[DraftTree]] = {}  # in this step
 
     def stats(self) -> SpeculationStats:
         """A snapshot, with an entry for every drafter that was loaded."""
@@ -78,9 +89,8 @@ class Speculator:
     def empty_tree(self, sequence: Sequence) -> DraftTree:
         return self._tree(sequence, DraftLimits())
 
-    def draft(self, sequences: list[Sequence], load: StepLoad, reserve: Reserve) -> list[DraftTree]:
+    def draft(self, sequences: list[Sequence], load: StepLoad, reserve: Reserve) -> StepDrafts:
         """A tree for each decoding sequence, pruned to the rows that are worth verifying."""
-        self._shown = {}
         depths = {sequence: self._depth(sequence, load) for sequence in sequences}
         drafting = [sequence for sequence in sequences if depths[sequence] > 0]
         trees: dict[Sequence, DraftTree] = {}
@@ -102,13 +112,17 @@ class Speculator:
                 limits = DraftLimits(min(rows, depths[sequence]), rows, False, min_path_prob)
                 trees[sequence] = self._tree(sequence, limits)
         planned = list(trees.values())[len(fixed) :]
+        for sequence in sequences:
+            if sequence not in trees:
+                trees[sequence] = self.empty_tree(sequence)
 
-        self._run_drafters(fixed, planned, prices or RowPrices())
+        drafts = StepDrafts(load, trees, {}, {})
+        self._run_drafters(drafts, fixed, planned, prices or RowPrices())
         for tree in fixed:
             tree.keep(tree.candidates)
         if prices:
             self.planner.prune(planned, prices)
-        return [trees.get(sequence) or self.empty_tree(sequence) for sequence in sequences]
+        return drafts
 
     def observe(
         self, sequence: Sequence, start: int, states: HiddenStates, rows: list[int]
@@ -121,8 +135,8 @@ class Speculator:
 
     def learn(
         self,
+        drafts: StepDrafts,
         verified_drafts: list[VerifiedDraft],
-        load: StepLoad,
         shape: BatchShape,
         step_seconds: float,
     ) -> None:
@@ -130,13 +144,13 @@ class Speculator:
         lengths = {self._fixed_length(verified.tree.sequence) for verified in verified_drafts}
         if lengths <= {0} or not self.drafter_set.all():
             return
-        for drafter, trees in self._shown.items():
+        for drafter, proposals in drafts.proposals.items():
             with self._guard(drafter):
                 for verified in verified_drafts:
-                    if verified.tree in trees:
-                        drafter.learn(verified)
+                    if verified.tree in proposals:
+                        drafter.learn(verified, proposals[verified.tree])
 
-        costs = self.planner.costs
+        costs, load = self.planner.costs, drafts.load
         token_seconds = costs.seconds(BatchShape(load.decoding, load.shape.keys)) / load.decoding
         extra_seconds = max(0.0, costs.seconds(shape) - costs.seconds(load.shape))
         row_seconds = extra_seconds / max(1, shape.rows - load.shape.rows)
@@ -146,7 +160,7 @@ class Speculator:
         if load.decoding == load.shape.rows:
             tokens = sum(len(verified.accepted_path.tokens) for verified in verified_drafts)
             self.planner.record_step(load, tokens, step_seconds)
-        self._judge(verified_drafts, step_seconds)
+        self._judge(drafts, verified_drafts, step_seconds)
 
     def finish(self, sequence: Sequence) -> None:
         self._calibration.learn_length(sequence)
@@ -188,7 +202,11 @@ class Speculator:
         return min(depth, MOST_ROWS_A_TREE if length is None else length)
 
     def _run_drafters(
-        self, fixed: list[DraftTree], planned: list[DraftTree], prices: RowPrices
+        self,
+        drafts: StepDrafts,
+        fixed: list[DraftTree],
+        planned: list[DraftTree],
+        prices: RowPrices,
     ) -> None:
         decoded = self.monitor.stats.seconds
         for drafter in self.drafter_set.all():
@@ -198,29 +216,31 @@ class Speculator:
                 if breaker.allows(decoded):
                     trees += fixed[:1] if breaker.engaged else fixed
             if trees := [tree for tree in trees if drafter.takes(tree)]:
-                self._shown[drafter] = set(trees)
+                drafts.shown[drafter] = trees
                 self.monitor.stats.drafters[drafter.name].steps += 1
                 keeps = self.rule.needs_distributions
                 with self._guard(drafter):
-                    drafter.propose(
+                    drafts.proposals[drafter] = drafter.propose(
                         DraftBatch(
                             trees, planned, prices, self._calibration, self.clock, keeps, decoded
                         )
                     )
 
-    def _judge(self, verified_drafts: list[VerifiedDraft], step_seconds: float) -> None:
-        by_name = {drafter.name: drafter for drafter in self._shown}
+    def _judge(
+        self, drafts: StepDrafts, verified_drafts: list[VerifiedDraft], step_seconds: float
+    ) -> None:
+        by_name = {drafter.name: drafter for drafter in drafts.shown}
         for verified in verified_drafts:
             tree = verified.tree
             if tree.limits.fixed and len(tree.rows) > 1:
                 self.monitor.judge_chain(verified, by_name[str(tree.rows[1].drafter)], step_seconds)
         for drafter in self.drafter_set.chosen:
-            if drafter in self._shown:
-                fixed = any(tree.limits.fixed for tree in self._shown[drafter])
+            if drafter in drafts.shown:
+                fixed = any(tree.limits.fixed for tree in drafts.shown[drafter])
                 self.monitor.judge_worth(drafter, fixed)
 
     @contextmanager
-    def _guard(self, drafter: BatchDrafter) -> Iterator[None]:
+    def _guard(self, drafter: AnyDrafter) -> Iterator[None]:
         """Times a drafter, and drops it if it fails: no answer depends on it."""
         started = self.clock()
         try:

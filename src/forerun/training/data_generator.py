@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
+from forerun.backends.backend import Rows
+from forerun.cache.hidden_states import HiddenStateStore
 from forerun.config.engine import EngineConfig
 from forerun.core.sequence import Sequence
+from forerun.engine.engine import Engine
 from forerun.engine.loader import load_engine
 from forerun.engine.observers import StepObserver
 from forerun.engine.request import Request
 from forerun.models.runner import HiddenStates
 from forerun.sampling.params import SamplingParams
-from forerun.speculation.drafters.heads.hidden_state_store import HiddenStateStore
 from forerun.training.features import TrainingSample
 from forerun.training.prompt_source import PromptSource, Script
 
@@ -29,19 +31,32 @@ _Turns = Generator[Request, None, None]
 
 
 class _Recorder(StepObserver):
-    def __init__(self, store: HiddenStateStore, aux_layers: tuple[int, ...]) -> None:
+    """Collects each sequence's hidden states. The store supplies those of a cached prefix."""
+
+    def __init__(self, engine: Engine, aux_layers: tuple[int, ...]) -> None:
         self.aux_layers = aux_layers
-        self._store = store
-        self._tables: dict[Sequence, list[int]] = {}  # a sequence loses its own when it ends
+        self._backend = engine.runner.backend
+        cache, width = engine.cache, engine.runner.model.hidden_size
+        blocks = max(cache.blocks, -(-engine.input_processor.max_model_len // cache.block_size))
+        self._store = HiddenStateStore(self._backend, cache, blocks, 1 + len(aux_layers), width)
+        self._pieces: dict[Sequence, list[Rows]] = {}
+        self._lengths: dict[Sequence, int] = {}
 
     def on_hidden_states(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
-        self._store.write(sequence.block_table, start, [states.hidden, *states.aux_hidden_states])
-        self._tables[sequence] = sequence.block_table.copy()
+        self._store.write(sequence, start, [states.hidden, *states.aux_hidden_states])
+        # After a preemption it may resume before or beyond what has been collected.
+        first = start if self._lengths.get(sequence) == start else 0
+        end = self._lengths[sequence] = start + len(states.hidden)
+        copy = self._backend.concatenate([self._store.read(sequence, first, end - first)])
+        if first:
+            self._pieces[sequence].append(copy)
+        else:
+            self._pieces[sequence] = [copy]
 
     def take(self, sequence: Sequence) -> torch.Tensor:
-        """Of all tokens but the last. Their blocks may be reused from the next step on."""
-        table = self._tables.pop(sequence)
-        return torch.as_tensor(self._store.read(table, 0, len(sequence.tokens) - 1)).cpu()
+        """[tokens, parts, width]: the states of all its tokens but the last."""
+        del self._lengths[sequence]
+        return torch.as_tensor(self._backend.concatenate(self._pieces.pop(sequence))).cpu()
 
 
 class DataGenerator:
@@ -52,9 +67,7 @@ class DataGenerator:
     ) -> None:
         off: dict[str, Any] = {"num_speculative_tokens": 0, "disable_log_stats": True}
         self._engine = engine = load_engine(dataclasses.replace(config, **off))
-        runner, pool = engine.runner, engine.scheduler.pool
-        shape = pool.count, pool.block_size, 1 + len(aux_layers), runner.model.hidden_size
-        self._recorder = _Recorder(HiddenStateStore(runner.backend, *shape), aux_layers)
+        self._recorder = _Recorder(engine, aux_layers)
         engine.add_observer(self._recorder)
         self._scripts = scripts
         self._tokenizer = engine.tokenizer

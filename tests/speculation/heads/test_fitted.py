@@ -106,7 +106,7 @@ def test_in_a_batch_with_chunks_and_preemption(backend, kind, length, language, 
     outputs = [output.outputs[0] for output in llm.generate(prompts, params, use_tqdm=False)]
     for completion, prompt, own in zip(outputs, prompts, params, strict=True):
         assert backend.essence(completion) == backend.essence(answer(off, prompt, own))
-    assert engine_of(llm).scheduler.preemptions > 0
+    assert engine_of(llm).stats().preemptions > 0
     stats = engine_of(llm).speculator.monitor.stats.drafters[drafter_of(llm).name]
     assert stats.accepted > 40
     assert stats.right_first_choices > WELL_ABOVE_CHANCE * stats.first_choices
@@ -156,7 +156,7 @@ def test_eagle_after_preemption_equals_from_scratch(kind, language, fitted, with
     seen = watch_logits(llm)
     prompts = [language.prompt(9, seed) for seed in range(3)]
     llm.generate(prompts, greedy(max_tokens=24), use_tqdm=False)
-    assert engine_of(llm).scheduler.preemptions > 0
+    assert engine_of(llm).stats().preemptions > 0
     assert_as_from_scratch(seen, fitted(kind), language)
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.backends.backend import KvShape, Precision
+from forerun.backends.backend import Precision
+from forerun.backends.cache_spec import CacheSpec, KvShape
 from forerun.backends.native import machine
-from forerun.backends.native.program import NativeProgram
+from forerun.backends.native.program import NativeKvCache, NativeProgram
 from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Ranking, SamplingMetadata
@@ -59,10 +60,11 @@ class NativeBackend:
         return _kv_layout(shape, block_size, precision).block_bytes
 
     def new_cache(
-        self, shape: KvShape, block_size: int, precision: Precision, blocks: int
-    ) -> _native.KvCache:
-        layout = _kv_layout(shape, block_size, precision)
-        return _native.KvCache(layout, blocks, machine.allocate(layout.bytes(blocks)))
+        self, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
+    ) -> NativeKvCache:
+        layout = _kv_layout(spec.page, block_size, precision)
+        pages = _native.KvCache(layout, blocks, machine.allocate(layout.bytes(blocks)))
+        return NativeKvCache(spec, pages)
 
     def compile(
         self,

@@ -1,7 +1,7 @@
 """Records `Ops` calls as a native program, and runs that program on numpy arrays."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -10,8 +10,20 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.backend import Span
+from forerun.backends.cache_spec import CacheSpec
 from forerun.backends.native.weights import PackedWeights
 from forerun.backends.ops import Activation, Attention, Experts, Linear, Matrix, Norm, Ops, Rotary
+
+
+@dataclass(frozen=True)
+class NativeKvCache:
+    """Implements `KvCache`."""
+
+    spec: CacheSpec
+    pages: _native.KvCache
+
+    def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
+        self.pages.gather(block_table, sources, start)
 
 
 class Symbol:
@@ -33,7 +45,9 @@ def _floats(vector: NDArray[np.float32] | None) -> list[float]:
 class Recorder:
     """Implements `Ops`."""
 
-    def __init__(self, program: _native.Program, weights: PackedWeights, cache: Any) -> None:
+    def __init__(
+        self, program: _native.Program, weights: PackedWeights, cache: NativeKvCache | None
+    ) -> None:
         self._program = program
         self._weights = weights
         self._cache = cache
@@ -71,10 +85,11 @@ class Recorder:
         return Symbol(self._program.rotate(x.value, self._angles[rotary], rotary.head_dim))
 
     def attend(self, queries: Symbol, keys: Symbol, values: Symbol, attention: Attention) -> Symbol:
-        options = astuple(attention)
-        return Symbol(
-            self._program.attention(queries.value, keys.value, values.value, self._cache, *options)
-        )
+        assert self._cache
+        table, layer = self._cache.spec.places[attention.layer]
+        inputs = queries.value, keys.value, values.value, self._cache.pages, layer
+        options = attention.scale, attention.window, attention.softcap, attention.first_position
+        return Symbol(self._program.attention(*inputs, *options, table))
 
     def activate(self, x: Symbol, activation: Activation) -> Symbol:
         return Symbol(self._program.activate(x.value, _native.Activation[activation]))
@@ -104,7 +119,7 @@ class NativeProgram:
         device: _native.Device,
         function: Callable[..., Sequence[Symbol]],
         weights: PackedWeights,
-        cache: Any,
+        cache: NativeKvCache | None,
         input_widths: Sequence[int],
     ) -> None:
         self._program = _native.Program(device)

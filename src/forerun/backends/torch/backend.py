@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.backends.backend import KvShape, Precision, Program
+from forerun.backends.backend import Precision, Program
+from forerun.backends.cache_spec import CacheSpec, KvShape
 from forerun.backends.native import machine
 from forerun.backends.ops import Matrix
 from forerun.backends.sampling import Ranking, SamplingMetadata
@@ -133,9 +134,9 @@ class TorchBackend:
         return values * kv_type(precision).itemsize
 
     def new_cache(
-        self, shape: KvShape, block_size: int, precision: Precision, blocks: int
+        self, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
     ) -> TorchKvCache:
-        return TorchKvCache(shape, block_size, kv_type(precision), blocks, self.device)
+        return TorchKvCache(spec, block_size, kv_type(precision), blocks, self.device)
 
     def compile(
         self,

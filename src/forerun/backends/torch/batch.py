@@ -67,8 +67,10 @@ class Batch:
     ) -> None:
         self.trees = list(map(Tree, spans))
         self.block_size, self.blocks = (cache.block_size, cache.blocks) if cache else (1, 0)
+        self.table_windows = cache.spec.table_windows if cache else ()
         self._device = device
-        self._views: dict[tuple[int, int], list[View]] = {}
+        self._slots: dict[int, Tensor] = {}
+        self._views: dict[tuple[int, int, int], list[View]] = {}
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -95,11 +97,12 @@ class Batch:
     def positions(self) -> Tensor:
         return upload(np.array(self.position_ids), self._device)
 
-    @cached_property
-    def slots(self) -> Tensor:
-        """Where each row's KV goes."""
-        slots = [self._slots_of(tree, tree.span.start) for tree in self.trees]
-        return upload(np.concatenate(slots), self._device)
+    def slots(self, table: int) -> Tensor:
+        """Where each row's KV goes, in the layers that use this block table."""
+        if table not in self._slots:
+            slots = [self._slots_of(tree, table, tree.span.start) for tree in self.trees]
+            self._slots[table] = upload(np.concatenate(slots), self._device)
+        return self._slots[table]
 
     def check_tokens(self, limit: int) -> None:
         """On a GPU a bad index would spoil the whole process, so the host looks first."""
@@ -110,22 +113,23 @@ class Batch:
         if max(self.position_ids) >= limit:
             raise ValueError("a position lies beyond the model's context")
 
-    def views(self, attention: Attention) -> list[View]:
-        reach = attention.window, attention.first_position
+    def views(self, table: int, attention: Attention) -> list[View]:
+        reach = table, attention.window, attention.first_position
         if reach not in self._views:
             views = self._views[reach] = list[View]()
             for tree in self.trees:
-                views.append(self._view(tree, views[-1].rows.stop if views else 0, attention))
+                first_row = views[-1].rows.stop if views else 0
+                views.append(self._view(tree, table, first_row, attention))
         return self._views[reach]
 
-    def _view(self, tree: Tree, first_row: int, attention: Attention) -> View:
+    def _view(self, tree: Tree, table: int, first_row: int, attention: Attention) -> View:
         span = tree.span
         positions = tree.positions(span.start)
         first = max(
             attention.first_position, attention.window and min(positions) - attention.window + 1
         )
         first = min(first, span.start)
-        slots = upload(self._slots_of(tree, first), self._device)
+        slots = upload(self._slots_of(tree, table, first), self._device)
         rows = slice(first_row, first_row + len(positions))
         if len(positions) == 1 and not tree.paths and span.start >= attention.first_position:
             return View(rows, slots, None)
@@ -134,7 +138,10 @@ class Batch:
         visible &= torch.from_numpy(tree.ancestry()[:, first:])
         return View(rows, slots, upload(visible, self._device))
 
-    def _slots_of(self, tree: Tree, start: int) -> NDArray[np.int64]:
+    def _slots_of(self, tree: Tree, table: int, start: int) -> NDArray[np.int64]:
         blocks, within = np.divmod(np.arange(start, tree.end), self.block_size)
-        slots: NDArray[np.int64] = np.array(tree.span.block_table)[blocks] * self.block_size
-        return slots + within
+        ids = np.array(tree.span.block_tables[table])[blocks]
+        if ids.min() < 0:
+            raise ValueError("a block id lies outside the KV cache")
+        slots: NDArray[np.int64] = ids * self.block_size + within
+        return slots

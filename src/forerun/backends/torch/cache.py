@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from forerun.backends.backend import KvShape, Precision
+from forerun.backends.backend import Precision
+from forerun.backends.cache_spec import CacheSpec
 from forerun.backends.torch.transfer import upload
 
 
@@ -14,21 +15,30 @@ def kv_type(precision: Precision) -> torch.dtype:
 
 
 class TorchKvCache:
+    """Implements `KvCache`."""
+
     def __init__(
-        self, shape: KvShape, block_size: int, dtype: torch.dtype, blocks: int, device: torch.device
+        self,
+        spec: CacheSpec,
+        block_size: int,
+        dtype: torch.dtype,
+        blocks: int,
+        device: torch.device,
     ) -> None:
+        self.spec = spec
         self.block_size = block_size
         self.blocks = blocks
         # Keys, then values. No slot is read before it is written, so none need be cleared.
+        shape = spec.page
         size = shape.layers, 2, blocks * block_size, shape.heads, shape.head_dim
         self.slots = torch.empty(size, dtype=dtype, device=device)
-        self.layers = [(keys, values) for keys, values in self.slots]
+        # By the model's layer. Layers of different tables share memory, but never a block.
+        self.layers = [(self.slots[layer, 0], self.slots[layer, 1]) for _, layer in spec.places]
 
     def scratch(self, slots: int) -> "TorchKvCache":
         """Another cache of this kind, with room for so many tokens."""
-        layers, _, _, heads, head_dim = self.slots.shape
-        shape, blocks = KvShape(layers, heads, head_dim), -(-slots // self.block_size)
-        return TorchKvCache(shape, self.block_size, self.slots.dtype, blocks, self.slots.device)
+        blocks, kind = -(-slots // self.block_size), self.slots
+        return TorchKvCache(self.spec, self.block_size, kind.dtype, blocks, kind.device)
 
     def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
         size = self.block_size

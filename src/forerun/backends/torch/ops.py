@@ -68,12 +68,14 @@ class PlainOps:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         assert self.cache is not None
         stores = self.cache.layers[attention.layer]
+        table = self.cache.spec.places[attention.layer].table
+        own_slots = self.batch.slots(table)
         for store, new in zip(stores, (keys, values), strict=True):
             if store.dtype == torch.float16:
                 new = new.clamp(torch.finfo(store.dtype).min, torch.finfo(store.dtype).max)
-            store.index_copy_(0, self.batch.slots, new.to(store.dtype).view(-1, *store.shape[1:]))
+            store.index_copy_(0, own_slots, new.to(store.dtype).view(-1, *store.shape[1:]))
         results = []
-        for rows, slots, visible in self.batch.views(attention):
+        for rows, slots, visible in self.batch.views(table, attention):
             keys, values = (store.index_select(0, slots).float() for store in stores)
             results.append(functional.attend(queries[rows], keys, values, visible, attention))
         return results[0] if len(results) == 1 else torch.cat(results)

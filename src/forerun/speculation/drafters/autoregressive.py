@@ -1,86 +1,106 @@
 """The loop of a drafter that runs a network: each pass looks one token beyond some nodes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from forerun.backends.backend import Backend, Rows
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter, DraftBatch
-from forerun.speculation.planning.pacing import Frontier, Pacer
+from forerun.speculation.planning.pacing import Frontier, OwnExpansion, Pacer
 from forerun.speculation.tree import Node
 
-# A drafter with KV of its own reads its backlog in passes of this many rows.
+# A drafter with KV of its own prefills in passes of this many rows.
 PREFILL_ROWS = 256
 # A backlog up to this long rides along with the root's pass.
-SHORT_BACKLOG = 16
+_SHORT_BACKLOG = 16
 _BRANCHES = 4
 
 
 def within(tokens: Iterable[int], table_rows: int) -> list[int]:
-    """Ids that only pad the target's vocabulary have no embedding in a drafter."""
+    """The tokens, with 0 for ids that only pad the target's vocabulary and so have no embedding."""
     return [token if token < table_rows else 0 for token in tokens]
 
 
-class AutoregressiveDrafter(BatchDrafter):
-    """A fixed chain gets one pass a token. A planned tree gets passes for as long as they pay,
-    each over its likeliest nodes, whichever drafter offered them."""
+class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
+    """A drafter that needs a pass for each depth. A fixed chain gets one pass a token. A planned
+    tree gets passes for as long as they pay, each over its likeliest nodes, whoever offered them.
+
+    A subclass writes `begin` and `run` and, if it keeps KV, `uncomputed` and `prefill`.
+    """
 
     def __init__(self, name: str, backend: Backend, costs: CostModel) -> None:
         self.name = name
         self.backend = backend
         self.costs = costs
-        self.expanded: Frontier = {}  # this step's, in the order of their passes
-        self._pacer = Pacer(name, costs, self.keys)
+        self._pacer = Pacer(name, costs)
 
-    def survey(self, batch: DraftBatch) -> None:
-        """Called first in each step."""
-
-    def backlog(self, tree: DraftTree) -> int:
-        """Tokens before the root that the network must read first."""
-        return 0
-
-    def keys(self, tree: DraftTree) -> int:
-        """Tokens before the root that each pass attends to."""
-        return tree.start
-
-    def prefill(self, batch: DraftBatch, trees: list[DraftTree]) -> None:
-        """Reads as much of the backlog as should not share the first pass."""
-
-    def run(self, frontier: Frontier) -> tuple[Rows, BatchShape]:
-        """Logits over the target's ids after each node, in order. `expanded` includes them."""
+    def begin(self, batch: DraftBatch, tree: DraftTree) -> OwnExpansion:
+        """Sizes up the work on a tree. It may yet be turned down, so this changes nothing."""
         raise NotImplementedError
 
-    def can_expand(self, tree: DraftTree, node: Node) -> bool:
+    def uncomputed(self, expansion: OwnExpansion) -> range:
+        """The first run of indices before the root that have no KV. The last run ends there."""
+        return range(expansion.tree.start, expansion.tree.start)
+
+    def prefill(self, expansion: OwnExpansion, indices: range) -> BatchShape:
+        """Computes the KV of these tokens of the sequence."""
+        raise NotImplementedError
+
+    def run(self, frontier: Frontier[OwnExpansion]) -> tuple[Rows, BatchShape]:
+        """Logits over the target's ids after each node, in order. Each expansion's `nodes` end
+        with its part of the frontier. A root's pass also computes what is still `uncomputed`."""
+        raise NotImplementedError
+
+    def can_expand(self, expansion: OwnExpansion, node: Node) -> bool:
         return True
 
-    def propose(self, batch: DraftBatch) -> None:
-        self.survey(batch)
-        backlogs = {tree: self.backlog(tree) for tree in batch.trees if not tree.limits.fixed}
-        fixed = [tree for tree in batch.trees if tree.limits.fixed]
-        trees = fixed + self._pacer.admit(batch, backlogs)
-        self.expanded = {tree: [] for tree in trees}
-        self.prefill(batch, trees)
+    def propose(self, batch: DraftBatch) -> dict[DraftTree, OwnExpansion]:
+        begun = [self.begin(batch, tree) for tree in batch.trees]
+        fixed = [each for each in begun if each.tree.limits.fixed]
+        planned = self._pacer.admit(batch, [each for each in begun if not each.tree.limits.fixed])
+        for expansion in fixed + planned:
+            self._prefill_backlog(batch, expansion)
 
-        frontier = {tree: [tree.root] for tree in trees}
+        frontier = {each: [each.tree.root] for each in fixed + planned}
         while frontier:
             self.expand(batch, frontier)
-            planned = {tree: self.expanded[tree] for tree in trees[len(fixed) :]}
             frontier = self._pacer.next_frontier(batch, planned, self.can_expand)
-            for tree in fixed:
-                for tip in self.expanded[tree][-1].children.values():
-                    if tree.is_open(tip) and self.can_expand(tree, tip):
-                        frontier[tree] = [tip]
+            for expansion in fixed:
+                for tip in expansion.nodes[-1].children.values():
+                    if expansion.tree.is_open(tip) and self.can_expand(expansion, tip):
+                        frontier[expansion] = [tip]
+        return {each.tree: each for each in fixed + planned}
 
-    def expand(self, batch: DraftBatch, frontier: Frontier) -> None:
+    def follow(
+        self, batch: DraftBatch, tree: DraftTree, tokens: Iterable[int]
+    ) -> Iterator[tuple[Rows, float]]:
+        """Drafts along known tokens, whatever it would have guessed. Yields its logits for each
+        of them that it can reach, with the seconds of that pass."""
+        expansion, node = self.begin(batch, tree), tree.root
+        self._prefill_backlog(batch, expansion)
+        for token in tokens:
+            if node.parent and not self.can_expand(expansion, node):
+                return
+            expansion.nodes.append(node)
+            started = batch.clock()
+            logits = self.run({expansion: [node]})[0][0]
+            self.backend.wait()
+            yield logits, batch.clock() - started
+            node = node.add_child(token, self.name)
+
+    def expand(self, batch: DraftBatch, frontier: Frontier[OwnExpansion]) -> None:
+        """One timed pass over the frontier, whose best guesses join the trees."""
         started = batch.clock()
-        for tree, nodes in frontier.items():
-            self.expanded[tree] += nodes
+        for expansion, nodes in frontier.items():
+            expansion.nodes += nodes
         logits, shape = self.run(frontier)
-        parents = [(tree, node) for tree, nodes in frontier.items() for node in nodes]
+        parents = [(each.tree, node) for each, nodes in frontier.items() for node in nodes]
         self.offer(batch, parents, logits)
         self.costs.record(shape, batch.clock() - started)
 
     def offer(self, batch: DraftBatch, parents: list[tuple[DraftTree, Node]], logits: Rows) -> None:
+        """Samples a row of logits for each parent as the target would, and adds the children."""
         metadatas = [tree.sequence.sampler.metadata(parent.path) for tree, parent in parents]
         ranking_of = self.backend.sample_rows(logits, metadatas.__getitem__, _BRANCHES)
         for row, (tree, parent) in enumerate(parents):
@@ -88,3 +108,16 @@ class AutoregressiveDrafter(BatchDrafter):
                 child = tree.add(self.name, parent, token, share)
                 if child and tree.limits.fixed and batch.keeps_distributions:
                     child.drawn_from = self.backend.probabilities(logits[row], metadatas[row])
+
+    def _prefill_backlog(self, batch: DraftBatch, expansion: OwnExpansion) -> None:
+        """Prefills all that should not share the root's pass."""
+        while indices := self.uncomputed(expansion)[:PREFILL_ROWS]:
+            if indices.stop == expansion.tree.start and len(indices) <= _SHORT_BACKLOG:
+                return
+            started = batch.clock()
+            shape = self.prefill(expansion, indices)
+            self.backend.wait()
+            self.costs.record(shape, batch.clock() - started)
+
+
+AnyAutoregressiveDrafter = AutoregressiveDrafter[Any]

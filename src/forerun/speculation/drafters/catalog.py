@@ -6,7 +6,7 @@ from forerun.checkpoints.heads import find_heads, is_full_medusa
 from forerun.checkpoints.repository import Repository
 from forerun.core.target import TargetModel
 from forerun.errors import OptionError
-from forerun.speculation.drafter import BatchDrafter, Drafter, UserDrafter
+from forerun.speculation.drafter import AnyDrafter, Drafter, UserDrafter
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
 from forerun.speculation.drafters.grammar import GrammarDrafter
 from forerun.speculation.drafters.heads.spec import heads_spec
@@ -36,7 +36,7 @@ class DrafterSelection:
         )
         self._is_off = config.num_speculative_tokens == 0
         self.named: DrafterSpec | None = None
-        self._extras: list[BatchDrafter] = []
+        self._extras: list[AnyDrafter] = []
         if self._is_off:
             return
         self.named = self._named_spec()
@@ -57,11 +57,11 @@ class DrafterSelection:
         config = self._target.config
         named = [self.named.build(resources)] if self.named else []
         prediction, grammar = PredictionDrafter(), GrammarDrafter()
-        lookup: list[BatchDrafter] = [self._lookup] if config.default_drafters else []
-        planned = [prediction, *lookup, *self._extras, grammar, *named]
+        lookup: list[AnyDrafter] = [self._lookup] if config.default_drafters else []
+        planned: list[AnyDrafter] = [prediction, *lookup, *self._extras, grammar, *named]
         if config.default_drafters:
             planned.append(RecyclingDrafter(self._target.backend, config.share_drafts))
-        fixed = named or [prediction, *(self._extras or lookup), grammar]
+        fixed: list[AnyDrafter] = named or [prediction, *(self._extras or lookup), grammar]
         return DrafterSet(list(dict.fromkeys(planned)), fixed, chosen=self._extras + named)
 
     def describe(self, drafter_set: DrafterSet) -> str:
@@ -127,7 +127,7 @@ class DrafterSelection:
             )
 
 
-def _user_drafters(drafters: object) -> list[BatchDrafter]:
+def _user_drafters(drafters: object) -> list[AnyDrafter]:
     if not isinstance(drafters, list | tuple) or not all(isinstance(d, Drafter) for d in drafters):
         raise OptionError("drafters must be a list of instances of forerun.Drafter.")
     names = [str(drafter.name) for drafter in drafters]

@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import count, islice
 
-from forerun.sampling.constraint import Constraint, Place
+from forerun.core.sequence import DrafterState, Sequence
+from forerun.sampling.constraint import Place
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter
 from forerun.speculation.tree import Node
@@ -39,20 +40,21 @@ _ENDS_WITHIN_A_NAME, _ENDS_WITHIN_A_WORD, _ENDS_UNSEEN = 0.1, 0.02, 0.4
 _NEXT_IN_PROSE = (0.45, 0.2)  # the nearest, and the one after it
 
 
-class GrammarDrafter(BatchDrafter):
+class GrammarDrafter(BatchDrafter[None]):
+    """Offers the text that a request's grammar forces, and guesses at the values between."""
+
     name = "grammar"
     advice = "The grammar leaves most of the text to the model"
+
+    def __init__(self) -> None:
+        self._guesser = DrafterState(_Guesser)
 
     def takes(self, tree: DraftTree) -> bool:
         return super().takes(tree) and tree.sequence.sampler.constraint is not None
 
     def propose_for(self, tree: DraftTree) -> None:
         sequence = tree.sequence
-        assert sequence.sampler.constraint
-        state = sequence.notes_of(self.name)
-        if not state:
-            prompt = sequence.tokens[: sequence.prompt_length]
-            state["guesser"] = _Guesser(sequence.sampler.constraint, prompt)
+        guesser = self._guesser.of(sequence)
         recent = sequence.tokens[
             max(sequence.prompt_length, len(sequence.tokens) - _RECENT_TOKENS) :
         ]
@@ -66,7 +68,7 @@ class GrammarDrafter(BatchDrafter):
             if parent in expanded or not tree.is_open(parent):
                 continue
             expanded.add(parent)
-            for token, confidence in state["guesser"].guesses(recent, parent.path):
+            for token, confidence in guesser.guesses(recent, parent.path):
                 if node := tree.add(self.name, parent, token, confidence):
                     heapq.heappush(queue, (-node.path_prob, next(order), node))
 
@@ -74,10 +76,11 @@ class GrammarDrafter(BatchDrafter):
 class _Guesser:
     """Guesses one token at a time for one sequence."""
 
-    def __init__(self, constraint: Constraint, prompt: list[int]) -> None:
-        self._constraint = constraint
-        self._index = constraint.index
-        self._prompt = self._index.decode_bytes(prompt)
+    def __init__(self, sequence: Sequence) -> None:
+        assert sequence.sampler.constraint
+        self._constraint = sequence.sampler.constraint
+        self._index = self._constraint.index
+        self._prompt = self._index.decode_bytes(sequence.tokens[: sequence.prompt_length])
         self._lowered = self._prompt.lower()
 
     def guesses(self, recent: list[int], path: tuple[int, ...]) -> _Guesses:

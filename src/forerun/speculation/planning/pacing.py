@@ -2,14 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from forerun.core.cost_model import BatchShape, CostModel
-from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import DraftBatch
+from forerun.speculation.expansion import Expansion
 from forerun.speculation.tree import Node
 
+OwnExpansion = TypeVar("OwnExpansion", bound=Expansion)  # a drafter's own kind
 # Nodes for a drafter to look beyond, by tree.
-Frontier = dict[DraftTree, list[Node]]
+Frontier = dict[OwnExpansion, list[Node]]
 
 _PROBING_SHARE = 0.01
 _PASSES_AHEAD = 6
@@ -71,75 +73,80 @@ class CircuitBreaker:
 class Pacer:
     """Weighs what a drafter's next pass could add to the planned trees against its time."""
 
-    def __init__(self, drafter: str, costs: CostModel, keys: Callable[[DraftTree], int]) -> None:
-        self._keys = keys
+    def __init__(self, drafter: str, costs: CostModel) -> None:
         self._drafter = drafter
         self._costs = costs
         self._allowance = ProbeAllowance()
 
-    def admit(self, batch: DraftBatch, backlogs: dict[DraftTree, int]) -> list[DraftTree]:
-        """The trees to draft for, given the tokens of each that the drafter has yet to read."""
-        if not backlogs:
+    def admit(self, batch: DraftBatch, offered: list[OwnExpansion]) -> list[OwnExpansion]:
+        """Those that are worth drafting for, given the tokens that each has yet to prefill."""
+        if not offered:
             return []
-        prefill = {tree: self._prefill_seconds(count) for tree, count in backlogs.items()}
+        prefill = {each: self._prefill_seconds(each.backlog) for each in offered}
         spread = {
-            tree: seconds / batch.calibration.tokens_to_come(tree.sequence)
-            for tree, seconds in prefill.items()
+            each: seconds / batch.calibration.tokens_to_come(each.tree.sequence)
+            for each, seconds in prefill.items()
         }
-        trees = sorted(backlogs, key=spread.__getitem__)
-        for count in dict.fromkeys((len(trees), (len(trees) + 1) // 2, 1)):
-            roots = {tree: [tree.root] for tree in trees[:count]}
-            if self._surplus(batch, roots, sum(spread[tree] for tree in roots)) > 0:
+        ranked = sorted(offered, key=spread.__getitem__)
+        for count in dict.fromkeys((len(ranked), (len(ranked) + 1) // 2, 1)):
+            roots = {each: [each.tree.root] for each in ranked[:count]}
+            if self._surplus(batch, roots, sum(spread[each] for each in roots)) > 0:
                 self._allowance.reset()
-                return trees[:count]
-        probe_seconds = prefill[trees[0]] + self._costs.seconds(BatchShape(1))
-        return trees[:1] if self._allowance.allows(batch.seconds_decoded, probe_seconds) else []
+                return ranked[:count]
+        probe_seconds = prefill[ranked[0]] + self._costs.seconds(BatchShape(1))
+        return ranked[:1] if self._allowance.allows(batch.seconds_decoded, probe_seconds) else []
 
     def next_frontier(
-        self, batch: DraftBatch, expanded: Frontier, can_expand: Callable[[DraftTree, Node], bool]
-    ) -> Frontier:
+        self,
+        batch: DraftBatch,
+        expansions: list[OwnExpansion],
+        can_expand: Callable[[OwnExpansion, Node], bool],
+    ) -> Frontier[OwnExpansion]:
         """The nodes that the next pass should expand; none if it would not pay."""
         waiting = {}
-        for tree, done in expanded.items():
+        for expansion in expansions:
+            tree, done = expansion.tree, expansion.nodes
             nodes = [
                 node
                 for node in tree.best_candidates()
-                if node not in done and tree.is_open(node) and can_expand(tree, node)
+                if node not in done and tree.is_open(node) and can_expand(expansion, node)
             ]
             if nodes := nodes[: tree.limits.rows + 1 - len(done)]:
-                waiting[tree] = nodes
+                waiting[expansion] = nodes
         # Likeliest first, so that a node's parent is expanded with it, if not before.
-        ranked = [(tree, node) for tree, nodes in waiting.items() for node in nodes]
+        ranked = [(expansion, node) for expansion, nodes in waiting.items() for node in nodes]
         ranked.sort(key=lambda entry: -entry[1].path_prob)
 
-        best: Frontier = {}
+        best: Frontier[OwnExpansion] = {}
         best_surplus = 0.0
         counts = (1, *(width * len(waiting) for width in _WIDTHS)) if ranked else ()
         for count in {min(count, len(ranked)) for count in counts}:
-            frontier: Frontier = {}
-            for tree, node in ranked[:count]:
-                frontier.setdefault(tree, []).append(node)
+            frontier: Frontier[OwnExpansion] = {}
+            for expansion, node in ranked[:count]:
+                frontier.setdefault(expansion, []).append(node)
             if (surplus := self._surplus(batch, frontier)) > best_surplus:
                 best, best_surplus = frontier, surplus
         return best
 
-    def _surplus(self, batch: DraftBatch, frontier: Frontier, extra_seconds: float = 0.0) -> float:
+    def _surplus(
+        self, batch: DraftBatch, frontier: Frontier[OwnExpansion], extra_seconds: float = 0.0
+    ) -> float:
         """Expected tokens from a pass over the frontier, less the price of its time.
 
         Where costs climb in steps, one pass may pay only together with those after it.
         """
         hoped, tips = [], []
         rows = keys = pairs = 0
-        for tree, nodes in frontier.items():
-            greedy = tree.sequence.sampler.rules.greedy
+        for expansion, nodes in frontier.items():
+            greedy = expansion.tree.sequence.sampler.rules.greedy
             rate = batch.calibration.first_choice_rate(self._drafter, greedy)
             for node in nodes:
                 # A second choice is right in about half as large a share of what is left.
                 hoped += [node.unclaimed * rate, node.unclaimed * (1 - rate) * rate / 2]
                 tips.append((node.unclaimed * rate, rate))
             rows += len(nodes)
-            keys += self._keys(tree)
-            pairs += self._keys(tree) * len(nodes)
+            keys += expansion.keys
+            pairs += expansion.keys * len(nodes)
 
         prices = batch.prices
         pass_price = self._costs.seconds(BatchShape(rows, keys, pairs)) * prices.tokens_per_second

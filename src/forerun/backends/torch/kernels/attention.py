@@ -137,10 +137,11 @@ def _attend_far(
             peak = tl.full((PAIRS,), _NO_PEAK, tl.float32)
             total = tl.zeros((PAIRS,), tl.float32)
             mixed = tl.zeros((PAIRS, LANES), tl.float32)
-            skipped = tl.min(lowest) // (SPLITS * KEYS) * SPLITS
+            first_key = tl.min(lowest)  # blocks before it may have been freed
+            skipped = first_key // (SPLITS * KEYS) * SPLITS
             for start in range((skipped + split) * KEYS, last_key + 1, SPLITS * KEYS):
                 key = start + tl.arange(0, KEYS)
-                is_key = (key >= first_position) & (key <= last_key)
+                is_key = (key >= first_key) & (key <= last_key)
                 entry = tl.where(key < fork, table + key // BLOCK_SIZE, branch + key - fork)
                 entry = tl.load(tables + entry, is_key, 0).to(tl.int64)
                 slot = tl.where(key < fork, entry * BLOCK_SIZE + key % BLOCK_SIZE, entry)

@@ -107,7 +107,7 @@ def _trial(program: KernelProgram, span: Span) -> tuple[PlainOps, Batch]:
     rows, device = len(span.tokens), program.weights.device
     cache = program.cache.scratch(rows) if program.cache else None
     batch = Batch([span], cache, device)
-    ops = program.ops(upload(layout.pack(batch, rows, cache is not None), device), rows)
+    ops = program.ops(upload(layout.pack(batch, rows), device), rows)
     ops.cache = cache
     return ops, batch
 
@@ -117,7 +117,9 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def _span(program: KernelProgram, rows: int) -> Span:
-    return Span([(7 + 13 * row) % program.limits.tokens for row in range(rows)], 0, range(rows))
+    """A chain from index 0. A layer reads only what it has just written, so tables can overlap."""
+    tables = [range(rows)] * (len(program.cache.spec.table_windows) if program.cache else 0)
+    return Span([(7 + 13 * row) % program.limits.tokens for row in range(rows)], 0, tables)
 
 
 def _inputs(program: KernelProgram, rows: int) -> list[Tensor]:

@@ -21,13 +21,22 @@ class Layout(NamedTuple):
     tokens: Any
     positions: Any
     depths: Any  # attention's positions: see `Batch.depths`
-    near: Any  # [rows, NEAR]: the row's slot, then its ancestors'; -1 for none
-    tiles: Any  # [rows, TILE_FIELDS]: see `AttentionTile`
+    near: Any  # [table, rows * NEAR]: each row's slot, then its ancestors'; negative for none
+    tiles: Any  # [table, rows * TILE_FIELDS]: see `AttentionTile`
     tables: Any  # the spans' block tables, and the slots of long branches
 
     @classmethod
-    def within(cls, array: Any, rows: int) -> "Layout":
-        return cls(*(array[start:end] for start, end in pairwise([*_starts(rows), len(array)])))
+    def within(cls, array: Any, rows: int, table_count: int) -> "Layout":
+        borders = [*_starts(rows, table_count), len(array)]
+        flat = cls(*(array[start:end] for start, end in pairwise(borders)))
+        if not table_count:
+            return flat
+        by_table = (part.reshape(table_count, -1) for part in (flat.near, flat.tiles))
+        return flat._replace(near=next(by_table), tiles=next(by_table))
+
+    def for_table(self, table: int) -> "Layout":
+        """With the `near` and `tiles` of one block table alone, as a kernel reads them."""
+        return self._replace(near=self.near[table], tiles=self.tiles[table])
 
 
 class AttentionTile(NamedTuple):
@@ -41,31 +50,42 @@ class AttentionTile(NamedTuple):
     branch: int = 0  # where that branch's slots start in `tables`
 
 
-def pack(batch: Batch, rows: int, has_cache: bool) -> NDArray[np.int32]:
-    """For `rows` rows, which may be more than the batch has."""
+def pack(batch: Batch, rows: int) -> NDArray[np.int32]:
+    """The batch's array for `rows` rows, which may be more than it has."""
     size, used = batch.block_size, len(batch.token_ids)
     tables: list[int] = []
-    tiles: list[AttentionTile] = []
-    for tree in batch.trees if has_cache else ():
-        blocks = tree.span.block_table[: -(-tree.end // size)]
-        if len(blocks) * size < tree.end or not 0 <= min(blocks) <= max(blocks) < batch.blocks:
-            raise ValueError("a span's block table is too short, or lies outside the cache")
-        _add_tiles(batch, tree, blocks, tiles, tables)
+    tiles_by_table: list[list[AttentionTile]] = [[] for _ in batch.table_windows]
+    for table, tiles in enumerate(tiles_by_table):
+        for tree in batch.trees:
+            _add_tiles(batch, tree, _checked_blocks(batch, tree, table), tiles, tables)
 
-    array = np.zeros(_starts(rows)[-1] + len(tables) + 1, np.int32)
-    layout = Layout.within(array, rows)
+    array = np.zeros(_starts(rows, len(tiles_by_table))[-1] + len(tables) + 1, np.int32)
+    layout = Layout.within(array, rows, len(tiles_by_table))
     layout.tokens[:used], layout.positions[:used] = batch.token_ids, batch.position_ids
     layout.depths[:used] = batch.depths
     layout.near[:] = -1
-    if tiles:
-        layout.tile_count[0] = len(tiles)
-        layout.tiles[: len(tiles) * TILE_FIELDS], layout.tables[:-1] = list(chain(*tiles)), tables
+    if not tables:
+        return array
+    layout.tile_count[0], layout.tables[:-1] = len(tiles_by_table[0]), tables
+    indices = _near_indices(batch, layout.depths[:used])
+    block, within = np.divmod(np.maximum(indices, 0), size)
+    for table, tiles in enumerate(tiles_by_table):
+        layout.tiles[table, : len(tiles) * TILE_FIELDS] = list(chain(*tiles))
         table_starts = np.array([tile.table for tile in tiles for _ in range(tile.rows)])
-        indices = _near_indices(batch, layout.depths[:used])
-        block, within = np.divmod(np.maximum(indices, 0), size)
         slots = layout.tables[block + table_starts[:, None]] * size + within
-        layout.near[: used * NEAR] = np.where(indices < 0, -1, slots).ravel()
+        layout.near[table, : used * NEAR] = np.where(indices < 0, -1, slots).ravel()
     return array
+
+
+def _checked_blocks(batch: Batch, tree: Tree, table: int) -> Sequence[int]:
+    """The span's blocks. On a GPU a bad one would spoil the process, so the host looks first."""
+    size, window = batch.block_size, batch.table_windows[table]
+    blocks = tree.span.block_tables[table][: -(-tree.end // size)]
+    first = max(0, min(tree.positions(tree.span.start)) - window + 1) if window else 0
+    read = blocks[first // size :]
+    if len(blocks) * size < tree.end or not 0 <= min(read) <= max(read) < batch.blocks:
+        raise ValueError("a span's block table is too short, or lies outside the cache")
+    return blocks
 
 
 def _add_tiles(
@@ -88,9 +108,10 @@ def _add_tiles(
         row = end
 
 
-def _starts(rows: int) -> list[int]:
+def _starts(rows: int, table_count: int) -> list[int]:
     rows += -rows % 4  # every part starts on 16 bytes, or a kernel would be compiled for each case
-    return list(accumulate([4, rows, rows, rows, rows * NEAR, rows * TILE_FIELDS], initial=0))
+    pairs = table_count * rows
+    return list(accumulate([4, rows, rows, rows, pairs * NEAR, pairs * TILE_FIELDS], initial=0))
 
 
 def _near_indices(batch: Batch, positions: NDArray[np.int32]) -> NDArray[np.int64]:

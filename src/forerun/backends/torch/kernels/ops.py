@@ -80,8 +80,8 @@ class KernelOps(PlainOps):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         assert self.cache is not None
         new, stores = (queries, keys, values), self.cache.layers[attention.layer]
-        block_size = self.cache.block_size
-        return paged.attend(new, stores, self._layout, block_size, attention, self._narrow)
+        layout = self._layout.for_table(self.cache.spec.places[attention.layer].table)
+        return paged.attend(new, stores, layout, self.cache.block_size, attention, self._narrow)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return rowwise.combine(x, None, activation, torch.float32)

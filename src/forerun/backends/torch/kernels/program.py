@@ -49,7 +49,7 @@ class KernelProgram:
     def warm_up(self) -> None:
         """Compiles the kernels and learns the limits. Rows of padding write no KV."""
         for rows in (1, 32, 64, 128, 256) if self.weights.device.type == "cuda" else (1,):
-            array = layout.pack(self._batch(()), rows, has_cache=False)
+            array = layout.pack(self._batch(()), rows)
             self._run(upload(array, self.weights.device), rows, self._blank_inputs(rows))
 
     @torch.inference_mode()
@@ -87,20 +87,20 @@ class KernelProgram:
             bucket = self._buckets[bisect_left(self._buckets, rows)]
             if outputs := self._replay(batch, bucket, inputs):
                 return [output[:rows].to(torch.float32, copy=True) for output in outputs]
-        array = upload(layout.pack(batch, rows, self.cache is not None), device)
+        array = upload(layout.pack(batch, rows), device)
         return [output.float() for output in self._run(array, rows, inputs)]
 
     def take_profile(self) -> dict[str, float]:
         return {}
 
     def ops(self, array: Tensor, rows: int) -> KernelOps:
-        views = Layout.within(array, rows)
+        views = Layout.within(array, rows, len(self.cache.spec.table_windows) if self.cache else 0)
         views = views._replace(tokens=views.tokens[:rows], positions=views.positions[:rows])
         return KernelOps(self.weights, views, self.cache, self.limits)
 
     def _replay(self, batch: Batch, bucket: int, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         if batch.trees:
-            array = layout.pack(batch, bucket, self.cache is not None)
+            array = layout.pack(batch, bucket)
             if len(array) > _LAYOUT_CAPACITY:
                 return None
             self._array[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)

@@ -1,1 +1,1 @@
-"""Drafters that read the target's hidden states: Medusa, EAGLE and MLP heads."""
+"""Drafters that read the target's hidden states. Each serves any heads that work its way."""

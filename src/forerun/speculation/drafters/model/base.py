@@ -1,21 +1,22 @@
-"""A language model as the drafter.
-
-As it stands here, it is a cheaper form of the target that reads the target's KV. Its rows go where
-the target's pass will overwrite them, and there is never anything to catch up on.
-"""
+"""A language model as the drafter."""
 
 from itertools import accumulate
 
 from forerun.backends.backend import Rows, Span, index_of
+from forerun.cache.manager import CacheManager
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.models.runner import Runner
 from forerun.speculation.draft import DraftTree, span_of
+from forerun.speculation.drafter import DraftBatch
 from forerun.speculation.drafters.autoregressive import AutoregressiveDrafter, within
-from forerun.speculation.planning.pacing import Frontier
+from forerun.speculation.expansion import Expansion
+from forerun.speculation.planning.pacing import Frontier, OwnExpansion
 from forerun.speculation.tree import Node
 
 
-class ModelDrafter(AutoregressiveDrafter):
+class ModelDrafter(AutoregressiveDrafter[OwnExpansion]):
+    """Runs a language model over spans that a subclass lays out."""
+
     advice = "It seldom agrees with the model; use a smaller model of the same family and tuning"
 
     def __init__(self, name: str, runner: Runner, costs: CostModel, vocab_size: int) -> None:
@@ -23,18 +24,18 @@ class ModelDrafter(AutoregressiveDrafter):
         self.runner = runner
         self._vocab_size = vocab_size
 
+    def span(self, expansion: OwnExpansion, nodes: list[Node]) -> Span:
+        """A span whose last rows are the nodes'."""
+        raise NotImplementedError
+
     def takes(self, tree: DraftTree) -> bool:
-        return super().takes(tree) and self.can_expand(tree, tree.root)
+        return super().takes(tree) and tree.start < self.runner.model.max_length
 
-    def can_expand(self, tree: DraftTree, node: Node) -> bool:
-        return tree.start + node.depth < self.runner.model.max_length
+    def can_expand(self, expansion: OwnExpansion, node: Node) -> bool:
+        return expansion.tree.start + node.depth < self.runner.model.max_length
 
-    def span(self, tree: DraftTree, nodes: list[Node]) -> Span:
-        """Its last rows are the nodes'."""
-        return span_of(tree, self.expanded[tree], nodes)
-
-    def run(self, frontier: Frontier) -> tuple[Rows, BatchShape]:
-        spans = [self.span(tree, nodes) for tree, nodes in frontier.items()]
+    def run(self, frontier: Frontier[OwnExpansion]) -> tuple[Rows, BatchShape]:
+        spans = [self.span(expansion, nodes) for expansion, nodes in frontier.items()]
         hidden = self._forward(spans)
         ends = accumulate(len(span.tokens) for span in spans)
         rows = [
@@ -50,3 +51,19 @@ class ModelDrafter(AutoregressiveDrafter):
         size = self.runner.model.vocab_size
         known = [span._replace(tokens=within(span.tokens, size)) for span in spans]
         return self.runner.forward(known).hidden
+
+
+class SelfDrafter(ModelDrafter[Expansion]):
+    """A cheaper form of the target that reads the target's KV. Its rows go where the target's
+    pass will overwrite them, and it never has anything to prefill."""
+
+    def __init__(self, name: str, runner: Runner, costs: CostModel, cache: CacheManager) -> None:
+        super().__init__(name, runner, costs, runner.model.vocab_size)
+        self._cache = cache
+
+    def begin(self, batch: DraftBatch, tree: DraftTree) -> Expansion:
+        return Expansion(tree)
+
+    def span(self, expansion: Expansion, nodes: list[Node]) -> Span:
+        tree = expansion.tree
+        return span_of(tree, self._cache.target_tables(tree.sequence), expansion.nodes, nodes)

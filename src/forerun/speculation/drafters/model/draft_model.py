@@ -32,9 +32,10 @@ def draft_model(target: TargetModel, repository: Repository) -> DrafterSpec:
 
     def build(resources: DrafterResources) -> SmallModelDrafter:
         model = source.open()
-        cache = backend.new_cache(model.kv_shape, config.block_size, precision, resources.blocks)
+        cache, kv = resources.new_kv(target, model.kv_shape, precision)
         runner = Runner(backend, model, source.load(backend, precision), cache)
-        return SmallModelDrafter(runner, target.cost_model(footprint), resources)
+        vocab_size = resources.runner.model.vocab_size
+        return SmallModelDrafter(runner, target.cost_model(footprint), kv, vocab_size)
 
     description = f"{source.name} ({source.format_name(precision)})"
     return DrafterSpec(description, build, footprint, prepare=source.open)
@@ -46,11 +47,10 @@ def _target_itself(target: TargetModel) -> DrafterSpec:
     footprint = target.footprint(target.source, target.precision)
 
     def build(resources: DrafterResources) -> SmallModelDrafter:
-        backend, model = target.backend, resources.runner.model
-        block_size = target.config.block_size
-        cache = backend.new_cache(model.kv_shape, block_size, target.precision, resources.blocks)
-        runner = Runner(backend, model, resources.runner.weights, cache)
-        return SmallModelDrafter(runner, target.cost_model(footprint), resources)
+        model = resources.runner.model
+        cache, kv = resources.new_kv(target, model.kv_shape, target.precision)
+        runner = Runner(target.backend, model, resources.runner.weights, cache)
+        return SmallModelDrafter(runner, target.cost_model(footprint), kv, model.vocab_size)
 
     return DrafterSpec("the target itself", build, Footprint(0, footprint.block_bytes))
 

@@ -5,12 +5,13 @@ from itertools import pairwise
 import numpy as np
 
 from forerun.backends.backend import Span
+from forerun.backends.cache_spec import CacheSpec
 from forerun.backends.sampling import PLAIN_GREEDY
 from forerun.core.target import TargetModel
 from forerun.errors import OptionError
 from forerun.models.runner import Runner
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
-from forerun.speculation.drafters.model.base import ModelDrafter
+from forerun.speculation.drafters.model.base import SelfDrafter
 from forerun.utils.log import logger
 
 _CALIBRATION_TEXT = (
@@ -30,12 +31,12 @@ def layer_skip(target: TargetModel) -> DrafterSpec:
     if target.config.speculative_model_quantization not in (None, "none"):
         raise OptionError("[layerskip] uses the target's own weights; set quantization instead.")
 
-    def build(resources: DrafterResources) -> ModelDrafter:
+    def build(resources: DrafterResources) -> SelfDrafter:
         full = resources.runner
         skipped = _calibrate(target, full)
         runner = Runner(target.backend, full.model, full.weights, full.cache, skipped)
         costs = target.cost_model(target.footprint(target.source, target.precision))
-        drafter = ModelDrafter("layerskip", runner, costs, full.model.vocab_size)
+        drafter = SelfDrafter("layerskip", runner, costs, resources.cache)
         drafter.advice = "Few models tolerate skipped layers; try [self] or a draft model"
         return drafter
 
@@ -50,12 +51,12 @@ def _calibrate(target: TargetModel, full: Runner) -> list[int]:
     tokens = [token for token in tokens if token < model.vocab_size] or [0]
     tokens = tokens[: min(_CALIBRATION_TOKENS, model.max_length)]
     blocks = -(-len(tokens) // block_size)
-    cache = backend.new_cache(model.kv_shape, block_size, target.precision, blocks)
+    cache = backend.new_cache(CacheSpec(model.kv_shape), block_size, target.precision, blocks)
     layers = len(model.layers)
 
     def run(skipped: list[int], tapped: range) -> tuple[np.ndarray, list[np.ndarray]]:
         runner = Runner(backend, model, full.weights, cache, skipped, tapped)
-        states = runner.forward([Span(tokens, 0, range(blocks))])
+        states = runner.forward([Span(tokens, 0, [range(blocks)])])
         picks = [backend.sample(row, PLAIN_GREEDY)[0][0] for row in runner.logits(states.hidden)]
         return np.array(picks), [np.asarray(tap) for tap in states.aux_hidden_states]
 

@@ -6,7 +6,7 @@ from forerun.core.target import Footprint, TargetModel
 from forerun.errors import OptionError
 from forerun.models.runner import Runner
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
-from forerun.speculation.drafters.model.base import ModelDrafter
+from forerun.speculation.drafters.model.base import SelfDrafter
 
 
 def quantized_self(target: TargetModel) -> DrafterSpec:
@@ -22,13 +22,13 @@ def quantized_self(target: TargetModel) -> DrafterSpec:
     shares_weights = precision == target.precision
     footprint = target.footprint(target.source, precision)
 
-    def build(resources: DrafterResources) -> ModelDrafter:
+    def build(resources: DrafterResources) -> SelfDrafter:
         runner = resources.runner
         if not shares_weights:
             weights = target.source.load(target.backend, precision)
             runner = Runner(target.backend, runner.model, weights, runner.cache)
         costs = target.cost_model(footprint)
-        return ModelDrafter("self", runner, costs, runner.model.vocab_size)
+        return SelfDrafter("self", runner, costs, resources.cache)
 
     weight_bytes = 0 if shares_weights else footprint.weight_bytes
     return DrafterSpec(

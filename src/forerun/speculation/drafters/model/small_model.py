@@ -1,92 +1,88 @@
-"""A language model with KV of its own, which must read a sequence before it can draft for it."""
+"""A language model with KV of its own, which must prefill a sequence before it drafts for it."""
 
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from forerun.backends.backend import Rows, Span
+from forerun.cache.validity import LaggingGroup
 from forerun.core.cost_model import BatchShape, CostModel
-from forerun.core.sequence import Sequence
+from forerun.core.sequence import DrafterState, Sequence
 from forerun.models.runner import Runner
-from forerun.speculation.draft import DraftTree
+from forerun.speculation.draft import DraftTree, span_of
 from forerun.speculation.drafter import DraftBatch, VerifiedDraft
-from forerun.speculation.drafter_spec import DrafterResources
-from forerun.speculation.drafters.autoregressive import PREFILL_ROWS, SHORT_BACKLOG
+from forerun.speculation.drafters.autoregressive import PREFILL_ROWS
 from forerun.speculation.drafters.model.base import ModelDrafter
 from forerun.speculation.drafters.model.truncated_context import TruncatedContext
+from forerun.speculation.expansion import Expansion
 from forerun.speculation.planning.pacing import Frontier
 from forerun.speculation.tree import Node
 
-# Under the planner, reading may take this share of the time that the answer is expected to.
+# Under the planner, prefill may take this share of the time that the answer is expected to.
 _PREFILL_SHARE = 0.08
 _MIN_PREFILL_TOKENS = 128
 
 
-class SmallModelDrafter(ModelDrafter):
-    def __init__(self, runner: Runner, costs: CostModel, resources: DrafterResources) -> None:
-        super().__init__("model", runner, costs, resources.runner.model.vocab_size)
-        self._valid_slots = resources.new_valid_slots(), resources.new_valid_slots()
-        self._truncated: dict[DraftTree, TruncatedContext] = {}  # in this step
+@dataclass
+class _ContextInUse:
+    """The context of the drafter's last pass over a sequence."""
 
-    def survey(self, batch: DraftBatch) -> None:
-        self._truncated = {tree: self._truncated_for(batch, tree) for tree in batch.trees}
+    context: TruncatedContext
 
-    def backlog(self, tree: DraftTree) -> int:
-        return self._truncated[tree].backlog(tree.start)
 
-    def keys(self, tree: DraftTree) -> int:
-        return tree.start - self._truncated[tree].skipped
+@dataclass(eq=False)
+class _ContextExpansion(Expansion):
+    context: TruncatedContext = field(kw_only=True)
 
-    def prefill(self, batch: DraftBatch, trees: list[DraftTree]) -> None:
-        for tree in trees:
-            truncated = tree.sequence.notes_of(self.name)["truncated"] = self._truncated[tree]
-            while True:
-                unread = truncated.unread(tree.start)[:PREFILL_ROWS]
-                if unread.stop == tree.start and len(unread) <= SHORT_BACKLOG:
-                    break
-                started = batch.clock()
-                span = self._span_over(truncated, unread.start, unread.stop)
-                self._forward([span])
-                truncated.mark(unread.start, unread.stop)
-                self.backend.wait()
-                self.costs.record(BatchShape.of([span]), batch.clock() - started)
 
-    def span(self, tree: DraftTree, nodes: list[Node]) -> Span:
-        truncated = self._truncated[tree]
+class SmallModelDrafter(ModelDrafter[_ContextExpansion]):
+    """A draft model. Its KV is a lagging group of the cache."""
+
+    def __init__(self, runner: Runner, costs: CostModel, kv: LaggingGroup, vocab_size: int) -> None:
+        super().__init__("model", runner, costs, vocab_size)
+        self._kv = kv
+        self._state = DrafterState(lambda sequence: _ContextInUse(TruncatedContext(sequence, kv)))
+
+    def begin(self, batch: DraftBatch, tree: DraftTree) -> _ContextExpansion:
+        context = self._state.of(tree.sequence).context
+        backlog = context.backlog(tree.start)
+        # A fixed chain never depends on timing, so for that nothing is left out.
+        if not tree.limits.fixed and backlog > _MIN_PREFILL_TOKENS:
+            affordable = self._affordable_tokens(batch, tree.sequence)
+            if backlog > affordable:
+                context = context.shortened(tree.start, affordable)
+                backlog = context.backlog(tree.start)
+        return _ContextExpansion(tree, backlog, context.skipped, context=context)
+
+    def uncomputed(self, expansion: _ContextExpansion) -> range:
+        return expansion.context.uncomputed(expansion.tree.start)
+
+    def prefill(self, expansion: _ContextExpansion, indices: range) -> BatchShape:
+        span = self._span_over(expansion.context, indices.start, indices.stop)
+        self._forward([span])
+        self._mark(expansion.context, indices.start, indices.stop)
+        return BatchShape.of([span])
+
+    def span(self, expansion: _ContextExpansion, nodes: list[Node]) -> Span:
+        tree, context = expansion.tree, expansion.context
         if nodes[0] is tree.root:
-            return self._span_over(truncated, truncated.unread(tree.start).start, tree.start + 1)
-        return truncated.cut(super().span(tree, nodes))
+            return self._span_over(context, self.uncomputed(expansion).start, tree.start + 1)
+        return context.cut(span_of(tree, self._kv.tables(tree.sequence), expansion.nodes, nodes))
 
-    def run(self, frontier: Frontier) -> tuple[Rows, BatchShape]:
+    def run(self, frontier: Frontier[_ContextExpansion]) -> tuple[Rows, BatchShape]:
         result = super().run(frontier)
-        for tree, nodes in frontier.items():
+        for expansion, nodes in frontier.items():
+            tree = expansion.tree
             if nodes[0] is tree.root:
-                truncated = self._truncated[tree]
-                truncated.mark(truncated.unread(tree.start).start, tree.start + 1)
+                self._mark(expansion.context, self.uncomputed(expansion).start, tree.start + 1)
+                self._state.of(tree.sequence).context = expansion.context
         return result
 
-    def learn(self, verified: VerifiedDraft) -> None:
-        """Keeps the drafter's KV for the accepted tokens that it has already read."""
-        tree = verified.tree
-        if not (stored := self.expanded.get(tree)):
-            return
+    def learn(self, verified: VerifiedDraft, proposal: _ContextExpansion) -> None:
+        """Keeps the drafter's KV for the accepted tokens that it has already computed."""
+        tree, stored = verified.tree, proposal.nodes
         kept = verified.accepted_path.path[: len(tree.sequence.tokens) - tree.start]
-        read = takewhile(stored.__contains__, kept)
-        rows = [stored.index(node) for node in read]
-        tree.make_chain(self.runner.cache, rows)
-        self._truncated[tree].mark(tree.start, tree.start + len(rows))
-
-    def _truncated_for(self, batch: DraftBatch, tree: DraftTree) -> TruncatedContext:
-        """A fixed chain never depends on timing, so for that everything is read."""
-        sequence = tree.sequence
-        notes = sequence.notes_of(self.name)
-        if not notes:
-            notes["truncated"] = TruncatedContext.without_gap(sequence, *self._valid_slots)
-        truncated: TruncatedContext = notes["truncated"]
-        if tree.limits.fixed or truncated.backlog(tree.start) <= _MIN_PREFILL_TOKENS:
-            return truncated
-        affordable = self._affordable_tokens(batch, sequence)
-        if truncated.backlog(tree.start) <= affordable:
-            return truncated
-        return truncated.shortened(tree.start, affordable)
+        rows = [stored.index(node) for node in takewhile(stored.__contains__, kept)]
+        self._kv.keep_path(tree.sequence, tree.start, rows, proposal.context.is_exact(tree.start))
 
     def _affordable_tokens(self, batch: DraftBatch, sequence: Sequence) -> int:
         chunk_price = self.costs.seconds(BatchShape(PREFILL_ROWS)) * batch.prices.tokens_per_second
@@ -95,6 +91,9 @@ class SmallModelDrafter(ModelDrafter):
         allowance = _PREFILL_SHARE * batch.calibration.tokens_to_come(sequence)
         return max(_MIN_PREFILL_TOKENS, int(allowance / chunk_price * PREFILL_ROWS))
 
-    def _span_over(self, truncated: TruncatedContext, start: int, end: int) -> Span:
-        sequence = truncated.sequence
-        return truncated.cut(Span(sequence.tokens[start:end], start, sequence.block_table))
+    def _span_over(self, context: TruncatedContext, start: int, end: int) -> Span:
+        sequence = context.sequence
+        return context.cut(Span(sequence.tokens[start:end], start, self._kv.tables(sequence)))
+
+    def _mark(self, context: TruncatedContext, start: int, end: int) -> None:
+        self._kv.mark(context.sequence, start, end, context.is_exact(start))

@@ -2,6 +2,7 @@
 
 import heapq
 
+from forerun.core.sequence import DrafterState
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter
 from forerun.speculation.drafters.ngram.matching import Corpus, Match, Matcher, offer_matches
@@ -41,18 +42,20 @@ class _Follower:
         return heapq.nlargest(count, entries, key=lambda e: (e[0], -abs(e[1] - self.place)))
 
 
-class PredictionDrafter(BatchDrafter):
+class PredictionDrafter(BatchDrafter[None]):
+    """Follows the request's prediction, and finds its place again after each difference."""
+
     name = "prediction"
+
+    def __init__(self) -> None:
+        self._follower = DrafterState(lambda sequence: _Follower(sequence.prediction))
 
     def takes(self, tree: DraftTree) -> bool:
         return super().takes(tree) and bool(tree.sequence.prediction)
 
     def propose_for(self, tree: DraftTree) -> None:
         sequence = tree.sequence
-        state = sequence.notes_of(self.name)
-        if not state:
-            state["follower"] = _Follower(sequence.prediction)
-        follower: _Follower = state["follower"]
+        follower = self._follower.of(sequence)
         for token in sequence.tokens[sequence.prompt_length + follower.read :]:
             follower.advance(token)
 

@@ -8,31 +8,37 @@ from itertools import count
 
 from forerun.backends.backend import Backend
 from forerun.backends.sampling import PLAIN_GREEDY
+from forerun.core.sequence import DrafterState
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter, VerifiedDraft
 from forerun.speculation.tree import Node
 
-# By the last token, and by the last two: candidates with their probabilities, best first.
-_Table = dict[tuple[int, ...], list[tuple[int, float]]]
+# A namespace, the token before the last or None, and the last token.
+_Key = tuple[bytes, int | None, int]
+# Candidates with their probabilities, best first.
+_Table = dict[_Key, list[tuple[int, float]]]
 
 _CANDIDATES = 4
 _MOST_EXPANSIONS = 8
 _MOST_ENTRIES = 100_000
-# How far a remembered probability carries over to a new place, by the tokens that match.
-_TRUST = {1: 0.35, 2: 0.65}
+# How far a remembered probability carries over to a new place where one token matches, or two.
+_TRUST_IN_ONE, _TRUST_IN_TWO = 0.35, 0.65
 # Ranking a row's logits takes tens of microseconds, which a long draft would multiply.
 _MOST_ROWS_LEARNT = 12
 
 
-class RecyclingDrafter(BatchDrafter):
+class RecyclingDrafter(BatchDrafter[None]):
+    """Offers the target's earlier candidates after the same last tokens."""
+
     name = "recycling"
 
     def __init__(self, backend: Backend, shares: bool) -> None:
         self._backend = backend
-        self._shared: _Table | None = {} if shares else None
+        shared: _Table = {}
+        self._table = DrafterState[_Table](lambda _: shared if shares else {})
 
     def propose_for(self, tree: DraftTree) -> None:
-        table = self._table(tree)
+        table = self._table.of(tree.sequence)
         order = count()
         nodes = [tree.root, *tree.candidates]
         queue = [(-node.unclaimed, next(order), node) for node in nodes if tree.is_open(node)]
@@ -42,15 +48,18 @@ class RecyclingDrafter(BatchDrafter):
                 return
             parent = heapq.heappop(queue)[2]
             key = next((key for key in _keys(tree, parent) if key in table), None)
-            for token, probability in table[key] if key else ():
+            if key is None:
+                continue
+            trust = _TRUST_IN_ONE if key[1] is None else _TRUST_IN_TWO
+            for token, probability in table[key]:
                 is_new = token not in parent.children
-                node = tree.add(self.name, parent, token, probability * _TRUST[len(key or ())])
+                node = tree.add(self.name, parent, token, probability * trust)
                 if node and is_new and tree.is_open(node):
                     heapq.heappush(queue, (-node.path_prob, next(order), node))
 
-    def learn(self, verified: VerifiedDraft) -> None:
+    def learn(self, verified: VerifiedDraft, proposal: None) -> None:
         tree, accepted_path, logits = verified
-        table = self._table(tree)
+        table = self._table.of(tree.sequence)
         # Accepted rows come last: their context was real, so they overwrite the others.
         rejected = [node for node in tree.rows if node not in accepted_path.path]
         ranking_of = self._backend.sample_rows(logits, lambda _: PLAIN_GREEDY, _CANDIDATES)
@@ -63,13 +72,8 @@ class RecyclingDrafter(BatchDrafter):
             for key in list(table)[: _MOST_ENTRIES // 2]:  # those written longest ago
                 del table[key]
 
-    def _table(self, tree: DraftTree) -> _Table:
-        if self._shared is not None:
-            return self._shared
-        table: _Table = tree.sequence.notes_of(self.name).setdefault("table", {})
-        return table
 
-
-def _keys(tree: DraftTree, node: Node) -> list[tuple[int, ...]]:
+def _keys(tree: DraftTree, node: Node) -> list[_Key]:
     previous = node.parent.token if node.parent else tree.sequence.tokens[tree.start - 1]
-    return [(previous, node.token), (node.token,)]
+    namespace = tree.sequence.namespace
+    return [(namespace, previous, node.token), (namespace, None, node.token)]

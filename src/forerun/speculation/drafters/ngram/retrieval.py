@@ -8,7 +8,9 @@ from forerun.speculation.drafters.ngram.matching import MOST_MATCHES, Match, off
 _LONGEST_MATCH = 16
 
 
-class RetrievalDrafter(BatchDrafter):
+class RetrievalDrafter(BatchDrafter[None]):
+    """Offers what follows the longest match of the text's ending in a datastore."""
+
     name = "datastore"
     advice = "The answers have little in common with the indexed files; index text more like them"
 
