@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import signal
@@ -163,3 +164,15 @@ def test_a_datastore_in_use_outlives_a_copy_over_its_file(tokenizer, tmp_path):
     shutil.copyfile(tmp_path / "small" / FILE_NAME, tmp_path / "large" / FILE_NAME)
     length, [rank] = datastore.longest_match([1, 7])
     assert datastore.following(rank, length, 5) == [8, 9]
+    assert os.listdir(tmp_path / "large") == [FILE_NAME]
+
+
+def test_a_datastore_opens_from_a_folder_that_takes_no_copy(tokenizer, store, monkeypatch):
+    def copyfile(source, copy, real=shutil.copyfile):
+        if copy.parent == store:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(source, copy)
+
+    monkeypatch.setattr(shutil, "copyfile", copyfile)
+    assert Datastore(store, tokenizer).longest_match(tokenizer.encode(CYCLE)[:3])[0] == 3
+    assert os.listdir(store) == [FILE_NAME]

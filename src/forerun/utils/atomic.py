@@ -20,6 +20,17 @@ def atomic_write(path: Path, *, shared: bool = False, synced: bool = True) -> It
     If `shared`, several processes may write at once, so each has its own, and the next write
     clears the whole folder of abandoned ones. Unless `synced`, a power cut may damage the file.
     """
+    with scratch_file(path, shared) as partial:
+        yield partial
+        if synced:
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+
+
+@contextmanager
+def scratch_file(path: Path, shared: bool = True) -> Iterator[Path]:
+    """Yields a .partial file's path beside `path`, and deletes that file afterwards."""
     own = f".{os.urandom(6).hex()}" if shared else ""
     partial = path.with_name(f"{path.name}{own}.partial")
     if shared:
@@ -27,10 +38,6 @@ def atomic_write(path: Path, *, shared: bool = False, synced: bool = True) -> It
     with locked(partial, waits=True) if shared else nullcontext():
         try:
             yield partial
-            if synced:
-                with partial.open("rb") as file:
-                    os.fsync(file.fileno())
-            partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""A suffix array over the user's documents, in one safetensors file.
+"""A suffix array over the user's documents, in one memory-mapped safetensors file.
 
 Format version 1:
     metadata   format_version, tokenizer (its name), tokenizer_fingerprint, crc32 (of both arrays)
@@ -8,27 +8,28 @@ Format version 1:
 """
 
 import json
-import math
+import shutil
+import tempfile
 import zlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 from numpy.typing import NDArray
 
+from forerun.checkpoints.tensors import open_safetensors
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ModelError, first_line
-from forerun.utils.atomic import atomic_write
+from forerun.utils.atomic import atomic_write, scratch_file
 
 FORMAT_VERSION = "1"
 FILE_NAME = "datastore.safetensors"
 # The suffix sorter indexes bytes with 31 bits.
 MOST_TOKENS = 500_000_000
-_TYPES = {"U8": "u1", "I32": "<i4"}
 
 
 def _checksum(tokens: NDArray[Any], suffixes: NDArray[Any]) -> str:
@@ -59,9 +60,8 @@ def write_datastore(folder: Path, documents: Iterable[NDArray[Any]], tokenizer: 
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / FILE_NAME, shared=True) as partial:
-            arrays = {"tokens": tokens.reshape(-1, width), "suffixes": suffixes}
-            partial.write_bytes(safetensors.numpy.save(arrays, metadata))
-    except (OSError, safetensors.SafetensorError) as error:
+            _save(partial, tokens.reshape(-1, width), suffixes, metadata)
+    except OSError as error:
         raise ModelError(
             f"Cannot write the datastore in {folder} ({first_line(error)}); check the path and "
             "the free space."
@@ -69,28 +69,43 @@ def write_datastore(folder: Path, documents: Iterable[NDArray[Any]], tokenizer: 
     return len(suffixes)
 
 
-def _read_whole(path: Path) -> tuple[dict[str, str], dict[str, NDArray[Any]]]:
-    """The metadata, and the arrays as views of one copy in memory. The library would map the file,
-    and a process dies of SIGBUS when a file that it has mapped is overwritten by a shorter one."""
-    data = path.read_bytes()
-    start = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:start])
-    metadata = dict(header.pop("__metadata__"))
-    arrays = {
-        name: np.frombuffer(
-            data,
-            _TYPES[entry["dtype"]],
-            math.prod(entry["shape"]),
-            start + entry["data_offsets"][0],
-        ).reshape(entry["shape"])
-        for name, entry in header.items()
-        if entry["dtype"] in _TYPES
+def _save(path: Path, tokens: NDArray[Any], suffixes: NDArray[Any], metadata: Any) -> None:
+    """The library would go through a hidden file, which a kill leaves, or a copy in memory."""
+    middle, end = suffixes.nbytes, suffixes.nbytes + tokens.nbytes
+    header = {
+        "__metadata__": metadata,
+        "suffixes": {"dtype": "I32", "shape": suffixes.shape, "data_offsets": [0, middle]},
+        "tokens": {"dtype": "U8", "shape": tokens.shape, "data_offsets": [middle, end]},
     }
-    return metadata, arrays
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
+    text += b" " * (-len(text) % 8)  # aligns the arrays
+    with path.open("wb") as file:
+        file.writelines([len(text).to_bytes(8, "little"), text, suffixes.data, tokens.data])
+
+
+@contextmanager
+def _private_copy(path: Path) -> Iterator[Path]:
+    """A copy to map, whose name is then removed. A process dies of SIGBUS when a file that it has
+    mapped is overwritten by a shorter one, as `cp` does it."""
+    for folder in (path.parent, Path(tempfile.gettempdir())):
+        with ExitStack() as stack:
+            try:
+                copy = stack.enter_context(scratch_file(folder / path.name))
+                copy.chmod(0o600)
+                shutil.copyfile(path, copy)
+            except OSError as error:
+                reason = error.strerror
+                continue
+            yield copy
+            return
+    raise ModelError(
+        f"Cannot copy the datastore {path.parent} to use it ({reason}); it needs as much free "
+        "space as its size, in its folder or in TMPDIR."
+    )
 
 
 class Datastore:
-    """An open datastore. It no longer needs its file."""
+    """An open datastore. What happens to its file no longer concerns it."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         path = folder / FILE_NAME
@@ -98,15 +113,16 @@ class Datastore:
         if not path.is_file():
             raise ModelError(f"There is no datastore in {folder}; make one with `forerun index`.")
         damaged = ModelError(f"The datastore {folder} is damaged; {remedy}")
-        try:
-            metadata, arrays = _read_whole(path)
-            version = metadata["format_version"]
-            if version == FORMAT_VERSION:
-                tokens, suffixes = arrays["tokens"], arrays["suffixes"]
-        except OSError as error:
-            raise ModelError(f"Cannot read the datastore {folder} ({error.strerror}).") from None
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise damaged from None
+        with _private_copy(path) as copy:
+            try:
+                arrays = open_safetensors(copy)
+                with safetensors.safe_open(copy, "numpy") as file:
+                    metadata = file.metadata() or {}
+                version = metadata["format_version"]
+                if version == FORMAT_VERSION:
+                    tokens, suffixes = arrays["tokens"].read(), arrays["suffixes"].read()
+            except (ValueError, KeyError):
+                raise damaged from None
         if version != FORMAT_VERSION:
             raise ModelError(f"The datastore {folder} has format {version}; upgrade forerun.")
         if metadata.get("tokenizer_fingerprint") != tokenizer.fingerprint:
@@ -120,7 +136,7 @@ class Datastore:
             raise damaged
 
         self._width = int(tokens.shape[1])
-        self._ids = tokens.view(f">u{self._width}").ravel()
+        self._ids = np.asarray(tokens).view(f">u{self._width}").ravel()
         self._bytes = tokens.data.cast("B")
         self._suffixes = suffixes.data.cast("B").cast("i")
         self._separator = 256**self._width - 1
