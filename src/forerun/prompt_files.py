@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+from forerun.chat.messages import read_messages, read_tools
+from forerun.chat.model import ChatModel
+from forerun.chat.request import ChatRequest
 from forerun.checkpoints.chat_template import Message
+from forerun.config.chat import ChatConfig
 from forerun.config.fields import options_of
 from forerun.engine.input_processor import InputProcessor
 from forerun.engine.request import Request
@@ -50,11 +55,19 @@ class PromptRecord:
         self, input_processor: InputProcessor, params: SamplingParams, raw: bool
     ) -> Request:
         key, prompt = prompt_of(self.fields)
-        template = input_processor.tokenizer.chat_template
-        if key == "prompt_token_ids" or (key == "prompt" and (raw or template.source is None)):
+        chat = _chat_model(input_processor)
+        if key == "prompt_token_ids" or (key == "prompt" and (raw or not chat.has_template)):
             return input_processor.request({key: prompt}, params)
         messages = [{"role": "user", "content": prompt}] if key == "prompt" else prompt
-        return input_processor.request(template.render(messages), params, add_special_tokens=False)
+        tools = read_tools(self.fields.get("tools") if key == "messages" else None)
+        asked = ChatRequest(read_messages(messages), tools, parses_calls=False)
+        return chat.prepare(asked, params).request
+
+
+@lru_cache(1)
+def _chat_model(input_processor: InputProcessor) -> ChatModel:
+    """Kept, since making one probes the template."""
+    return ChatModel(input_processor, ChatConfig())
 
 
 def read_prompts(path: str) -> list[PromptRecord]:

@@ -12,7 +12,7 @@ from forerun import ForerunError, __version__
 from forerun.cli.main import main
 from forerun.utils import extras
 
-COMMANDS = ["", "generate", "chat", "serve", "index", "doctor", "train", "bench"]
+COMMANDS = ["", "generate", "run-batch", "chat", "serve", "index", "doctor", "train", "bench"]
 COMMANDS += [f"bench {kind}" for kind in ("latency", "rows", "speculation", "quality", "serve")]
 ASK_FOR_HELP = """
 import contextlib, sys

@@ -73,7 +73,7 @@ def test_context_is_kept(tmp_path):
         ('{"instruction": "Add.", "input": 3}', "`input` must be text"),
         ('{"messages": "Hi"}', "list of messages"),
         ('{"messages": [{"role": "assistant", "content": "Hi"}]}', "no message from the user"),
-        ('{"messages": [{"role": "user", "content": 3}]}', "must be text"),
+        ('{"messages": [{"role": "user", "content": 3}]}', "should be text"),
         ('{"conversations": [{"from": "alien", "value": "Hi"}]}', "'alien' is none of"),
     ],
 )

@@ -1,8 +1,10 @@
 """Streams answers to standard output, and sums them up on standard error."""
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 from forerun.engine.engine import Engine
@@ -16,18 +18,18 @@ _COLOURS = (32, 36, 35, 33, 34, 31)
 
 def command_defaults(engine: Engine) -> dict[str, Any]:
     """Commands run to the end of the answer, and sample only if the model's makers say to."""
-    defaults = engine.input_processor.model_defaults() | {"max_tokens": None}
+    defaults = {"max_tokens": None} | engine.input_processor.model_defaults()
     if not engine.input_processor.generation_config.get("do_sample"):
         defaults["temperature"] = 0.0
     return defaults
 
 
 class AnswerPrinter:
+    """Prints an answer as it is made, with each drafter's text in its own colour if asked."""
+
     def __init__(self, engine: Engine, shows_drafts: bool) -> None:
         self._engine = engine
-        drafter_set = engine.speculator.drafter_set
-        drafters = dict.fromkeys(drafter_set.chosen + drafter_set.all()) if shows_drafts else {}
-        names = [drafter.name for drafter in drafters]
+        names = list(engine.stats().speculation.drafters) if shows_drafts else []
         self._colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(names)}
 
     def stream(
@@ -62,28 +64,58 @@ class AnswerPrinter:
         return f"\x1b[{colour}m{printable(text)}\x1b[0m" if colour else printable(text)
 
 
-def print_summary(engine: Engine, outputs: list[RequestOutput]) -> None:
-    answers = [answer for output in outputs for answer in output.outputs if answer.token_ids]
-    if not answers:
-        return
-    tokens = sum(len(answer.token_ids) for answer in answers)
-    moments = [output.metrics for output in outputs if output.metrics.first_token_time]
-    first = min(metrics.first_token_time or 0 for metrics in moments)
-    seconds = max(metrics.last_token_time or 0 for metrics in moments) - first
-    waited = first - min(metrics.arrival_time for metrics in moments)
-    drafted = sum(answer.spec_decode_metrics.num_draft_tokens for answer in answers)
-    accepted = sum(answer.spec_decode_metrics.num_accepted_draft_tokens for answer in answers)
-    # Each step ends with one token of the target's own, unless the answer ended on a draft.
-    steps = sum(answer.token_drafters[1:-1].count(None) + 1 for answer in answers)
-    decoded = tokens - len(answers)
+@dataclass
+class Summary:
+    """Running totals over any number of answers."""
 
-    parts = [f"{tokens} tokens", f"first after {waited:.2f} s"]
-    if decoded and seconds > 0:
-        parts += [f"{decoded / seconds:.1f} tokens/s", f"{decoded / steps:.2f} tokens/step"]
-    rate = f"{accepted / drafted:.1%} ({accepted} of {drafted} draft tokens)" if drafted else None
-    parts.append(f"acceptance rate {rate}" if rate else "no drafts")
-    stats = engine.stats().speculation
-    if drafted:
-        parts.append(f"estimated speed-up {stats.speedup:.2f}x")
-    lines = [", ".join(parts), *(f"  {line}" for line in stats.describe_drafters())]
-    print(printable("\n".join(lines)), file=sys.stderr)
+    answers: int = 0
+    tokens: int = 0
+    steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    # Seconds since the epoch.
+    first_arrival: float = math.inf
+    first_token: float = math.inf
+    last_token: float = 0.0
+
+    def add(self, output: RequestOutput) -> None:
+        for answer in output.outputs:
+            if answer.token_ids:
+                self.answers += 1
+                self.tokens += len(answer.token_ids)
+                # Each step ends with the target's own token, unless the answer ends on a draft.
+                self.steps += answer.token_drafters[1:-1].count(None) + 1
+                self.drafted += answer.spec_decode_metrics.num_draft_tokens
+                self.accepted += answer.spec_decode_metrics.num_accepted_draft_tokens
+        moments = output.metrics
+        self.first_arrival = min(self.first_arrival, moments.arrival_time)
+        self.first_token = min(self.first_token, moments.first_token_time or math.inf)
+        self.last_token = max(self.last_token, moments.last_token_time or 0)
+
+    def print(self, engine: Engine) -> None:
+        if not self.answers:
+            return
+        waited, seconds = self.first_token - self.first_arrival, self.last_token - self.first_token
+        decoded = self.tokens - self.answers
+        parts = [f"{self.tokens} tokens", f"first after {waited:.2f} s"]
+        if decoded and seconds > 0:
+            parts += [
+                f"{decoded / seconds:.1f} tokens/s",
+                f"{decoded / self.steps:.2f} tokens/step",
+            ]
+        stats = engine.stats().speculation
+        if self.drafted:
+            counts = f"{self.accepted} of {self.drafted} draft tokens"
+            parts.append(f"acceptance rate {self.accepted / self.drafted:.1%} ({counts})")
+            parts.append(f"estimated speed-up {stats.speedup:.2f}x")
+        else:
+            parts.append("no drafts")
+        lines = [", ".join(parts), *(f"  {line}" for line in stats.describe_drafters())]
+        print(printable("\n".join(lines)), file=sys.stderr)
+
+
+def print_summary(engine: Engine, outputs: list[RequestOutput]) -> None:
+    summary = Summary()
+    for output in outputs:
+        summary.add(output)
+    summary.print(engine)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from forerun.chat.messages import read_messages
 from forerun.checkpoints.chat_template import ChatTemplate, Message
 from forerun.errors import ForerunError
 from forerun.prompt_files import data_set_prompt, read_rows, text_in, unanswered
@@ -34,6 +35,8 @@ def read_data(paths: Iterable[Path], template: ChatTemplate) -> list[Script]:
 
 def _script(fields: dict[str, Any], template: ChatTemplate) -> Script:
     prompt, tools = _prompt_of(fields), _tools_of(fields)
+    if not isinstance(prompt, str):
+        prompt = [message.for_template() for message in read_messages(prompt)]
     if isinstance(prompt, str):
         text = prompt
     elif template.source is None and len(prompt) == 1:

@@ -108,9 +108,12 @@ class RecordFile:
 
 
 @contextmanager
-def open_records(path: str, plain_text: bool = False) -> Iterator[RecordFile]:
+def open_records(
+    path: str, plain_text: bool = False, name: str | None = None
+) -> Iterator[RecordFile]:
     """The path "-" is standard input. With `plain_text`, a file need not be JSON."""
-    name, suffix = "Standard input" if path == "-" else path, PurePath(path).suffix.lower()
+    name = name or ("Standard input" if path == "-" else path)
+    suffix = PurePath(path).suffix.lower()
     if suffix in _TABLE_SUFFIXES:
         raise ForerunError(f"{path} is a table; save its rows as JSON Lines.")
     with ExitStack() as stack:
