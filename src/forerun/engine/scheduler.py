@@ -60,13 +60,14 @@ class Scheduler:
         if sequence in self.waiting:
             self._leave_queue(sequence)
         elif sequence in self.running:
-            self.running.remove(sequence)
+            self._leave_seat(sequence)
         self._cache.release(sequence)
 
     def clear(self) -> None:
         """Drops every sequence, and the prefix cache."""
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # in order of admission
+        self._seats: Counter[Hashable] = Counter()  # of the callers that hold any
         self._uncached: dict[Sequence, int] = {}  # of waiting sequences: tokens to prefill
         self._credit = _MOST_CREDIT
         self._cache.reset()
@@ -137,7 +138,7 @@ class Scheduler:
         since they would take the room that it waits for."""
         if len(self.running) >= self.max_sequences:
             return
-        seats = self._seats()
+        seats = self._seats
         turns = [(seats[head.caller], at, head) for at, head in enumerate(self.waiting.heads())]
         heapq.heapify(turns)
         while turns:
@@ -152,7 +153,7 @@ class Scheduler:
 
     def _overtake(self, budget: int) -> None:
         """Admits the smallest sequence among the callers that hold no seat, if it is its due."""
-        seats, heads = self._seats(), self.waiting.heads()
+        seats, heads = self._seats, self.waiting.heads()
         newcomers = [head for head in heads if head.caller not in seats]
         if not newcomers or any(each.runs_alone for each in (*self.running[:1], heads[0])):
             return
@@ -168,7 +169,6 @@ class Scheduler:
         most_seats = min(self.max_sequences, budget)
         displaced: dict[Sequence, int] = {}  # with the tokens that each had computed
         while not (is_admitted := self._admit(sequence, most_seats)):
-            seats = self._seats()
             yielding = [s for s in self.running if seats[s.caller] > 1 or self._size(s) >= 2 * size]
             if not yielding:
                 break
@@ -186,13 +186,13 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
         self._leave_queue(sequence)
         self.running.append(sequence)
+        self._seats[sequence.caller] += 1
         return True
 
     def _preempt(self, candidates: list[Sequence]) -> Sequence:
         """Sends back the newest candidate of the caller that holds the most seats."""
-        seats = self._seats()
-        victim = max(reversed(candidates), key=lambda sequence: seats[sequence.caller])
-        self.running.remove(victim)
+        victim = max(reversed(candidates), key=lambda sequence: self._seats[sequence.caller])
+        self._leave_seat(victim)
         self._cache.release(victim)
         self.waiting.prepend(victim)
         self.preemptions += 1
@@ -205,8 +205,11 @@ class Scheduler:
             return False
         return leader.computed < leader.prompt_length and leader in self.running
 
-    def _seats(self) -> Counter[Hashable]:
-        return Counter(sequence.caller for sequence in self.running)
+    def _leave_seat(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._seats[sequence.caller] -= 1
+        if not self._seats[sequence.caller]:
+            del self._seats[sequence.caller]
 
     def _size(self, sequence: Sequence) -> float:
         if sequence not in self._uncached and sequence in self.waiting:
