@@ -72,6 +72,14 @@ def test_metrics_agree_with_the_outputs(tiny, near):
         llm.generate("red", lora_request=object())
 
 
+@pytest.mark.parametrize(
+    ("module", "command"), [("api_server", "serve"), ("run_batch", "run-batch")]
+)
+def test_modules_that_are_commands(module, command):
+    words = [sys.executable, "-m", f"forerun.entrypoints.openai.{module}", "--help"]
+    assert subprocess.check_output(words, text=True).startswith(f"usage: forerun {command} ")
+
+
 def streamed(engine_args, params):
     async def collect():
         engine = AsyncLLM.from_engine_args(engine_args)

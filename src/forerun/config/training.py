@@ -32,7 +32,7 @@ class TrainingConfig:
     init: str | None = option(None, str, "continue from these heads")
     force: bool = option(False, bool, "replace a drafter, or an unfinished run of other options")
     max_disk_gb: float = option(
-        8.0, float, "the most that the model's states take on disk (default: 8)", low=0, high=1e6
+        8.0, float, "the most that the model's states take on disk (default: 8)", low=0, high=10**6
     )
     draft_vocab_size: int | None = option(
         None, int, "the tokens that can be drafted (default: half, from 8,192 to 32,768)", low=2

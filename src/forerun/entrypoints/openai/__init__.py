@@ -1,1 +1,1 @@
-"""Where launch scripts look for the server."""
+"""Where launch scripts look for the server and for batch jobs."""
