@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.cache_spec import NO_BLOCK, CacheSize, CacheSpec
 from forerun.backends.cache_spec import KvShape as KvShape
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Ranking, SamplingMetadata
@@ -17,7 +17,7 @@ Rows = Any
 # The backend's own handle to matrices that it has loaded.
 Weights = Any
 Index = slice | list[int]
-# A sequence's block ids, in one table for each of `CacheSpec.table_windows`.
+# A sequence's block ids, in one table for each of `CacheSpec.tables`.
 BlockTables = Sequence[Sequence[int]]
 
 
@@ -25,6 +25,20 @@ def index_of(rows: list[int]) -> Index:
     """A slice where one will do: it copies nothing, and does not make the host wait for a GPU."""
     is_run = rows and rows == list(range(rows[0], rows[0] + len(rows)))
     return slice(rows[0], rows[-1] + 1) if is_run else rows
+
+
+class StateSlots(NamedTuple):
+    """Where a span's convolutions and recurrences start from, and what is kept of them.
+
+    The rows up to the last save are a chain, and certain. Those after it are drafts, whose parents
+    lie within the span or just before it. A pass never writes to `source`, so it can be repeated.
+    """
+
+    source: int = NO_BLOCK  # the slot with the states before the first row; NO_BLOCK for zeros
+    # (count, slot), by ascending count: the slot gets the states after so many leading rows.
+    saves: Sequence[tuple[int, int]] = ()
+    # The draft rows are logged from this log row on, for `KvCache.replay`; NO_BLOCK for not at all.
+    log: int = NO_BLOCK
 
 
 class Span(NamedTuple):
@@ -43,6 +57,7 @@ class Span(NamedTuple):
     block_tables: BlockTables
     parents: Sequence[int] = ()
     skipped: int = 0
+    states: StateSlots = StateSlots()  # only a model with `CacheSpec.states` reads it
 
 
 @dataclass(frozen=True)
@@ -61,10 +76,16 @@ class Precision:
 
 
 class KvCache(Protocol):
-    """A backend's storage for pages of KV. `CacheManager` says whose they are."""
+    """A backend's storage for pages of KV and slots of states. `CacheManager` says whose they are."""
 
-    def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
+    def gather(
+        self, pool: int, block_table: Sequence[int], sources: Sequence[int], start: int, /
+    ) -> None:
         """Moves the KV at index sources[i] to start + i: an accepted path becomes a chain."""
+
+    def replay(self, source: int, target: int, log_rows: Sequence[int], /) -> None:
+        """Gives slot `target` the states of `source` after these logged rows, with the very bits
+        that a pass over them would save. The slots may be the same; with no rows it is a copy."""
 
 
 class Program(Protocol):
@@ -108,10 +129,12 @@ class Backend(Protocol):
 
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int: ...
 
+    def state_bytes(self, spec: CacheSpec) -> tuple[int, int]:
+        """The bytes of one state slot, and of one log row."""
+
     def new_cache(
-        self, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
-    ) -> KvCache:
-        """Storage for so many blocks, each of `spec.page`."""
+        self, spec: CacheSpec, block_size: int, precision: Precision, size: CacheSize
+    ) -> KvCache: ...
 
     def compile(
         self,

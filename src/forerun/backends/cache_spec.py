@@ -1,11 +1,11 @@
-"""How a model's layers are laid out in pages of KV, and which block table each layer reads."""
+"""What a model's layers keep between passes, and how that is laid out in pages and slots."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-# A block table's entry for a block that has been freed, since it lies behind the window.
+# A block table's entry for a block that has been freed, and a span's for a slot that it lacks.
 NO_BLOCK = -1
 
 # Pages are made as large as they can be while at most this share of their layers is padding.
@@ -21,55 +21,123 @@ class KvShape:
     head_dim: int
 
 
+@dataclass(frozen=True)
+class PagedKv:
+    """One layer's keys and values, for each token within its window."""
+
+    layer: int  # `Attention.layer`
+    heads: int
+    head_dim: int
+    window: int = 0  # in tokens; 0 keeps every one
+
+
+@dataclass(frozen=True)
+class ConvState:
+    """The last rows of one convolution's input. They are zeros before a sequence's start."""
+
+    layer: int
+    width: int
+    rows: int  # the convolution's taps, less one
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """One layer's fp32 matrices [heads, key_dim, value_dim], zeros at a sequence's start."""
+
+    layer: int
+    heads: int
+    key_heads: int  # of the queries and keys; it divides `heads`
+    key_dim: int
+    value_dim: int
+    delta_rule: bool  # Gated DeltaNet's update, or else Mamba-2's; see `Recurrence`
+    # Head j reads key head j % key_heads, as in GGUF files, and not j // (heads / key_heads).
+    tiled: bool = False
+
+
+class TableSpec(NamedTuple):
+    """One of a span's block tables."""
+
+    pool: int  # whose pages its ids name
+    window: int
+
+
 class LayerPlace(NamedTuple):
     """Where one layer of a model keeps its KV."""
 
+    pool: int
     table: int  # among a span's block tables
     layer: int  # within that table's pages
 
 
+class CacheSize(NamedTuple):
+    """How much storage a `CacheSpec` is given."""
+
+    pages: tuple[int, ...]  # by pool
+    state_slots: int = 0  # each holds one sequence's states, of all layers, after some token
+    log_rows: int = 0  # each holds what it takes to replay one draft row in all layers
+
+
 @dataclass(frozen=True)
 class CacheSpec:
-    """A model's KV cache: the shape of its layers, and the window that each of them keeps.
+    """All that a model keeps for a sequence.
 
-    Layers with the same window form a group. So that all groups can draw on one pool, every page
-    holds the same number of layers, and a group with more than that has several block tables.
-    Twenty windowed layers and four global ones make six tables, with four layers a page.
+    Layers whose heads have one shape draw on one pool of pages, and those among them with one
+    window form a group. Every page of a pool holds the same number of layers, so a group with more
+    than that has several block tables: twenty windowed layers and four global ones make six.
     """
 
-    shape: KvShape
-    windows: tuple[int, ...] = ()  # by layer, in tokens; 0, or none at all, keeps every token
+    kv: tuple[PagedKv, ...]
+    states: tuple[ConvState | RecurrentState, ...] = ()
+
+    @classmethod
+    def uniform(cls, shape: KvShape) -> "CacheSpec":
+        """One table for layers that all attend, and keep every token."""
+        return cls(tuple(PagedKv(at, shape.heads, shape.head_dim) for at in range(shape.layers)))
+
+    def without_windows(self) -> "CacheSpec":
+        """The same layers, keeping every token."""
+        return replace(self, kv=tuple(replace(layer, window=0) for layer in self.kv))
 
     @cached_property
-    def page(self) -> KvShape:
-        """What one block id holds for each of its tokens."""
-        counts = Counter(self._windows)
-        most = self.shape.layers * _MOST_PADDING
-
-        def fits(size: int) -> bool:
-            # Padding beside layers that keep every token would grow with the context.
-            return not counts[0] % size and sum(-n % size for n in counts.values()) <= most
-
-        layers = next(filter(fits, range(max(counts.values()), 0, -1)))
-        return replace(self.shape, layers=layers)
+    def pages(self) -> tuple[KvShape, ...]:
+        """By pool: what one block id holds for each of its tokens."""
+        pools = self._pools.items()
+        return tuple(KvShape(_layers_a_page(windows), *heads) for heads, windows in pools)
 
     @cached_property
-    def table_windows(self) -> tuple[int, ...]:
-        """The window of each block table, ascending, so that a group's tables lie together."""
-        counts = sorted(Counter(self._windows).items())
-        return tuple(window for window, n in counts for _ in range(0, n, self.page.layers))
+    def tables(self) -> tuple[TableSpec, ...]:
+        """A span's block tables. Those of a group lie together."""
+        return tuple(
+            TableSpec(pool, window)
+            for pool, windows in enumerate(self._pools.values())
+            for window, count in sorted(windows.items())
+            for _ in range(0, count, self.pages[pool].layers)
+        )
 
     @cached_property
-    def places(self) -> tuple[LayerPlace, ...]:
-        """By the model's layer."""
-        placed: Counter[int] = Counter()
-        places = []
-        for window in self._windows:
-            table, layer = divmod(placed[window], self.page.layers)
-            places.append(LayerPlace(self.table_windows.index(window) + table, layer))
-            placed[window] += 1
-        return tuple(places)
+    def places(self) -> dict[int, LayerPlace]:
+        """By `Attention.layer`."""
+        pools, placed, places = list(self._pools), Counter[TableSpec](), {}
+        for own in self.kv:
+            group = TableSpec(pools.index((own.heads, own.head_dim)), own.window)
+            table, layer = divmod(placed[group], self.pages[group.pool].layers)
+            places[own.layer] = LayerPlace(group.pool, self.tables.index(group) + table, layer)
+            placed[group] += 1
+        return places
 
-    @property
-    def _windows(self) -> tuple[int, ...]:
-        return self.windows or (0,) * self.shape.layers
+    @cached_property
+    def _pools(self) -> dict[tuple[int, int], Counter[int]]:
+        """By heads and their size: how many layers have each window."""
+        pools: dict[tuple[int, int], Counter[int]] = {}
+        for own in self.kv:
+            pools.setdefault((own.heads, own.head_dim), Counter())[own.window] += 1
+        return pools
+
+
+def _layers_a_page(windows: Counter[int]) -> int:
+    def fits(size: int) -> bool:
+        padding = sum(-count % size for count in windows.values())
+        # Padding beside layers that keep every token would grow with the context.
+        return not windows[0] % size and padding <= windows.total() * _MOST_PADDING
+
+    return next(filter(fits, range(max(windows.values()), 0, -1)))

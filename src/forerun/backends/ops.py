@@ -11,10 +11,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.cache_spec import ConvState, RecurrentState
 from forerun.backends.quantized_weight import QuantSpec
 
 Tensor = Any
-Activation = Literal["silu", "relu", "gelu", "gelu_tanh", "tanh"]
+Activation = Literal[
+    "silu", "relu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu_squared", "identity"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,7 @@ class Norm:
     epsilon: float
     bias: NDArray[np.float32] | None = None
     centred: bool = False  # subtracts the mean, as LayerNorm does and RMSNorm does not
+    group: int = 0  # if not 0, runs of this many values are normalized; it divides len(gain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,29 +63,97 @@ class Rotary:
     scale: float = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attention:
-    layer: int  # of the KV cache
+    """One layer's attention, and its declaration of the KV that it keeps."""
+
+    layer: int  # whose KV it stores or, if it is given no keys, reads
     scale: float
     window: int = 0  # how many positions a row sees, itself included; 0 for all
     softcap: float = 0.0
     first_position: int = 0  # earlier positions hold no row, and are never attended to
+    # [query heads]: a score that joins each head's softmax, after scale and cap, with no value.
+    sinks: NDArray[np.float32] | None = None
+    heads: tuple[int, int] | None = None  # KV heads and their size, if not those of the model
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """A causal convolution of each column alone, over a row and its last few ancestors."""
+
+    layer: int
+    weights: NDArray[np.float32]  # [taps, width]; the last tap multiplies the row itself
+    bias: NDArray[np.float32] | None = None
+    activation: Activation = "identity"
+
+    @property
+    def state(self) -> ConvState:
+        return ConvState(self.layer, self.weights.shape[1], len(self.weights) - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """Gated DeltaNet or Mamba-2: for each token and head, with M its matrix in `state`,
+
+        dt = clip(softplus(step + step_bias), *step_limits)
+        M = M * exp(rate * dt)
+        M += outer(k, sigmoid(beta) * (v - M.T @ k))    under the delta rule
+        M += outer(k, dt * v)                           otherwise
+        result = M.T @ q + skip * v
+
+    The delta rule first divides q and k by sqrt(their sum of squares + 1e-6), and q also by
+    sqrt(key_dim). Prompts, chains and trees all go token by token, so that they sum alike.
+    """
+
+    state: RecurrentState
+    rates: NDArray[np.float32]  # [heads], negative
+    step_bias: NDArray[np.float32]  # [heads]
+    skip: NDArray[np.float32] | None = None  # [heads]
+    step_limits: tuple[float, float] = (0.0, float("inf"))
 
 
 class Expert(NamedTuple):
-    """down(activation(gate(x)) * up(x))"""
+    """down(activation(gate(x)) * up(x)), or without a gate down(activation(up(x)))."""
 
-    gate: Matrix
+    gate: Matrix | None
     up: Matrix
     down: Matrix
 
 
+class ExpertBiases(NamedTuple):
+    """[experts, outputs] for each matrix of an `Expert`."""
+
+    gate: NDArray[np.float32]
+    up: NDArray[np.float32]
+    down: NDArray[np.float32]
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation: with g = min(gate, limit), it gives
+    g * sigmoid(slope * g) * (clip(up, -limit, limit) + 1)."""
+
+    limit: float
+    slope: float
+
+
 @dataclass(frozen=True, eq=False)
 class Experts:
+    """A mixture of experts with its rule for routing. A row's scores become weights, by softmax or
+    each by its sigmoid, and the row goes to the experts whose weights are highest."""
+
     members: Sequence[Expert]
     active: int  # how many of them each row goes to
-    renormalize: bool  # the weights of those few sum to one, rather than the weights of all
-    activation: Activation
+    renormalize: bool  # those few weights are divided by their sum plus `epsilon`
+    activation: Activation | ClampedSwiglu
+    biases: ExpertBiases | None = None
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: NDArray[np.float32] | None = None  # [experts], added only for the choice
+    # The experts fall in equal runs, ranked by the sum of their two best, and only those in the
+    # best `active_groups` can be chosen.
+    groups: int = 1
+    active_groups: int = 1
+    epsilon: float = 0.0
+    scales: NDArray[np.float32] | None = None  # [experts]; they multiply the final weights
 
 
 class Ops(Protocol):
@@ -93,28 +165,54 @@ class Ops(Protocol):
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
 
+    def head_linears(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:
+        """Cuts each row into one equal part for each layer, and joins the parts' products."""
+
     def linears(self, x: Tensor, *layers: Linear) -> list[Tensor]:
         """Several layers over one input, which is faster than one at a time."""
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        """Sums the answers of each row's best-scoring experts, by the softmax of the scores."""
+        """Sums the answers of each row's best-scoring experts, each times its weight."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def rotate(self, x: Tensor, rotary: Rotary) -> Tensor: ...
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-        """Stores the keys and values, and attends to each row's ancestors and itself."""
+    def scale_by_position(self, x: Tensor, strength: float, period: int) -> Tensor:
+        """x * (1 + strength * log(1 + position // period))"""
+
+    def attend(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
+    ) -> Tensor:
+        """Stores the keys and values, and attends to each row's ancestors and itself. Without
+        them it reads what an earlier call of this pass has stored for `attention.layer`."""
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor: ...
+
+    def recur(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        recurrence: Recurrence,
+    ) -> Tensor:
+        """Runs the recurrence along each row's ancestors. `steps` and, for the delta rule, `betas`
+        have one value for each head."""
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
-        """activation(gates) * x"""
+        """activation(gates) * x. If there are fewer gates, each serves an equal run of x."""
 
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     def concatenate(self, *parts: Tensor) -> Tensor: ...
+
+    def select(self, x: Tensor, columns: NDArray[np.int32]) -> Tensor:
+        """x[:, columns]"""
 
     def split(self, x: Tensor, *widths: int) -> list[Tensor]: ...
