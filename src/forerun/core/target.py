@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from forerun.backends.backend import Backend, Precision
 from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.graph import trace
 from forerun.backends.ops import Ops, Tensor
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.core.cost_model import CPU_FREE_ROWS, GPU_FREE_ROWS, CostModel
-from forerun.distributed.graph import trace
 from forerun.models.source import ModelSource
 
 if TYPE_CHECKING:  # it imports torch

@@ -6,10 +6,10 @@ from typing import Any
 
 from forerun.backends.backend import Backend, Precision, Rows, Span
 from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.graph import Function, trace
 from forerun.backends.ops import Matrix
 from forerun.backends.torch.backend import TorchBackend
 from forerun.config.engine import EngineConfig
-from forerun.distributed.graph import Function, trace
 from forerun.distributed.rank import ProgramSpec
 from forerun.distributed.rank_shard import RankShard
 from forerun.distributed.ranks import Ranks

@@ -8,13 +8,13 @@ import torch
 
 from forerun.backends.backend import Precision, Program, Rows, Span
 from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.graph import Graph
 from forerun.backends.ops import Matrix
 from forerun.backends.selection import open_backend
 from forerun.backends.torch.backend import Level, TorchBackend
 from forerun.config.engine import EngineConfig
 from forerun.distributed.communicator import Communicator, Rendezvous
 from forerun.distributed.control_channel import RankProgress
-from forerun.distributed.graph import Graph
 from forerun.distributed.rank_shard import Vocabulary
 
 

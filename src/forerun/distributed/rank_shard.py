@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.graph import Graph, Step, Value
 from forerun.backends.ops import Expert, Linear, Matrix
 from forerun.distributed import matrix_shard
-from forerun.distributed.graph import Graph, Step, Value
 from forerun.distributed.sharding_plan import Block, Feed, ShardingPlan
 
 # Kernels like their rows in multiples of this.

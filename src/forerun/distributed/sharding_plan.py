@@ -9,8 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from forerun.backends.graph import Step, Value, trace
 from forerun.backends.ops import Ops, Tensor
-from forerun.distributed.graph import Step, Value, trace
 from forerun.errors import OptionError
 from forerun.models.model import Model
 
