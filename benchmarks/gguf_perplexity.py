@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from forerun.backends.backend import Span
 from forerun.config.engine import EngineConfig
 from forerun.engine.loader import load_engine
 from forerun.utils.textfiles import read_text
@@ -25,7 +24,7 @@ def ours(model, text_file, chunks):
     losses = []
     for start in range(0, chunks * CHUNK, CHUNK):
         chunk = opening + tokens[start + len(opening) : start + CHUNK]
-        hidden = runner.forward([Span(chunk, 0, engine.scratch_tables(CHUNK))]).hidden
+        hidden = runner.forward([engine.scratch(CHUNK).extend(chunk)]).hidden
         logits = runner.logits(hidden[CHUNK // 2 : -1])
         for row, token in zip(logits, chunk[CHUNK // 2 + 1 :], strict=True):
             losses.append(-runner.backend.logprobs(row, token, 0)[0])

@@ -7,16 +7,15 @@ import sys
 import time
 from statistics import median
 
-from forerun.backends.backend import Span
 from forerun.config.engine import EngineConfig
 from forerun.engine.loader import load_engine
 
 ROUNDS, STEPS, CONTEXT = 12, 4, 32
 
 
-def step_seconds(runner, tables):
+def step_seconds(runner, scratch):
     started = time.perf_counter()
-    runner.logits(runner.forward([Span([5], CONTEXT, tables)]).hidden)
+    runner.logits(runner.forward([scratch.draft([5])]).hidden)
     return time.perf_counter() - started
 
 
@@ -24,15 +23,15 @@ def main(reference, *others):
     configs = [EngineConfig(reference, quantization="int4", num_speculative_tokens=0)]
     configs += [EngineConfig(name, num_speculative_tokens=0) for name in others]
     engines = list(map(load_engine, configs))
-    tables = {engine: engine.scratch_tables(CONTEXT + 1) for engine in engines}
+    scratches = {engine: engine.scratch(CONTEXT + 1) for engine in engines}
     for engine in engines:
-        engine.runner.forward([Span(range(CONTEXT), 0, tables[engine])])
+        engine.runner.forward([scratches[engine].extend(range(CONTEXT))])
 
     # The models take turns, so that a drift of the machine hits them alike.
     seconds = [[] for _ in engines]
     for _ in range(ROUNDS):
         for engine, times in zip(engines, seconds, strict=True):
-            times += [step_seconds(engine.runner, tables[engine]) for _ in range(STEPS)]
+            times += [step_seconds(engine.runner, scratches[engine]) for _ in range(STEPS)]
 
     sizes = [engine.target.weight_bytes for engine in engines]
     rates = [size / median(times) for size, times in zip(sizes, seconds, strict=True)]

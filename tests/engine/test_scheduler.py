@@ -2,7 +2,7 @@
 
 import pytest
 
-from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.cache.manager import CacheManager
 from forerun.core.sequence import Sequence
 from forerun.engine.scheduler import Scheduler
@@ -12,7 +12,8 @@ class Books:
     """A scheduler with its cache, in blocks of four tokens."""
 
     def __init__(self, prompts=(), blocks=16, max_sequences=8, caches=True):
-        self.cache = CacheManager(CacheSpec(KvShape(1, 1, 1)), None, blocks, 4, caches)
+        spec = CacheSpec.uniform(KvShape(1, 1, 1))
+        self.cache = CacheManager(spec, None, CacheSize((blocks,)), 4, caches)
         self.scheduler = Scheduler(self.cache, max_sequences)
         self.sequences = [self.add(prompt) for prompt in prompts]
         self._fresh = 1000

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSpec, PagedKv
 from forerun.core.target import TargetModel
+from forerun.models.cache_needs import cache_spec_of
 from support.architectures import eager_oracle, write_model
 from support.models import oracle_logits
 from support.runs import (
@@ -42,7 +43,7 @@ def stranger(tmp_path_factory):
 
 def keeping_everything(model, **options):
     """The reference: plain decoding with one block table, from which nothing is freed."""
-    uniform = property(lambda target: CacheSpec(target.source.outline.kv_shape))
+    uniform = property(lambda target: cache_spec_of(target.source.outline).without_windows())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TargetModel, "cache_spec", uniform)
         return plain(model, enable_prefix_caching=False, **options)
@@ -55,11 +56,12 @@ def keeping_everything(model, **options):
 def test_every_layer_has_a_place_of_its_own(counts, layers_a_page, tables):
     windows = [window for window, count in counts.items() for _ in range(count)]
     np.random.default_rng(0).shuffle(windows)
-    spec = CacheSpec(KvShape(len(windows), 2, 8), tuple(windows))
-    assert (spec.page.layers, len(spec.table_windows)) == (layers_a_page, tables)
-    assert len(set(spec.places)) == len(windows)
-    assert [spec.table_windows[table] for table, _ in spec.places] == windows
-    assert max(layer for _, layer in spec.places) < layers_a_page
+    spec = CacheSpec(tuple(PagedKv(at, 2, 8, window) for at, window in enumerate(windows)))
+    assert ([page.layers for page in spec.pages], len(spec.tables)) == ([layers_a_page], tables)
+    places = spec.places.values()
+    assert len(set(places)) == len(windows)
+    assert [spec.tables[place.table].window for place in places] == windows
+    assert max(place.layer for place in places) < layers_a_page
 
 
 def test_6000_tokens_fit_in_a_third_of_the_bytes(backend, tmp_path):

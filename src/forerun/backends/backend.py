@@ -76,7 +76,7 @@ class Precision:
 
 
 class KvCache(Protocol):
-    """A backend's storage for pages of KV and slots of states. `CacheManager` says whose they are."""
+    """A backend's storage for pages of KV and slots of states, which `CacheManager` shares out."""
 
     def gather(
         self, pool: int, block_table: Sequence[int], sources: Sequence[int], start: int, /

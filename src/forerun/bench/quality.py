@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.backend import Span
 from forerun.bench.report import Report, setup_of
 from forerun.config.engine import EngineConfig
 from forerun.engine.engine import Engine
@@ -51,9 +50,9 @@ def bench_quality(config: EngineConfig, text: str, most_tokens: int, window: int
 
 def _logprobs(engine: Engine, tokens: list[int]) -> Iterator[NDArray[np.float64]]:
     """The distribution after each token but the last."""
-    tables = engine.scratch_tables(len(tokens) - 1)
+    scratch = engine.scratch(len(tokens) - 1)
     for start in range(0, len(tokens) - 1, _ROWS_AT_ONCE):
-        span = Span(tokens[:-1][start : start + _ROWS_AT_ONCE], start, tables)
+        span = scratch.extend(tokens[:-1][start : start + _ROWS_AT_ONCE])
         logits = engine.runner.logits(engine.runner.forward([span]).hidden)
         for row in engine.runner.backend.to_numpy(logits):
             shifted = np.asarray(row, np.float64) - row.max()

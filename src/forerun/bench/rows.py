@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from statistics import median
 
-from forerun.backends.backend import Span
 from forerun.bench.report import Report, setup_of
 from forerun.engine.engine import Engine
 from forerun.errors import OptionError
@@ -15,16 +14,17 @@ ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 def bench_rows(
     engine: Engine, row_counts: Sequence[int], context: int, iterations: int, profile: bool = False
 ) -> Report:
-    """A pass verifies a chain after `context` tokens, and computes logits for every row."""
+    """A pass verifies a chain after `context` tokens, and computes logits for every row. Its time
+    includes bringing recurrent states up to the chain's end."""
     runner = engine.runner
     row_counts = sorted({1, *row_counts})
     length = context + row_counts[-1]
     if length > engine.input_processor.max_model_len:
         raise OptionError(f"{length} tokens exceed the model's context; lower --context or --rows.")
-    tables = engine.scratch_tables(length)
+    scratch = engine.scratch(length)
     tokens = [index % runner.model.vocab_size for index in range(length)]
-    for start in range(0, length, 256):
-        runner.forward([Span(tokens[start : start + 256], start, tables)])
+    for start in range(0, context, 256):
+        runner.forward([scratch.extend(tokens[start : min(context, start + 256)])])
 
     # Row counts and the bandwidth take turns, so that a drift of the machine hits them alike.
     seconds: dict[int, list[float]] = {count: [] for count in row_counts}
@@ -35,7 +35,8 @@ def bench_rows(
         for count in row_counts:
             runner.take_profile()
             started = time.perf_counter()
-            runner.logits(runner.forward([Span(tokens[:count], context, tables)]).hidden)
+            runner.logits(runner.forward([scratch.draft(tokens[:count])]).hidden)
+            scratch.replay(count - 1)
             runner.backend.wait()
             seconds[count].append(time.perf_counter() - started)
             profiles[count] = runner.take_profile()

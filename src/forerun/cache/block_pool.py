@@ -61,3 +61,11 @@ class BlockPool:
         if key not in self.cached:
             self.cached[key] = block
             self._key_of[block] = key
+
+    def forget(self, key: Hashable) -> None:
+        """Takes these contents out of the prefix cache, if they are still in it."""
+        if (block := self.cached.pop(key, None)) is not None:
+            del self._key_of[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._empty.append(block)

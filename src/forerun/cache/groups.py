@@ -2,6 +2,7 @@
 
 from collections import abc
 from dataclasses import dataclass, field
+from itertools import product
 
 from forerun.backends.backend import BlockTables, KvCache
 from forerun.backends.cache_spec import NO_BLOCK
@@ -47,14 +48,17 @@ class CacheGroup:
         window: int = 0,
         table_ids: range = range(1),
         storage: KvCache | None = None,
+        storage_pools: abc.Sequence[int] = (),
     ) -> None:
         """`table_ids` tell apart the tables that draw on the pool. `storage` is given where draft
-        rows are written to it, so that an accepted path has to be moved."""
+        rows are written to it, so that an accepted path has to be moved. The block ids name pages
+        in each of its `storage_pools`."""
         self.pool = pool
         self.block_size = block_size
         self.window = window
         self._table_ids = table_ids
         self._storage = storage
+        self._storage_pools = storage_pools
         self._allocations: dict[Sequence, _Allocation] = {}
 
     def tables(self, sequence: Sequence) -> BlockTables:
@@ -110,8 +114,8 @@ class CacheGroup:
     def move_path(self, sequence: Sequence, start: int, rows: abc.Sequence[int]) -> None:
         """Moves the KV at each index start + rows[i] to start + i: a path becomes a chain."""
         if self._storage and rows and rows[-1] != len(rows) - 1:  # rows ascend from 0
-            for table in self._allocations[sequence].tables:
-                self._storage.gather(table, [start + row for row in rows], start)
+            for pool, table in product(self._storage_pools, self._allocations[sequence].tables):
+                self._storage.gather(pool, table, [start + row for row in rows], start)
 
     def cache_blocks(self, sequence: Sequence) -> None:
         """Offers the full blocks of computed tokens to the prefix cache."""

@@ -1,40 +1,63 @@
-"""The one owner of every block table."""
+"""The one owner of every block table and state slot."""
 
-from collections import abc
+import sys
+from collections import Counter, abc
 from itertools import groupby
 
-from forerun.backends.backend import BlockTables, KvCache
-from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.backend import BlockTables, KvCache, StateSlots
+from forerun.backends.cache_spec import CacheSize, CacheSpec
 from forerun.cache.block_pool import BlockPool
 from forerun.cache.groups import CacheGroup
 from forerun.cache.prefix import extend_hashes
+from forerun.cache.scratch import ScratchSequence
+from forerun.cache.states import Advance, SnapshotRule, StateGroup
 from forerun.cache.validity import LaggingGroup
 from forerun.core.sequence import Sequence
-from forerun.errors import OptionError
+
+_EVERY_BORDER = SnapshotRule(interval=1)
 
 
 class CacheManager:
-    """Allocates, shares and frees the blocks of all groups together, and moves accepted KV.
+    """Allocates, shares and frees the blocks and slots of all groups together, and keeps what a
+    pass computed for the accepted tokens.
 
-    The target's groups draw on one pool of `pages` blocks. A drafter's blocks have another size,
+    The target's groups draw on the pools of its `CacheSpec`. A drafter's blocks have another size,
     so each of its groups has a pool of its own, out of the same budget (engine/memory.py).
     """
 
     def __init__(
-        self, spec: CacheSpec, storage: KvCache, pages: int, block_size: int, caches_prefixes: bool
+        self,
+        spec: CacheSpec,
+        storage: KvCache,
+        size: CacheSize,
+        block_size: int,
+        caches_prefixes: bool,
+        snapshots: SnapshotRule = _EVERY_BORDER,
     ) -> None:
         self.block_size = block_size
-        # The budget, in blocks of a sequence that keeps all its KV.
-        self.blocks = pages // len(spec.table_windows)
-        self._table_count = len(spec.table_windows)
+        # The budget, in blocks of a sequence: a table's share of the pool in which that is largest.
+        tables = Counter(pool for pool, _ in spec.tables)
+        self.blocks = max(size.pages[pool] // count for pool, count in tables.items())
+        # Of all sequences in one pass. Each takes a row of the log from which states are replayed.
+        self.most_draft_rows = size.log_rows if spec.states else sys.maxsize
         self.caches_prefixes = caches_prefixes
+        self._spec, self._storage, self._size = spec, storage, size
+        self._snapshots = snapshots
         self._running: set[Sequence] = set()
+
         self._target_groups: list[CacheGroup] = []
-        pool, first = BlockPool(pages), 0
-        for window, alike in groupby(spec.table_windows):
+        pools, first = list(map(BlockPool, size.pages)), 0
+        for (pool, window), alike in groupby(spec.tables):
             table_ids = range(first, first := first + len(list(alike)))
-            self._target_groups.append(CacheGroup(pool, block_size, window, table_ids, storage))
+            group = CacheGroup(pools[pool], block_size, window, table_ids, storage, [pool])
+            self._target_groups.append(group)
         self.groups = self._target_groups.copy()
+
+        self.state_groups: list[StateGroup] = []
+        self._target_states: StateGroup | None = None
+        if spec.states:
+            self._target_states = self._add_states(size.state_slots, storage, snapshots.interval)
+        self._lagging_states: dict[StateGroup, LaggingGroup] = {}  # with the same drafter's KV
 
     def add_group(self, blocks: int) -> CacheGroup:
         """A group that is written whenever the target computes a token, as its hidden states are.
@@ -43,35 +66,45 @@ class CacheManager:
         self.groups.append(CacheGroup(BlockPool(blocks), self.block_size))
         return self.groups[-1]
 
-    def add_lagging_group(self, blocks: int, storage: KvCache) -> LaggingGroup:
+    def add_lagging_group(self, blocks: int, storage: KvCache, pools: int = 1) -> LaggingGroup:
         """A group for a drafter's KV."""
         self.reset()
-        self.groups.append(group := LaggingGroup(blocks, self.block_size, storage))
+        self.groups.append(group := LaggingGroup(blocks, self.block_size, storage, pools))
         return group
+
+    def add_lagging_states(
+        self, slots: int, storage: KvCache, snapshot_interval: int, kv: LaggingGroup
+    ) -> StateGroup:
+        """A group for the states that go with a drafter's KV. They advance when the drafter runs,
+        so its passes call `lend` and `commit`."""
+        self.reset()
+        group = self._add_states(slots, storage, snapshot_interval)
+        self._lagging_states[group] = kv
+        return group
+
+    @property
+    def seats(self) -> int:
+        """The most sequences that may hold an allocation at once, for want of state slots."""
+        return min((group.seats for group in self.state_groups), default=sys.maxsize)
 
     @property
     def usage(self) -> float:
         """The share of the fullest pool that sequences hold."""
-        return max(1 - group.pool.available / group.pool.count for group in self.groups)
+        shares = [1 - group.pool.available / group.pool.count for group in self.groups]
+        return max(*shares, *(len(self._running) / group.seats for group in self.state_groups), 0.0)
 
     def target_tables(self, sequence: Sequence) -> BlockTables:
         """The block tables for a span of the target, in the order of its `CacheSpec`."""
         return [table for group in self._target_groups for table in group.tables(sequence)]
 
+    def target_states(self, sequence: Sequence) -> StateSlots | None:
+        """The target's committed states, for a span that only reads them. None if it keeps none."""
+        return self._target_states.committed(sequence) if self._target_states else None
+
     def match_prefix(self, sequence: Sequence) -> int:
         """How many leading tokens are cached in every group that cannot lag. The last token never
         counts, since a hit has no logits."""
-        if not (self.caches_prefixes and sequence.reads_cache):
-            return 0
-        reusable = len(sequence.tokens) - 1
-        extend_hashes(sequence, reusable, self.block_size)
-        hit, needed = reusable // self.block_size, [g for g in self.groups if not g.lags]
-        # A window that is cached at one length may not be at a shorter one, so this goes round.
-        agreeing = turn = 0
-        while agreeing < len(needed):
-            own = needed[turn % len(needed)].longest_hit(sequence.block_hashes, hit)
-            hit, agreeing, turn = own, agreeing + 1 if own == hit else 1, turn + 1
-        return hit * self.block_size
+        return self._common_hit(sequence, self._target_states) * self.block_size
 
     def allocate(self, sequence: Sequence) -> bool:
         """Gives a sequence the blocks that it needs to go on, or else nothing more than it has.
@@ -86,14 +119,15 @@ class CacheManager:
         for group in self.groups:
             if blocks := group.shortfall(sequence):
                 lacking[group.pool] = lacking.get(group.pool, 0) + blocks
-        if not lacking:
-            return True
         if any(blocks > pool.available for pool, blocks in lacking.items()):
             if is_new:
                 self.release(sequence)
             return False
-        for group in self.groups:
-            group.grow(sequence, group.least_room(sequence))
+        if is_new:
+            self._start_states(sequence)
+        if lacking:
+            for group in self.groups:
+                group.grow(sequence, group.least_room(sequence))
         return True
 
     def reserve(self, sequence: Sequence, end: int) -> int:
@@ -109,6 +143,12 @@ class CacheManager:
         known = len(sequence.tokens)
         return self.reserve(sequence, known + rows) - known
 
+    def lend_states(self, advances: abc.Sequence[Advance]) -> list[StateSlots]:
+        """`Span.states` for each span of the target's next pass, good until its `commit`."""
+        if self._target_states:
+            return self._target_states.lend(advances)
+        return [StateSlots()] * len(advances)
+
     def commit(self, sequence: Sequence, end: int, path: abc.Sequence[int] = (0,)) -> None:
         """Keeps what a pass has computed: the tokens before `end`, and then the accepted drafts.
 
@@ -117,6 +157,8 @@ class CacheManager:
         """
         for group in self._target_groups:
             group.move_path(sequence, end - 1, path)
+        if self._target_states:
+            self._target_states.commit(sequence, end, path)
         sequence.computed = end + len(path) - 1
         if self.caches_prefixes:
             extend_hashes(sequence, sequence.computed, self.block_size)
@@ -129,27 +171,55 @@ class CacheManager:
         """Takes back a sequence's blocks, if it has any. Those that are cached stay so."""
         if sequence in self._running:
             self._running.remove(sequence)
-            for group in self.groups:
+            for group in self._all_groups:
                 group.release(sequence)
 
     def reset(self) -> None:
         """Forgets every sequence and the prefix cache, whatever state they were in."""
         self._running.clear()
-        for group in self.groups:
+        for group in self._all_groups:
             group.reset()
 
-    def scratch_tables(self, tokens: int) -> BlockTables:
-        """Tables with room for so many tokens, for passes that belong to no sequence. It resets
-        the cache, and they are good until the next `allocate`."""
-        blocks = -(-tokens // self.block_size)
-        if blocks > self.blocks:
-            raise OptionError(f"The KV cache cannot keep all of {tokens:,} tokens; use fewer.")
+    def scratch(self, tokens: int) -> ScratchSequence:
+        """Resets the cache, and lends room for so many tokens until the next `allocate`."""
         self.reset()
-        starts = range(0, blocks * self._table_count, blocks)
-        return [range(start, start + blocks) for start in starts]
+        return ScratchSequence(self._spec, self._storage, self._size, self.block_size, tokens)
 
     def forget_drafter_kv(self) -> None:
         """Keeps the target's cached prefixes, but has the drafters prefill every prompt again."""
         for group in self.groups:
             if isinstance(group, LaggingGroup):
                 group.invalidate_cached()
+
+    @property
+    def _all_groups(self) -> list[CacheGroup | StateGroup]:
+        return [*self.groups, *self.state_groups]
+
+    def _add_states(self, slots: int, storage: KvCache, interval: int) -> StateGroup:
+        rule = self._snapshots._replace(interval=interval) if self.caches_prefixes else None
+        self.state_groups.append(StateGroup(slots, self.block_size, storage, rule))
+        return self.state_groups[-1]
+
+    def _common_hit(self, sequence: Sequence, states: StateGroup | None) -> int:
+        """The most leading blocks for which these states and all KV that cannot lag are cached."""
+        if not (self.caches_prefixes and sequence.reads_cache):
+            return 0
+        reusable = len(sequence.tokens) - 1
+        extend_hashes(sequence, reusable, self.block_size)
+        hit = reusable // self.block_size
+        needed: list[CacheGroup | StateGroup] = [group for group in self.groups if not group.lags]
+        needed += [states] if states else []
+        # What is cached at one length may not be at a shorter one, so this goes round.
+        agreeing = turn = 0
+        while agreeing < len(needed):
+            own = needed[turn % len(needed)].longest_hit(sequence.block_hashes, hit)
+            hit, agreeing, turn = own, agreeing + 1 if own == hit else 1, turn + 1
+        return hit
+
+    def _start_states(self, sequence: Sequence) -> None:
+        hit = sequence.computed // self.block_size
+        if self._target_states:
+            self._target_states.start(sequence, hit, junction=self._common_hit(sequence, None))
+        for states, kv in self._lagging_states.items():
+            valid = kv.first_invalid(sequence) // self.block_size
+            states.start(sequence, states.longest_hit(sequence.block_hashes, valid), junction=valid)

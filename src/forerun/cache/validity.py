@@ -2,7 +2,7 @@
 
 from collections import abc
 
-from forerun.backends.backend import KvCache
+from forerun.backends.backend import BlockTables, KvCache
 from forerun.cache.block_pool import BlockPool
 from forerun.cache.groups import CacheGroup
 from forerun.core.sequence import Sequence
@@ -21,10 +21,15 @@ class LaggingGroup(CacheGroup):
 
     lags = True
 
-    def __init__(self, blocks: int, block_size: int, storage: KvCache) -> None:
-        super().__init__(BlockPool(blocks, self._invalidate), block_size, storage=storage)
+    def __init__(self, blocks: int, block_size: int, storage: KvCache, pools: int) -> None:
+        """The storage has so many pools, without windows, and so many blocks in each."""
+        pool = BlockPool(blocks, self._invalidate)
+        super().__init__(pool, block_size, storage=storage, storage_pools=range(pools))
         self._exact: ValidSlots = [0] * blocks
         self._approximate: ValidSlots = [0] * blocks
+
+    def tables(self, sequence: Sequence) -> BlockTables:
+        return [*super().tables(sequence)] * len(self._storage_pools)
 
     def first_invalid(self, sequence: Sequence, start: int = 0, exact: bool = True) -> int:
         """The first index without valid KV, from `start` on, which begins a block."""

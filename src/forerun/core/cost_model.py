@@ -2,6 +2,9 @@
 
     seconds = stream(rows) + per_key * keys + per_pair * pairs
 
+A sequence's recurrent states count as the keys that take as many bytes, since they too are read
+once for all its rows.
+
 `stream` is a free curve over row counts, since real costs climb in steps. A Kalman filter holds
 the logarithms of all these terms. Its prior ties the row counts together, so one measurement
 says something about each of them. Its noise has one part that they share, for a machine that
@@ -40,15 +43,17 @@ class BatchShape(NamedTuple):
     rows: int
     keys: int = 0  # read from the cache: once for each sequence
     pairs: int = 0  # of a row and a key
+    sequences: int = 1
 
     @classmethod
     def of(cls, spans: Iterable[Span]) -> "BatchShape":
-        rows = keys = pairs = 0
+        rows = keys = pairs = sequences = 0
         for span in spans:
             rows += len(span.tokens)
             keys += span.start + len(span.tokens)
             pairs += len(span.tokens) * (span.start + len(span.tokens) // 2)
-        return cls(rows, keys, pairs)
+            sequences += 1
+        return cls(rows, keys, pairs, sequences)
 
 
 @lru_cache(maxsize=1024)
@@ -59,8 +64,11 @@ def _place_of(rows: int) -> tuple[int, float]:
 
 
 class CostModel:
-    def __init__(self, keys_per_stream: float, free_rows: float = CPU_FREE_ROWS) -> None:
-        """`keys_per_stream` is how many tokens' KV weighs as much as the weights."""
+    def __init__(
+        self, keys_per_stream: float, free_rows: float = CPU_FREE_ROWS, keys_per_state: float = 0.0
+    ) -> None:
+        """So many tokens' KV weighs as much as the weights, and as one sequence's states."""
+        self._keys_per_state = keys_per_state
         self.measured = False
         excess = (_KNOTS / free_rows) ** 3
         per_key = 1 / keys_per_stream
@@ -87,7 +95,7 @@ class CostModel:
         extra = np.arange(most_extra_rows + 1)
         curve = np.interp(np.log(shape.rows + extra), _LOG_KNOTS, self._mean[:_CURVE] - discount)
         per_key, per_pair = np.exp(self._mean[_CURVE:])
-        attention = per_key * shape.keys + per_pair * shape.pairs * (1 + extra / shape.rows)
+        attention = per_key * self._keys(shape) + per_pair * shape.pairs * (1 + extra / shape.rows)
         return np.maximum.accumulate(np.exp(curve) + attention)
 
     def doubt(self, beyond_rows: int) -> None:
@@ -125,4 +133,7 @@ class CostModel:
         below, way = _place_of(shape.rows)
         log = self._mean.item
         stream = math.exp(log(below) * (1 - way) + log(below + 1) * way)
-        return stream, math.exp(log(-2)) * shape.keys, math.exp(log(-1)) * shape.pairs
+        return stream, math.exp(log(-2)) * self._keys(shape), math.exp(log(-1)) * shape.pairs
+
+    def _keys(self, shape: BatchShape) -> float:
+        return shape.keys + shape.sequences * self._keys_per_state

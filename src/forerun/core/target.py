@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING
 
 from forerun.backends.backend import Backend, Precision
 from forerun.backends.cache_spec import CacheSpec
-from forerun.backends.graph import trace
-from forerun.backends.ops import Ops, Tensor
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.core.cost_model import CPU_FREE_ROWS, GPU_FREE_ROWS, CostModel
+from forerun.models.cache_needs import cache_spec_of
 from forerun.models.source import ModelSource
 
 if TYPE_CHECKING:  # it imports torch
@@ -48,32 +47,22 @@ class TargetModel:
 
     @cached_property
     def cache_spec(self) -> CacheSpec:
-        """What the layers keep, as they declare it in their calls of `Ops.attend`."""
-        model = self.source.outline
-
-        def layers(ops: Ops, x: Tensor) -> list[Tensor]:
-            return [layer(ops, x) for layer in model.layers]
-
-        longest = self.config.max_model_len or model.max_length
-        seen: dict[int, int] = {}  # by layer of the cache: the most positions that are read
-        for step in trace(layers, 1).steps:
-            if step.operation == "attend":
-                attention = step.arguments[-1]
-                reach = attention.window or longest
-                seen[attention.layer] = max(reach, seen.get(attention.layer, 0))
-        # A window as long as the context frees nothing, so it needs no group of its own.
-        reaches = (seen.get(layer, longest) for layer in range(model.kv_shape.layers))
-        return CacheSpec(model.kv_shape, tuple(n if n < longest else 0 for n in reaches))
+        return cache_spec_of(self.source.outline, self.config.max_model_len)
 
     def footprint(self, source: ModelSource, precision: Precision) -> "Footprint":
-        shape, block_size = source.outline.kv_shape, self.config.block_size
-        block_bytes = self.backend.block_bytes(shape, block_size, precision)
-        return Footprint(source.weight_bytes(self.backend, precision), block_bytes)
+        spec, block_size = cache_spec_of(source.outline).without_windows(), self.config.block_size
+        return Footprint(
+            source.weight_bytes(self.backend, precision),
+            sum(self.backend.block_bytes(page, block_size, precision) for page in spec.pages),
+            *(self.backend.state_bytes(spec) if spec.states else ()),
+        )
 
     def cost_model(self, footprint: "Footprint") -> CostModel:
-        keys_per_stream = footprint.weight_bytes / footprint.block_bytes * self.config.block_size
+        key_bytes = footprint.block_bytes / self.config.block_size
         free_rows = GPU_FREE_ROWS if self.backend.has_own_memory else CPU_FREE_ROWS
-        return CostModel(keys_per_stream, free_rows)
+        # A pass reads each sequence's states, and writes them.
+        keys_per_state = 2 * footprint.slot_bytes / key_bytes
+        return CostModel(footprint.weight_bytes / key_bytes, free_rows, keys_per_state)
 
 
 @dataclass(frozen=True)
@@ -82,3 +71,10 @@ class Footprint:
 
     weight_bytes: int = 0
     block_bytes: int = 0  # for each block of tokens, if every layer keeps them all
+    slot_bytes: int = 0  # for the states of its convolutions and recurrences, after one token
+    log_row_bytes: int = 0  # for replaying those over one draft row
+
+    @property
+    def snapshot_interval(self) -> int:
+        """The blocks between periodic snapshots, which then take no more than the KV does."""
+        return max(1, -(-self.slot_bytes // max(1, self.block_bytes)))

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from forerun.backends.backend import BlockTables, Rows, Span, index_of
 from forerun.cache.manager import CacheManager
+from forerun.cache.scratch import ScratchSequence
+from forerun.cache.states import Advance
 from forerun.core.cost_model import BatchShape
 from forerun.core.sequence import Sequence
 from forerun.core.target import TargetModel
@@ -107,10 +109,10 @@ class Engine:
         """Keeps the target's cached prefixes, but has the drafters prefill every prompt again."""
         self.cache.forget_drafter_kv()
 
-    def scratch_tables(self, tokens: int) -> BlockTables:
-        """Resets the engine, and lends block tables for spans that are given to `runner` itself."""
+    def scratch(self, tokens: int) -> ScratchSequence:
+        """Resets the engine, and lends room for spans that are given to `runner` itself."""
         self.reset()
-        return self.cache.scratch_tables(tokens)
+        return self.cache.scratch(tokens)
 
     def add(self, request: Request) -> None:
         """Queues a request. Those of one `Sequence.caller` run in the order of these calls."""
@@ -211,15 +213,28 @@ class Engine:
         load = StepLoad(
             shape, len(decoding), upcoming if shape.rows > len(decoding) else len(decoding)
         )
-        return self.speculator.draft(decoding, load, self.cache.reserve_draft)
+        cache = self.cache
+        return self.speculator.draft(decoding, load, cache.reserve_draft, cache.most_draft_rows)
+
+    def _spans(self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]) -> list[Span]:
+        """Each chunk with its draft, and with its place in the cache."""
+        spans, advances = [], []
+        for chunk in chunks:
+            tree = drafts.get(chunk.sequence)
+            tables = self.cache.target_tables(chunk.sequence)
+            spans.append(tree.span(tables) if tree else _span_of(chunk, tables))
+            advances.append(Advance(*chunk, draft_rows=len(tree.rows) - 1 if tree else 0))
+        lent = self.cache.lend_states(advances)
+        return [span._replace(states=own) for span, own in zip(spans, lent, strict=True)]
 
     def _run_or_isolate(
         self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]
     ) -> tuple[BatchShape, list[_Result]]:
         """If the pass fails, each chunk runs again alone, so that only the one at fault fails.
-        A pass writes nothing but its own rows' KV, so it can be repeated."""
+        A pass writes only to its own rows' KV and to lent slots, so it can be repeated."""
+        spans = self._spans(chunks, drafts)
         try:
-            return self._run(chunks, drafts)
+            return self._run(chunks, spans, drafts)
         except EngineError:
             raise
         except Exception as error:
@@ -227,18 +242,16 @@ class Engine:
         results = [_Result(chunk, None, HiddenStates(None, []), None) for chunk in chunks]
         for index, chunk in enumerate(chunks):
             with self._failing_alone(self._owners[chunk.sequence][0]):
-                results[index] = self._run([chunk], drafts)[1][0]
+                results[index] = self._run([chunk], [spans[index]], drafts)[1][0]
         return BatchShape.of(map(_span_of, chunks)), results
 
     def _run(
-        self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]
+        self, chunks: list[Chunk], spans: list[Span], drafts: dict[Sequence, DraftTree]
     ) -> tuple[BatchShape, list[_Result]]:
         """One pass over all chunks. Only rows that can give a next token get logits."""
-        spans, trees = [], []
+        trees = []
         for chunk in chunks:
             tree = drafts.get(chunk.sequence)
-            tables = self.cache.target_tables(chunk.sequence)
-            spans.append(tree.span(tables) if tree else _span_of(chunk, tables))
             if chunk.reaches_end:
                 tree = tree or self.speculator.empty_tree(chunk.sequence)
             trees.append(tree)

@@ -60,8 +60,8 @@ class InputProcessor:
         self._pooling = config.pooling if config.task == "embed" else None
         eos = generation_config.get("eos_token_id")
         listed = [*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id]
-        self._eos_token_ids = {token for token in listed if isinstance(token, int)}
-        self.grammars = Grammars(tokenizer, vocab_size, self._eos_token_ids)
+        self.eos_token_ids = {token for token in listed if isinstance(token, int)}
+        self.grammars = Grammars(tokenizer, vocab_size, self.eos_token_ids)
         # The system's generator has no state for forked processes to share.
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._ids = itertools.count()
@@ -101,7 +101,7 @@ class InputProcessor:
                 )
         form = params.structured_outputs
         grammar = self.grammars.compiled(form) if form else None
-        rules = SamplingRules(params, self.tokenizer, self.vocab_size, self._eos_token_ids, grammar)
+        rules = SamplingRules(params, self.tokenizer, self.vocab_size, self.eos_token_ids, grammar)
         prediction = self._prediction_tokens(params.prediction)
         stop_tokens = self._stop_tokens(params, shown)
         requests = []

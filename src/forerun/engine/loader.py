@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.backends.selection import has_int8_kv, open_backend, report_idle_options
 from forerun.cache.manager import CacheManager
+from forerun.cache.states import SnapshotRule
 from forerun.checkpoints.heads import base_of_heads
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
@@ -96,31 +97,33 @@ def _load(target: TargetModel, started: float) -> Engine:
     if backend.has_own_memory:
         memory = plan(step_bytes=profile_step(target, model, weights, aux_layers))
     report_context(config, memory.max_model_len, source.outline.max_length)
-    spec, pages = target.cache_spec, memory.target_pages
-    storage = backend.new_cache(spec, config.block_size, precision, pages)
+    inputs = InputProcessor(
+        config, target.tokenizer, generation_config, model.vocab_size, memory.max_model_len
+    )
+    spec, size = target.cache_spec, memory.target
+    storage = backend.new_cache(spec, config.block_size, precision, size)
     runner = Runner(backend, model, weights, storage, aux_layers=aux_layers)
-    cache = CacheManager(spec, storage, pages, config.block_size, config.enable_prefix_caching)
-    drafter_set = selection.build(DrafterResources(runner, cache, memory.drafter_blocks))
+    snapshots = SnapshotRule(footprint.snapshot_interval, inputs.eos_token_ids)
+    cache = CacheManager(
+        spec, storage, size, config.block_size, config.enable_prefix_caching, snapshots
+    )
+    resources = DrafterResources(runner, cache, memory.drafter_blocks, memory.drafter_slots)
+    drafter_set = selection.build(resources)
     rule = acceptance_rule(config, backend)
 
     logger.info(
-        "Loaded %s (%s, %.2f GB) in %.1f s. Backend: %s. KV cache: %d tokens.",
+        "Loaded %s (%s, %.2f GB) in %.1f s. Backend: %s. KV cache: %d tokens%s.",
         source.name,
         target.weight_format,
         footprint.weight_bytes / 1e9,
         time.perf_counter() - started,
         backend.description,
         cache.blocks * config.block_size,
+        f", and states for {cache.seats} sequences" if cache.state_groups else "",
     )
     logger.info(
         "Drafters: %s. Acceptance rule: %s.", selection.describe(drafter_set), rule.description
     )
-    return Engine(
-        target,
-        runner,
-        InputProcessor(
-            config, target.tokenizer, generation_config, model.vocab_size, memory.max_model_len
-        ),
-        cache,
-        Speculator(config, drafter_set, rule, target.cost_model(footprint), model.vocab_size),
-    )
+    costs = target.cost_model(footprint)
+    speculator = Speculator(config, drafter_set, rule, costs, model.vocab_size)
+    return Engine(target, runner, inputs, cache, speculator)

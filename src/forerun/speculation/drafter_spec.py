@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from forerun.backends.backend import KvCache, Precision
-from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSize, CacheSpec
 from forerun.cache.manager import CacheManager
 from forerun.cache.validity import LaggingGroup
 from forerun.core.target import Footprint, TargetModel
@@ -19,15 +19,17 @@ class DrafterResources:
     runner: Runner  # the target's
     cache: CacheManager
     blocks: int  # for each group that the drafter adds
+    slots: int  # for its states, if it keeps any
 
     def new_kv(
-        self, owner: TargetModel, shape: KvShape, precision: Precision
+        self, owner: TargetModel, spec: CacheSpec, precision: Precision
     ) -> tuple[KvCache, LaggingGroup]:
-        """Storage on the owner's backend for the drafter's own KV, with its group. A drafter may
-        resume far behind the target, so even its windowed layers keep every token."""
-        size = self.cache.block_size
-        storage = owner.backend.new_cache(CacheSpec(shape), size, precision, self.blocks)
-        return storage, self.cache.add_lagging_group(self.blocks, storage)
+        """Storage on the owner's backend for all that the drafter keeps, with its KV's group. A
+        drafter may resume far behind the target, so even its windowed layers keep every token."""
+        spec = spec.without_windows()
+        size = CacheSize((self.blocks,) * len(spec.pages), self.slots)
+        storage = owner.backend.new_cache(spec, self.cache.block_size, precision, size)
+        return storage, self.cache.add_lagging_group(self.blocks, storage, len(spec.pages))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs the drafters and the planner before each pass of the target, and teaches them after it."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -89,14 +90,22 @@ class Speculator:
     def empty_tree(self, sequence: Sequence) -> DraftTree:
         return self._tree(sequence, DraftLimits())
 
-    def draft(self, sequences: list[Sequence], load: StepLoad, reserve: Reserve) -> StepDrafts:
-        """A tree for each decoding sequence, pruned to the rows that are worth verifying."""
+    def draft(
+        self,
+        sequences: list[Sequence],
+        load: StepLoad,
+        reserve: Reserve,
+        most_rows: int = sys.maxsize,
+    ) -> StepDrafts:
+        """A tree for each decoding sequence, pruned to the rows that are worth verifying. All
+        together have at most `most_rows` beside their roots."""
         depths = {sequence: self._depth(sequence, load) for sequence in sequences}
         drafting = [sequence for sequence in sequences if depths[sequence] > 0]
         trees: dict[Sequence, DraftTree] = {}
         for sequence in drafting:
             if self._fixed_length(sequence) is not None:
-                rows = reserve(sequence, depths[sequence])
+                rows = reserve(sequence, min(depths[sequence], most_rows))
+                most_rows -= rows
                 trees[sequence] = self._tree(sequence, DraftLimits(rows, rows, fixed=True))
         fixed = list(trees.values())
 
@@ -104,7 +113,8 @@ class Speculator:
         prices = None
         if automatic and self.drafter_set.planned:
             fixed_rows = sum(tree.limits.rows for tree in fixed)
-            prices = self.planner.prices(load, fixed_rows, len(automatic))
+            most_rows = min(most_rows, MOST_ROWS_A_TREE * len(automatic))
+            prices = self.planner.prices(load, fixed_rows, most_rows)
         if prices:
             min_path_prob = prices.least_row_price
             for sequence in automatic:
@@ -151,7 +161,8 @@ class Speculator:
                         drafter.learn(verified, proposals[verified.tree])
 
         costs, load = self.planner.costs, drafts.load
-        token_seconds = costs.seconds(BatchShape(load.decoding, load.shape.keys)) / load.decoding
+        plain = BatchShape(load.decoding, load.shape.keys, sequences=load.decoding)
+        token_seconds = costs.seconds(plain) / load.decoding
         extra_seconds = max(0.0, costs.seconds(shape) - costs.seconds(load.shape))
         row_seconds = extra_seconds / max(1, shape.rows - load.shape.rows)
         for verified in verified_drafts:

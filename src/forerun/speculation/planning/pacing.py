@@ -149,7 +149,8 @@ class Pacer:
             pairs += expansion.keys * len(nodes)
 
         prices = batch.prices
-        pass_price = self._costs.seconds(BatchShape(rows, keys, pairs)) * prices.tokens_per_second
+        shape = BatchShape(rows, keys, pairs, len(frontier))
+        pass_price = self._costs.seconds(shape) * prices.tokens_per_second
         path_probs = [node.path_prob for tree in batch.planned for node in tree.candidates]
         spent = prices.best(path_probs)[0] + extra_seconds * prices.tokens_per_second
         for _ in range(_PASSES_AHEAD):

@@ -71,17 +71,17 @@ class Planner:
         self._probe_savings = 0.0  # seconds
         self._probe_rate: float | None = None  # the price of time, while this step is a probe
 
-    def prices(self, load: StepLoad, fixed_rows: int, planned_trees: int) -> RowPrices | None:
-        """None when no candidate could pay, so that no drafter need run."""
+    def prices(self, load: StepLoad, fixed_rows: int, most_rows: int) -> RowPrices | None:
+        """Of up to so many rows. None when no candidate could pay, so that no drafter need run."""
         self._probe_rate = None
         if not self.costs.measured:
             return None
         sequences = max(load.decoding, load.upcoming)
         keys = load.shape.keys if sequences == load.shape.rows else 0
-        plain_rate = sequences / self.costs.seconds(BatchShape(sequences, keys, keys))
+        plain_rate = sequences / self.costs.seconds(BatchShape(sequences, keys, keys, sequences))
         rate = plain_rate * max(1.0, self._tokens / self._time)
 
-        most_rows = min(_MOST_ROWS_A_STEP, MOST_ROWS_A_TREE * planned_trees)
+        most_rows = min(_MOST_ROWS_A_STEP, most_rows)
         seconds = self.costs.hopeful_seconds(load.shape, fixed_rows + most_rows)[fixed_rows:]
         if load.decoding == load.shape.rows and not fixed_rows:
             seconds = self._probe(load, seconds, rate)

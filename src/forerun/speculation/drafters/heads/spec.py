@@ -1,6 +1,7 @@
 """Checks and sizes draft heads, and picks their drafter by the way in which they work."""
 
 from forerun.backends.backend import Precision
+from forerun.backends.cache_spec import CacheSpec
 from forerun.cache.hidden_states import HiddenStateStore
 from forerun.checkpoints.heads import HeadsCheckpoint
 from forerun.core.target import Footprint, TargetModel
@@ -62,7 +63,7 @@ def heads_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
         if not network.kv_shape:
             drafter = StagedDrafter if network.reads_tokens else ParallelDrafter
             return drafter(backend, network, loaded, base)
-        kv = resources.new_kv(target, network.kv_shape, precision)
+        kv = resources.new_kv(target, CacheSpec.uniform(network.kv_shape), precision)
         store = HiddenStateStore(backend, resources.cache, resources.blocks, *state_shape)
         costs = target.cost_model(footprint)
         return KvHeadsDrafter(backend, network, loaded, base, costs, kv, store)

@@ -36,6 +36,11 @@ class ModelDrafter(AutoregressiveDrafter[OwnExpansion]):
 
     def run(self, frontier: Frontier[OwnExpansion]) -> tuple[Rows, BatchShape]:
         spans = [self.span(expansion, nodes) for expansion, nodes in frontier.items()]
+        return self._run_spans(frontier, spans)
+
+    def _run_spans(
+        self, frontier: Frontier[OwnExpansion], spans: list[Span]
+    ) -> tuple[Rows, BatchShape]:
         hidden = self._forward(spans)
         ends = accumulate(len(span.tokens) for span in spans)
         rows = [
@@ -65,5 +70,9 @@ class SelfDrafter(ModelDrafter[Expansion]):
         return Expansion(tree)
 
     def span(self, expansion: Expansion, nodes: list[Node]) -> Span:
-        tree = expansion.tree
-        return span_of(tree, self._cache.target_tables(tree.sequence), expansion.nodes, nodes)
+        tree, stored = expansion.tree, expansion.nodes
+        tables = self._cache.target_tables(tree.sequence)
+        if states := self._cache.target_states(tree.sequence):
+            # No state is kept for a draft, so each pass starts again from the root.
+            return span_of(tree, tables, stored, stored)._replace(states=states)
+        return span_of(tree, tables, stored, nodes)

@@ -1,13 +1,19 @@
 """A second, smaller model of the same vocabulary."""
 
+from dataclasses import replace
+
+from forerun.backends.backend import Precision, Weights
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.checkpoints.tokenizer_files import has_tokenizer
 from forerun.core.target import Footprint, TargetModel
 from forerun.errors import ModelError
+from forerun.models.cache_needs import cache_spec_of
+from forerun.models.model import Model
 from forerun.models.runner import Runner
 from forerun.models.source import ModelSource
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
+from forerun.speculation.drafters.model.hybrid_model import HybridModelDrafter
 from forerun.speculation.drafters.model.small_model import SmallModelDrafter
 from forerun.utils.log import logger
 
@@ -31,11 +37,8 @@ def draft_model(target: TargetModel, repository: Repository) -> DrafterSpec:
     footprint = target.footprint(source, precision)
 
     def build(resources: DrafterResources) -> SmallModelDrafter:
-        model = source.open()
-        cache, kv = resources.new_kv(target, model.kv_shape, precision)
-        runner = Runner(backend, model, source.load(backend, precision), cache)
-        vocab_size = resources.runner.model.vocab_size
-        return SmallModelDrafter(runner, target.cost_model(footprint), kv, vocab_size)
+        weights = source.load(backend, precision)
+        return _drafter(target, resources, source.open(), weights, precision, footprint)
 
     description = f"{source.name} ({source.format_name(precision)})"
     return DrafterSpec(description, build, footprint, prepare=source.open)
@@ -47,12 +50,29 @@ def _target_itself(target: TargetModel) -> DrafterSpec:
     footprint = target.footprint(target.source, target.precision)
 
     def build(resources: DrafterResources) -> SmallModelDrafter:
-        model = resources.runner.model
-        cache, kv = resources.new_kv(target, model.kv_shape, target.precision)
-        runner = Runner(target.backend, model, resources.runner.weights, cache)
-        return SmallModelDrafter(runner, target.cost_model(footprint), kv, model.vocab_size)
+        model, weights = resources.runner.model, resources.runner.weights
+        return _drafter(target, resources, model, weights, target.precision, footprint)
 
-    return DrafterSpec("the target itself", build, Footprint(0, footprint.block_bytes))
+    return DrafterSpec("the target itself", build, replace(footprint, weight_bytes=0))
+
+
+def _drafter(
+    owner: TargetModel,
+    resources: DrafterResources,
+    model: Model,
+    weights: Weights,
+    precision: Precision,
+    footprint: Footprint,
+) -> SmallModelDrafter:
+    spec = cache_spec_of(model)
+    storage, kv = resources.new_kv(owner, spec, precision)
+    runner = Runner(owner.backend, model, weights, storage)
+    costs, vocab_size = owner.cost_model(footprint), resources.runner.model.vocab_size
+    if not spec.states:
+        return SmallModelDrafter(runner, costs, kv, vocab_size)
+    interval = footprint.snapshot_interval
+    states = resources.cache.add_lagging_states(resources.slots, storage, interval, kv)
+    return HybridModelDrafter(runner, costs, kv, vocab_size, states)
 
 
 def check_same_tokens(target: TargetModel, drafter: ModelSource) -> None:

@@ -4,9 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from forerun.backends.backend import Span
-from forerun.backends.cache_spec import CacheSpec
 from forerun.backends.sampling import PLAIN_GREEDY
+from forerun.cache.scratch import ScratchSequence
 from forerun.core.target import TargetModel
 from forerun.errors import OptionError
 from forerun.models.runner import Runner
@@ -26,7 +25,7 @@ _SHARES_TO_SKIP = (0.125, 0.25, 0.375, 0.5)
 
 
 def layer_skip(target: TargetModel) -> DrafterSpec:
-    if target.source.outline.kv_shape.layers < 3:
+    if len(target.source.outline.layers) < 3:
         raise OptionError("[layerskip] needs a model of at least 3 layers; use another drafter.")
     if target.config.speculative_model_quantization not in (None, "none"):
         raise OptionError("[layerskip] uses the target's own weights; set quantization instead.")
@@ -50,13 +49,15 @@ def _calibrate(target: TargetModel, full: Runner) -> list[int]:
     tokens = target.tokenizer.encode(_CALIBRATION_TEXT)
     tokens = [token for token in tokens if token < model.vocab_size] or [0]
     tokens = tokens[: min(_CALIBRATION_TOKENS, model.max_length)]
-    blocks = -(-len(tokens) // block_size)
-    cache = backend.new_cache(CacheSpec(model.kv_shape), block_size, target.precision, blocks)
+    spec = target.cache_spec
+    size = ScratchSequence.size_for(spec, block_size, len(tokens))
+    cache = backend.new_cache(spec, block_size, target.precision, size)
+    span = ScratchSequence(spec, cache, size, block_size, len(tokens)).extend(tokens)
     layers = len(model.layers)
 
     def run(skipped: list[int], tapped: range) -> tuple[np.ndarray, list[np.ndarray]]:
         runner = Runner(backend, model, full.weights, cache, skipped, tapped)
-        states = runner.forward([Span(tokens, 0, [range(blocks)])])
+        states = runner.forward([span])
         picks = [backend.sample(row, PLAIN_GREEDY)[0][0] for row in runner.logits(states.hidden)]
         return np.array(picks), [np.asarray(tap) for tap in states.aux_hidden_states]
 

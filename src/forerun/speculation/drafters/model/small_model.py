@@ -30,19 +30,21 @@ class _ContextInUse:
 
 
 @dataclass(eq=False)
-class _ContextExpansion(Expansion):
+class ContextExpansion(Expansion):
+    """An expansion with the part of the sequence that the draft model attends to."""
+
     context: TruncatedContext = field(kw_only=True)
 
 
-class SmallModelDrafter(ModelDrafter[_ContextExpansion]):
+class SmallModelDrafter(ModelDrafter[ContextExpansion]):
     """A draft model. Its KV is a lagging group of the cache."""
 
     def __init__(self, runner: Runner, costs: CostModel, kv: LaggingGroup, vocab_size: int) -> None:
         super().__init__("model", runner, costs, vocab_size)
         self._kv = kv
-        self._state = DrafterState(lambda sequence: _ContextInUse(TruncatedContext(sequence, kv)))
+        self._state = DrafterState(lambda sequence: _ContextInUse(self._whole_context(sequence)))
 
-    def begin(self, batch: DraftBatch, tree: DraftTree) -> _ContextExpansion:
+    def begin(self, batch: DraftBatch, tree: DraftTree) -> ContextExpansion:
         context = self._state.of(tree.sequence).context
         backlog = context.backlog(tree.start)
         # A fixed chain never depends on timing, so for that nothing is left out.
@@ -51,38 +53,40 @@ class SmallModelDrafter(ModelDrafter[_ContextExpansion]):
             if backlog > affordable:
                 context = context.shortened(tree.start, affordable)
                 backlog = context.backlog(tree.start)
-        return _ContextExpansion(tree, backlog, context.skipped, context=context)
+        return ContextExpansion(tree, backlog, context.skipped, context=context)
 
-    def uncomputed(self, expansion: _ContextExpansion) -> range:
+    def uncomputed(self, expansion: ContextExpansion) -> range:
         return expansion.context.uncomputed(expansion.tree.start)
 
-    def prefill(self, expansion: _ContextExpansion, indices: range) -> BatchShape:
+    def prefill(self, expansion: ContextExpansion, indices: range) -> BatchShape:
         span = self._span_over(expansion.context, indices.start, indices.stop)
         self._forward([span])
         self._mark(expansion.context, indices.start, indices.stop)
         return BatchShape.of([span])
 
-    def span(self, expansion: _ContextExpansion, nodes: list[Node]) -> Span:
+    def span(self, expansion: ContextExpansion, nodes: list[Node]) -> Span:
         tree, context = expansion.tree, expansion.context
         if nodes[0] is tree.root:
             return self._span_over(context, self.uncomputed(expansion).start, tree.start + 1)
         return context.cut(span_of(tree, self._kv.tables(tree.sequence), expansion.nodes, nodes))
 
-    def run(self, frontier: Frontier[_ContextExpansion]) -> tuple[Rows, BatchShape]:
+    def run(self, frontier: Frontier[ContextExpansion]) -> tuple[Rows, BatchShape]:
         result = super().run(frontier)
         for expansion, nodes in frontier.items():
             tree = expansion.tree
             if nodes[0] is tree.root:
                 self._mark(expansion.context, self.uncomputed(expansion).start, tree.start + 1)
-                self._state.of(tree.sequence).context = expansion.context
         return result
 
-    def learn(self, verified: VerifiedDraft, proposal: _ContextExpansion) -> None:
+    def learn(self, verified: VerifiedDraft, proposal: ContextExpansion) -> None:
         """Keeps the drafter's KV for the accepted tokens that it has already computed."""
         tree, stored = verified.tree, proposal.nodes
         kept = verified.accepted_path.path[: len(tree.sequence.tokens) - tree.start]
         rows = [stored.index(node) for node in takewhile(stored.__contains__, kept)]
         self._kv.keep_path(tree.sequence, tree.start, rows, proposal.context.is_exact(tree.start))
+
+    def _whole_context(self, sequence: Sequence) -> TruncatedContext:
+        return TruncatedContext(sequence, self._kv)
 
     def _affordable_tokens(self, batch: DraftBatch, sequence: Sequence) -> int:
         chunk_price = self.costs.seconds(BatchShape(PREFILL_ROWS)) * batch.prices.tokens_per_second
@@ -96,4 +100,6 @@ class SmallModelDrafter(ModelDrafter[_ContextExpansion]):
         return context.cut(Span(sequence.tokens[start:end], start, self._kv.tables(sequence)))
 
     def _mark(self, context: TruncatedContext, start: int, end: int) -> None:
+        """Records that these tokens were computed in this context, which is then the one in use."""
         self._kv.mark(context.sequence, start, end, context.is_exact(start))
+        self._state.of(context.sequence).context = context

@@ -39,8 +39,7 @@ class TruncatedContext:
     def shortened(self, end: int, most_tokens: int) -> "TruncatedContext":
         """With a gap that leaves about this many tokens before `end`, half on each side of it.
         What has been computed at the start is kept too."""
-        size, computed = self.kv.block_size, self.kv.first_invalid(self.sequence)
-        gap_start = max(1, most_tokens // 2 // size, computed // size) * size
+        size, gap_start = self.kv.block_size, self._start_of_gap(most_tokens // 2)
         gap_end = (end - most_tokens // 2) // size * size
         if gap_end <= max(gap_start, self.gap_end):
             return self
@@ -50,14 +49,18 @@ class TruncatedContext:
         """The span as the draft model runs it. It must lie on one side of the gap."""
         if self.is_exact(span.start):
             return span
-        [table], size = span.block_tables, self.kv.block_size
-        kept = [*table[: self.gap_start // size], *table[self.gap_end // size :]]
+        before, after = self.gap_start // self.kv.block_size, self.gap_end // self.kv.block_size
+        kept = [[*table[:before], *table[after:]] for table in span.block_tables]
         parents = [parent - self.skipped for parent in span.parents]
-        return Span(span.tokens, span.start - self.skipped, [kept], parents, self.skipped)
+        return Span(span.tokens, span.start - self.skipped, kept, parents, self.skipped)
 
     def is_exact(self, index: int) -> bool:
         """Whether KV at this index is computed from all the tokens before it."""
         return not index >= self.gap_end > 0
+
+    def _start_of_gap(self, tokens_before: int) -> int:
+        size = self.kv.block_size
+        return max(size, tokens_before, self.kv.first_invalid(self.sequence)) // size * size
 
     def _first_invalid(self) -> int:
         first = self.kv.first_invalid(self.sequence, exact=not self.skipped)

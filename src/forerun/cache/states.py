@@ -1,0 +1,175 @@
+"""The states of convolutions and recurrences: each sequence's slot, and snapshots for others."""
+
+from collections import abc
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from forerun.backends.backend import KvCache, StateSlots
+from forerun.backends.cache_spec import NO_BLOCK
+from forerun.cache.block_pool import BlockPool
+from forerun.cache.prefix import extend_hashes
+from forerun.core.sequence import Sequence
+
+# The committed slot, and the one that a pass saves into.
+SLOTS_A_SEQUENCE = 2
+# Those that an exchange usually leaves, beside the periodic ones.
+SNAPSHOTS_A_TURN = 4
+
+
+class SnapshotRule(NamedTuple):
+    """The block borders at which states are kept for later prompts."""
+
+    interval: int  # in blocks, between the periodic ones
+    turn_ends: abc.Set[int] = frozenset()  # the tokens that end a message
+
+    def prompt_borders(self, sequence: Sequence, start: int, block_size: int) -> set[int]:
+        """Where later prompts are likely to part from this one, in blocks: within its last tokens,
+        which open the answer and which templates rewrite, and on either side of its last message.
+        Nothing before index `start` is looked at."""
+        last, tokens = sequence.prompt_length - 1, sequence.tokens
+        ends = (at + 1 for at in range(last, start - 1, -1) if tokens[at] in self.turn_ends)
+        return {at // block_size for at in (last, last - block_size, *islice(ends, 2))}
+
+
+class Advance(NamedTuple):
+    """One sequence's part of a pass: its tokens [start, end), and then so many draft rows."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    draft_rows: int = 0
+
+
+@dataclass(slots=True)
+class _Position:
+    """Where one running sequence's states stand."""
+
+    slot: int  # NO_BLOCK before its first token. It may be a snapshot, so it is never written.
+    length: int  # the tokens that the states have seen, or passed over
+    borders: set[int]  # in blocks: its lasting snapshots, beside the periodic ones
+    rolling: bytes | None = None  # the key of a snapshot that only lasts until its next one
+    is_exact: bool = True  # no token was passed over
+    lent: StateSlots | None = None  # for the pass in progress
+
+
+class StateGroup:
+    """Slots that each hold all the states of a model after some token.
+
+    A state cannot be taken back to an earlier token, so a prefix hit needs a snapshot: a slot in
+    the prefix cache under the hash of the block after which it was saved. Each sequence leaves
+    those of `SnapshotRule`, and one that rolls along at its last border.
+
+    At most `seats` sequences run, so each can always have its slots. Snapshots take what is left.
+    """
+
+    def __init__(
+        self, slots: int, block_size: int, storage: KvCache, rule: SnapshotRule | None
+    ) -> None:
+        """Without a rule there are no snapshots."""
+        self.pool = BlockPool(slots)
+        self.seats = slots // SLOTS_A_SEQUENCE
+        self.block_size = block_size
+        self._storage = storage
+        self._rule = rule
+        self._positions: dict[Sequence, _Position] = {}
+
+    def committed(self, sequence: Sequence) -> StateSlots:
+        """For a span of drafts alone, of which nothing is kept."""
+        return StateSlots(self._positions[sequence].slot)
+
+    def length(self, sequence: Sequence) -> int:
+        """The index of the token that follows the committed states."""
+        return self._positions[sequence].length
+
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        """The most leading blocks, up to the limit, after which there is a snapshot."""
+        return next((at for at in range(limit, 0, -1) if hashes[at - 1] in self.pool.cached), 0)
+
+    def start(self, sequence: Sequence, hit: int, junction: int) -> None:
+        """Starts from the snapshot after `hit` blocks. The KV matched for `junction` blocks: two
+        prompts have parted there, so a third may."""
+        slot = self.pool.share(sequence.block_hashes[hit - 1]) if hit else NO_BLOCK
+        length, borders = hit * self.block_size, {junction}
+        if self._rule:
+            borders |= self._rule.prompt_borders(sequence, length, self.block_size)
+        self._positions[sequence] = _Position(slot, length, borders)
+
+    def lend(self, advances: abc.Sequence[Advance]) -> list[StateSlots]:
+        """Slots and log rows for each span of one pass, until its `commit`."""
+        # Every sequence has its own slot before any snapshot gets one.
+        own_slots = [self.pool.take() for _ in advances]
+        lent, log = [], 0
+        for (sequence, start, end, draft_rows), own in zip(advances, own_slots, strict=True):
+            position = self._positions[sequence]
+            position.is_exact &= start == position.length
+            inner = [at for at in self._snapshots_due(sequence, start, end) if at < end]
+            del inner[: max(0, len(inner) - self.pool.available)]
+            saves = [*((at - start, self.pool.take()) for at in inner), (end - start, own)]
+            position.lent = StateSlots(position.slot, saves, log if draft_rows else NO_BLOCK)
+            lent.append(position.lent)
+            log += draft_rows
+        return lent
+
+    def commit(self, sequence: Sequence, end: int, path: abc.Sequence[int] = (0,)) -> None:
+        """Moves on to the states that the pass saved before index `end`, and from there along the
+        accepted path, whose rows count from the root's."""
+        position, pool = self._positions[sequence], self.pool
+        assert position.lent
+        (*snapshots, (count, slot)), log = position.lent.saves, position.lent.log
+        position.lent = None
+        if position.slot != NO_BLOCK:
+            pool.free(position.slot)
+        for rows_before, snapshot in snapshots:
+            self._cache_snapshot(sequence, end - count + rows_before, snapshot)
+            pool.free(snapshot)
+
+        # The replay stops at each snapshot, and goes on from there into another slot.
+        log_rows = [log + row - 1 for row in path[1:]]
+        length, last, is_snapshot = end, end + len(log_rows), False
+        due = self._snapshots_due(sequence, end - 1, last)
+        for stop in sorted({*due, last}):
+            if stop > length:
+                source, slot = slot, pool.take() if is_snapshot else slot
+                self._storage.replay(source, slot, log_rows[length - end : stop - end])
+                if is_snapshot:
+                    pool.free(source)
+            length, is_snapshot = stop, stop in due and (stop == last or pool.available > 0)
+            if is_snapshot:
+                self._cache_snapshot(sequence, stop, slot)
+        position.slot, position.length = slot, last
+
+    def release(self, sequence: Sequence) -> None:
+        if position := self._positions.pop(sequence, None):
+            saves = position.lent.saves if position.lent else ()
+            for slot in (position.slot, *(slot for _, slot in saves)):
+                if slot != NO_BLOCK:
+                    self.pool.free(slot)
+
+    def reset(self) -> None:
+        self._positions.clear()
+        self.pool.reset()
+
+    def _snapshots_due(self, sequence: Sequence, start: int, end: int) -> list[int]:
+        """The lengths in (start, end] that should have a snapshot, and have none."""
+        position, size = self._positions[sequence], self.block_size
+        borders = range(start // size + 1, end // size + 1)
+        if not (borders and self._rule and position.is_exact):
+            return []
+        extend_hashes(sequence, end, size)
+        wanted = (at for at in borders if at == borders[-1] or self._lasts(position, at))
+        return [at * size for at in wanted if sequence.block_hashes[at - 1] not in self.pool.cached]
+
+    def _lasts(self, position: _Position, border: int) -> bool:
+        assert self._rule
+        return border in position.borders or border % self._rule.interval == 0
+
+    def _cache_snapshot(self, sequence: Sequence, length: int, slot: int) -> None:
+        position, border = self._positions[sequence], length // self.block_size
+        key = sequence.block_hashes[border - 1]
+        if key in self.pool.cached:  # from another sequence of the same pass
+            return
+        if position.rolling:
+            self.pool.forget(position.rolling)
+        position.rolling = None if self._lasts(position, border) else key
+        self.pool.cache_block(slot, key)

@@ -1,0 +1,33 @@
+"""What a model keeps between passes, as its layers declare it in their calls of `Ops`."""
+
+from forerun.backends.cache_spec import CacheSpec, ConvState, PagedKv, RecurrentState
+from forerun.backends.graph import trace
+from forerun.backends.ops import Ops, Tensor
+from forerun.models.model import Model
+
+
+def cache_spec_of(model: Model, max_length: int | None = None) -> CacheSpec:
+    """Only a layer that stores KV gets pages, and keeps them for the longest window among those
+    that read it. A window as long as the context frees nothing, so it counts as none."""
+
+    def body(ops: Ops) -> list[Tensor]:
+        x = model.embed(ops)
+        for layer in model.layers:
+            x = layer(ops, x)
+        return [x]
+
+    longest = max_length or model.max_length
+    heads: dict[int, tuple[int, int]] = {}  # by `Attention.layer`
+    reach: dict[int, int] = {}  # likewise: the most positions that are read
+    states: list[ConvState | RecurrentState] = []
+    for operation, arguments, _ in trace(body, 0).steps:
+        if operation == "attend":
+            _, keys, _, attention = arguments
+            layer = attention.layer
+            reach[layer] = max(attention.window or longest, reach.get(layer, 0))
+            if keys is not None:
+                heads[layer] = attention.heads or (model.kv_shape.heads, model.kv_shape.head_dim)
+        elif operation in ("convolve", "recur"):
+            states.append(arguments[-1].state)
+    kv = (PagedKv(at, *heads[at], reach[at] if reach[at] < longest else 0) for at in heads)
+    return CacheSpec(tuple(kv), tuple(states))
