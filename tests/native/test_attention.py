@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from forerun.backends.backend import Precision, Span
-from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.ops import Attention
 
@@ -26,7 +26,10 @@ class Layer:
         blocks = LENGTH // block_size + 1
         self.table = np.random.default_rng(1).permutation(blocks).tolist()
         self.cache = backend.new_cache(
-            CacheSpec(KvShape(2, KV_HEADS, DIM)), block_size, precision, blocks
+            CacheSpec.uniform(KvShape(2, KV_HEADS, DIM)),
+            block_size,
+            precision,
+            CacheSize((blocks,)),
         )
         attention = Attention(1, DIM**-0.5, window, softcap)
         self.program = backend.compile(
@@ -105,7 +108,7 @@ def test_a_tree_can_grow_pass_by_pass_and_then_become_a_chain(kv):
         assert np.array_equal(result[0], whole[index])
 
     *accepted, last = path_to(LENGTH - 1)[CONTEXT:]
-    layer.cache.gather(layer.table, accepted, CONTEXT)
+    layer.cache.gather(0, layer.table, accepted, CONTEXT)
     assert np.array_equal(layer.run([last], CONTEXT + len(accepted))[0], whole[last])
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.backend import Precision
-from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.native import machine
 from forerun.backends.native.program import NativeKvCache, NativeProgram
 from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
@@ -59,12 +59,19 @@ class NativeBackend:
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int:
         return _kv_layout(shape, block_size, precision).block_bytes
 
+    def state_bytes(self, spec: CacheSpec) -> tuple[int, int]:
+        if spec.states:
+            raise ModelError("The native backend cannot run recurrent layers.")
+        return 0, 0
+
     def new_cache(
-        self, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
+        self, spec: CacheSpec, block_size: int, precision: Precision, size: CacheSize
     ) -> NativeKvCache:
-        layout = _kv_layout(spec.page, block_size, precision)
-        pages = _native.KvCache(layout, blocks, machine.allocate(layout.bytes(blocks)))
-        return NativeKvCache(spec, pages)
+        pools = []
+        for shape, blocks in zip(spec.pages, size.pages, strict=True):
+            layout = _kv_layout(shape, block_size, precision)
+            pools.append(_native.KvCache(layout, blocks, machine.allocate(layout.bytes(blocks))))
+        return NativeKvCache(spec, pools)
 
     def compile(
         self,

@@ -20,10 +20,12 @@ class NativeKvCache:
     """Implements `KvCache`."""
 
     spec: CacheSpec
-    pages: _native.KvCache
+    pools: Sequence[_native.KvCache]
 
-    def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
-        self.pages.gather(block_table, sources, start)
+    def gather(
+        self, pool: int, block_table: Sequence[int], sources: Sequence[int], start: int, /
+    ) -> None:
+        self.pools[pool].gather(block_table, sources, start)
 
 
 class Symbol:
@@ -86,8 +88,8 @@ class Recorder:
 
     def attend(self, queries: Symbol, keys: Symbol, values: Symbol, attention: Attention) -> Symbol:
         assert self._cache
-        table, layer = self._cache.spec.places[attention.layer]
-        inputs = queries.value, keys.value, values.value, self._cache.pages, layer
+        pool, table, layer = self._cache.spec.places[attention.layer]
+        inputs = queries.value, keys.value, values.value, self._cache.pools[pool], layer
         options = attention.scale, attention.window, attention.softcap, attention.first_position
         return Symbol(self._program.attention(*inputs, *options, table))
 
@@ -134,7 +136,7 @@ class NativeProgram:
         for padded, value, given in zip(padded_inputs, self._inputs, inputs, strict=True):
             padded[:, : value.width] = given
         outputs = [np.empty((rows, value.stride), np.float32) for value in self._outputs]
-        self._program.run(rows, spans, padded_inputs, outputs)
+        self._program.run(rows, [span[:5] for span in spans], padded_inputs, outputs)
         return [out[:, : value.width] for out, value in zip(outputs, self._outputs, strict=True)]
 
     def take_profile(self) -> dict[str, float]:
