@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from forerun.backends.backend import Precision, Span
-from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.ops import Attention, Linear, Matrix, Rotary
 from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
 from forerun.backends.torch.backend import TorchBackend
@@ -114,10 +114,11 @@ class Attender:
             return [ops.attend(*inputs, attention)]
 
         weights = backend.load([floats(1, 1)], precision, id)  # decides the type of the results
-        shape = CacheSpec(KvShape(1, kv_heads, dim)), block_size, precision, len(self.blocks)
+        spec = CacheSpec.uniform(KvShape(1, kv_heads, dim))
+        shape = spec, block_size, precision, CacheSize((len(self.blocks),))
         self.caches = backend.new_cache(*shape), backend.new_cache(*shape)
         for cache in self.caches:
-            cache.slots.fill_(np.nan)
+            cache.pools[0].fill_(np.nan)
         self.ours = backend.compile(function, weights, self.caches[0], self.widths)
         self.plain = PlainProgram(function, weights, self.caches[1])
 
@@ -139,7 +140,7 @@ def test_attention_over_prompts_and_trees(options):
     layer, first = Attender(**options), options.get("first_position", 0)
     short, long = [layer.blocks], [layer.blocks[len(layer.blocks) // 2 :]]
     layer.plain([Span([0] * 1200, first, long)], *layer.inputs(1200, seed=9))
-    layer.caches[0].slots.copy_(layer.caches[1].slots)
+    layer.caches[0].pools[0].copy_(layer.caches[1].pools[0])
     end = 1200 + first
     branches = [end, end, end + 1, end + 2, end + 2, end + 4]
     prompt = 70 if HAS_GPU or options["dim"] == 8 else 5  # more than a tile, where time allows
@@ -267,5 +268,5 @@ def test_the_kv_budget_follows_the_share_of_memory(tmp_path):
         llm = drafted(
             model, model, 2, backend="torch", block_size=1024, gpu_memory_utilization=share
         )
-        kv_bytes = 2 * llm._engine.runner.cache.slots.nbytes
+        kv_bytes = 2 * llm._engine.runner.cache.pools[0].nbytes
         assert (gigabytes - 0.5) * 1e9 < kv_bytes < (gigabytes - 0.3) * 1e9

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from forerun.backends.backend import Backend, Precision, Rows, Span
-from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape, PagedKv
 from forerun.backends.graph import Function, trace
 from forerun.backends.ops import Matrix
 from forerun.backends.torch.backend import TorchBackend
@@ -16,6 +16,8 @@ from forerun.distributed.ranks import Ranks
 from forerun.distributed.sharding_plan import ShardingPlan, plan_for
 from forerun.models.source import ModelSource
 from forerun.utils.log import logger
+
+Heads = TypeVar("Heads", KvShape, PagedKv)
 
 
 def start_ranks(config: EngineConfig, source: ModelSource, backend: Backend) -> Ranks:
@@ -42,8 +44,13 @@ class ShardedCache:
         self.key = ranks.new_key(self)
         self._ranks = ranks
 
-    def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
-        self._ranks.tell("gather", self.key, block_table, sources, start)
+    def gather(
+        self, pool: int, block_table: Sequence[int], sources: Sequence[int], start: int, /
+    ) -> None:
+        self._ranks.tell("gather", self.key, pool, block_table, sources, start)
+
+    def replay(self, source: int, target: int, log_rows: Sequence[int], /) -> None:
+        self._ranks.tell("replay", self.key, source, target, log_rows)
 
 
 class ShardedProgram:
@@ -78,6 +85,7 @@ class ShardedBackend:
         self.spreader, self.to_numpy = own.spreader, own.to_numpy
         self.sample, self.sample_rows = own.sample, own.sample_rows
         self.probabilities, self.logprobs = own.probabilities, own.logprobs
+        self.state_bytes = own.state_bytes  # every rank keeps the whole of each state
 
     @property
     def description(self) -> str:
@@ -114,11 +122,11 @@ class ShardedBackend:
         return self._own.block_bytes(self._own_heads(shape), block_size, precision)
 
     def new_cache(
-        self, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
+        self, spec: CacheSpec, block_size: int, precision: Precision, size: CacheSize
     ) -> ShardedCache:
         cache = ShardedCache(self._ranks)
-        own = dataclasses.replace(spec, shape=self._own_heads(spec.shape))
-        order = cache.key, own, block_size, precision, blocks
+        own = dataclasses.replace(spec, kv=tuple(map(self._own_heads, spec.kv)))
+        order = cache.key, own, block_size, precision, size
         self._ranks.ask("new_cache", [order] * self._ranks.count)
         return cache
 
@@ -154,7 +162,7 @@ class ShardedBackend:
         count = self._ranks.count
         return [RankShard(self._plan, matrices, rank, count) for rank in range(count)]
 
-    def _own_heads(self, shape: KvShape) -> KvShape:
+    def _own_heads(self, shape: Heads) -> Heads:
         if not self._plan.cuts_heads:
             return shape
         return dataclasses.replace(shape, heads=max(1, shape.heads // self._ranks.count))

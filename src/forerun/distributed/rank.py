@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from forerun.backends.backend import Precision, Program, Rows, Span
-from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.cache_spec import CacheSize, CacheSpec
 from forerun.backends.graph import Graph
 from forerun.backends.ops import Matrix
 from forerun.backends.selection import open_backend
@@ -79,12 +79,17 @@ class Rank:
         return self.backend.weight_bytes(pieces, precision)
 
     def new_cache(
-        self, key: int, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
+        self, key: int, spec: CacheSpec, block_size: int, precision: Precision, size: CacheSize
     ) -> None:
-        self.held[key] = self.backend.new_cache(spec, block_size, precision, blocks)
+        self.held[key] = self.backend.new_cache(spec, block_size, precision, size)
 
-    def gather(self, key: int, table: Sequence[int], sources: Sequence[int], start: int) -> None:
-        self.held[key].gather(table, sources, start)
+    def gather(
+        self, key: int, pool: int, table: Sequence[int], sources: Sequence[int], start: int
+    ) -> None:
+        self.held[key].gather(pool, table, sources, start)
+
+    def replay(self, key: int, source: int, target: int, log_rows: Sequence[int]) -> None:
+        self.held[key].replay(source, target, log_rows)
 
     def rehearse(self, program_spec: ProgramSpec) -> Level:
         """A check that fails midway would leave the other ranks waiting in a sum. So each rank

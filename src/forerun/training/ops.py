@@ -56,6 +56,10 @@ class TrainingOps(PlainOps):
     def move_to(self, roots: Tensor, depth: int) -> None:
         self._roots, self._depth = roots, depth
 
+    @property
+    def positions(self) -> Tensor:
+        return self._batch.positions[self._roots] + self._depth
+
     def embed(self, table: Matrix) -> Tensor:
         tokens = self._batch.tokens[self._roots + self._depth]
         # As when serving, ids that only pad the target's vocabulary count as 0.
@@ -78,14 +82,16 @@ class TrainingOps(PlainOps):
         return result if layer.bias is None else result + kept(self.weights.vector(layer.bias))
 
     def angles(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
-        positions = self._batch.positions[self._roots] + self._depth
         frequencies = self.weights.vector(rotary.frequencies)
-        return functional.rotary_angles(positions, frequencies, rotary.scale)
+        return functional.rotary_angles(self.positions, frequencies, rotary.scale)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
+    ) -> Tensor:
         """A row sees its text up to its root, at depth 0, and then its own chain of drafts."""
         seen = self._seen[attention.layer]
-        seen.append((self._roots, keys, values))
+        if keys is not None and values is not None:
+            seen.append((self._roots, keys, values))
         all_roots, all_keys, all_values = map(torch.cat, zip(*seen, strict=True))
         own, text = self._roots[:, None], seen[0][0]
         visible = all_roots == own
@@ -95,7 +101,8 @@ class TrainingOps(PlainOps):
             positions = [text_positions[roots] + depth for depth, (roots, *_) in enumerate(seen)]
             visible &= functional.within_reach(positions[-1], torch.cat(positions), attention)
         assert self._kv_shape
-        shape = -1, self._kv_shape.heads, self._kv_shape.head_dim
+        shape = -1, *(attention.heads or (self._kv_shape.heads, self._kv_shape.head_dim))
+        sinks = self.weights.optional(attention.sinks)
         return functional.attend(
-            queries, all_keys.view(shape), all_values.view(shape), visible, attention
+            queries, all_keys.view(shape), all_values.view(shape), visible, attention, sinks
         )

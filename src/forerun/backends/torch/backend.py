@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.backends.backend import Precision, Program
-from forerun.backends.cache_spec import CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.native import machine
 from forerun.backends.ops import Matrix
 from forerun.backends.sampling import Ranking, SamplingMetadata
-from forerun.backends.torch import sampling
+from forerun.backends.torch import sampling, states
 from forerun.backends.torch.cache import TorchKvCache, kv_type
 from forerun.backends.torch.program import Function, PlainProgram
 from forerun.backends.torch.weights import TorchWeights, weight_bytes
@@ -133,10 +133,13 @@ class TorchBackend:
         values = 2 * shape.layers * shape.heads * shape.head_dim * block_size
         return values * kv_type(precision).itemsize
 
+    def state_bytes(self, spec: CacheSpec) -> tuple[int, int]:
+        return states.state_bytes(spec.states)
+
     def new_cache(
-        self, spec: CacheSpec, block_size: int, precision: Precision, blocks: int
+        self, spec: CacheSpec, block_size: int, precision: Precision, size: CacheSize
     ) -> TorchKvCache:
-        return TorchKvCache(spec, block_size, kv_type(precision), blocks, self.device)
+        return TorchKvCache(spec, block_size, kv_type(precision), size, self.device)
 
     def compile(
         self,

@@ -14,6 +14,7 @@ from forerun.backends.ops import Attention
 from forerun.backends.torch import functional
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.transfer import upload
+from forerun.backends.torch.walk import Walk
 
 
 class Tree:
@@ -66,8 +67,14 @@ class Batch:
         self, spans: Sequence[Span], cache: TorchKvCache | None, device: torch.device
     ) -> None:
         self.trees = list(map(Tree, spans))
-        self.block_size, self.blocks = (cache.block_size, cache.blocks) if cache else (1, 0)
-        self.table_windows = cache.spec.table_windows if cache else ()
+        self.block_size, self.pages = (cache.block_size, cache.pages) if cache else (1, ())
+        self.tables = cache.spec.tables if cache else ()
+        self.has_states = bool(cache and cache.spec.states)
+        self.walks: list[Walk] = []
+        if cache and self.has_states:
+            for span in spans:
+                cache.states.check(span)
+                self.walks.append(Walk(span, self.walks[-1].rows.stop if self.walks else 0))
         self._device = device
         self._slots: dict[int, Tensor] = {}
         self._views: dict[tuple[int, int, int], list[View]] = {}

@@ -1,11 +1,13 @@
-"""The paged KV cache."""
+"""The pages of KV, and the slots and log of states."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
 
 from forerun.backends.backend import Precision
-from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.cache_spec import CacheSize, CacheSpec
+from forerun.backends.torch.states import StateStore
 from forerun.backends.torch.transfer import upload
 
 
@@ -22,31 +24,53 @@ class TorchKvCache:
         spec: CacheSpec,
         block_size: int,
         dtype: torch.dtype,
-        blocks: int,
+        size: CacheSize,
         device: torch.device,
     ) -> None:
         self.spec = spec
         self.block_size = block_size
-        self.blocks = blocks
-        # Keys, then values. No slot is read before it is written, so none need be cleared.
-        shape = spec.page
-        size = shape.layers, 2, blocks * block_size, shape.heads, shape.head_dim
-        self.slots = torch.empty(size, dtype=dtype, device=device)
-        # By the model's layer. Layers of different tables share memory, but never a block.
-        self.layers = [(self.slots[layer, 0], self.slots[layer, 1]) for _, layer in spec.places]
+        self._dtype, self._device = dtype, device
+        self._allocate(size.pages)
+        self.states = StateStore(spec.states, size.state_slots, size.log_rows, device)
 
-    def scratch(self, slots: int) -> "TorchKvCache":
-        """Another cache of this kind, with room for so many tokens."""
-        blocks, kind = -(-slots // self.block_size), self.slots
-        return TorchKvCache(self.spec, self.block_size, kind.dtype, blocks, kind.device)
+    def scratch(self, tokens: int, state_slots: int) -> "TorchKvCache":
+        """Another cache of this kind for trial passes, with room for so many tokens."""
+        other = copy.copy(self)
+        other._allocate([-(-tokens // self.block_size)] * len(self.pools))
+        other.states = StateStore(
+            self.spec.states, state_slots, tokens, self._device, overlaid=True
+        )
+        return other
 
-    def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None:
-        size = self.block_size
+    def gather(
+        self, pool: int, block_table: Sequence[int], sources: Sequence[int], start: int, /
+    ) -> None:
+        size, slots = self.block_size, self.pools[pool]
         moves = [
             [block_table[index // size] * size + index % size for index in move]
             for move in enumerate(sources, start)
             if move[0] != move[1]
         ]
         if moves:
-            to, origin = upload(torch.tensor(moves), self.slots.device).T
-            self.slots.index_copy_(2, to, self.slots.index_select(2, origin))
+            to, origin = upload(torch.tensor(moves), self._device).T
+            slots.index_copy_(2, to, slots.index_select(2, origin))
+
+    def replay(self, source: int, target: int, log_rows: Sequence[int], /) -> None:
+        self.states.replay(source, target, log_rows)
+
+    def _allocate(self, pages: Sequence[int]) -> None:
+        self.pages = pages
+        # Keys, then values. No slot is read before it is written, so none need be cleared.
+        self.pools = [
+            torch.empty(
+                (shape.layers, 2, count * self.block_size, shape.heads, shape.head_dim),
+                dtype=self._dtype,
+                device=self._device,
+            )
+            for shape, count in zip(self.spec.pages, pages, strict=True)
+        ]
+        # By the model's layer. Layers of different tables share memory, but never a block.
+        self.layers = {
+            layer: (self.pools[pool][at, 0], self.pools[pool][at, 1])
+            for layer, (pool, _, at) in self.spec.places.items()
+        }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.backends.ops import Activation, Attention, Experts, Norm
+from forerun.backends.ops import Activation, Attention, ClampedSwiglu, Experts, Norm
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -15,11 +15,25 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "relu_squared": lambda x: functional.relu(x).square(),
+    "identity": lambda x: x,
 }
 
 
+def clamped_swiglu(gates: Tensor, x: Tensor, form: ClampedSwiglu) -> Tensor:
+    gates = gates.clamp(max=form.limit)
+    return gates * (gates * form.slope).sigmoid() * (x.clamp(-form.limit, form.limit) + 1)
+
+
 def normalize(x: Tensor, norm: Norm, gain: Tensor, bias: Tensor | None) -> Tensor:
-    runs: Tensor = x.unflatten(-1, (-1, len(gain)))
+    if norm.group:
+        runs: Tensor = x.unflatten(-1, (-1, norm.group))
+        runs = runs - runs.mean(-1, keepdim=True) if norm.centred else runs
+        runs = runs * (runs * runs).mean(-1, keepdim=True).add_(norm.epsilon).rsqrt()
+        runs = runs.flatten(-2).unflatten(-1, (-1, len(gain))) * gain
+        return (runs if bias is None else runs + bias).flatten(-2)
+    runs = x.unflatten(-1, (-1, len(gain)))
     if norm.centred:
         return functional.layer_norm(runs, gain.shape, gain, bias, norm.epsilon).flatten(-2)
     runs = runs * (runs * runs).mean(-1, keepdim=True).add_(norm.epsilon).rsqrt() * gain
@@ -53,7 +67,12 @@ def within_reach(positions: Tensor, key_positions: Tensor, attention: Attention)
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, attention: Attention
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor | None,
+    attention: Attention,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Queries are [rows, heads * dim], keys and values [keys, KV heads, dim], and `visible` is
     [rows, keys], or None for all. A row that sees no key gets zeros."""
@@ -63,18 +82,37 @@ def attend(
     scores = (grouped * attention.scale) @ keys.permute(1, 2, 0)
     if attention.softcap:
         scores = (scores / attention.softcap).tanh() * attention.softcap
-    if visible is None:
-        shares = scores.softmax(-1)
-    else:
-        visible = visible[:, None]
-        least = torch.finfo(scores.dtype).min
-        scores = scores.unflatten(1, (rows, -1)).where(visible, least)
-        shares = (scores.softmax(-1) * visible).flatten(1, 2)
+    scores = scores.unflatten(1, (rows, -1))  # [KV heads, rows, group, keys]
+    if visible is not None:
+        scores = scores.where(visible[:, None], torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(kv_heads, 1, -1, 1).expand(-1, rows, -1, -1)], -1)
+    shares = scores.softmax(-1)[..., : len(keys)]
+    shares = (shares if visible is None else shares * visible[:, None]).flatten(1, 2)
     mixed = shares @ values.transpose(0, 1)
     return mixed.view(kv_heads, rows, -1, head_dim).transpose(0, 1).flatten(1)
 
 
-def route(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their shares, both [rows, active]."""
-    best, chosen = scores.topk(experts.active, -1)
-    return chosen, best.softmax(-1) if experts.renormalize else scores.softmax(-1).gather(1, chosen)
+def route(
+    scores: Tensor, experts: Experts, selection_bias: Tensor | None, scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their shares, both [rows, active]. A tie goes to the earlier one."""
+    weights = scores.softmax(-1) if experts.scoring == "softmax" else scores.sigmoid()
+    merits = weights if selection_bias is None else weights + selection_bias
+    if experts.active_groups < experts.groups:
+        runs = merits.unflatten(-1, (experts.groups, -1))
+        totals = runs.topk(min(2, runs.shape[-1])).values.sum(-1)
+        is_open = torch.zeros_like(totals, dtype=torch.bool)
+        is_open.scatter_(1, _best(totals, experts.active_groups), True)
+        merits = runs.where(is_open[..., None], -torch.inf).flatten(1)
+    elif selection_bias is None:
+        merits = scores  # in the same order, but without the ties that rounding makes
+    chosen = _best(merits, experts.active)
+    shares = weights.gather(1, chosen)
+    if experts.renormalize:
+        shares = shares / (shares.sum(-1, keepdim=True) + experts.epsilon)
+    return chosen, shares if scales is None else shares * scales[chosen]
+
+
+def _best(merits: Tensor, count: int) -> Tensor:
+    return merits.argsort(dim=-1, descending=True, stable=True)[:, :count]

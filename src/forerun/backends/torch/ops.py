@@ -1,17 +1,36 @@
 """Implements `Ops` in plain PyTorch, on any device. Tensors are float32."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.backends.ops import Activation, Attention, Experts, Linear, Matrix, Norm, Rotary
-from forerun.backends.torch import functional
+from forerun.backends.cache_spec import NO_BLOCK
+from forerun.backends.ops import (
+    Activation,
+    Attention,
+    ClampedSwiglu,
+    Convolution,
+    Experts,
+    Linear,
+    Matrix,
+    Norm,
+    Recurrence,
+    Rotary,
+)
+from forerun.backends.torch import functional, recurrent
 from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
+from forerun.backends.torch.states import LayerStates
+from forerun.backends.torch.transfer import upload
+from forerun.backends.torch.walk import Action, Walk
 from forerun.backends.torch.weights import TorchWeights, Weight
 
 
 class PlainOps:
-    """Serves one pass. Gradients flow through all but `attend`, which writes to the cache."""
+    """Serves one pass. Gradients flow through all but the operations that write to the cache."""
 
     def __init__(self, weights: TorchWeights, batch: Batch, cache: TorchKvCache | None) -> None:
         self.weights = weights
@@ -19,13 +38,17 @@ class PlainOps:
         self.cache = cache
         self._angles: dict[Rotary, tuple[Tensor, Tensor]] = {}
 
+    @property
+    def positions(self) -> Tensor:
+        return self.batch.positions
+
     def embed(self, table: Matrix) -> Tensor:
         self.batch.check_tokens(table.outputs)
         return self.weights.matrices[table].look_up(self.batch.tokens)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         self.batch.check_positions(table.outputs - offset)
-        return self.weights.matrices[table].look_up(self.batch.positions + offset)
+        return self.weights.matrices[table].look_up(self.positions + offset)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self.linears(x, layer)[0]
@@ -37,23 +60,48 @@ class PlainOps:
             results += self.split(result, *product.widths) if len(layers) > 1 else [result]
         return results
 
+    def head_linears(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:
+        return self.concatenate(*map(self.linear, x.chunk(len(layers), -1), layers))
+
     def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         result = weight.multiply(x)
         return result if bias is None else result + bias
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        chosen, shares = functional.route(scores, experts)
-        total = torch.zeros_like(x, dtype=torch.float32)
+        vectors = map(self.weights.optional, (experts.selection_bias, experts.scales))
+        chosen, shares = functional.route(scores, experts, *vectors)
+
+        def multiply(inputs: Tensor, index: int, part: int) -> Tensor:
+            matrix = experts.members[index][part]
+            assert matrix
+            bias = self.weights.vector(experts.biases[part])[index] if experts.biases else None
+            return self.multiply(inputs, self.weights.matrices[matrix], bias)
+
+        total = x.new_zeros(len(x), experts.members[0].down.outputs, dtype=torch.float32)
         for index in chosen.unique().tolist():
-            gate, up, down = (self.weights.matrices[matrix] for matrix in experts.members[index])
             rows, ranks = (chosen == index).nonzero().T
             own = x[rows]
-            inner = self.gate(self.multiply(own, gate), self.multiply(own, up), experts.activation)
-            total = total.index_add(0, rows, self.multiply(inner, down) * shares[rows, ranks, None])
+            gates = multiply(own, index, 0) if experts.members[index].gate else None
+            answers = multiply(
+                self.activate_expert(gates, multiply(own, index, 1), experts), index, 2
+            )
+            total = total.index_add(0, rows, answers * shares[rows, ranks, None])
         return total
 
+    def activate_expert(self, gates: Tensor | None, ups: Tensor, experts: Experts) -> Tensor:
+        activation = experts.activation
+        if isinstance(activation, ClampedSwiglu):
+            assert gates is not None
+            return self.clamped_swiglu(gates, ups, activation)
+        if gates is None:
+            return self.activate(ups, activation)
+        return self.gate(gates, ups, activation)
+
+    def clamped_swiglu(self, gates: Tensor, x: Tensor, form: ClampedSwiglu) -> Tensor:
+        return functional.clamped_swiglu(gates, x, form)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        bias = None if norm.bias is None else self.weights.vector(norm.bias)
+        bias = self.weights.optional(norm.bias)
         return functional.normalize(x, norm, self.weights.vector(norm.gain), bias)
 
     def rotate(self, x: Tensor, rotary: Rotary) -> Tensor:
@@ -61,30 +109,92 @@ class PlainOps:
 
     def angles(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
         if rotary not in self._angles:
-            positions, frequencies = self.batch.positions, self.weights.vector(rotary.frequencies)
+            positions, frequencies = self.positions, self.weights.vector(rotary.frequencies)
             self._angles[rotary] = functional.rotary_angles(positions, frequencies, rotary.scale)
         return self._angles[rotary]
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    def scale_by_position(self, x: Tensor, strength: float, period: int) -> Tensor:
+        periods = (self.positions // period).float()
+        return x * (1 + strength * (1 + periods).log())[:, None]
+
+    def attend(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
+    ) -> Tensor:
         assert self.cache is not None
         stores = self.cache.layers[attention.layer]
         table = self.cache.spec.places[attention.layer].table
-        own_slots = self.batch.slots(table)
         for store, new in zip(stores, (keys, values), strict=True):
+            if new is None:
+                continue
             if store.dtype == torch.float16:
                 new = new.clamp(torch.finfo(store.dtype).min, torch.finfo(store.dtype).max)
-            store.index_copy_(0, own_slots, new.to(store.dtype).view(-1, *store.shape[1:]))
-        results = []
+            new = new.to(store.dtype).view(-1, *store.shape[1:])
+            store.index_copy_(0, self.batch.slots(table), new)
+        results, sinks = [], self.weights.optional(attention.sinks)
         for rows, slots, visible in self.batch.views(table, attention):
             keys, values = (store.index_select(0, slots).float() for store in stores)
-            results.append(functional.attend(queries[rows], keys, values, visible, attention))
+            results.append(
+                functional.attend(queries[rows], keys, values, visible, attention, sinks)
+            )
         return results[0] if len(results) == 1 else torch.cat(results)
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        assert self.cache is not None
+        held, back = self.cache.states.layers[convolution.state], convolution.state.rows
+        weights, results = self.weights.vector(convolution.weights), []
+        for walk in self.batch.walks:
+            inputs = torch.cat([held.read(walk.source), x[walk.rows.start : walk.rows.stop]])
+            parents = torch.tensor([*range(-back - 1, -1), *walk.parents]) + back
+            results.append(recurrent.convolve(inputs, upload(parents, x.device), weights))
+            for action, slot, end in walk.moves:
+                if action == Action.SAVE:
+                    held.slots[slot] = inputs[end - walk.rows.start :][:back]
+            _log_drafts(x, walk, held)
+        sums, bias = torch.cat(results), self.weights.optional(convolution.bias)
+        return self.activate(sums if bias is None else sums + bias, convolution.activation)
+
+    def recur(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        betas: Tensor | None,
+        recurrence: Recurrence,
+    ) -> Tensor:
+        assert self.cache is not None
+        state, held = recurrence.state, self.cache.states.layers[recurrence.state]
+        rates, step_bias = map(self.weights.vector, (recurrence.rates, recurrence.step_bias))
+        inputs = queries, keys, values, steps, betas
+        queries, updates = recurrent.prepare(inputs, rates, step_bias, recurrence)
+        out = updates.new_empty(len(updates), state.heads, state.value_dim)
+        for walk in self.batch.walks:
+            matrices = kept = held.read(walk.source)
+            for action, first, end in walk.moves:
+                if action == Action.RUN:
+                    for row in range(first, end):
+                        update = recurrent.unpack(updates[row], state)
+                        matrices = recurrent.advance(matrices, update, state)
+                        out[row] = recurrent.read(matrices, queries[row], state)
+                elif action == Action.SAVE:
+                    held.slots[first] = matrices
+                elif action == Action.KEEP:
+                    kept = matrices
+                else:
+                    matrices = kept
+            _log_drafts(updates, walk, held)
+        if recurrence.skip is not None:
+            out += self.weights.vector(recurrence.skip)[:, None] * values.reshape(out.shape)
+        return out.flatten(1)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return functional.ACTIVATIONS[activation](x)
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
-        return self.activate(gates, activation) * x
+        factors = self.activate(gates, activation)
+        if factors.shape == x.shape:
+            return factors * x
+        return (factors[..., None] * x.reshape(*factors.shape, -1)).flatten(-2)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
@@ -95,5 +205,14 @@ class PlainOps:
     def concatenate(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, -1)
 
+    def select(self, x: Tensor, columns: NDArray[np.int32]) -> Tensor:
+        return x.index_select(-1, self.weights.vector(columns, torch.int64))
+
     def split(self, x: Tensor, *widths: int) -> list[Tensor]:
         return list(x.split_with_sizes(widths, -1))
+
+
+def _log_drafts(rows: Tensor, walk: Walk, held: LayerStates) -> None:
+    if walk.log != NO_BLOCK:
+        drafts = rows[walk.drafts.start : walk.drafts.stop]
+        held.log[walk.log : walk.log + len(drafts)] = drafts

@@ -118,7 +118,7 @@ class TorchWeights:
         self.precision = precision
         self.matrices: dict[Matrix, Weight] = {}
         # By the array's id. The entry holds the array, so that the id is never used again.
-        self._vectors: dict[int, tuple[NDArray[np.float32], Tensor]] = {}
+        self._vectors: dict[int, tuple[NDArray[Any], Tensor]] = {}
         self._products: dict[tuple[Linear, ...], list[Product]] = {}
         self._stacks: dict[tuple[Matrix, ...], Stack] = {}
 
@@ -134,10 +134,13 @@ class TorchWeights:
         """Reads the matrix, whose `read` may give any view, such as a slice of a larger one."""
         self.matrices[matrix] = _read(matrix, self.precision, self.device, self.matrices)
 
-    def vector(self, array: NDArray[np.float32]) -> Tensor:
+    def vector(self, array: NDArray[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         if id(array) not in self._vectors:
-            self._vectors[id(array)] = array, to_tensor(array, self.device).float()
+            self._vectors[id(array)] = array, to_tensor(array, self.device).to(dtype)
         return self._vectors[id(array)][1]
+
+    def optional(self, array: NDArray[np.float32] | None) -> Tensor | None:
+        return None if array is None else self.vector(array)
 
     def products(self, layers: tuple[Linear, ...]) -> list[Product]:
         """One product for all the layers if their formats allow it, or else one for each."""

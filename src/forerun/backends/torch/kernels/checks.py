@@ -76,17 +76,20 @@ def keeps_bits(program: KernelProgram) -> bool:
 @torch.inference_mode()
 def check_graphs(program: KernelProgram) -> None:
     """Captures the graphs, and runs one pass before and after. The cache is left as it was."""
-    held = program.cache.slots[:, :, :_GRAPH_ROWS] if program.cache else torch.empty(0, 0, 3)
-    rows, saved = held.shape[2], held.clone()
+    held = [pool[:, :, :_GRAPH_ROWS] for pool in program.cache.pools] if program.cache else []
+    rows = min((part.shape[2] for part in held), default=_GRAPH_ROWS)
+    saved = [part.clone() for part in held]
     spans, inputs = [_span(program, rows)], _inputs(program, rows)
     try:
         expected = _joined(program(spans, *inputs))
-        held.zero_()
+        for part in held:
+            part.zero_()
         program.capture()
         if not _same_bits(_joined(program(spans, *inputs)), expected):
             raise CheckError("a graph's result differs from its kernels'")
     finally:
-        held.copy_(saved)
+        for part, before in zip(held, saved, strict=True):
+            part.copy_(before)
 
 
 def check_gumbel_max(device: torch.device) -> None:
@@ -105,7 +108,7 @@ def check_gumbel_max(device: torch.device) -> None:
 def _trial(program: KernelProgram, span: Span) -> tuple[PlainOps, Batch]:
     """The kernels' operations for the span, over a cache of its own."""
     rows, device = len(span.tokens), program.weights.device
-    cache = program.cache.scratch(rows) if program.cache else None
+    cache = program.cache.scratch(rows, 0) if program.cache else None
     batch = Batch([span], cache, device)
     ops = program.ops(upload(layout.pack(batch, rows), device), rows)
     ops.cache = cache
@@ -118,7 +121,7 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 def _span(program: KernelProgram, rows: int) -> Span:
     """A chain from index 0. A layer reads only what it has just written, so tables can overlap."""
-    tables = [range(rows)] * (len(program.cache.spec.table_windows) if program.cache else 0)
+    tables = [range(rows)] * (len(program.cache.spec.tables) if program.cache else 0)
     return Span([(7 + 13 * row) % program.limits.tokens for row in range(rows)], 0, tables)
 
 

@@ -54,7 +54,7 @@ def pack(batch: Batch, rows: int) -> NDArray[np.int32]:
     """The batch's array for `rows` rows, which may be more than it has."""
     size, used = batch.block_size, len(batch.token_ids)
     tables: list[int] = []
-    tiles_by_table: list[list[AttentionTile]] = [[] for _ in batch.table_windows]
+    tiles_by_table: list[list[AttentionTile]] = [[] for _ in batch.tables]
     for table, tiles in enumerate(tiles_by_table):
         for tree in batch.trees:
             _add_tiles(batch, tree, _checked_blocks(batch, tree, table), tiles, tables)
@@ -79,11 +79,11 @@ def pack(batch: Batch, rows: int) -> NDArray[np.int32]:
 
 def _checked_blocks(batch: Batch, tree: Tree, table: int) -> Sequence[int]:
     """The span's blocks. On a GPU a bad one would spoil the process, so the host looks first."""
-    size, window = batch.block_size, batch.table_windows[table]
+    size, (pool, window) = batch.block_size, batch.tables[table]
     blocks = tree.span.block_tables[table][: -(-tree.end // size)]
     first = max(0, min(tree.positions(tree.span.start)) - window + 1) if window else 0
     read = blocks[first // size :]
-    if len(blocks) * size < tree.end or not 0 <= min(read) <= max(read) < batch.blocks:
+    if len(blocks) * size < tree.end or not 0 <= min(read) <= max(read) < batch.pages[pool]:
         raise ValueError("a span's block table is too short, or lies outside the cache")
     return blocks
 

@@ -48,7 +48,7 @@ class KernelOps(PlainOps):
         return matmul.multiply(self._input_for(weight.prepare(x), weight), weight, bias)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        chosen, shares = functional.route(scores, experts)
+        chosen, shares = functional.route(scores, experts, None, None)
         # A pair is a row with one of its experts. Sorted, each expert's pairs lie together.
         owners, order = chosen.flatten().sort(stable=True)
         bounds = torch.searchsorted(owners, torch.arange(len(experts.members) + 1, device=x.device))
@@ -63,7 +63,7 @@ class KernelOps(PlainOps):
 
         gates, ups, downs = zip(*experts.members, strict=True)
         pairs = x.index_select(0, order // experts.active)
-        inner = self.gate(multiply(pairs, gates), multiply(pairs, ups), experts.activation)
+        inner = self.activate_expert(multiply(pairs, gates), multiply(pairs, ups), experts)
         answers = multiply(inner, downs)
         answers = torch.empty_like(answers).index_copy_(0, order, answers)
         weighted = (answers.view(*chosen.shape, -1) * shares[..., None]).unbind(1)
@@ -77,8 +77,11 @@ class KernelOps(PlainOps):
         frequencies = self.weights.vector(rotary.frequencies)
         return rowwise.rotate(x, self._layout.positions, frequencies, rotary)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
+    ) -> Tensor:
         assert self.cache is not None
+        assert keys is not None and values is not None
         new, stores = (queries, keys, values), self.cache.layers[attention.layer]
         layout = self._layout.for_table(self.cache.spec.places[attention.layer].table)
         return paged.attend(new, stores, layout, self.cache.block_size, attention, self._narrow)

@@ -94,7 +94,7 @@ class KernelProgram:
         return {}
 
     def ops(self, array: Tensor, rows: int) -> KernelOps:
-        views = Layout.within(array, rows, len(self.cache.spec.table_windows) if self.cache else 0)
+        views = Layout.within(array, rows, len(self.cache.spec.tables) if self.cache else 0)
         views = views._replace(tokens=views.tokens[:rows], positions=views.positions[:rows])
         return KernelOps(self.weights, views, self.cache, self.limits)
 
