@@ -7,7 +7,27 @@ namespace {
 
 using namespace nb::literals;
 using Rows = Array<float, 2>;
-using SpanFields = std::tuple<std::vector<int32_t>, int, BlockTables, std::vector<int32_t>, int>;
+using Numbers = std::vector<float>;
+// The fields of the structures in ops/ops.h and core/batch.h, in order.
+using StateFields = std::tuple<int, std::vector<std::pair<int, int>>, int>;
+using SpanFields =
+    std::tuple<std::vector<int32_t>, int, BlockTables, std::vector<int32_t>, int, StateFields>;
+using LinearFields = std::pair<Matrix, Numbers>;
+using ExpertFields = std::tuple<std::optional<LinearFields>, LinearFields, LinearFields>;
+using RoutingFields = std::tuple<int, bool, bool, Numbers, int, int, float, Numbers>;
+using RecurrenceFields = std::tuple<bool, Numbers, Numbers, Numbers, float, float>;
+
+template <class Structure, class Fields>
+Structure from_fields(Fields& fields) {
+  return std::apply([](auto&... field) { return Structure{std::move(field)...}; }, fields);
+}
+
+template <class Structure, class Fields>
+std::vector<Structure> each_from_fields(std::vector<Fields>& all) {
+  std::vector<Structure> structures;
+  for (Fields& fields : all) structures.push_back(from_fields<Structure>(fields));
+  return structures;
+}
 
 std::vector<float*> memory_of(const std::vector<Rows>& arrays, const std::vector<Value>& values,
                               int rows) {
@@ -27,8 +47,10 @@ void run(Program& program, int rows, std::vector<SpanFields> spans, const std::v
   program.check_finished();
   check(rows >= 1 && rows <= kMostRows, "a pass needs 1 to 2^20 rows");
   Batch batch;
-  for (auto& [tokens, start, block_tables, parents, skipped] : spans) {
-    batch.add(tokens, start, std::move(parents), std::move(block_tables), skipped);
+  for (auto& [tokens, start, block_tables, parents, skipped, states] : spans) {
+    auto& [source, saves, log] = states;
+    batch.add(tokens, start, std::move(parents), std::move(block_tables), skipped,
+              {source, each_from_fields<StateSave>(saves), log});
   }
   const std::vector<float*> input_memory = memory_of(inputs, program.inputs, rows);
   const std::vector<float*> output_memory = memory_of(outputs, program.outputs, rows);
@@ -42,27 +64,42 @@ std::map<std::string, double> take_profile(Program& program) {
   return program.take_profile();
 }
 
-std::vector<Value> record_linears(Program& program, Value x,
-                                  std::vector<std::pair<Matrix, std::vector<float>>> pairs,
+std::vector<Value> record_linears(Program& program, Value x, std::vector<LinearFields> layers,
                                   bool exact) {
-  std::vector<Linear> layers;
-  for (auto& [matrix, bias] : pairs) layers.push_back({matrix, std::move(bias)});
-  return linears(program, x, std::move(layers), exact);
+  return linears(program, x, each_from_fields<Linear>(layers), exact);
 }
 
-Value record_experts(Program& program, Value x, Value scores,
-                     const std::vector<std::tuple<Matrix, Matrix, Matrix>>& triples, int active,
-                     bool renormalize, Activation activation, bool exact) {
+Value record_head_linears(Program& program, Value x, std::vector<LinearFields> layers, bool exact) {
+  return head_linears(program, x, each_from_fields<Linear>(layers), exact);
+}
+
+Value record_experts(Program& program, Value x, Value scores, std::vector<ExpertFields> triples,
+                     RoutingFields routing,
+                     std::variant<Activation, std::pair<float, float>> activation, bool exact) {
   std::vector<Expert> members;
-  for (const auto& [gate, up, down] : triples) members.push_back({gate, up, down});
-  return experts(program, x, scores, members, {active, renormalize, activation}, exact);
+  for (auto& [gate, up, down] : triples) {
+    members.push_back({gate ? std::optional(from_fields<Linear>(*gate)) : std::nullopt,
+                       from_fields<Linear>(up), from_fields<Linear>(down)});
+  }
+  auto* clamped = std::get_if<1>(&activation);
+  return experts(
+      program, x, scores, std::move(members), from_fields<Routing>(routing),
+      clamped ? ExpertActivation(from_fields<ClampedSwiglu>(*clamped)) : std::get<0>(activation),
+      exact);
 }
 
-Value record_attention(Program& program, Value queries, Value keys, Value values,
-                       const KvCache& cache, int layer, float scale, int window, float softcap,
-                       int first_position, int table) {
+Value record_attention(Program& program, Value queries, std::optional<Value> keys,
+                       std::optional<Value> values, const KvCache& cache, int layer, float scale,
+                       int window, float softcap, int first_position, int table, Numbers sinks) {
   return attention(program, queries, keys, values, cache,
-                   {layer, scale, window, softcap, first_position, table});
+                   {layer, scale, window, softcap, first_position, table, std::move(sinks)});
+}
+
+Value record_recurrence(Program& program, Value queries, Value keys, Value values, Value steps,
+                        std::optional<Value> betas, const StateCache& cache, int state,
+                        RecurrenceFields options) {
+  return recur(program, {queries, keys, values, steps, betas}, cache, state,
+               from_fields<RecurrenceOptions>(options));
 }
 
 }  // namespace
@@ -73,7 +110,10 @@ void bind_program(nb::module_& module) {
       .value("relu", Activation::relu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("tanh", Activation::tanh);
+      .value("tanh", Activation::tanh)
+      .value("sigmoid", Activation::sigmoid)
+      .value("relu_squared", Activation::relu_squared)
+      .value("identity", Activation::identity);
   nb::class_<Value>(module, "Value")
       .def_ro("width", &Value::width)
       .def_prop_ro("stride", &Value::stride);
@@ -81,7 +121,13 @@ void bind_program(nb::module_& module) {
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("input", &Program::input)
       .def("linears", record_linears)
-      .def("attention", record_attention)
+      .def("head_linears", record_head_linears)
+      .def("attention", record_attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
+           "cache"_a, "layer"_a, "scale"_a, "window"_a, "softcap"_a, "first_position"_a, "table"_a,
+           "sinks"_a)
+      .def("convolve", convolve)
+      .def("recur", record_recurrence, "queries"_a, "keys"_a, "values"_a, "steps"_a,
+           "betas"_a.none(), "cache"_a, "state"_a, "options"_a)
       .def("embed", embed)
       .def("embed_positions", embed_positions)
       .def("experts", record_experts)
@@ -92,8 +138,10 @@ void bind_program(nb::module_& module) {
       .def("gate", gate)
       .def("add", add)
       .def("scale", scale)
+      .def("scale_by_position", scale_by_position)
       .def("concatenate", concatenate)
       .def("slice", slice)
+      .def("select", select_columns)
       .def("finish", &Program::finish)
       .def("run", run, "rows"_a, "spans"_a, "inputs"_a, "outputs"_a)
       .def("take_profile", take_profile);

@@ -1,8 +1,8 @@
-// Packed matrices and KV caches, as views of arrays that Python allocates.
+// Packed matrices, KV caches and state caches, as views of arrays that Python allocates.
 #include <algorithm>
 
 #include "bindings/bindings.h"
-#include "core/kv_cache.h"
+#include "ops/ops.h"
 #include "weights/pack.h"
 
 namespace forerun {
@@ -64,6 +64,31 @@ void init_cache(KvCache* self, const KvLayout& layout, int blocks, const Bytes& 
   new (self) KvCache{layout, blocks, aligned_data(memory, alignof(float)), owner_of(memory)};
 }
 
+void init_state_layout(StateLayout* self, const std::vector<std::pair<int, int>>& convolutions,
+                       const std::vector<std::tuple<int, int, int, bool>>& recurrences) {
+  std::vector<ConvShape> conv_shapes;
+  for (auto [width, rows] : convolutions) conv_shapes.push_back({width, rows});
+  std::vector<RecurrentShape> recurrent_shapes;
+  for (auto [heads, key_dim, value_dim, delta_rule] : recurrences) {
+    recurrent_shapes.push_back({heads, key_dim, value_dim, delta_rule});
+  }
+  new (self) StateLayout(std::move(conv_shapes), std::move(recurrent_shapes));
+}
+
+void init_state_cache(StateCache* self, const StateLayout& layout, int slots, int log_rows,
+                      const Bytes& memory) {
+  check(memory.size() == layout.bytes(slots, log_rows),
+        "the memory differs in size from the layout");
+  auto* data = memory.size() ? reinterpret_cast<float*>(aligned_data(memory, kCacheLine)) : nullptr;
+  new (self) StateCache{layout, slots, log_rows, data, owner_of(memory)};
+}
+
+void replay_rows(const StateCache& cache, Device& device, int source, int target,
+                 const std::vector<int32_t>& log_rows) {
+  const WithoutGil without_gil;
+  replay(device, cache, source, target, log_rows);
+}
+
 }  // namespace
 
 void bind_storage(nb::module_& module) {
@@ -98,6 +123,13 @@ void bind_storage(nb::module_& module) {
       .def("gather", [](const KvCache& cache, const std::vector<int32_t>& block_table,
                         const std::vector<int32_t>& sources,
                         int start) { cache.gather(block_table, sources, start); });
+
+  nb::class_<StateLayout>(module, "StateLayout")
+      .def("__init__", init_state_layout)
+      .def("bytes", &StateLayout::bytes);
+  nb::class_<StateCache>(module, "StateCache")
+      .def("__init__", init_state_cache)
+      .def("replay", replay_rows);
 }
 
 }  // namespace forerun

@@ -7,7 +7,7 @@
 namespace forerun {
 
 void Batch::add(const std::vector<int32_t>& new_tokens, int start, std::vector<int32_t> parents,
-                BlockTables block_tables, int skipped) {
+                BlockTables block_tables, int skipped, StateSlots states) {
   constexpr int kLongest = 1 << 28;
   check(!new_tokens.empty(), "a span needs at least one row");
   check(tokens.size() + new_tokens.size() <= kMostRows, "the spans have too many rows");
@@ -37,7 +37,8 @@ void Batch::add(const std::vector<int32_t>& new_tokens, int start, std::vector<i
     branch_positions.push_back(position(parent) + 1);
   }
 
-  spans.push_back({rows(), count, start, trunk, std::move(parents), std::move(block_tables)});
+  spans.push_back({rows(), count, start, trunk, std::move(parents), std::move(block_tables),
+                   std::move(states)});
   tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
   for (int index = start; index < end; ++index) positions.push_back(position(index) + skipped);
 }

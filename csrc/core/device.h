@@ -16,6 +16,14 @@ struct Scratch {
   Buffer values;  // of the running program
   Buffer shared;  // of the running operation
   std::vector<Buffer> by_thread;
+
+  // Room for so many floats, by thread.
+  std::vector<float*> for_each_thread(size_t floats) {
+    std::vector<float*> memory;
+    memory.reserve(by_thread.size());
+    for (Buffer& buffer : by_thread) memory.push_back(buffer.reserve<float>(floats));
+    return memory;
+  }
 };
 
 // One instruction set's kernels, with the threads and working memory that run them.

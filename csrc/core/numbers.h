@@ -9,6 +9,7 @@
 namespace forerun {
 
 constexpr int kCacheLine = 64;
+constexpr int kLineFloats = kCacheLine / sizeof(float);
 
 template <class To, class From>
 static inline To reinterpret(From from) {
@@ -18,6 +19,11 @@ static inline To reinterpret(From from) {
 
 // Into the second-level cache. The first level has too few miss buffers to look far ahead.
 static inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// One head's part of a long prompt's rows lies in pieces too far apart for the hardware to foresee.
+static inline void prefetch_floats(const float* from, int count) {
+  for (int i = 0; i < count; i += kLineFloats) prefetch(from + i);
+}
 
 template <class T>
 static inline T load(const void* from) {
@@ -34,6 +40,16 @@ static inline void store(void* to, T value) {
 static constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }
 static constexpr int round_up(int value, int unit) { return ceil_div(value, unit) * unit; }
 static constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+// The SplitMix64 generator (Steele, Lea and Flood, 2014) adds this to a counter and stirs the sum.
+constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+
+// All but the generator's last step, which keeps the top 31 bits. For integers or their vectors.
+template <class Bits>
+static inline Bits stir(Bits x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  return (x ^ (x >> 27)) * 0x94d049bb133111eb;
+}
 
 constexpr float kLargestHalf = 65504.0f;
 

@@ -63,7 +63,31 @@ struct AttentionKernel {
               const void* const* upcoming, int key_count, float* sums);
 };
 
-enum class Activation { silu, relu, gelu, gelu_tanh, tanh };
+enum class Activation { silu, relu, gelu, gelu_tanh, tanh, sigmoid, relu_squared, identity };
+
+constexpr int kStrip = 32;  // columns of a recurrent state that are worked on together
+
+// One token's work on one strip M [key_dim][32] of a head's state:
+//
+//   M = decay * M + outer(key, gain * (value - decay * recalled)),   out = M.T query + skip * value
+struct StripStep {
+  int key_dim;
+  const float* from;
+  float* to;    // gets the new strip unless null, and may be `from`
+  float* save;  // gets it too unless null, without filling the caches; aligned to a line
+  const float* key;
+  const float* value;  // [32]
+  float decay;
+  float gain;
+  float* recalled;        // [32]: M.T key before the step. Null without the delta rule.
+  const float* next_key;  // unless null, the step leaves this key's `recalled` behind
+  const float* query;     // null for no result
+  float skip;
+  float* out;  // [columns]
+  int columns;
+  const char* upcoming;  // is prefetched, moving on by the stride with each of the key's values
+  size_t upcoming_stride;
+};
 
 struct Kernels {
   const char* name;
@@ -81,12 +105,30 @@ struct Kernels {
   // out = activation(x), times `factor` unless that is null.
   void (*activate)(Activation activation, const float* x, const float* factor, int count,
                    float* out);
+  // With g = min(gate, limit), out = g * sigmoid(slope * g) * (clamp(up, -limit, limit) + 1).
+  void (*clamped_swiglu)(const float* gate, const float* up, float limit, float slope, int count,
+                         float* out);
+  // sum += x * factor
+  void (*add_scaled)(const float* x, float factor, int count, float* sum);
+
+  // out = activation(sum of inputs[tap] * weights[tap * stride] + bias), for a multiple of 32.
+  void (*convolve)(const float* const* inputs, int taps, const float* weights, size_t stride,
+                   const float* bias, Activation activation, int count, float* out);
+  // Fills in `recalled`, with the bits that a step given this key as its `next_key` would leave.
+  void (*recall)(const StripStep& step);
+  void (*advance)(const StripStep& step);
 
   float (*maximum)(const float* x, int count);
   // out = exp((x - shift) * scale). Returns the sum.
   float (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
   // The first index from `start` on whose value exceeds `threshold`, or `count`.
   int (*next_above)(const float* x, int start, int count, float threshold);
+  // The sum of the weights that rank before this token's: larger ones, and equal ones of lower id.
+  float (*mass_before)(const float* weights, int count, int token);
+  // Like `next_above`, but it also passes over tokens whose weight is at most `bar` times their
+  // uniform noise, which is stirred from counter + token * kGolden.
+  int (*next_contender)(const float* weights, int start, int count, float floor, float bar,
+                        uint64_t counter);
   // Reads `bytes`, a multiple of 256, as fast as memory allows.
   uint32_t (*stream)(const uint8_t* data, size_t bytes, bool prefetch);
 };

@@ -12,6 +12,8 @@ namespace forerun {
 namespace {
 
 constexpr int kTaskQueries = 24;
+// The most query heads that one task takes through their KV head.
+constexpr int kMostSharing = 32;
 
 Reach reach_of(const Span& span, int index, const AttentionOptions& options) {
   std::vector<int> branch;
@@ -42,7 +44,7 @@ void AttentionOp::store_rows(const Pass& pass) const {
       const HeadPages pages = cache.pages(options.layer, head, table_of(span).data());
       for (int row = 0; row < span.rows; ++row) {
         for (int part = 0; part < 2; ++part) {
-          const Value source = part == 0 ? keys : values;
+          const Value source = part == 0 ? *keys : *values;
           const int later = std::min(span.first_row + row + kRowsAhead, pass.rows - 1);
           prefetch_floats(pass.row(source, later) + head * layout.head_dim, layout.head_dim);
           const float* from = pass.row(source, span.first_row + row);
@@ -80,8 +82,11 @@ void AttentionOp::write_result(const Pass& pass, const RowGroup& group, int head
   const int head_dim = cache.layout.head_dim;
   for (int query = 0; query < all.queries; ++query) {
     float* row = pass.row(out, group.first_row + query / heads_per_key);
-    float* to = row + (head * heads_per_key + query % heads_per_key) * head_dim;
-    const float share = 1.f / all.totals[query];
+    const int query_head = head * heads_per_key + query % heads_per_key;
+    float* to = row + query_head * head_dim;
+    float total = all.totals[query];
+    if (!options.sinks.empty()) total += std::exp(options.sinks[query_head] - all.peaks[query]);
+    const float share = 1.f / total;
     for (int d = 0; d < head_dim; ++d) to[d] = all.sums[query * all.dim + d] * share;
   }
 }
@@ -100,11 +105,11 @@ void AttentionOp::operator()(const Pass& pass) const {
     }
     cache.check_table(table_of(span), first, span.end());
   }
-  store_rows(pass);
+  if (keys) store_rows(pass);
 
   const std::vector<RowGroup> groups = group_rows(pass, reaches);
   const int group_count = static_cast<int>(groups.size());
-  const int units = group_count * cache.layout.heads;  // ordered [head][group]
+  const int units = group_count * heads();  // ordered [head][group]
   int segments = 0;
   for (const RowGroup& group : groups) {
     segments = std::max(segments, group.end_segment - group.first_segment);
@@ -114,10 +119,7 @@ void AttentionOp::operator()(const Pass& pass) const {
   const int most_queries = std::max(kTaskQueries, heads_per_key);
   const size_t partial_floats = Partial::floats(most_queries, dim);
   const size_t floats = 2 * partial_floats + HeadTask::scratch_floats(most_queries, dim, branches);
-  std::vector<float*> scratch;
-  for (Buffer& buffer : pass.device.scratch().by_thread) {
-    scratch.push_back(buffer.reserve<float>(floats));
-  }
+  const std::vector<float*> scratch = pass.device.scratch().for_each_thread(floats);
   auto partial_at = [&](float* memory, const RowGroup& group) {
     return Partial(memory, group.rows * heads_per_key, dim);
   };
@@ -162,20 +164,26 @@ void AttentionOp::operator()(const Pass& pass) const {
 
 }  // namespace
 
-Value attention(Program& program, Value queries, Value keys, Value values, KvCache cache,
-                AttentionOptions options) {
+Value attention(Program& program, Value queries, std::optional<Value> keys,
+                std::optional<Value> values, KvCache cache, AttentionOptions options) {
   const int key_width = cache.layout.heads * cache.layout.head_dim;
-  check(keys.width == key_width && values.width == key_width,
+  check(keys.has_value() == values.has_value(), "keys and values go together");
+  check(!keys || (keys->width == key_width && values->width == key_width),
         "keys and values must be as wide as the cache's heads");
   check(queries.width % key_width == 0 && queries.width / key_width <= kLargestHead,
         "query heads must be a multiple of the KV heads");
   check(options.layer >= 0 && options.layer < cache.layout.layers, "the cache has no such layer");
   check(options.table >= 0, "a block table's number cannot be negative");
   check(options.window >= 0 && options.first_position >= 0, "a window cannot be negative");
+  check(options.sinks.empty() || std::ssize(options.sinks) * cache.layout.head_dim == queries.width,
+        "each query head needs one sink");
+  const int heads_per_key = queries.width / key_width;
+  int shares = ceil_div(heads_per_key, kMostSharing);
+  while (heads_per_key % shares != 0) ++shares;
   const Value out = program.new_value(queries.width);
   program.append(
-      "attention", {queries, keys, values}, {out},
-      AttentionOp{{queries, keys, values, out, cache, options, queries.width / key_width}});
+      "attention", {queries, keys.value_or(queries), values.value_or(queries)}, {out},
+      AttentionOp{{queries, keys, values, out, cache, options, shares, heads_per_key / shares}});
   return out;
 }
 

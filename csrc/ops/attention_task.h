@@ -16,11 +16,6 @@ constexpr int kScoreStride = kSegment + 2 * kKeyTile;
 constexpr int kTilesAhead = 4;
 constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
-// One head's part of a long prompt's rows lies in pieces too far apart for the hardware to foresee.
-inline void prefetch_floats(const float* from, int count) {
-  for (int i = 0; i < count; i += kCacheLine / sizeof(float)) prefetch(from + i);
-}
-
 // What one row attends to: positions [first, end). Below `in_place`, position equals index.
 struct Reach {
   int first;
@@ -78,12 +73,16 @@ struct Partial {
 
 struct AttentionLayer {
   Value queries;
-  Value keys;
-  Value values;
+  std::optional<Value> keys;
+  std::optional<Value> values;
   Value out;
   KvCache cache;
   AttentionOptions options;
-  int heads_per_key;
+  // A KV head with very many query heads counts as several, each with an equal share of them.
+  int shares;
+  int heads_per_key;  // in one share
+
+  int heads() const { return cache.layout.heads * shares; }
 
   const std::vector<int32_t>& table_of(const Span& span) const {
     return span.block_tables[options.table];
@@ -105,7 +104,7 @@ class HeadTask {
         span_(*group.span),
         reaches_(reaches + group.first_row, group.rows),
         pages_(pages_of(head)),
-        next_head_pages_(pages_of((head + 1) % layer.cache.layout.heads)),
+        next_head_pages_(pages_of((head + 1) % layer.heads())),
         group_(group),
         dim_(layer.cache.layout.padded_dim),
         query_count_(group.rows * layer.heads_per_key),
@@ -165,7 +164,8 @@ class HeadTask {
   int clip(int position) const { return std::clamp(position, start_, start_ + kSegment); }
 
   HeadPages pages_of(int head) const {
-    return layer_.cache.pages(layer_.options.layer, head, layer_.table_of(span_).data());
+    return layer_.cache.pages(layer_.options.layer, head / layer_.shares,
+                              layer_.table_of(span_).data());
   }
 
   // Fills tiles_, values_ and upcoming_ for indices [first, end), and returns the tile count.

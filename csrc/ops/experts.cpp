@@ -1,110 +1,192 @@
 // A mixture of experts. Each expert's weights are read once, for all the rows sent to it.
 //
+// Experts run in waves, as many at once as have their rows fit the caches. A wave takes five rounds
+// of the threads, however many experts it has, and a decoding step is one wave.
+//
 // A product's row never depends on the rows beside it, and a row's experts are added in the order
 // of their numbers, so the result is the same in any batch.
 #include <algorithm>
-#include <cmath>
+#include <span>
 #include <utility>
 
 #include "core/check.h"
-#include "ops/ops.h"
+#include "ops/products.h"
+#include "ops/routing.h"
 
 namespace forerun {
 namespace {
 
-struct Visit {
-  int row;
-  float weight;
+constexpr size_t kWaveBytesPerThread = 512 << 10;
+
+struct PlannedExpert {
+  std::optional<PlannedLinear> gate;
+  PlannedLinear up;
+  PlannedLinear down;
+  bool gate_has_own_input;
+
+  // The working memory of one row. Each part is rounded up, so that the next is aligned.
+  size_t row_bytes() const {
+    const size_t floats = (gate ? 2 : 1) * up.out_stride() + down.out_stride();
+    return floats * sizeof(float) + whole_lines(up.row_bytes) + whole_lines(down.row_bytes) +
+           (gate_has_own_input ? whole_lines(gate->row_bytes) : 0);
+  }
+  static size_t whole_lines(size_t bytes) { return (bytes + kCacheLine - 1) & -size_t{kCacheLine}; }
 };
 
-// By expert, the rows that go to it.
-using Routes = std::vector<std::vector<Visit>>;
+// One expert's rows, and their places in the working memory.
+struct Workload {
+  // Moves `memory` past what it takes: visits.size() * expert.row_bytes().
+  Workload(const PlannedExpert& expert, std::span<const Visit> visits, uint8_t*& memory)
+      : expert(expert),
+        visits(visits),
+        up_input(take_input(expert.up, memory)),
+        gate_input(expert.gate_has_own_input ? take_input(*expert.gate, memory) : up_input),
+        down_input(take_input(expert.down, memory)),
+        gates(expert.gate ? take_output(*expert.gate, memory) : nullptr),
+        ups(take_output(expert.up, memory)),
+        answers(take_output(expert.down, memory)) {}
 
-Routes route(const Pass& pass, Value scores, const ExpertOptions& options) {
-  Routes routes(scores.width);
-  std::vector<float> shares(scores.width);
-  std::vector<int> chosen;
-  for (int row = 0; row < pass.rows; ++row) {
-    const float* score = pass.row(scores, row);
-    const float best = *std::max_element(score, score + scores.width);
-    float total = 0;
-    for (int expert = 0; expert < scores.width; ++expert) {
-      total += shares[expert] = std::exp(score[expert] - best);
-    }
-    chosen.clear();
-    float chosen_total = 0;
-    for (int pick = 0; pick < options.active; ++pick) {
-      // Searching, unlike sorting, stays in bounds when broken weights give NaN.
-      int next = -1;
-      for (int expert = 0; expert < scores.width; ++expert) {
-        const bool better = next < 0 || score[expert] > score[next];
-        if (better && std::ranges::find(chosen, expert) == chosen.end()) next = expert;
-      }
-      chosen.push_back(next);
-      chosen_total += shares[next];
-    }
-    for (int expert : chosen) {
-      routes[expert].push_back(
-          {row, shares[expert] / (options.renormalize ? chosen_total : total)});
-    }
+  PreparedRows take_input(const PlannedLinear& layer, uint8_t*& memory) const {
+    const size_t bytes = visits.size() * PlannedExpert::whole_lines(layer.row_bytes);
+    return {layer, static_cast<int>(visits.size()), std::exchange(memory, memory + bytes)};
   }
-  return routes;
+  float* take_output(const PlannedLinear& layer, uint8_t*& memory) const {
+    const size_t bytes = visits.size() * layer.out_stride() * sizeof(float);
+    return reinterpret_cast<float*>(std::exchange(memory, memory + bytes));
+  }
+
+  const PlannedExpert& expert;
+  std::span<const Visit> visits;
+  PreparedRows up_input;
+  PreparedRows gate_input;
+  PreparedRows down_input;
+  float* gates;
+  float* ups;  // and then what the activation makes of them
+  float* answers;
+};
+
+struct ExpertsOp {
+  void operator()(const Pass& pass) const;
+  void run_wave(const Pass& pass, std::span<const Visit> visits, size_t bytes) const;
+  void activate_row(const Kernels& kernels, const Workload& work, size_t row) const;
+  void add_answers(const Pass& pass, const std::vector<Workload>& wave) const;
+
+  Value x;
+  Value scores;
+  Value out;
+  std::vector<PlannedExpert> members;
+  Routing routing;
+  ExpertActivation activation;
+};
+
+void ExpertsOp::activate_row(const Kernels& kernels, const Workload& work, size_t row) const {
+  const int width = work.expert.up.matrix.layout.outputs;
+  float* up = work.ups + row * work.expert.up.out_stride();
+  const float* gate = work.gates ? work.gates + row * work.expert.up.out_stride() : nullptr;
+  if (const auto* clamped = std::get_if<ClampedSwiglu>(&activation)) {
+    kernels.clamped_swiglu(gate, up, clamped->limit, clamped->slope, width, up);
+  } else {
+    kernels.activate(std::get<Activation>(activation), gate ? gate : up, gate ? up : nullptr, width,
+                     up);
+  }
+  work.down_input.fill(static_cast<int>(row), up);
 }
 
-void run_steps(const std::vector<LinearStep>& steps, const Pass& pass) {
-  for (const LinearStep& step : steps) step.action(pass);
+// Threads take columns, since one row may have several experts in the wave.
+void ExpertsOp::add_answers(const Pass& pass, const std::vector<Workload>& wave) const {
+  constexpr int kTaskColumns = 256;
+  pass.device.pool().run(ceil_div(x.width, kTaskColumns), [&](int task, int) {
+    const int first = task * kTaskColumns;
+    const int count = std::min(kTaskColumns, x.width - first);
+    for (const Workload& work : wave) {
+      const float* answer = work.answers + first;
+      for (Visit visit : work.visits) {
+        pass.device.kernels.add_scaled(answer, visit.weight, count,
+                                       pass.row(out, visit.row) + first);
+        answer += out.stride();
+      }
+    }
+  });
+}
+
+void ExpertsOp::run_wave(const Pass& pass, std::span<const Visit> visits, size_t bytes) const {
+  uint8_t* memory = pass.device.scratch().shared.reserve<uint8_t>(bytes);
+  std::vector<Workload> wave;
+  std::vector<std::pair<int, int>> rows;  // by visit: its workload, and its row there
+  wave.reserve(std::min(visits.size(), members.size()));
+  rows.reserve(visits.size());
+  for (auto first = visits.begin(); first != visits.end();) {
+    const auto end =
+        std::ranges::upper_bound(first, visits.end(), first->expert, {}, &Visit::expert);
+    for (int row = 0; row < end - first; ++row) rows.emplace_back(wave.size(), row);
+    wave.emplace_back(members[first->expert], std::span(first, end), memory);
+    first = end;
+  }
+
+  ThreadPool& pool = pass.device.pool();
+  pool.run(static_cast<int>(rows.size()), [&](int visit, int) {
+    const auto [index, row] = rows[visit];
+    const float* from = pass.row(x, visits[visit].row);
+    wave[index].up_input.fill(row, from);
+    if (wave[index].expert.gate_has_own_input) wave[index].gate_input.fill(row, from);
+  });
+  Products products(2 * wave.size());
+  for (const Workload& work : wave) {
+    const int stride = work.expert.up.out_stride();
+    if (work.gates) products.add(*work.expert.gate, work.gate_input, work.gates, stride);
+    products.add(work.expert.up, work.up_input, work.ups, stride);
+  }
+  products.run(pool);
+  pool.run(static_cast<int>(rows.size()), [&](int visit, int) {
+    activate_row(pass.device.kernels, wave[rows[visit].first], rows[visit].second);
+  });
+  for (const Workload& work : wave) {
+    products.add(work.expert.down, work.down_input, work.answers, out.stride());
+  }
+  products.run(pool);
+  add_answers(pass, wave);
+}
+
+void ExpertsOp::operator()(const Pass& pass) const {
+  const std::vector<Visit> visits = route(pass, scores, routing);
+  pass.each_row(x.width, [&](int row) { std::fill_n(pass.row(out, row), x.width, 0.f); });
+  const size_t wave_bytes = kWaveBytesPerThread * pass.device.pool().threads();
+  size_t first = 0;
+  size_t bytes = 0;
+  for (size_t end = 1; end <= visits.size(); ++end) {
+    const int expert = visits[end - 1].expert;
+    bytes += members[expert].row_bytes();
+    if (end == visits.size() || (bytes >= wave_bytes && visits[end].expert != expert)) {
+      run_wave(pass, std::span(visits).subspan(first, end - first), std::exchange(bytes, 0));
+      first = end;
+    }
+  }
 }
 
 }  // namespace
 
-Value experts(Program& program, Value x, Value scores, const std::vector<Expert>& members,
-              ExpertOptions options, bool exact) {
+Value experts(Program& program, Value x, Value scores, std::vector<Expert> members, Routing routing,
+              ExpertActivation activation, bool exact) {
   check(std::ssize(members) == scores.width, "each expert needs one score");
-  check(options.active >= 1 && options.active <= scores.width, "too many experts a row");
-
-  // One expert's working rows. No expert gets more rows than the pass has.
-  const int inner_width = members[0].gate.layout.outputs;
-  const Value gathered = program.new_value(x.width);
-  const Value gates = program.new_value(inner_width);
-  const Value ups = program.new_value(inner_width);
-  const Value inner = program.new_value(inner_width);
-  const Value answers = program.new_value(x.width);
-  const Value out = program.new_value(x.width);
-
-  const Kernels& kernels = program.device.kernels;
-  std::vector<std::vector<LinearStep>> widen, narrow;  // by expert
-  for (const Expert& expert : members) {
-    widen.push_back(
-        plan_linears(kernels, gathered, {{expert.gate, {}}, {expert.up, {}}}, {gates, ups}, exact));
-    narrow.push_back(plan_linears(kernels, inner, {{expert.down, {}}}, {answers}, exact));
-  }
-
-  auto action = [=](const Pass& pass) {
-    const Routes routes = route(pass, scores, options);
-    pass.each_row(x.width, [&](int row) { std::fill_n(pass.row(out, row), x.width, 0.f); });
-    Pass part = pass;
-    for (int expert = 0; expert < scores.width; ++expert) {
-      const std::vector<Visit>& visits = routes[expert];
-      if (visits.empty()) continue;
-      part.rows = static_cast<int>(visits.size());
-      part.each_row(x.width, [&](int row) {
-        std::copy_n(pass.row(x, visits[row].row), x.width, part.row(gathered, row));
-      });
-      run_steps(widen[expert], part);
-      part.each_row(inner_width, [&](int row) {
-        part.device.kernels.activate(options.activation, part.row(gates, row), part.row(ups, row),
-                                     inner_width, part.row(inner, row));
-      });
-      run_steps(narrow[expert], part);
-      part.each_row(x.width, [&](int row) {
-        const float* answer = part.row(answers, row);
-        const float weight = visits[row].weight;
-        float* __restrict sum = pass.row(out, visits[row].row);
-        for (int i = 0; i < x.width; ++i) sum[i] += weight * answer[i];
-      });
-    }
+  check_routing(routing, scores.width);
+  auto plan = [&](Linear& layer, int inputs, int outputs) {
+    check(layer.matrix.layout.outputs == outputs, "an expert's matrices do not fit together");
+    return PlannedLinear(program.device.kernels, std::move(layer), inputs, exact);
   };
-  program.append("experts", {x, scores}, {gathered, gates, ups, inner, answers, out}, action);
+  std::vector<PlannedExpert> planned;
+  for (Expert& expert : members) {
+    check(expert.gate || std::holds_alternative<Activation>(activation),
+          "a clamped SwiGLU needs a gate");
+    const int inner = expert.up.matrix.layout.outputs;
+    PlannedExpert& own = planned.emplace_back(PlannedExpert{
+        std::nullopt, plan(expert.up, x.width, inner), plan(expert.down, inner, x.width), false});
+    if (!expert.gate) continue;
+    own.gate = plan(*expert.gate, x.width, inner);
+    own.gate_has_own_input = !own.gate->shares_input_with(own.up);
+  }
+  const Value out = program.new_value(x.width);
+  program.append("experts", {x, scores}, {out},
+                 ExpertsOp{x, scores, out, std::move(planned), std::move(routing), activation});
   return out;
 }
 

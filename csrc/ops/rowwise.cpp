@@ -30,6 +30,19 @@ void require_spans(Program& program, const char* name, int vocabulary = INT32_MA
   });
 }
 
+// Multiplies each equal run of x by its own factor.
+Value scale_runs(Program& program, Value factors, Value x) {
+  const int run = x.width / factors.width;
+  auto fill = [=](const Pass& pass, int row, float* out) {
+    const float* from = pass.row(x, row);
+    for (float factor : std::span(pass.row(factors, row), factors.width)) {
+      out = std::transform(from, from + run, out, [=](float value) { return value * factor; });
+      from += run;
+    }
+  };
+  return record(program, "activate", {factors, x}, x.width, fill);
+}
+
 }  // namespace
 
 Value embed(Program& program, Matrix table) {
@@ -85,14 +98,17 @@ Value rotate(Program& program, Value x, Value angles, int head_dim) {
 }
 
 Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<float> bias,
-                float epsilon, bool centred) {
+                float epsilon, bool centred, int group) {
   const int size = static_cast<int>(gain.size());
   check(size > 0 && x.width % size == 0, "a norm's size must divide its input's width");
   check(bias.empty() || bias.size() == gain.size(), "a norm's bias and gain differ in size");
+  check(group >= 0 && (group == 0 || size % group == 0), "a norm's group must divide its size");
+  const int run = group ? group : size;
   return record(program, "norm", {x}, x.width, [=](const Pass& pass, int row, float* out) {
-    for (int start = 0; start < x.width; start += size) {
-      pass.device.kernels.normalize(pass.row(x, row) + start, size, epsilon, centred, gain.data(),
-                                    bias.empty() ? nullptr : bias.data(), out + start);
+    for (int start = 0; start < x.width; start += run) {
+      const int part = group ? start % size : 0;
+      pass.device.kernels.normalize(pass.row(x, row) + start, run, epsilon, centred, &gain[part],
+                                    bias.empty() ? nullptr : &bias[part], out + start);
     }
   });
 }
@@ -104,7 +120,8 @@ Value activate(Program& program, Value x, Activation activation) {
 }
 
 Value gate(Program& program, Value gates, Value x, Activation activation) {
-  check(gates.width == x.width, "gates and their values differ in width");
+  check(x.width % gates.width == 0, "the gates must divide their values");
+  if (gates.width < x.width) return scale_runs(program, activate(program, gates, activation), x);
   auto fill = [=](const Pass& pass, int row, float* out) {
     pass.device.kernels.activate(activation, pass.row(gates, row), pass.row(x, row), x.width, out);
   };
@@ -126,6 +143,15 @@ Value scale(Program& program, Value x, float factor) {
   });
 }
 
+Value scale_by_position(Program& program, Value x, float strength, int period) {
+  check(period >= 1, "a period must be at least one position");
+  require_spans(program, "scale");
+  const Value factors = record(program, "scale", {}, 1, [=](const Pass& pass, int row, float* out) {
+    *out = 1.f + strength * std::log1p(static_cast<float>(pass.batch.positions[row] / period));
+  });
+  return scale_runs(program, factors, x);
+}
+
 Value concatenate(Program& program, std::vector<Value> parts) {
   int64_t width = 0;
   for (Value part : parts) width += part.width;
@@ -140,6 +166,28 @@ Value slice(Program& program, Value x, int start, int width) {
   check(start >= 0 && width >= 1 && width <= x.width - start, "a slice lies outside its value");
   return record(program, "split", {x}, width, [=](const Pass& pass, int row, float* out) {
     std::copy_n(pass.row(x, row) + start, width, out);
+  });
+}
+
+Value select_columns(Program& program, Value x, std::vector<int32_t> columns) {
+  check(columns.size() <= 1 << 24, "too many columns are selected");
+  const int width = static_cast<int>(columns.size());
+  std::vector<std::pair<int, int>> runs;  // of consecutive columns: the first, and how many
+  for (int32_t column : columns) {
+    check(column >= 0 && column < x.width, "a selected column lies outside its value");
+    if (runs.empty() || runs.back().first + runs.back().second != column)
+      runs.emplace_back(column, 0);
+    ++runs.back().second;
+  }
+  constexpr int kShortestCopy = 8;  // on average; below that, single columns are faster
+  if (std::ssize(runs) * kShortestCopy > width) {
+    return record(program, "select", {x}, width, [=](const Pass& pass, int row, float* out) {
+      const float* from = pass.row(x, row);
+      for (int32_t column : columns) *out++ = from[column];
+    });
+  }
+  return record(program, "select", {x}, width, [=](const Pass& pass, int row, float* out) {
+    for (auto [first, count] : runs) out = std::copy_n(pass.row(x, row) + first, count, out);
   });
 }
 

@@ -8,6 +8,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "core/numbers.h"
+
 namespace forerun {
 
 class Noise {
@@ -23,14 +25,12 @@ class Noise {
 
   static double time(double uniform) { return -std::log1p(-uniform); }
 
- private:
-  static constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+  // Token t's noise is stirred from this plus t * kGolden.
+  uint64_t counter() const { return key_ + kGolden; }
 
-  // The SplitMix64 generator's step (Steele, Lea and Flood, 2014).
+ private:
   static uint64_t scramble(uint64_t x) {
-    x += kGolden;
-    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+    x = stir(x + kGolden);
     return x ^ (x >> 31);
   }
 

@@ -183,22 +183,77 @@ std::vector<Scored> survivors(const Kernels& kernels, const Weights& weights,
   return kept;
 }
 
+// A token's score is its speed: weight / time.
+void enter(Leaders& leaders, const Noise& noise, int token, double weight) {
+  const double uniform = noise.uniform(token);
+  if (weight <= leaders.bar() * uniform) return;
+  leaders.offer({token, static_cast<float>(weight / Noise::time(uniform))});
+}
+
+// The `count` fastest of the tokens whose weights rank before `cutoff`.
+std::vector<Scored> fastest(const Kernels& kernels, std::span<const float> weights,
+                            const Noise& noise, Scored cutoff, int count) {
+  Leaders leaders(count, 0.f);
+  const int size = static_cast<int>(weights.size());
+  const float floor = std::nextafter(cutoff.score, 0.f);
+  for (int token = 0; token < size; ++token) {
+    const auto hopeless = static_cast<float>(leaders.bar() * Noise::kLeastUniform);
+    token = kernels.next_contender(weights.data(), token, size, std::max(floor, hopeless),
+                                   leaders.bar(), noise.counter());
+    if (token < size && better({token, weights[token]}, cutoff)) {
+      enter(leaders, noise, token, weights[token]);
+    }
+  }
+  return leaders.ranked();
+}
+
+// A nucleus may hold most of the vocabulary, so it is never listed. The fastest tokens are found
+// first, and only they are tested: a token is inside if those before it weigh less than top-p.
+std::vector<Scored> fastest_in_nucleus(const Kernels& kernels, const Weights& weights, float top_p,
+                                       const Noise& noise, int count) {
+  constexpr int kSpares = 3;
+  const std::span<const float> values = weights.values;
+  const int size = static_cast<int>(values.size());
+  const float wanted = top_p * weights.total;
+  // All the tokens that are lighter than this weigh too little together to reach the nucleus.
+  const float light = 0.5f * (1 - top_p) * weights.total / size;
+  Scored outside{size, light > 0 ? std::min(light, 0.5f) : 0.f};  // the best known to be
+  Scored inside{-1, 1.f};                                         // the worst known to be
+  auto is_inside = [&](int token) {
+    const Scored own{token, values[token]};
+    if (!better(own, outside)) return false;
+    if (!better(inside, own)) return true;
+    const float before = kernels.mass_before(values.data(), size, token);
+    const bool holds = before < wanted || before == 0;
+    (holds ? inside : outside) = own;
+    return holds;
+  };
+  const int asked = std::min(count, size) + kSpares;
+  while (true) {
+    const std::vector<Scored> found = fastest(kernels, values, noise, outside, asked);
+    std::vector<Scored> kept;
+    for (Scored entry : found) {
+      if (std::ssize(kept) < count && is_inside(entry.token)) kept.push_back(entry);
+    }
+    if (std::ssize(kept) == count || std::ssize(found) < asked) return kept;
+  }
+}
+
 std::vector<Scored> gumbel_max(const Kernels& kernels, const Weights& weights,
                                const SamplingFilters& filters, const Noise& noise, int count) {
-  Leaders leaders(count, 0.f);  // scores are speeds: weight / time
-  auto enter = [&](int token) {
-    const double weight = weights.values[token];
-    const double uniform = noise.uniform(token);
-    if (weight <= leaders.bar() * uniform) return;
-    leaders.offer({token, static_cast<float>(weight / Noise::time(uniform))});
-  };
-  if (truncates(filters)) {
-    for (Scored entry : survivors(kernels, weights, filters)) enter(entry.token);
+  std::vector<Scored> ranked;
+  if (filters.top_k > 0 || (filters.min_p > 0 && filters.top_p < 1)) {
+    Leaders leaders(count, 0.f);
+    for (Scored entry : survivors(kernels, weights, filters)) {
+      enter(leaders, noise, entry.token, entry.score);
+    }
+    ranked = leaders.ranked();
+  } else if (filters.top_p < 1) {
+    ranked = fastest_in_nucleus(kernels, weights, filters.top_p, noise, count);
   } else {
-    auto hopeless = [&] { return static_cast<float>(leaders.bar() * Noise::kLeastUniform); };
-    scan(kernels, weights.values, hopeless, enter);
+    const Scored cutoff{INT32_MAX, filters.min_p > 0 ? filters.min_p : 0.f};
+    ranked = fastest(kernels, weights.values, noise, cutoff, count);
   }
-  std::vector<Scored> ranked = leaders.ranked();
   const double speeds = mass_of(ranked);
   for (Scored& entry : ranked) entry.score = static_cast<float>(entry.score / speeds);
   return ranked;

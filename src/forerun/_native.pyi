@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]
 _Ranking = list[tuple[int, float]]
+_Linear = tuple[Matrix, list[float]]
 
 def supported_isas() -> list[str]: ...
 
@@ -64,12 +65,29 @@ class KvCache:
     def __init__(self, layout: KvLayout, blocks: int, memory: _Bytes) -> None: ...
     def gather(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None: ...
 
+class StateLayout:
+    def __init__(
+        self, convolutions: list[tuple[int, int]], recurrences: list[tuple[int, int, int, bool]], /
+    ) -> None: ...
+    def bytes(self, slots: int, log_rows: int, /) -> int: ...
+
+class StateCache:
+    def __init__(
+        self, layout: StateLayout, slots: int, log_rows: int, memory: _Bytes, /
+    ) -> None: ...
+    def replay(
+        self, device: Device, source: int, target: int, log_rows: Sequence[int], /
+    ) -> None: ...
+
 class Activation(Enum):
     silu = ...
     relu = ...
     gelu = ...
     gelu_tanh = ...
     tanh = ...
+    sigmoid = ...
+    relu_squared = ...
+    identity = ...
 
 class Value:
     width: int
@@ -84,21 +102,19 @@ class Program:
         self,
         x: Value,
         scores: Value,
-        members: list[tuple[Matrix, Matrix, Matrix]],
-        active: int,
-        renormalize: bool,
-        activation: Activation,
+        members: list[tuple[_Linear | None, _Linear, _Linear]],
+        routing: tuple[int, bool, bool, list[float], int, int, float, list[float]],
+        activation: Activation | tuple[float, float],
         exact: bool,
         /,
     ) -> Value: ...
-    def linears(
-        self, x: Value, layers: list[tuple[Matrix, list[float]]], exact: bool, /
-    ) -> list[Value]: ...
+    def linears(self, x: Value, layers: list[_Linear], exact: bool, /) -> list[Value]: ...
+    def head_linears(self, x: Value, layers: list[_Linear], exact: bool, /) -> Value: ...
     def attention(
         self,
         queries: Value,
-        keys: Value,
-        values: Value,
+        keys: Value | None,
+        values: Value | None,
         cache: KvCache,
         layer: int,
         scale: float,
@@ -106,19 +122,49 @@ class Program:
         softcap: float,
         first_position: int,
         table: int,
+        sinks: list[float],
+    ) -> Value: ...
+    def convolve(
+        self,
+        x: Value,
+        cache: StateCache,
+        state: int,
+        weights: list[float],
+        bias: list[float],
+        activation: Activation,
         /,
+    ) -> Value: ...
+    def recur(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        steps: Value,
+        betas: Value | None,
+        cache: StateCache,
+        state: int,
+        options: tuple[bool, list[float], list[float], list[float], float, float],
     ) -> Value: ...
     def rotary_angles(self, frequencies: list[float], scale: float, /) -> Value: ...
     def rotate(self, x: Value, angles: Value, head_dim: int, /) -> Value: ...
     def normalize(
-        self, x: Value, gain: list[float], bias: list[float], epsilon: float, centred: bool, /
+        self,
+        x: Value,
+        gain: list[float],
+        bias: list[float],
+        epsilon: float,
+        centred: bool,
+        group: int,
+        /,
     ) -> Value: ...
     def activate(self, x: Value, activation: Activation, /) -> Value: ...
     def gate(self, gates: Value, x: Value, activation: Activation, /) -> Value: ...
     def add(self, a: Value, b: Value, /) -> Value: ...
     def scale(self, x: Value, factor: float, /) -> Value: ...
+    def scale_by_position(self, x: Value, strength: float, period: int, /) -> Value: ...
     def concatenate(self, parts: list[Value], /) -> Value: ...
     def slice(self, x: Value, start: int, width: int, /) -> Value: ...
+    def select(self, x: Value, columns: list[int], /) -> Value: ...
     def finish(self, results: list[Value], /) -> None: ...
     def run(
         self, rows: int, spans: Sequence[Any], inputs: list[Any], outputs: list[Any]

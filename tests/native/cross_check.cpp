@@ -50,7 +50,15 @@ Floats run_layer(const std::string& isa, const Case& test, int threads, int most
   const Value keys = linears(program, normal, {{matrix, {}}}, test.exact)[0];
   const Value mixed = attention(program, normal, keys, input, {kv_layout, kBlocks, pages.data()},
                                 {0, 0.15f, 0, 0.f, 0});
-  program.finish({gate(program, keys, mixed, Activation::silu)});
+  const StateLayout state_layout({{kWidth, 3}}, {{2, kHeadDim, kHeadDim, true}});
+  Buffer slots;
+  const StateCache states{state_layout, 2, 0, slots.reserve<float>(2 * state_layout.slot_floats)};
+  const Value near =
+      convolve(program, input, states, 0, random_floats(4 * kWidth, 4, 0.5f), {}, Activation::silu);
+  const Value steps = slice(program, input, 0, 2);
+  const Value far = recur(program, {near, normal, input, steps, steps}, states, 0,
+                          {false, {-0.1f, -1.f}, {0.f, 0.f}, {}, 0.f, 100.f});
+  program.finish({add(program, far, gate(program, keys, mixed, Activation::silu))});
 
   std::vector<int32_t> table(kBlocks);
   for (int block = 0; block < kBlocks; ++block) table[block] = kBlocks - 1 - block;
@@ -59,7 +67,8 @@ Floats run_layer(const std::string& isa, const Case& test, int threads, int most
   for (int start = 0, pass = 0; start < kRows; ++pass) {
     const int rows = std::min(pass % most_rows + 1, kRows - start);
     Batch batch;
-    batch.add(std::vector<int32_t>(rows), start, {}, {table});
+    batch.add(std::vector<int32_t>(rows), start, {}, {table}, 0,
+              {pass ? 1 - pass % 2 : kNoSlot, {{rows, pass % 2}}});
     program.run(batch, rows, {&x[start * kWidth]}, {&out[start * kWidth]});
     start += rows;
   }

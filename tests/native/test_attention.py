@@ -1,10 +1,12 @@
 """Paged tree attention against dense numpy attention along each row's own path."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from forerun.backends.backend import Precision, Span
-from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
+from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape, PagedKv
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.ops import Attention
 
@@ -129,3 +131,34 @@ def test_a_tree_can_grow_pass_by_pass_and_then_become_a_chain(kv):
 def test_a_bad_span_is_an_error_not_a_crash(span, message):
     with pytest.raises(ValueError, match=message):
         Layer().program([span], Q[:1], K[:1], V[:1])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 256), (70, 1, 36), (2, 1, 576)])
+def test_sinks_shared_keys_and_a_second_pool(isa, heads, kv_heads, dim):
+    rows, backend, precision = 9, NativeBackend(2), Precision(exact=True)
+    random = np.random.default_rng(2)
+    widths = [heads * dim, heads * dim, kv_heads * dim, kv_heads * dim]
+    inputs = [random.normal(size=(rows, width)).astype(np.float32) for width in widths]
+    sinks = random.normal(size=heads).astype(np.float32)
+    sinks[0] = 200  # outweighs every key, and overflows a plain exp
+    spec = CacheSpec((PagedKv(0, 1, 8), PagedKv(1, kv_heads, dim)))
+    own = Attention(1, dim**-0.5, heads=(kv_heads, dim))
+
+    def forward(ops, first, second, keys, values):
+        yield ops.attend(first, keys, values, own)
+        small = ops.split(first, 8)[0]
+        ops.attend(small, small, small, Attention(0, 1.0))
+        yield ops.attend(second, None, None, replace(own, sinks=sinks))
+
+    cache = backend.new_cache(spec, 4, precision, CacheSize((3, 4)))
+    program = backend.compile(forward, backend.load([], precision, print), cache, widths)
+    results = program([Span([0] * rows, 0, [[0, 1, 2], [3, 0, 2]])], *inputs)
+
+    first, second, keys, values = (x.reshape(rows, -1, dim).astype(np.float64) for x in inputs)
+    keys, values = (x.repeat(heads // kv_heads, axis=1) for x in (keys, values))
+    for result, queries, sink in zip(results, (first, second), (-np.inf, sinks), strict=True):
+        weights = np.exp(np.einsum("qhd,khd->qkh", queries, keys) / dim**0.5)
+        weights *= np.tri(rows)[:, :, None]
+        weights /= weights.sum(1, keepdims=True) + np.exp(np.float64(sink))
+        expected = np.einsum("qkh,khd->qhd", weights, values).reshape(rows, -1)
+        np.testing.assert_allclose(result, expected, atol=2e-5)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from forerun import _native
+from forerun.backends.backend import StateSlots
 from support.native_fuzz import misaligned
 from support.native_scenarios import SCENARIOS, X, new_device, product
 
@@ -63,11 +64,11 @@ def test_sizes_that_would_overflow_are_refused():
         program.slice(value, 0, 1)
     program.finish([])
     with pytest.raises(ValueError, match="too wide together"):
-        program.run(1, [([0], 0, [], [], 0)], [], [])
+        program.run(1, [([0], 0, [], [], 0, StateSlots())], [], [])
     with pytest.raises(ValueError, match=r"1 to 2\^20 rows"):
         program.run(2**31 - 1, [], [], [])
     with pytest.raises(ValueError, match="too many rows beside its trunk"):
-        program.run(1, [([0], 2**15, [], [0] * 2**15, 0)], [], [])
+        program.run(1, [([0], 2**15, [], [0] * 2**15, 0, StateSlots())], [], [])
 
 
 @pytest.mark.parametrize("logits", [X[0].astype(np.float64), X[0, ::2]], ids=["wide", "strided"])

@@ -99,3 +99,18 @@ def test_ties_go_to_the_lowest_id_and_nonsense_gives_no_token(isa):
                 backend.sample(np.full(40, value, np.float32), SamplingMetadata(None, filters))
                 == []
             )
+
+
+@pytest.mark.parametrize(
+    "logits", [LOGITS, LOGITS / 20, LOGITS * 4, LOGITS.round(), np.zeros(1003, np.float32)]
+)
+@pytest.mark.parametrize(("top_p", "min_p"), [(0.9, 0), (0.3, 0), (1e-4, 0), (1, 0.1), (1, 0)])
+def test_the_scan_finds_the_winners_of_the_listed_tokens(isa, logits, top_p, min_p):
+    """A top-k of every token changes nothing, but has the survivors listed and raced one by one."""
+    backend, filters = NativeBackend(1), SamplingFilters(0.7, top_p=top_p, min_p=min_p)
+    for seed in range(12):
+        scanned, listed = (
+            backend.sample(logits, SamplingMetadata(None, own, seed), 1 + seed % 3 * 2)
+            for own in (filters, filters._replace(top_k=len(logits)))
+        )
+        assert scanned == listed

@@ -16,10 +16,12 @@ from functools import partial
 import numpy as np
 
 from forerun import _native
+from forerun.backends.native.machine import allocate
 
 _INTEGERS = [-(2**31), -1, 0, 1, 33, 1025, 2**24 + 1, 2**28 - 1, 2**31 - 1, 2**31, 2**64]
 _FLOATS = [math.nan, math.inf, -math.inf, 0.0, -1.0, 1e-45, 3e38]
 _CLASSES = [_native.Device, _native.Layout, _native.Matrix, _native.KvCache, _native.Value]
+_CLASSES += [_native.StateLayout, _native.StateCache]
 _STRANGERS = [None, "x", b"", (), 1.5, *(kind.__new__(kind) for kind in _CLASSES)]
 
 
@@ -107,6 +109,9 @@ class Fuzzer:
     def flip(self):
         return self.random.random() < 0.5
 
+    def maybe(self, values):
+        return values if self.flip() else []
+
     def matrix(self, outputs, inputs):
         form = self.random.choice(list(_native.Format))
         if form.name.startswith("int") and self.flip():
@@ -140,30 +145,82 @@ class Fuzzer:
     def record(self, program):
         """Whatever a hostile call manages to record is run too."""
         record = partial(self.method, program)
-        width, heads, dim, inner = self.size(50), self.size(2), 2 * self.size(12), self.size(40)
+        width, heads, dim = self.size(50), self.size(2), 2 * self.size(12)
         activation = self.random.choice(list(_native.Activation))
         given = self.keep(program.input(width))
         x = record("add", given, record("embed", self.matrix(20, width)))
         x = record("add", x, record("embed_positions", self.matrix(340, width), 2))
-        x = record("normalize", x, [1.0] * width, [0.5] * width, 1e-5, self.flip())
-        widths = [heads * dim * self.size(4), heads * dim, heads * dim, 2]
+        x = record(
+            "normalize",
+            x,
+            [1.0] * width,
+            [0.5] * width,
+            1e-5,
+            self.flip(),
+            self.random.choice([0, 1]),
+        )
+        widths = [heads * dim * self.size(4), heads * dim, heads * dim, 4]
         layers = [(self.matrix(size, width), [0.5] * size) for size in widths]
         queries, keys, values, scores = map(self.keep, record("linears", x, layers, self.flip()))
         keys = record("rotate", keys, record("rotary_angles", [0.5] * (dim // 2), 1.0), dim)
         self.kv = self.cache(heads, dim)
         window, softcap = self.random.choice([0, 1, 20]), self.random.choice([0.0, 5.0])
-        mixed = record("attention", queries, keys, values, self.kv, 1, 0.2, window, softcap, 0, 1)
-        expert = self.matrix(inner, width), self.matrix(inner, width), self.matrix(width, inner)
-        y = record("experts", x, scores, [expert] * 2, self.size(2), True, activation, self.flip())
+        options = 1, 0.2, window, softcap, 0, 1, self.maybe([0.5] * (widths[0] // dim))
+        mixed = record("attention", queries, keys, values, self.kv, *options)
+        mixed = record("attention", mixed, None, None, self.kv, *options)
+        parts = [(self.matrix(self.size(40), mixed.width // 2), []) for _ in range(2)]
+        mixed = record("head_linears", mixed, parts, self.flip())
+        mixed = record("gate", record("slice", x, 0, 1), mixed, activation)
+        mixed = self.stateful_layers(record, record("scale_by_position", mixed, 0.1, 7), activation)
+        y = self.experts(record, x, scores, activation)
         y = record("gate", record("activate", y, activation), record("scale", x, 0.5), activation)
         return given, record("slice", record("concatenate", [y, mixed]), 1, width)
 
-    def span(self):
+    def experts(self, record, x, scores, activation):
+        width, inner = x.width, self.size(40)
+        gate, up = ((self.matrix(inner, width), self.maybe([0.5] * inner)) for _ in range(2))
+        down = self.matrix(width, inner), self.maybe([0.5] * width)
+        gate = gate if self.flip() else None
+        by_expert = self.maybe(self.floats(4).tolist())
+        routing = self.size(2), True, self.flip(), by_expert, 2, self.size(2), 1e-6, by_expert
+        activation = (7.0, 1.7) if gate and self.flip() else activation
+        members = [(gate, up, down)] * 4
+        return record("experts", x, scores, members, routing, activation, self.flip())
+
+    def stateful_layers(self, record, x, activation):
+        taps, key_dim, value_dim, delta_rule = (
+            self.size(5),
+            self.size(20),
+            self.size(70),
+            self.flip(),
+        )
+        convolutions = [(3, 1), (x.width, taps - 1)]
+        recurrences = [(1, 2, 3, True), (4, key_dim, value_dim, delta_rule)]
+        layout = self.make(_native.StateLayout, convolutions, recurrences)
+        memory = allocate(self.method(layout, "bytes", 9, 27))
+        self.states = self.make(_native.StateCache, layout, 9, 27, memory)
+        weights, bias = self.floats(taps * x.width).tolist(), self.maybe([0.5] * x.width)
+        x = record("convolve", x, self.states, 1, weights, bias, activation)
+        widths = 2 * key_dim, 2 * key_dim, 4 * value_dim, 4
+        picks = (self.random.choices(range(x.width), k=width) for width in widths)
+        *inputs, steps = (record("select", x, columns) for columns in picks)
+        options = self.flip(), [-0.5] * 4, [0.1] * 4, self.maybe([1.0] * 4), 0.0, 9.0
+        return record(
+            "recur", *inputs, steps, steps if delta_rule else None, self.states, 1, options
+        )
+
+    def span(self, number):
         rows, start = self.size(9), self.random.choice([1, self.size(280), 250])
-        branch = range(max(1, start - self.size(4)), start + rows) if self.flip() else ()
-        parents = [self.random.randrange(max(0, index - 30), index) for index in branch]
+        certain = self.size(rows + 1) - 1
+        earlier = range(max(1, start - self.size(4)), start)
+        parents = [self.random.randrange(max(0, index - 30), index) for index in earlier]
+        parents += range(start - 1, start + certain - 1)
+        parents += [self.random.randrange(start - 1, start + row) for row in range(certain, rows)]
         tables = [self.numbers.permutation(self.blocks).tolist() for _ in range(2)]
-        return self.random.choices(range(20), k=rows), start, tables, parents, self.size(9)
+        saves = [(self.size(certain + 1) - 1, 3 + number), (certain, 6 + number)]
+        states = self.random.choice([-1, number]), saves, self.random.choice([-1, 9 * number])
+        tokens = self.random.choices(range(20), k=rows)
+        return tokens, start, tables, self.maybe(parents), self.size(9), states
 
     def use_a_program(self):
         other = self.make(_native.Program, self.device)
@@ -172,7 +229,7 @@ class Fuzzer:
         program = _native.Program(self.device)
         given, result = self.record(program)
         program.finish([result])
-        spans = [self.span() for _ in range(self.size(3))]
+        spans = [self.span(number) for number in range(self.size(3))]
         rows = sum(len(span[0]) for span in spans)
         arrays = [self.floats(rows, given.stride)], [self.floats(rows, result.stride)]
         try:
@@ -181,6 +238,8 @@ class Fuzzer:
             self.outcomes["Program.run"]["refused"] += 1
         self.method(program, "take_profile")
         self.method(self.kv, "gather", spans[0][2][1], [40, 43, 299], 39)
+        path = self.random.choices(range(27), k=self.size(6) - 1)
+        self.method(self.states, "replay", self.device, self.size(3) - 2, self.size(2) - 1, path)
 
     def sample(self):
         logits = self.floats(self.size(200))

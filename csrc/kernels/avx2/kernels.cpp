@@ -32,6 +32,8 @@ FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
+FORERUN_INLINE void store_past_caches(float* to, Floats values) { _mm256_stream_ps(to, values); }
+
 FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
   return _mm256_movemask_ps(Floats(values > threshold)) != 0;
 }

@@ -23,6 +23,8 @@ FORERUN_STAND_IN __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 sum) {
 FORERUN_STAND_IN __m512 _mm512_max_ps(__m512 a, __m512 b) { return a > b ? a : b; }
 FORERUN_STAND_IN __m512 _mm512_min_ps(__m512 a, __m512 b) { return a < b ? a : b; }
 
+FORERUN_STAND_IN void _mm512_stream_ps(float* to, __m512 values) { forerun::store(to, values); }
+
 FORERUN_STAND_IN __m512 _mm512_cvtph_ps(__m256i halves) {
   __m512 floats{};
   for (int lane = 0; lane < 16; ++lane) floats[lane] = forerun::from_half(halves[lane]);

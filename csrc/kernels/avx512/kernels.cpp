@@ -34,6 +34,8 @@ FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
   store(to, __builtin_convertvector(values, Bytes));
 }
 
+FORERUN_INLINE void store_past_caches(float* to, Floats values) { _mm512_stream_ps(to, values); }
+
 FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
   return _mm512_cmp_ps_mask(values, threshold, _CMP_GT_OQ) != 0;
 }

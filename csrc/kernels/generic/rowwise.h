@@ -53,6 +53,12 @@ FORERUN_INLINE Floats activated(Activation activation, Floats x) {
       return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
     case Activation::tanh:
       return 2.f * sigmoid(2.f * x) - 1.f;
+    case Activation::sigmoid:
+      return sigmoid(x);
+    case Activation::relu_squared:
+      return max(x, Floats{}) * max(x, Floats{});
+    case Activation::identity:
+      return x;
   }
   __builtin_unreachable();
 }
@@ -65,10 +71,31 @@ void activate(Activation activation, const float* x, const float* factor, int co
   }
 }
 
+void clamped_swiglu(const float* gate, const float* up, float limit, float slope, int count,
+                    float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats capped = min(splat(limit), load_some(gate + i, count - i, 0));
+    const Floats factor = clamp(load_some(up + i, count - i, 0), -limit, limit) + 1.f;
+    store_some(out + i, count - i, capped * sigmoid(capped * slope) * factor);
+  }
+}
+
+void add_scaled(const float* x, float factor, int count, float* sum) {
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    store_some(sum + i, left, load_some(sum + i, left, 0) + load_some(x + i, left, 0) * factor);
+  }
+}
+
 // Skips NaN.
 float maximum(const float* x, int count) {
-  Floats most = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) most = max(load_some(x + i, count - i, -kInfinity), most);
+  const Floats least = splat(-kInfinity);
+  Floats most = least;
+  int i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    most = max(max(load<Floats>(x + i), max(load<Floats>(x + i + kLanes), least)), most);
+  }
+  for (; i < count; i += kLanes) most = max(load_some(x + i, count - i, -kInfinity), most);
   return max_lanes(most);
 }
 
@@ -80,13 +107,6 @@ float exponentiate(const float* x, int count, float shift, float scale, float* o
     total += result;
   }
   return sum_lanes(total);
-}
-
-int next_above(const float* x, int start, int count, float threshold) {
-  int i = start;
-  while (i + kLanes <= count && !any_above(load<Floats>(x + i), splat(threshold))) i += kLanes;
-  while (i < count && !(x[i] > threshold)) ++i;
-  return i;
 }
 
 uint32_t stream(const uint8_t* data, size_t bytes, bool prefetches) {

@@ -4,7 +4,9 @@
 #include "kernels/generic/attention.h"
 #include "kernels/generic/matmul.h"
 #include "kernels/generic/quantize.h"
+#include "kernels/generic/recurrence.h"
 #include "kernels/generic/rowwise.h"
+#include "kernels/generic/sampling.h"
 
 namespace forerun {
 namespace {
@@ -20,9 +22,16 @@ constexpr Kernels make_kernels(const char* name) {
                     Attention<int8_t, kSums>::kernel()},
       .normalize = normalize,
       .activate = activate,
+      .clamped_swiglu = clamped_swiglu,
+      .add_scaled = add_scaled,
+      .convolve = convolve,
+      .recall = recall,
+      .advance = advance,
       .maximum = maximum,
       .exponentiate = exponentiate,
       .next_above = next_above,
+      .mass_before = mass_before,
+      .next_contender = next_contender,
       .stream = stream,
   };
 }

@@ -32,6 +32,8 @@ FORERUN_INLINE void store_halves(void* to, Floats values);
 FORERUN_INLINE Ints load_bytes(const int8_t* from);
 FORERUN_INLINE void store_bytes(int8_t* to, Ints values);  // each from -127 to 127
 FORERUN_INLINE bool any_above(Floats values, Floats threshold);
+// To an aligned address, without first reading the line, where the processor can do that.
+FORERUN_INLINE void store_past_caches(float* to, Floats values);
 
 // Subtracting zero keeps every bit, so the compiler emits a bare broadcast.
 FORERUN_INLINE Floats splat(float value) { return value - Floats{}; }

@@ -31,6 +31,8 @@ FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
+FORERUN_INLINE void store_past_caches(float* to, Floats values) { store(to, values); }
+
 FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
   return vmaxvq_u32(vcgtq_f32(values, threshold)) != 0;
 }

@@ -31,6 +31,8 @@ FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<int8_t>(values[lane]);
 }
 
+FORERUN_INLINE void store_past_caches(float* to, Floats values) { store(to, values); }
+
 FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
   const Ints above = values > threshold;
   return above[0] | above[1] | above[2] | above[3];

@@ -11,11 +11,11 @@ from forerun import _native
 from forerun.backends.backend import Precision
 from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.native import machine
-from forerun.backends.native.program import NativeKvCache, NativeProgram
+from forerun.backends.native.cache import NativeKvCache, kv_layout, state_layout
+from forerun.backends.native.program import NativeProgram
 from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Ranking, SamplingMetadata
-from forerun.errors import ModelError
 
 # Several times the largest processor caches.
 _BANDWIDTH_PROBE_BYTES = 1 << 30
@@ -57,21 +57,16 @@ class NativeBackend:
         return pack(self._device, matrices, precision, on_loaded, origin)
 
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int:
-        return _kv_layout(shape, block_size, precision).block_bytes
+        return kv_layout(shape, block_size, precision).block_bytes
 
     def state_bytes(self, spec: CacheSpec) -> tuple[int, int]:
-        if spec.states:
-            raise ModelError("The native backend cannot run recurrent layers.")
-        return 0, 0
+        layout = state_layout(spec)
+        return layout.bytes(1, 0), layout.bytes(0, 1)
 
     def new_cache(
         self, spec: CacheSpec, block_size: int, precision: Precision, size: CacheSize
     ) -> NativeKvCache:
-        pools = []
-        for shape, blocks in zip(spec.pages, size.pages, strict=True):
-            layout = _kv_layout(shape, block_size, precision)
-            pools.append(_native.KvCache(layout, blocks, machine.allocate(layout.bytes(blocks))))
-        return NativeKvCache(spec, pools)
+        return NativeKvCache(self._device, spec, block_size, precision, size)
 
     def compile(
         self,
@@ -137,16 +132,3 @@ class NativeBackend:
 def _dense(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     """The native module converts no array."""
     return np.ascontiguousarray(logits, np.float32)
-
-
-def _kv_layout(shape: KvShape, block_size: int, precision: Precision) -> _native.KvLayout:
-    # float16 rather than bfloat16: keys and values need its three extra bits more than the range.
-    float_type = "float32" if precision.exact else "float16"
-    kv_type = _native.KvType["int8" if precision.int8_kv else float_type]
-    try:
-        return _native.KvLayout(kv_type, shape.layers, shape.heads, shape.head_dim, block_size)
-    except ValueError as error:
-        raise ModelError(
-            f"The native backend cannot run {shape.layers} layers of {shape.heads} KV heads of "
-            f"size {shape.head_dim} ({error}); use backend torch."
-        ) from None

@@ -1,7 +1,6 @@
 """Records `Ops` calls as a native program, and runs that program on numpy arrays."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -10,22 +9,21 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.backend import Span
-from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.native.cache import NativeKvCache
 from forerun.backends.native.weights import PackedWeights
-from forerun.backends.ops import Activation, Attention, Experts, Linear, Matrix, Norm, Ops, Rotary
-
-
-@dataclass(frozen=True)
-class NativeKvCache:
-    """Implements `KvCache`."""
-
-    spec: CacheSpec
-    pools: Sequence[_native.KvCache]
-
-    def gather(
-        self, pool: int, block_table: Sequence[int], sources: Sequence[int], start: int, /
-    ) -> None:
-        self.pools[pool].gather(block_table, sources, start)
+from forerun.backends.ops import (
+    Activation,
+    Attention,
+    ClampedSwiglu,
+    Convolution,
+    Experts,
+    Linear,
+    Matrix,
+    Norm,
+    Ops,
+    Recurrence,
+    Rotary,
+)
 
 
 class Symbol:
@@ -41,7 +39,11 @@ class Symbol:
 
 
 def _floats(vector: NDArray[np.float32] | None) -> list[float]:
-    return [] if vector is None else list(vector.tolist())
+    return [] if vector is None else list(vector.ravel().tolist())
+
+
+def _value(symbol: Symbol | None) -> _native.Value | None:
+    return None if symbol is None else symbol.value
 
 
 class Recorder:
@@ -65,20 +67,41 @@ class Recorder:
         return self.linears(x, layer)[0]
 
     def linears(self, x: Symbol, *layers: Linear) -> list[Symbol]:
-        packed = [(self._weights.matrices[layer.matrix], _floats(layer.bias)) for layer in layers]
+        packed = [self._packed(layer.matrix, layer.bias) for layer in layers]
         return list(map(Symbol, self._program.linears(x.value, packed, self._weights.exact)))
 
+    def head_linears(self, x: Symbol, layers: Sequence[Linear]) -> Symbol:
+        packed = [self._packed(layer.matrix, layer.bias) for layer in layers]
+        return Symbol(self._program.head_linears(x.value, packed, self._weights.exact))
+
     def experts(self, x: Symbol, scores: Symbol, experts: Experts) -> Symbol:
-        packed = self._weights.matrices
-        members = [(packed[gate], packed[up], packed[down]) for gate, up, down in experts.members]
-        options = experts.active, experts.renormalize, _native.Activation[experts.activation]
+        def packed(at: int, part: int, matrix: Matrix) -> tuple[_native.Matrix, list[float]]:
+            return self._packed(matrix, experts.biases[part][at] if experts.biases else None)
+
+        members = [
+            (packed(at, 0, gate) if gate else None, packed(at, 1, up), packed(at, 2, down))
+            for at, (gate, up, down) in enumerate(experts.members)
+        ]
+        routing = (
+            experts.active,
+            experts.renormalize,
+            experts.scoring == "sigmoid",
+            _floats(experts.selection_bias),
+            experts.groups,
+            experts.active_groups,
+            experts.epsilon,
+            _floats(experts.scales),
+        )
+        given = experts.activation
+        activation = given if isinstance(given, ClampedSwiglu) else _native.Activation[given]
+        exact = self._weights.exact
         return Symbol(
-            self._program.experts(x.value, scores.value, members, *options, self._weights.exact)
+            self._program.experts(x.value, scores.value, members, routing, activation, exact)
         )
 
     def norm(self, x: Symbol, norm: Norm) -> Symbol:
-        gain, bias = _floats(norm.gain), _floats(norm.bias)
-        return Symbol(self._program.normalize(x.value, gain, bias, norm.epsilon, norm.centred))
+        options = _floats(norm.gain), _floats(norm.bias), norm.epsilon, norm.centred, norm.group
+        return Symbol(self._program.normalize(x.value, *options))
 
     def rotate(self, x: Symbol, rotary: Rotary) -> Symbol:
         if rotary not in self._angles:
@@ -86,12 +109,40 @@ class Recorder:
             self._angles[rotary] = self._program.rotary_angles(frequencies, rotary.scale)
         return Symbol(self._program.rotate(x.value, self._angles[rotary], rotary.head_dim))
 
-    def attend(self, queries: Symbol, keys: Symbol, values: Symbol, attention: Attention) -> Symbol:
+    def scale_by_position(self, x: Symbol, strength: float, period: int) -> Symbol:
+        return Symbol(self._program.scale_by_position(x.value, strength, period))
+
+    def attend(
+        self, queries: Symbol, keys: Symbol | None, values: Symbol | None, attention: Attention
+    ) -> Symbol:
         assert self._cache
         pool, table, layer = self._cache.spec.places[attention.layer]
-        inputs = queries.value, keys.value, values.value, self._cache.pools[pool], layer
+        inputs = queries.value, _value(keys), _value(values), self._cache.pools[pool], layer
         options = attention.scale, attention.window, attention.softcap, attention.first_position
-        return Symbol(self._program.attention(*inputs, *options, table))
+        return Symbol(self._program.attention(*inputs, *options, table, _floats(attention.sinks)))
+
+    def convolve(self, x: Symbol, convolution: Convolution) -> Symbol:
+        assert self._cache
+        state = self._cache.states, self._cache.number_of(convolution.state)
+        weights, bias = _floats(convolution.weights), _floats(convolution.bias)
+        activation = _native.Activation[convolution.activation]
+        return Symbol(self._program.convolve(x.value, *state, weights, bias, activation))
+
+    def recur(
+        self,
+        queries: Symbol,
+        keys: Symbol,
+        values: Symbol,
+        steps: Symbol,
+        betas: Symbol | None,
+        recurrence: Recurrence,
+    ) -> Symbol:
+        assert self._cache
+        inputs = queries.value, keys.value, values.value, steps.value, _value(betas)
+        state = self._cache.states, self._cache.number_of(recurrence.state)
+        by_head = _floats(recurrence.rates), _floats(recurrence.step_bias), _floats(recurrence.skip)
+        options = recurrence.state.tiled, *by_head, *recurrence.step_limits
+        return Symbol(self._program.recur(*inputs, *state, options))
 
     def activate(self, x: Symbol, activation: Activation) -> Symbol:
         return Symbol(self._program.activate(x.value, _native.Activation[activation]))
@@ -108,11 +159,19 @@ class Recorder:
     def concatenate(self, *parts: Symbol) -> Symbol:
         return Symbol(self._program.concatenate([part.value for part in parts]))
 
+    def select(self, x: Symbol, columns: NDArray[np.int32]) -> Symbol:
+        return Symbol(self._program.select(x.value, columns.tolist()))
+
     def split(self, x: Symbol, *widths: int) -> list[Symbol]:
         return [
             Symbol(self._program.slice(x.value, end - width, width))
             for width, end in zip(widths, accumulate(widths), strict=True)
         ]
+
+    def _packed(
+        self, matrix: Matrix, bias: NDArray[np.float32] | None
+    ) -> tuple[_native.Matrix, list[float]]:
+        return self._weights.matrices[matrix], _floats(bias)
 
 
 class NativeProgram:
@@ -136,7 +195,7 @@ class NativeProgram:
         for padded, value, given in zip(padded_inputs, self._inputs, inputs, strict=True):
             padded[:, : value.width] = given
         outputs = [np.empty((rows, value.stride), np.float32) for value in self._outputs]
-        self._program.run(rows, [span[:5] for span in spans], padded_inputs, outputs)
+        self._program.run(rows, spans, padded_inputs, outputs)
         return [out[:, : value.width] for out, value in zip(outputs, self._outputs, strict=True)]
 
     def take_profile(self) -> dict[str, float]:

@@ -1,0 +1,90 @@
+#include "ops/products.h"
+
+#include <utility>
+
+#include "core/check.h"
+
+namespace forerun {
+namespace {
+
+// A long prompt's rows meet the weights in blocks that stay in the caches.
+constexpr size_t kRowBlockBytes = 1 << 20;
+// Claiming a task costs about as much as streaming a few hundred bytes.
+constexpr size_t kLeastTaskBytes = 16 << 10;
+
+bool same_permutation(const Matrix& a, const Matrix& b) {
+  if (!a.permutation || !b.permutation) return a.permutation == b.permutation;
+  return std::equal(a.permutation, a.permutation + a.layout.inputs, b.permutation);
+}
+
+bool same_balance(const Matrix& a, const Matrix& b) {
+  return std::equal(a.data + a.layout.balance_start, a.data + a.layout.bytes,
+                    b.data + b.layout.balance_start, b.data + b.layout.bytes);
+}
+
+}  // namespace
+
+PlannedLinear::PlannedLinear(const Kernels& kernels, Linear layer, int inputs, bool exact)
+    : matrix(std::move(layer.matrix)),
+      bias(std::move(layer.bias)),
+      kernel(&kernels.matmul(matrix.layout, exact)) {
+  const Layout& layout = matrix.layout;
+  check(layout.inputs == inputs, "a matrix's inputs differ from its input's width");
+  check(bias.empty() || std::ssize(bias) == layout.outputs,
+        "a bias differs in size from its matrix's outputs");
+  if (!bias.empty()) bias.resize(out_stride());
+  row_bytes = size_t{1} * layout.padded_inputs / kernel->step * kernel->record_bytes;
+  tile_panels = layout.panels / kernel->panels;
+  task_panels = static_cast<int>(kLeastTaskBytes / (layout.panel_bytes * kStreams)) + 1;
+  block_tiles = std::max<int>(4, kRowBlockBytes / (row_bytes * kernel->most_rows));
+}
+
+bool PlannedLinear::shares_input_with(const PlannedLinear& other) const {
+  return kernel == other.kernel && row_bytes == other.row_bytes &&
+         same_permutation(matrix, other.matrix) && same_balance(matrix, other.matrix);
+}
+
+void Products::add(const PlannedLinear& layer, const PreparedRows& rows, float* out,
+                   size_t stride) {
+  const Tiling blocks(rows.tiling.tiles, layer.block_tiles);
+  const int block_tasks = ceil_div(layer.tile_panels, layer.task_panels);
+  products_.push_back({&layer, rows, out, stride, blocks, block_tasks, tasks_});
+  tasks_ += blocks.tiles * block_tasks;
+}
+
+void Products::run(ThreadPool& pool) {
+  pool.run(std::exchange(tasks_, 0), [&](int index, int) {
+    const Product& product =
+        std::ranges::upper_bound(products_, index, {}, &Product::first_task)[-1];
+    const PlannedLinear& layer = *product.layer;
+    const int task = index - product.first_task;
+    const int block = task / product.block_tasks;
+    const int first = task % product.block_tasks * layer.task_panels;
+    const int end = std::min(layer.tile_panels, first + layer.task_panels);
+    for (int panel = first; panel < end; ++panel) {
+      product.multiply(panel, product.blocks.start(block), product.blocks.size(block));
+    }
+  });
+  products_.clear();
+}
+
+// With several tiles, each prefetches its part of the next panel, so memory is never idle.
+void Products::Product::multiply(int panel, int first_tile, int tiles) const {
+  const Layout& layout = layer->matrix.layout;
+  for (int turn = 0; turn < tiles; ++turn) {
+    const int row = rows.tiling.start(first_tile + turn);
+    const size_t next_panel_part = layout.panel_bytes + layout.panel_bytes * turn / tiles;
+    layer->kernel->tile[rows.tiling.size(first_tile + turn) - 1]({
+        .matrix = &layer->matrix,
+        .panel = panel,
+        .prepared = rows.memory + row * layer->row_bytes,
+        .bias = layer->bias.empty() ? nullptr : layer->bias.data(),
+        .out = out + row * stride,
+        .out_stride = stride,
+        .prefetch_start = tiles == 1 ? kPrefetchBytes : next_panel_part,
+        .prefetch_divisor = tiles,
+    });
+  }
+}
+
+}  // namespace forerun

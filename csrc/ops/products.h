@@ -1,0 +1,83 @@
+// Matrix products, any number of which share one round of the threads.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "ops/ops.h"
+
+namespace forerun {
+
+// Rows split evenly over the fewest tiles that hold them.
+struct Tiling {
+  Tiling(int rows, int most_rows) : rows(rows), tiles(ceil_div(rows, most_rows)) {}
+  int start(int tile) const { return static_cast<int>(int64_t{rows} * tile / tiles); }
+  int size(int tile) const { return start(tile + 1) - start(tile); }
+  int tile_of(int row) const { return static_cast<int>((int64_t{row + 1} * tiles - 1) / rows); }
+
+  int rows;
+  int tiles;
+};
+
+// A layer with the kernel that multiplies it.
+struct PlannedLinear {
+  PlannedLinear(const Kernels& kernels, Linear layer, int inputs, bool exact);
+
+  // Whether rows that were prepared for one of the two serve the other.
+  bool shares_input_with(const PlannedLinear& other) const;
+  int out_stride() const { return round_up(matrix.layout.outputs, kOutputUnit); }
+
+  Matrix matrix;
+  std::vector<float> bias;  // [out_stride], or empty
+  const MatmulKernel* kernel;
+  size_t row_bytes;  // of one prepared row
+  int tile_panels;   // the panels that a tile can be given
+  int task_panels;   // how many of those one task takes
+  int block_tiles;   // the most tiles of rows that meet a panel in turn
+};
+
+// Rows of activations in the form that a layer's kernel reads.
+struct PreparedRows {
+  PreparedRows(const PlannedLinear& layer, int rows, uint8_t* memory)
+      : layer(&layer), tiling(rows, layer.kernel->most_rows), memory(memory) {}
+
+  void fill(int row, const float* from) const {
+    const int tile = tiling.tile_of(row);
+    const int start = tiling.start(tile);
+    uint8_t* records =
+        memory + start * layer->row_bytes + (row - start) * layer->kernel->record_bytes;
+    layer->kernel->prepare(from, layer->matrix, records, tiling.size(tile));
+  }
+
+  const PlannedLinear* layer;
+  Tiling tiling;
+  uint8_t* memory;  // [rows] of row_bytes, in which a tile's rows are interleaved
+};
+
+class Products {
+ public:
+  explicit Products(size_t expected) { products_.reserve(expected); }
+
+  // Whole units of outputs are written, so each row of `out` needs the layer's `out_stride`.
+  void add(const PlannedLinear& layer, const PreparedRows& rows, float* out, size_t stride);
+  // Multiplies all that were added, and forgets them.
+  void run(ThreadPool& pool);
+
+ private:
+  struct Product {
+    const PlannedLinear* layer;
+    PreparedRows rows;
+    float* out;
+    size_t stride;
+    Tiling blocks;  // of tiles
+    int block_tasks;
+    int first_task;
+
+    void multiply(int panel, int first_tile, int tiles) const;
+  };
+
+  std::vector<Product> products_;
+  int tasks_ = 0;
+};
+
+}  // namespace forerun
