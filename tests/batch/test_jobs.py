@@ -235,6 +235,13 @@ def test_a_bad_row_costs_that_row(job):
     assert job.run(status=1) == lines and not job.requests
 
 
+def test_no_depth_of_a_column_ends_the_job(job):
+    depths = [*range(900, 1001), 400]
+    job.write(b'{"prompt": "a", "x": %s}' % (b"[" * depth + b"]" * depth) for depth in depths)
+    *failed, good = job.run(status=1)
+    assert good["outputs"] and all("too deep" in line["error"] for line in failed)
+
+
 def test_a_row_that_breaks_every_step_fails_alone(job, monkeypatch):
     job.write([*ROWS, {"prompt_token_ids": [7, 7, 7]}])
     draft = Engine._draft

@@ -55,9 +55,13 @@ class AnswerPrinter:
         return output
 
     def _print(self, answer: CompletionOutput, start: int) -> None:
-        for text, drafter in drafted_runs(answer, start):
-            sys.stdout.write(self._painted(text, drafter))
-        sys.stdout.flush()
+        try:
+            for text, drafter in drafted_runs(answer, start):
+                sys.stdout.write(self._painted(text, drafter))
+            sys.stdout.flush()
+        except OSError as error:
+            error.filename = "standard output"
+            raise
 
     def _painted(self, text: str, drafter: str | None) -> str:
         colour = self._colours.get(drafter or "")

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, ValuesView
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import PurePath
@@ -27,6 +27,8 @@ _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{\["])')
 _ARRAY_START = re.compile(r'\s*\[\s*[{\["\]]')
 _GAP = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
 _DECODER = json.JSONDecoder()
+# Well under Python's recursion limit, so that whatever is read can also be written.
+_DEEPEST = 500
 
 
 class Record(NamedTuple):
@@ -79,7 +81,7 @@ class RecordFile:
             return [Record(place, text.strip(), not_text(self.name, number))]
         try:
             while (position := _past_gap(text, position)) < len(text):
-                value, position = _DECODER.raw_decode(text, position)
+                value, position = _decode(text, position)
                 records.append(Record(place, value))
         except (ValueError, RecursionError) as error:
             return [Record(place, text.strip(), not_json(self.name, number, error))]
@@ -95,7 +97,7 @@ class RecordFile:
         try:
             while not text.startswith("]", position):
                 line, counted = line + text.count("\n", counted, position), position
-                value, end = _DECODER.raw_decode(text, position)
+                value, end = _decode(text, position)
                 yield Record(f"{self.name}, line {line}, item {(item := item + 1)}", value)
                 position = _past_gap(text, end)
                 if not text.startswith((",", "]"), position):
@@ -146,6 +148,20 @@ def _blocks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
         block.append(line)
     if block:
         yield first, "".join(block)
+
+
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """The value that starts here, and its end."""
+    value, end = _DECODER.raw_decode(text, start)
+    if text.count("[", start, end) + text.count("{", start, end) > _DEEPEST:
+        level = [value]
+        for _ in range(_DEEPEST):
+            groups = (each.values() if isinstance(each, dict) else each for each in level)
+            nested = (group for group in groups if isinstance(group, list | ValuesView))
+            level = [item for group in nested for item in group]
+        if level:
+            raise RecursionError
+    return value, end
 
 
 def _is_whole(line: str) -> bool:
