@@ -65,7 +65,7 @@ class HeadsCheckpoint:
 
 
 def find_heads(repository: Repository) -> HeadsCheckpoint | None:
-    """None if the repository holds an ordinary model."""
+    """The repository's draft heads, or None if it holds an ordinary model."""
     if repository.gguf:
         return None
     config = repository.json("config.json")
@@ -110,7 +110,7 @@ def is_full_medusa(config: Mapping[str, Any]) -> bool:
 
 
 def base_of_heads(repository: Repository) -> str | None:
-    """If the repository holds heads alone, the model to run them with."""
+    """The model that these heads name, or None if the repository does not hold heads alone."""
     config = repository.json("config.json")
     if not _speaks_of_heads(config) or is_full_medusa(config):
         return None

@@ -37,7 +37,7 @@ class HubModel:
 
     @property
     def exists(self) -> bool:
-        """False while every answer has been a mirror's plain "not found"."""
+        """Whether the model is known to exist. A mirror's plain "not found" does not show it."""
         return bool(self._commit or self.fault)
 
     def find(self, filename: str) -> Path | None:

@@ -49,7 +49,7 @@ class _Storage(NamedTuple):
 
 
 class _View(NamedTuple):
-    """Offset and strides count elements."""
+    """A tensor as a view of a storage. Offset and strides count elements."""
 
     storage: _Storage
     offset: int

@@ -35,7 +35,7 @@ _TYPES: dict[str, Any] = {
 
 
 def weight_files(repository: Repository, any_name: bool = False) -> list[Path]:
-    """Safetensors are preferred to pickles, and only one of the two is downloaded.
+    """The files of a model's weights. Safetensors are preferred, and pickles then not downloaded.
 
     `any_name` is for quantized checkpoints, whose tools name their files as they please.
     """

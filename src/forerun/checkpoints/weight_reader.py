@@ -24,7 +24,7 @@ _BUFFERS += (".k_scale", ".v_scale", ".kv_scale")
 
 
 class WeightReader:
-    """Vectors are read at once. Matrices are only listed, for a backend to load."""
+    """A checkpoint's tensors. Vectors are read at once, and matrices listed for a backend."""
 
     def __init__(
         self, name: str, tensors: Mapping[str, StoredTensor], scheme: Scheme | None = None
@@ -61,7 +61,7 @@ class WeightReader:
         self._sensitive.update(names)
 
     def rename(self, prefix: str, new_prefix: str) -> None:
-        """For architectures whose checkpoints come with and without a wrapper's name."""
+        """Replaces the prefix in every tensor's name that has it."""
         self._tensors = {
             new_prefix + name.removeprefix(prefix) if name.startswith(prefix) else name: tensor
             for name, tensor in self._tensors.items()
@@ -122,7 +122,7 @@ class WeightReader:
         return table
 
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
-        """`transposed` is for floats that are stored as [inputs, outputs]."""
+        """Lists a matrix. `transposed` is for floats that are stored as [inputs, outputs]."""
         if max(outputs, inputs) > _LONGEST_SIDE:
             raise ModelError(
                 f"{self._name} implies a {name} of {[outputs, inputs]}, too large to be a model's; "

@@ -19,7 +19,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Model(Protocol):
-    """A model comes in parts, so that layers can be tapped or skipped from outside."""
+    """A language model, in parts so that layers can be tapped or skipped from outside."""
 
     vocab_size: int
     hidden_size: int  # the width of what `finish` returns
@@ -35,13 +35,13 @@ class Model(Protocol):
     def embed(self, ops: Ops) -> Tensor: ...
 
     def finish(self, ops: Ops, x: Tensor) -> Tensor:
-        """From the last layer's output to the hidden state that `logits` reads."""
+        """Turns the last layer's output into the hidden state that `logits` reads."""
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor: ...
 
 
 class ModelConfig(Settings):
-    """config.json."""
+    """The settings of a model's config.json."""
 
     def activation(self, key: str, default: str) -> Activation:
         return _ACTIVATIONS[self.choice(key, default, tuple(_ACTIVATIONS))]

@@ -99,7 +99,7 @@ class ModelSource:
 
     @property
     def has_lm_head(self) -> bool:
-        """False for an embedding model that was saved without one. This opens the weights."""
+        """Whether it can generate, as many embedding models cannot. This opens the weights."""
         return self._opened[1].has_lm_head
 
     def open(self) -> Model:

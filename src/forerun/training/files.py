@@ -37,7 +37,7 @@ def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], **metadata: st
 
 
 def load_tensors(path: Path, *names: str) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Those named, or else all, and the metadata."""
+    """A file's tensors, or only those named, and its metadata."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in names or file.keys()}, file.metadata()

@@ -40,7 +40,7 @@ Clock = Callable[[], float]
 
 
 def train(config: EngineConfig, options: TrainingConfig, clock: Clock) -> list[str]:
-    """`clock` gives the seconds since the command began. Returns the results, as sentences."""
+    """Trains heads, and returns the results as sentences. `clock` counts from the start."""
     workspace = Workspace(Path(options.output).expanduser())
     workspace.check_output(options.force)
     plan = TrainingPlan(config, options)

@@ -87,5 +87,5 @@ class ByTime:
         return progress.done + (progress.goal - progress.done) / (1 + steps_left)
 
     def _round_end(self, progress: TrainingState) -> float:
-        """If its writing stopped now."""
+        """The time at which the round would end if its writing stopped now."""
         return progress.first_second + (self.clock() - progress.first_second) / self.writing_share

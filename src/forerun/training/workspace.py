@@ -75,7 +75,7 @@ class Workspace:
             yield
 
     def save(self, progress: TrainingState, weights: dict[str, Tensor] | None = None) -> None:
-        """Without weights, no step may have been taken since they were last saved."""
+        """Saves the run. The weights may be left out if no step has changed them."""
         text = json.dumps(asdict(progress))
         if weights:
             save_tensors(self._weights, weights, progress=text)

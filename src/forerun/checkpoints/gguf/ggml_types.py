@@ -46,7 +46,7 @@ def _five_bits(blocks: _Bytes, at: int) -> _Bytes:
 def _with_minimum(
     codes: NDArray[Any], middle: int, scales: _Floats, lows: _Floats
 ) -> QuantizedWeight:
-    """From scale * code + low. Five-bit codes move to the middle of their byte."""
+    """The weight scale * code + low. Five-bit codes move to the middle of their byte."""
     return QuantizedWeight(
         codes if middle == 8 else codes + (128 - middle), scales, lows + middle * scales
     )
@@ -123,7 +123,7 @@ def keeps_values(kind: Type) -> bool:
 
 
 def stored_tensor(tensor: GgufTensor, row_order: NDArray[np.intp] | None = None) -> StoredTensor:
-    """`row_order` rearranges a matrix's rows, or a vector's elements."""
+    """The tensor, yet to be read. `row_order` rearranges its rows, or a vector's elements."""
     rows = slice(None) if row_order is None else row_order
     if tensor.type in _FLOAT_TYPES:
         dtype = np.dtype(_FLOAT_TYPES[tensor.type])

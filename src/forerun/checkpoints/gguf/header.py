@@ -54,7 +54,7 @@ class GgufModel:
 
 
 def open_gguf(name: str, paths: list[Path]) -> GgufModel:
-    """The first of a model's files has its metadata."""
+    """Reads the headers of a model's files, of which the first has the metadata."""
     headers = list(map(_read_header, paths))
     tensors = {name: tensor for _, listed in headers for name, tensor in listed.items()}
     return GgufModel(paths, Settings(name, headers[0][0], "metadata"), tensors)

@@ -12,7 +12,7 @@ def is_gguf(name: str) -> bool:
 
 
 def parts_of(name: str) -> list[str]:
-    """A large model is split into NAME-00001-of-00003.gguf and so on."""
+    """The names of all of a model's files: a large one is NAME-00001-of-00003.gguf and so on."""
     match = _PART.search(name)
     if not match or not int(match[2]):
         return [name]

@@ -103,7 +103,10 @@ class Grid:
         read: Callable[[], tuple[NDArray[np.uint8], NDArray[Any], NDArray[Any] | None]],
         group_ids: StoredTensor | None = None,
     ) -> QuantSpec:
-        """`read` gives codes [outputs, inputs], then scales and zeros [outputs, groups]."""
+        """A matrix on this grid, yet to be read.
+
+        `read` gives codes [outputs, inputs], then scales and zeros [outputs, groups].
+        """
         group, centre = self.group(inputs), 2 ** (self.bits - 1)
 
         def disagrees(what: str) -> ModelError:

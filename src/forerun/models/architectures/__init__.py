@@ -12,7 +12,7 @@ Architecture = Callable[[ModelConfig, WeightReader], Model]
 
 
 def architectures() -> dict[str, Architecture]:
-    """By the config's model_type."""
+    """Every architecture, by the model_type that names it in a config."""
     found: dict[str, Architecture] = {}
     for module in pkgutil.iter_modules(__path__):
         found |= importlib.import_module(f"{__name__}.{module.name}").MODEL_TYPES

@@ -48,7 +48,7 @@ class Gemma2(Llama):
         )
 
     def read_norm(self, name: str, size: int) -> Norm:
-        """Gemma stores each gain less one."""
+        """Reads a norm, whose gains Gemma stores less one."""
         stored = super().read_norm(name, size)
         return replace(stored, gain=stored.gain + 1)
 

@@ -47,7 +47,7 @@ class Gemma3(Gemma2):
 
 
 def text_model_of(config: ModelConfig, weights: WeightReader) -> Gemma3:
-    """The 4B and larger checkpoints also hold a vision model, which is left unread."""
+    """The text model of the 4B and larger checkpoints. Their vision model is left unread."""
     weights.rename("model.language_model.", "model.")
     weights.rename("language_model.", "")
     for part in ("vision_tower.", "multi_modal_projector."):

@@ -18,7 +18,7 @@ _PADDING_SHARE = 1 / 64
 
 
 class HeadsReader(WeightReader):
-    """`base` is the target. Its tokenizer knows `known_tokens` ids; any others are padding."""
+    """The tensors of heads for the target `base`, whose ids from `known_tokens` up are padding."""
 
     def __init__(
         self, name: str, tensors: Mapping[str, StoredTensor], base: Model, known_tokens: int
@@ -70,7 +70,7 @@ class HeadsReader(WeightReader):
         return self.table(name, rows, width)
 
     def projection(self, name: str, width: int, token_map: NDArray[np.int64] | None) -> Linear:
-        """To logits: one for each entry of the map, or without one for each token."""
+        """An LM head, with a logit for each entry of the map or, without one, for each token."""
         key = f"{name}.weight"
         stored = self._stored.get(key)
         rows = stored.shape[0] if stored and stored.shape[1:] == (width,) else None

@@ -200,8 +200,8 @@ class _Start:
         return right[:rank], left[:, :rank] * vote / sizes[:rank].sum()
 
     def _fusion(self) -> Tensor:
-        """From the taps to a state near the target's last one. It is bent so that the next state
-        follows from it almost as well as from all the taps."""
+        """The map from the taps to a state near the target's last one, bent so that the next
+        state follows from it almost as well as from all the taps."""
         width = self.head.shape[1]
 
         def present(batch: TrainingBatch) -> tuple[Tensor, Tensor]:
@@ -216,7 +216,7 @@ class _Start:
         return fusion
 
     def _fit_next(self, inputs_of: Callable[[TrainingBatch], Tensor]) -> tuple[Tensor, Tensor]:
-        """Of the target's next state, to a row's embedding and then these inputs."""
+        """A linear fit of the target's next state, to a row's embedding and then these inputs."""
 
         def pairs(batch: TrainingBatch) -> tuple[Tensor, Tensor]:
             roots = batch.roots(batch.is_past_opening, 0)
