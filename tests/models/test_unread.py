@@ -107,7 +107,7 @@ def test_what_must_change_the_maths_is_refused(model, changes, complaint):
 
 def test_a_model_with_code_of_its_own_runs_without_it_when_told_to(model, caplog):
     edit_json(model / "config.json", depth_scale=1.4, **OWN_CODE)
-    ModelSource(Repository(str(model)), {"auto_map": None}).open()
+    assert_matches(model, hf_overrides={"auto_map": None})
     assert "are ignored: depth_scale." in caplog.text
 
 

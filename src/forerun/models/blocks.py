@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from forerun.backends.backend import KvShape
+from forerun.backends.cache_spec import KvShape
 from forerun.backends.ops import (
     Activation,
     Attention,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from forerun.backends.backend import KvShape
+from forerun.backends.cache_spec import KvShape
 from forerun.backends.ops import Activation, Linear, Matrix, Ops, Tensor
 from forerun.checkpoints.settings import Settings
 

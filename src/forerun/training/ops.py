@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear, pad
 
-from forerun.backends.backend import KvShape
+from forerun.backends.cache_spec import KvShape
 from forerun.backends.ops import Attention, Linear, Matrix, Rotary
 from forerun.backends.torch import functional
 from forerun.backends.torch.ops import PlainOps

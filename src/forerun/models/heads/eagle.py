@@ -6,7 +6,7 @@ distances, so the results are the same, and a KV block depends on no token after
 
 from functools import partial
 
-from forerun.backends.backend import KvShape
+from forerun.backends.cache_spec import KvShape
 from forerun.backends.ops import Attention, Matrix, Norm, Ops, Tensor
 from forerun.errors import ModelError
 from forerun.models.blocks import GatedMlp, SelfAttention, kv_shape_from, window_of

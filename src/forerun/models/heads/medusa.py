@@ -43,7 +43,7 @@ class Medusa(Heads):
         # Published configs miscount their heads, so only the tensors are believed.
         heads, layers = max(1, heads), max(1, layers)
         hidden = weights.base.hidden_size
-        self.blocks = [
+        blocks = [
             [weights.linear(block.format(i, j), hidden, hidden, bias) for j in range(layers)]
             for i in range(heads)
         ]
@@ -59,23 +59,12 @@ class Medusa(Heads):
             names, layout = [f"{prefix}lm_heads.{i}" for i in range(count)], "vLLM"
         self.token_map = weights.token_map() if names else None
         # One for each head, or one for all.
-        self.projections: list[Linear] = [
-            weights.projection(name, hidden, self.token_map) for name in names
-        ] or [weights.borrow_head()]
+        lm_heads = [weights.projection(name, hidden, self.token_map) for name in names] or [
+            weights.borrow_head()
+        ]
         self.stages = [
-            _MedusaHead(hidden, blocks, self.projections[index % len(self.projections)])
-            for index, blocks in enumerate(self.blocks)
+            _MedusaHead(hidden, own, lm_heads[index % len(lm_heads)])
+            for index, own in enumerate(blocks)
         ]
         self.depth = heads
         self.description = f"{heads} Medusa head{'s' if heads > 1 else ''} in the {layout} layout"
-
-    def groups(self) -> list[range]:
-        """The heads that each projection serves."""
-        size = len(self.blocks) // len(self.projections)
-        return [range(first, first + size) for first in range(0, len(self.blocks), size)]
-
-    def head(self, ops: Ops, index: int, x: Tensor) -> Tensor:
-        return self.stages[index].finish(ops, x)
-
-    def logits(self, ops: Ops, group: int, x: Tensor) -> Tensor:
-        return ops.linear(x, self.projections[group])

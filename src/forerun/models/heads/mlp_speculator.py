@@ -43,7 +43,7 @@ class MlpSpeculator(Heads):
         prefix = weights.prefix("speculator.")
         hidden = weights.base.hidden_size
         count = config.size("n_predict", 3, high=1024)
-        self.width = config.size("inner_dim" if config.raw("inner_dim") else "emb_dim")
+        width = config.size("inner_dim" if config.raw("inner_dim") else "emb_dim")
         tied = config.flag("tie_weights", False)
 
         input_norm = None
@@ -51,7 +51,6 @@ class MlpSpeculator(Heads):
             input_norm = Norm(np.full(hidden, 2**-0.5, np.float32), _EPSILON)
 
         def stage(i: int) -> _MlpStage:
-            width = self.width
             inputs = width if i else hidden
             projection = weights.linear(f"{prefix}proj.{i}", width, inputs)
             if tied and i:
@@ -78,9 +77,3 @@ class MlpSpeculator(Heads):
 
         self.depth = count
         self.description = f"{'a tied' if tied else 'an'} MLP speculator of {count} stages"
-
-    def step(self, ops: Ops, index: int, x: Tensor) -> Tensor:
-        return self.stages[index].step(ops, x)
-
-    def logits(self, ops: Ops, index: int, x: Tensor) -> Tensor:
-        return self.stages[index].logits(ops, x)

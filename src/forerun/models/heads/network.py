@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.backend import KvShape
+from forerun.backends.cache_spec import KvShape
 from forerun.backends.ops import Linear, Matrix, Ops, Tensor
 
 
