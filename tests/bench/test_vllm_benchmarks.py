@@ -63,10 +63,12 @@ def test_random_lengths_vary_and_prefixes_repeat(tiny):
 def test_several_drafters_are_compared(bench, tiny, bad, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('"red"\n"blue"\n')
     line = f"speculation --prompts {tmp_path}/prompts.jsonl --lengths 3 --max-tokens 9 --ignore-eos"
+    line += f" --plot {tmp_path}/plot.svg"
     good, poor = bench(line, "--drafters", tiny, json.dumps({"speculative_model": bad}))["rows"]
     assert (good["drafter"], good["tokens_per_step"]) == (tiny, 4)
     assert poor["tokens_per_step"] < 2
     assert good["identical"] == poor["identical"] == 2
+    assert f"{bad[-30:]}, draft 3" in (tmp_path / "plot.svg").read_text()
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,10 @@ def _draw_speedups(axes: Any, report: Report) -> None:
         row for row in report.rows if row["speedup"] and (row["category"] == "all" or not several)
     ]
     labels = [f"draft {row['draft']}" if several else row["category"] for row in rows]
-    axes.bar_label(axes.barh(labels, [row["speedup"] for row in rows]), fmt="%.2f", padding=2)
+    if "drafter" in report.rows[0]:
+        labels = [f"{row['drafter'][-30:]}, draft {row['draft']}" for row in rows]
+    bars = axes.barh(range(len(rows)), [row["speedup"] for row in rows], tick_label=labels or None)
+    axes.bar_label(bars, fmt="%.2f", padding=2)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.set(title="Speed-up", xlabel="times plain decoding")

@@ -112,7 +112,7 @@ def bench_speculation(
 def compare_drafters(reports: dict[str, Report]) -> Report:
     """One table of several drafters' totals. Each was timed in turns with its own plain runs."""
     rows = [
-        {"drafter": name} | {key: value for key, value in row.items() if key != "category"}
+        {"drafter": name} | row
         for name, report in reports.items()
         for row in report.rows
         if row["category"] == "all"
