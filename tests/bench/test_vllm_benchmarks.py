@@ -68,7 +68,7 @@ def test_several_drafters_are_compared(bench, tiny, bad, tmp_path):
     assert (good["drafter"], good["tokens_per_step"]) == (tiny, 4)
     assert poor["tokens_per_step"] < 2
     assert good["identical"] == poor["identical"] == 2
-    assert f"{bad[-30:]}, draft 3" in (tmp_path / "plot.svg").read_text()
+    assert f"{tiny[-30:]}, draft 3" in (tmp_path / "plot.svg").read_text()
 
 
 @pytest.mark.parametrize(
