@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from safetensors.numpy import load_file
 
+from forerun.chat.request import PastCall
+from forerun.chat.tools.prompting import _written
 from forerun.checkpoints.gguf.header import open_gguf
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.server.tools.prompting import _written
 from forerun.speculation.drafters.ngram.datastore import FILE_NAME, write_datastore
 from fuzz.layouts import describe_folder, describe_gguf
 from fuzz.targets import FORMATS
@@ -72,8 +73,9 @@ class Seeds:
     def tool_calls(self):
         calls = [("say", {"text": 'a "}" \\ é', "n": [1.5, {}]}), ("now", {})]
         starts = ("", "<think>\nHm\n</think>\n\n", "Hm</think>")
+        past = [PastCall(*call) for call in calls]
         return [
-            bytes([mode]) + (starts[mode >> 4] + _written(FORMATS[mode % 4], calls)).encode()
+            bytes([mode]) + (starts[mode >> 4] + _written(FORMATS[mode % 4], past)).encode()
             for mode in range(48)
         ]
 

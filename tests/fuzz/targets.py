@@ -108,7 +108,7 @@ class Targets:
         tokens = tokenizer.encode(text)
         tokenizer.decode(tokens)
         assert all(isinstance(tokenizer.token_text(token), str) for token in tokens)
-        assert tokenizer.fingerprint and tokenizer.longest_token
+        assert tokenizer.fingerprint
 
     def gguf_layout(self, data):
         with _writing():

@@ -1,5 +1,6 @@
 import pytest
 import transformers
+from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 
 from support.models import CYCLE
@@ -147,3 +148,10 @@ def test_langchain(server, offline):
     first, *rest = model.stream(HELLO[0]["content"])
     for reply in (model.invoke(HELLO[0]["content"]), sum(rest, first)):
         assert (reply.content, reply.usage_metadata["output_tokens"]) == (expected, 32)
+
+
+def test_langchain_knows_a_prompt_that_is_too_long(server):
+    model = ChatOpenAI(base_url=f"{server.url}/v1", api_key="none", model="tiny", max_retries=0)
+    with pytest.raises(ContextOverflowError, match="maximum context length is 256 tokens") as error:
+        model.invoke("red " * 300)
+    assert error.value.code == "context_length_exceeded"

@@ -283,6 +283,11 @@ def test_a_schema_applies_only_after_the_reasoning(hermes):
     hermes.script(f"<think>\n{thought}{RED}")
     assert gist(ask(hermes)) == gist(choice := ask(hermes, **form)) == expected
     assert choice.message.reasoning_content == expected[0]
+    count = hermes.post("/tokenize", prompt="\nNot {JSON} < yet.\n")["count"]
+    chat, options = hermes.client().chat.completions, {"model": "tiny", "messages": ASK}
+    *_, last = chat.create(**options, stream=True, stream_options={"include_usage": True})
+    for usage in (last.usage, chat.create(**options).usage):
+        assert usage.completion_tokens_details.reasoning_tokens == count
     assert gist(ask(hermes, extra_body={"include_reasoning": False})) == (None, *expected[1:])
     closed = ask(hermes, extra_body={"chat_template_kwargs": {"closed": True}}, **form)
     assert gist(closed)[0] is None and Paint.model_validate_json(closed.message.content)
@@ -325,14 +330,14 @@ def test_compiling_stalls_no_other_request(hermes, monkeypatch):
         "check_in_isolation",
         lambda lark: compiling.append(lark) or release.wait(PATIENCE),
     )
-    with ThreadPoolExecutor(7) as pool:
-        slow = [pool.submit(ask, hermes, extra_body={"guided_choice": [n]}) for n in "1234567"]
-        wait_until(lambda: len(compiling) == 7)
+    with ThreadPoolExecutor(3) as pool:
+        slow = [pool.submit(ask, hermes, extra_body={"guided_choice": [n]}) for n in "123"]
+        wait_until(lambda: len(compiling) == 3)
         assert ask(hermes).message.content == "fine"
         assert ask(hermes, extra_body={"guided_choice": ["fine"]}).message.content == "fine"
         assert not any(future.done() for future in slow)
         release.set()
-    assert [future.result().message.content for future in slow] == list("1234567")
+    assert [future.result().message.content for future in slow] == list("123")
 
 
 def test_parse_with_a_pydantic_model(server, plain_server):

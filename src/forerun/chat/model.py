@@ -12,6 +12,7 @@ from forerun.chat.tools.formats import TAGS
 from forerun.chat.tools.tool_choice import ToolChoice, tool_choice
 from forerun.chat.untrusted import MarkerGuard
 from forerun.checkpoints.chat_template import read_template
+from forerun.checkpoints.tokenizer import TooManyTokens
 from forerun.config.chat import ChatConfig
 from forerun.engine.input_processor import InputProcessor, TextPrompt
 from forerun.engine.request import Request
@@ -35,7 +36,7 @@ class EventStream:
     """Turns the snapshots of one choice into events."""
 
     def __init__(self, parser: OutputParser) -> None:
-        self.reasoning_tokens = 0  # so far, with the tags
+        self.reasoning_tokens = 0  # so far, without the tags
         self._parser = parser
         self._characters_read = 0
 
@@ -44,10 +45,9 @@ class EventStream:
         parser, reason = self._parser, output.finish_reason
         events = parser.feed(output.text[self._characters_read :], reason is not None)
         self._characters_read = len(output.text)
-        if parser.is_within_reasoning:
-            self.reasoning_tokens = len(output.token_ids)
-        else:
-            self.reasoning_tokens = bisect_left(output.text_offsets, parser.reasoning_end)
+        starts, end = output.text_offsets, parser.reasoning_end
+        count = len(starts) if end is None else bisect_left(starts, end)
+        self.reasoning_tokens = count - bisect_left(starts, parser.reasoning_start)
         if reason == "stop" and parser.calls and not parser.is_within_call:
             reason = "tool_calls"
         return [*events, Finish(reason, output.stop_reason)] if reason else events
@@ -67,7 +67,7 @@ class PreparedChat:
 
 
 class ChatModel:
-    """Safe for several threads."""
+    """A model with its chat templates. Safe for several threads."""
 
     def __init__(self, input_processor: InputProcessor, config: ChatConfig) -> None:
         self._input_processor = input_processor
@@ -83,7 +83,8 @@ class ChatModel:
         self.tool_format = self._with_tools.tool_format  # None if it is not known
         self.reasons = self._plain.reasons
 
-    def prompt(self, request: ChatRequest) -> TextPrompt:
+    def prompt(self, request: ChatRequest, limit: int | None = None) -> TextPrompt:
+        """The rendered conversation. One that is far over `limit` tokens raises TooManyTokens."""
         if not self.has_template:
             raise RequestError(
                 "This model has no chat template; send plain text, as to /v1/completions, or give "
@@ -98,7 +99,7 @@ class ChatModel:
         if request.tool_choice == "none" and self._config.exclude_tools_when_tool_choice_none:
             request = replace(request, tools=())
         try:
-            return self._guard.prompt(request, self._renderer(request).render)
+            return self._guard.prompt(request, self._renderer(request).render, limit)
         except RecursionError:
             raise RequestError("The conversation holds JSON that is nested too deeply.") from None
 
@@ -113,13 +114,17 @@ class ChatModel:
         params = self._input_processor.checked(params)
         form = params.structured_outputs
         tools = tool_choice(request, self.tool_format, form)
-        prompt = self.prompt(request)
-        reasoning = self._renderer(request).reasoning_after(prompt.text, request)
+        try:
+            context = self._input_processor.max_model_len
+            prompt = self.prompt(request, None if params.truncate_prompt_tokens else context)
+        except TooManyTokens as error:
+            raise self._input_processor.too_long(error.count, is_exact=False) from None
+        reasoning = form.reasoning if form else None
+        reasoning = reasoning or self._renderer(request).reasoning_after(prompt.text, request)
         if tools and tools.needs_grammar:
-            form = tools.grammar(self._input_processor.grammars)
-        if form:
-            reasoning = form.reasoning or reasoning
-            params = replace(params, structured_outputs=replace(form, reasoning=reasoning))
+            params.structured_outputs = tools.grammar(self._input_processor.grammars, reasoning)
+        elif form:
+            params.structured_outputs = replace(form, reasoning=reasoning)
 
         tags = [*(TAGS if tools else ()), *((THINK, END_THINK) if reasoning else ())]
         vocabulary = self._tokenizer.vocabulary

@@ -98,13 +98,14 @@ class _TextScanner:
 
 
 class OutputParser:
-    """`reasoning` is None, "optional", or "started" if the prompt has opened the tag."""
+    """One answer's parser. `reasoning` is None, "optional", or "started" if the prompt has opened
+    the tag."""
 
     def __init__(self, reasoning: str | None, tools: ToolChoice | None) -> None:
         self.calls = 0
         self.is_within_call = False
-        self.is_within_reasoning = False
-        self.reasoning_end = 0  # in characters, after the closing tag
+        self.reasoning_start = 0  # the reasoning's place in the text, between its tags
+        self.reasoning_end: int | None = 0  # None while it is open
         self._cursor = _TextScanner()
         self._events: list[Event] = []
         self._text_ranges: list[tuple[int, int]] = []
@@ -146,15 +147,16 @@ class OutputParser:
         cursor = self._cursor
         self._undecided = 0
         yield from cursor.skip("\n")
-        is_reasoning = (yield from cursor.take(THINK)) or is_started
+        has_tag = yield from cursor.take(THINK)
         self._undecided = None
-        if not is_reasoning:
+        if not (has_tag or is_started):
             cursor.at = 0
             return
-        self.is_within_reasoning = True
+        self.reasoning_start, self.reasoning_end = cursor.at if has_tag else 0, None
         yield from cursor.skip("\n")
-        self.is_within_reasoning = not (yield from cursor.until(END_THINK, self._send_reasoning))
-        self.reasoning_end, self._blanks = cursor.at, ""
+        if (yield from cursor.until(END_THINK, self._send_reasoning)):
+            self.reasoning_end = cursor.at - len(END_THINK)
+        self._blanks = ""
         yield from cursor.skip("\n")
 
     def _read_tagged_calls(self, tools: ToolChoice) -> _Parsing[None]:

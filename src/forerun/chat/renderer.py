@@ -18,7 +18,8 @@ _READS_A_SWITCH = re.compile(
     r"\{[{%][^}]*(?<![.'\"\w])(enable_thinking|thinking|reasoning_effort)\b"
 )
 _NO_REASONING = f"{THINK}\n\n{END_THINK}\n\n"
-_ENDS_WITH_NO_REASONING = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
+_ENDS_WITH_NO_REASONING = re.compile(rf"({THINK}\s*)?({END_THINK}\s*)?\Z")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _PROBE = "probe_of_the_template"
 
 
@@ -72,11 +73,17 @@ class Renderer:
         if request.thinking is not None:
             variables |= dict.fromkeys(_THINKING_SWITCHES, request.thinking)
         if request.reasoning_effort:
-            variables["reasoning_effort"] = request.reasoning_effort
+            variables["reasoning_effort"] = self._nearest_effort(request.reasoning_effort)
         if request.documents is not None:
             variables["documents"] = request.documents
         tools = [tool.for_template() for tool in request.tools]
         return variables | dict(request.variables) | {"tools": tools or None}
+
+    def _nearest_effort(self, effort: str) -> str:
+        """Some templates know only a few of the levels. Of two that are as near, the higher."""
+        if effort not in _EFFORTS or not self._efforts:
+            return effort
+        return min(self._efforts, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(effort)))
 
     def _adapted(self, request: ChatRequest) -> list[Message]:
         """The messages, with whatever the template would drop or refuse put another way."""
@@ -113,9 +120,18 @@ class Renderer:
         messages = [Message("system", [_PROBE]), Message("user", ["?"])]
         return _PROBE in self._probe(messages, self._lists_parts)
 
-    def _probe(self, messages: list[Message], lists_parts: bool) -> str:
+    @cached_property
+    def _efforts(self) -> list[str]:
+        """The levels that the template does not refuse, from the highest."""
+        asked = [Message("user", ["?"])]
+        return [
+            e for e in _EFFORTS[::-1] if self._probe(asked, self._lists_parts, reasoning_effort=e)
+        ]
+
+    def _probe(self, messages: list[Message], lists_parts: bool, **variables: str) -> str:
+        shown = [message.for_template(lists_parts) for message in messages]
         try:
-            return self._template.render([each.for_template(lists_parts) for each in messages])
+            return self._template.render(shown, variables=variables)
         except RequestError:
             return ""
 

@@ -63,7 +63,7 @@ class Message:
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """The output format and the stop strings are among the `SamplingParams` that go with it."""
+    """A conversation to answer. The output format is in the `SamplingParams` that go with it."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()

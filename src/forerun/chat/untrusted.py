@@ -22,31 +22,44 @@ from forerun.engine.input_processor import TextPrompt
 from forerun.errors import RequestError
 
 _TRUSTED_ROLES = ("system", "developer")
+# Text seldom has more, so a prompt that fits is seldom tokenized twice.
+_CHARACTERS_A_TOKEN = 8
 # Rare ideographs. They are printable and have no case, so filters and repr() leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D0)
 _ESCAPED_STAND_IN = re.compile(r"\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")
 
 
 class MarkerGuard:
-    """`answer_markers` are those that stay markers in an earlier answer."""
+    """Finds a prompt's untrusted markers. `answer_markers` are trusted in earlier answers."""
 
     def __init__(self, tokenizer: Tokenizer, answer_markers: Collection[str]) -> None:
         self._tokenizer = tokenizer
         self._answer_markers = answer_markers
         self._edges = _edges_of(tokenizer.markers) | {"|"}
 
-    def prompt(self, request: ChatRequest, render: Callable[[ChatRequest], str]) -> TextPrompt:
-        plain = render(request)
+    def prompt(
+        self, request: ChatRequest, render: Callable[[ChatRequest], str], limit: int | None
+    ) -> TextPrompt:
+        """A prompt that is far over `limit` tokens raises TooManyTokens before it is searched."""
+        refusal = None
+        try:
+            plain = render(request)
+        except RequestError as error:  # perhaps for a marker that it will not see when masked
+            plain, refusal = repr(request), error
+        if limit is not None and not refusal and len(plain) > _CHARACTERS_A_TOKEN * limit:
+            self._tokenizer.encode(plain, False, limit=limit)
         markers = self._tokenizer.find_markers(plain)
         spellings = {plain[start:end] for start, end in markers}
         mask = _Mask(plain, self._edges | _edges_of(spellings), spellings)
         masked_request = self._masked(request, mask)
-        if not mask.is_used:
+        if not (mask.is_used or refusal):
             return TextPrompt(plain)
         masked = mask.unescaped(render(masked_request))
         text = mask.undone(masked)
         found = markers if text == plain else self._tokenizer.find_markers(text)
         literal = [(start, end) for start, end in found if masked[start:end] != text[start:end]]
+        if refusal and not literal:
+            raise refusal
         # The two differ if the template looks for something in the text. It may, unless that is a
         # marker, or cutting it out makes one.
         if not literal and len(markers) <= len(found):

@@ -64,7 +64,7 @@ def check_syntax(source: str, name: str) -> None:
 
 
 class ChatTemplate:
-    """`source` is one template, or several by name."""
+    """A model's Jinja template. `source` is one template, or several by name."""
 
     def __init__(
         self, source: str | Mapping[str, str] | None, special_tokens: Mapping[str, str]

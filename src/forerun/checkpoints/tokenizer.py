@@ -80,11 +80,6 @@ class Tokenizer:
         return dict(self._core.get_vocab())
 
     @cached_property
-    def longest_token(self) -> int:
-        """In characters; no token stands for more."""
-        return max(map(len, self.vocabulary))
-
-    @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers whose ids mean the same."""
         return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()

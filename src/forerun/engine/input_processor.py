@@ -30,6 +30,12 @@ class TextPrompt(NamedTuple):
     cache_salt: str | None = None
 
 
+class _Tokenized(NamedTuple):
+    text: str | None
+    tokens: list[int]
+    cache_salt: str | None
+
+
 # Text, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may also have a "cache_salt".
 Prompt = str | Mapping[str, Any] | TextPrompt
 
@@ -42,7 +48,7 @@ _PREDICTION_CHARACTERS = 8
 
 
 class InputProcessor:
-    """Touches nothing that the step loop does, so it may run on another thread."""
+    """Makes requests. It touches nothing that the step loop does, so any thread may use it."""
 
     def __init__(
         self,
@@ -51,13 +57,15 @@ class InputProcessor:
         generation_config: Mapping[str, Any],
         vocab_size: int,
         max_model_len: int,
+        has_lm_head: bool = True,
     ) -> None:
         self.tokenizer = tokenizer
         self.generation_config = generation_config
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self._max_logprobs = config.max_logprobs
-        self._pooling = config.pooling if config.task == "embed" else None
+        self._pooling = config.pooling if config.task == "embed" or not has_lm_head else None
+        self._has_lm_head = has_lm_head
         eos = generation_config.get("eos_token_id")
         listed = [*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id]
         self._eos_token_ids = {token for token in listed if isinstance(token, int)}
@@ -90,15 +98,81 @@ class InputProcessor:
         choice holds a copy of its prompt, and `max_total_tokens` limits the sum of those.
         """
         params = self.checked(params)
+        tokenized = self._tokenized(prompts, params, add_special_tokens, max_total_tokens)
+        return self._requests(tokenized, params, shown, stop_scope)
+
+    def embedding_requests(
+        self,
+        prompts: Iterable[Prompt],
+        truncate_to: int | None = None,
+        add_special_tokens: bool = True,
+        dimensions: int | None = None,
+        max_total_tokens: int | None = None,
+    ) -> list[Request]:
+        if not self._pooling:
+            raise RequestError('Embeddings are off; start with --task embed, or task="embed".')
+        # Like a prompt that is only scored, each generates nothing and reads no cache.
+        params = SamplingParams(
+            max_tokens=0, prompt_logprobs=0, seed=0, truncate_prompt_tokens=truncate_to
+        )
+        tokenized = self._tokenized(prompts, params, add_special_tokens, max_total_tokens)
+        requests = self._requests(tokenized, params)
+        for request in requests:
+            request.pooler = Pooler(self._pooling, len(request.prompt_token_ids), dimensions)
+        return requests
+
+    def checked(self, params: SamplingParams) -> SamplingParams:
+        """A copy of options that this model can serve."""
+        if not self._has_lm_head:
+            raise RequestError(
+                "This model has no LM head, so it gives embeddings only; use /v1/embeddings or "
+                "LLM.embed."
+            )
+        if not isinstance(params, SamplingParams):
+            raise RequestError("sampling_params must be a SamplingParams, or a list of them.")
+        params = params.clone()
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > self._max_logprobs:
+                raise RequestError(
+                    f"{name} must be at most {self._max_logprobs}; lower it or raise max_logprobs."
+                )
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self.check_ids(name, list(getattr(params, name) or ()))
+        return params
+
+    def check_ids(self, name: str, token_ids: list[int]) -> None:
+        for token in token_ids:
+            if not isinstance(token, int | np.integer) or not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"{name} holds the token id {token!r:.40}, outside the vocabulary; use ids "
+                    f"from 0 to {self.vocab_size - 1}."
+                )
+
+    def _tokenized(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        add_special_tokens: bool,
+        max_total_tokens: int | None,
+    ) -> list[_Tokenized]:
         tokenized, total = [], 0
         for prompt in prompts:
             tokenized.append(self._tokens_of(prompt, params, add_special_tokens))
-            total += len(tokenized[-1][1]) * (params.best_of or params.n)
+            total += len(tokenized[-1].tokens) * (params.best_of or params.n)
             if max_total_tokens is not None and total > max_total_tokens:
                 raise RequestError(
                     f"The prompts hold more than {max_total_tokens:,} tokens over all their "
                     "choices; send fewer prompts, lower n or raise --max-reply-size."
                 )
+        return tokenized
+
+    def _requests(
+        self,
+        tokenized: list[_Tokenized],
+        params: SamplingParams,
+        shown: Collection[int] = (),
+        stop_scope: StopScope | None = None,
+    ) -> list[Request]:
         form = params.structured_outputs
         grammar = self.grammars.compiled(form) if form else None
         rules = SamplingRules(params, self.tokenizer, self.vocab_size, self._eos_token_ids, grammar)
@@ -118,27 +192,6 @@ class InputProcessor:
             requests.append(Request(str(next(self._ids)), text, tokens, params, choices))
             if cache_salt is not None:
                 requests[-1].isolate(f"cache_salt {cache_salt}")
-        return requests
-
-    def embedding_requests(
-        self,
-        prompts: Iterable[Prompt],
-        truncate_to: int | None = None,
-        add_special_tokens: bool = True,
-        dimensions: int | None = None,
-        max_total_tokens: int | None = None,
-    ) -> list[Request]:
-        if not self._pooling:
-            raise RequestError('Embeddings are off; start with --task embed, or task="embed".')
-        # Like a prompt that is only scored, each generates nothing and reads no cache.
-        params = SamplingParams(
-            max_tokens=0, prompt_logprobs=0, seed=0, truncate_prompt_tokens=truncate_to
-        )
-        requests = self.requests(
-            prompts, params, add_special_tokens, max_total_tokens=max_total_tokens
-        )
-        for request in requests:
-            request.pooler = Pooler(self._pooling, len(request.prompt_token_ids), dimensions)
         return requests
 
     def _sequences(
@@ -169,32 +222,9 @@ class InputProcessor:
         skipped = tokenizer.special_ids.intersection(texts).difference(shown)
         return {token: texts[token] for token in skipped}
 
-    def checked(self, params: SamplingParams) -> SamplingParams:
-        """A copy of options that this model can serve."""
-        if not isinstance(params, SamplingParams):
-            raise RequestError("sampling_params must be a SamplingParams, or a list of them.")
-        params = params.clone()
-        for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > self._max_logprobs:
-                raise RequestError(
-                    f"{name} must be at most {self._max_logprobs}; lower it or raise max_logprobs."
-                )
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self.check_ids(name, list(getattr(params, name) or ()))
-        return params
-
-    def check_ids(self, name: str, token_ids: list[int]) -> None:
-        for token in token_ids:
-            if not isinstance(token, int | np.integer) or not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    f"{name} holds the token id {token!r:.40}, outside the vocabulary; use ids "
-                    f"from 0 to {self.vocab_size - 1}."
-                )
-
     def _tokens_of(
         self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool
-    ) -> tuple[str | None, list[int], str | None]:
-        """The prompt's text, ids and cache salt."""
+    ) -> _Tokenized:
         (text, literal, cache_salt), tokens = _parts_of(prompt)
         room = self.max_model_len - (params.max_tokens != 0)
         keep = params.truncate_prompt_tokens
@@ -208,22 +238,23 @@ class InputProcessor:
                     text, add_special_tokens, literal, limit=room, last=last
                 )
             except TooManyTokens as error:
-                raise self._too_long(error.count, error.exact and not last) from None
+                raise self.too_long(error.count, error.exact and not last) from None
         tokens = tokens[-keep:] if keep else tokens
         if len(tokens) == 0:
             raise RequestError("The prompt is empty; give at least one token.")
         if len(tokens) > room:
-            raise self._too_long(len(tokens), is_exact=True)
+            raise self.too_long(len(tokens), is_exact=True)
         self.check_ids("The prompt", list(tokens))
-        return text or None, list(map(int, tokens)), cache_salt
+        return _Tokenized(text or None, list(map(int, tokens)), cache_salt)
 
-    def _too_long(self, count: int, is_exact: bool) -> ContextLengthError:
-        """Clients match OpenAI's first sentence, and read its number, to shorten a conversation."""
+    def too_long(self, count: int, is_exact: bool) -> ContextLengthError:
+        """The refusal, in whose text clients look for OpenAI's first sentence or its code."""
         length, size = self.max_model_len, f"{count:,}" if is_exact else f"at least {count:,}"
         return ContextLengthError(
             f"This model's maximum context length is {length} tokens. The prompt of {size} tokens "
-            f"is too long to leave room for an answer within {length}; shorten it, set "
-            "truncate_prompt_tokens or raise max_model_len."
+            f"is too long to leave room for an answer within {length} "
+            f"({ContextLengthError.code}); shorten it, set truncate_prompt_tokens or raise "
+            "max_model_len."
         )
 
     def _prediction_tokens(self, prediction: str | None) -> list[int]:

@@ -10,8 +10,8 @@ from forerun.outputs import CompletionOutput, Logprob
 
 
 class CompletionState:
-    """`stop_tokens` has the text of each special token that a stop string holds, if the answer
-    leaves that token out."""
+    """One choice's text, logprobs and ending. `stop_tokens` has the text of each special token
+    that a stop string holds, if the answer leaves that token out."""
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from forerun.errors import RequestError
 
 
 class Pooler:
-    """With `dimensions`, only so many leading components are kept (Matryoshka embeddings)."""
+    """One prompt's running sum. `dimensions` keeps so many leading components (Matryoshka)."""
 
     def __init__(self, method: str, prompt_length: int, dimensions: int | None = None) -> None:
         self._dimensions = dimensions

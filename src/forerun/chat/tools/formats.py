@@ -8,7 +8,9 @@ from forerun.errors import RequestError
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """The calls of one answer are `start`, calls with `between` them, and `end`. One call is
+    """How a model writes calls.
+
+    The calls of one answer are `start`, calls with `between` them, and `end`. One call is
     `before_name`, the name, `before_arguments`, a JSON object, and `after_arguments`."""
 
     opener: str  # the tag that announces a call
@@ -64,7 +66,7 @@ def shows_tools(template: ChatTemplate) -> bool:
 
 
 def shows_calls(template: ChatTemplate) -> bool:
-    """Some templates mention earlier calls and their results, yet drop or refuse them."""
+    """Whether earlier calls and results reach the prompt. Some templates only mention them."""
     function = {"name": f"{_PROBE}_call", "arguments": {}}
     call = {"id": "123456789", "type": "function", "function": function}
     messages: list[Message] = [
@@ -80,7 +82,7 @@ def shows_calls(template: ChatTemplate) -> bool:
 
 
 def tool_format(template: ChatTemplate, parser: str | None) -> ToolFormat | None:
-    """`parser` is --tool-call-parser. None means that the template teaches an unknown format."""
+    """The format that --tool-call-parser names or the template teaches. None if it is unknown."""
     source = template.source or ""
     parser = parser or (_parser_for(source) if shows_tools(template) else "hermes")
     if parser == "mistral":

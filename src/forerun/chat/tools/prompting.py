@@ -34,7 +34,7 @@ def with_instructions(
 
 
 def with_calls_as_text(messages: list[Message], format: ToolFormat) -> list[Message]:
-    """The results of one turn's calls become one message of the user's."""
+    """The messages with calls as text, and one turn's results as one message of the user's."""
     plain: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
@@ -50,7 +50,7 @@ def with_calls_as_text(messages: list[Message], format: ToolFormat) -> list[Mess
 
 
 def with_one_call_a_message(messages: list[Message]) -> list[Message]:
-    """Llama's templates refuse more."""
+    """The messages with each call in one of its own, as Llama's templates demand."""
     return [
         single
         for message in messages

@@ -1,6 +1,8 @@
 """What a request's `tools` and `tool_choice` ask for, and the grammar that holds a model to it."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from forerun.chat.request import ChatRequest, Tool
@@ -19,6 +21,8 @@ _WAY_OUT = r'("\n" (/[^<]{1,12}/ | "<tool_response>")?)?'
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """The calls that one answer may or must hold."""
+
     format: ToolFormat
     functions: list[Tool]  # those that may be called
     is_required: bool
@@ -35,7 +39,19 @@ class ToolChoice:
         """Whether all that starts like a call is a valid one, so it can be sent as it comes."""
         return self.needs_grammar and (self.is_required or not self.answer)
 
-    def grammar(self, grammars: Grammars) -> StructuredOutputsParams:
+    def grammar(self, grammars: Grammars, reasoning: str | None) -> StructuredOutputsParams:
+        """The form of the whole answer, compiled here so that a refusal can name its tool."""
+        form = StructuredOutputsParams(grammar=self._lark(grammars), reasoning=reasoning)
+        try:
+            grammars.compiled(form)
+        except ForerunError:
+            for function in self.functions:
+                with _blaming(function):
+                    grammars.compiled(self._arguments(function))
+            raise
+        return form
+
+    def _lark(self, grammars: Grammars) -> str:
         format = self.format
         calls = " | ".join(self._call(function, grammars) for function in self.functions)
         more = "" if self.is_single else f"({_spelt(format.between, grammars)} call)*"
@@ -55,24 +71,33 @@ class ToolChoice:
         else:
             opening = _spelt(format.start.removeprefix(format.opener), grammars)
             start, other = f"{grammars.text_until(format.opener)} {opening} {rest}", "| /(?s:.+)/"
-        return StructuredOutputsParams(grammar=f"start: {start} {other}\ncall: {calls}")
+        return f"start: {start} {other}\ncall: {calls}"
 
     def _call(self, function: Tool, grammars: Grammars) -> str:
         format = self.format
-        schema = function.parameters or {"properties": {}}
-        try:
-            if schema.get("type", "object") != "object":
-                raise ForerunError("The schema's keyword type must be object.")
-            # Under `auto`, a function that is not strict may have a schema that cannot be compiled.
-            is_enforced = self.is_required or function.strict
-            arguments = StructuredOutputsParams(
-                json=(schema if is_enforced else {}) | {"type": "object"},
-                disable_additional_properties=True,
-            ).json_rule()
-        except ForerunError as error:
-            raise RequestError(f"The tool {function.name}: {error}", "tools") from None
+        with _blaming(function):
+            arguments = self._arguments(function).json_rule()
         head = _spelt(format.before_name + function.name + format.before_arguments, grammars)
         return f"{head} {arguments} {_spelt(format.after_arguments, grammars)}"
+
+    def _arguments(self, function: Tool) -> StructuredOutputsParams:
+        schema = function.parameters or {"properties": {}}
+        if schema.get("type", "object") != "object":
+            raise ForerunError("The schema's keyword type must be object.")
+        # Under `auto`, a function that is not strict may have a schema that cannot be compiled.
+        is_enforced = self.is_required or function.strict
+        return StructuredOutputsParams(
+            json=(schema if is_enforced else {}) | {"type": "object"},
+            disable_additional_properties=True,
+        )
+
+
+@contextmanager
+def _blaming(function: Tool) -> Iterator[None]:
+    try:
+        yield
+    except ForerunError as error:
+        raise RequestError(f"The tool {function.name}: {error}", "tools") from None
 
 
 def tool_choice(

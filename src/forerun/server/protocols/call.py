@@ -9,7 +9,7 @@ from forerun.outputs import RequestOutput
 
 
 class Call(ABC):
-    """Making one only checks the body, which is quick."""
+    """A checked body, and the encoder of its reply. Making one is quick."""
 
     id: str
     sequences: int  # that the engine will run

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun.chat.model import ChatModel
-from forerun.config.chat import ChatConfig
-from forerun.config.fields import options_of
 from forerun.config.server import ServerConfig
 from forerun.engine.engine import Engine
 from forerun.errors import UnknownModelError
@@ -13,8 +11,8 @@ from forerun.server.protocols.openai.token_labels import TokenLabels
 
 
 class ServedModel:
-    """`defaults` are the sampling options that a request gets unless it gives its own. Without
-    them, those of the model's generation config serve."""
+    """A model's names, limits and conversation layer. `defaults` are the sampling options that a
+    request gets unless it gives its own; without them, the generation config's serve."""
 
     def __init__(
         self, engine: Engine, config: ServerConfig, defaults: Mapping[str, Any] | None = None
@@ -27,8 +25,7 @@ class ServedModel:
         self.defaults = dict(
             self.input_processor.model_defaults() if defaults is None else defaults
         )
-        own: dict[str, Any] = {name: getattr(config, name, None) for name in options_of(ChatConfig)}
-        self.chat = ChatModel(self.input_processor, ChatConfig(**own))
+        self.chat = ChatModel(self.input_processor, config)
         self.token_labels = TokenLabels(self.tokenizer)
 
     def check_name(self, name: str) -> None:

@@ -72,7 +72,8 @@ class ChatCall(GenerationCall):
         return [self._prepared.request]
 
     def prompt_fields(self, output: RequestOutput) -> Json:
-        return self.describe_prompt(output)
+        text = {"prompt_text": output.prompt} if self.body.return_prompt_text else {}
+        return self.describe_prompt(output) | text
 
     def reasoning_tokens(self) -> int:
         return sum(stream.reasoning_tokens for stream in self._streams.values())

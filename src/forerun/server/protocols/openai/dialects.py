@@ -1,6 +1,8 @@
 """Other servers' request fields: those of OpenAI, vLLM, SGLang, llama.cpp, Ollama, LM Studio and
 OpenRouter that are not ours. Each is translated, has no effect, or is refused by name."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 from forerun.sampling import params
@@ -32,15 +34,19 @@ _HARMLESS = """
     metadata prompt_cache_key prompt_cache_retention prompt_cache_options safety_identifier
     service_tier store user
     session_id stream_interval guided_decoding_backend mm_processor_kwargs media_io_kwargs
-    flat_logprobs skip_reading_prefix_cache
+    flat_logprobs skip_reading_prefix_cache return_token_offsets return_mm_kwargs
+    routed_experts_prompt_start
     rid separate_reasoning stream_reasoning
     id_slot slot_id n_keep n_discard n_cache_reuse timings_per_token return_progress samplers
     reasoning_format backend_sampling min_keep mirostat_tau mirostat_eta dynatemp_exponent
     xtc_threshold dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
     keep_alive num_ctx num_keep num_batch num_gpu num_thread main_gpu use_mmap use_mlock numa
-    ttl provider route models transforms usage mode
+    ttl provider route transforms usage
 """
 HARMLESS = frozenset(_HARMLESS.split())
+
+# Ignored as any unknown field is. They are listed since they look like misspellings of ours.
+LOOKALIKES = frozenset(["mode", "models", "return_tokens", "speed", "top_h", "top_n"])
 
 # Accepted at these values alone (and null).
 ONLY_AT: dict[str, tuple[Any, ...]] = params.ONLY_AT | {
@@ -59,6 +65,9 @@ ONLY_AT: dict[str, tuple[Any, ...]] = params.ONLY_AT | {
     "priority": (0,),
     "truncation_side": ("left",),
     "kv_transfer_params": ({},),
+    "ec_transfer_params": ({},),
+    "watermarking": (False,),
+    "moderation": (),
     "vllm_xargs": ({},),
     "normalize": (True,),
     "use_activation": (True,),
@@ -96,6 +105,10 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
         _fill(body, {"response_format": {"type": "json_object"}})
     elif isinstance(body.get("format"), dict):
         _fill(body, {"guided_json": body.pop("format")})
+    if isinstance(body.get("logit_bias"), list):
+        with suppress(TypeError, ValueError):  # llama.cpp's pairs, where false bans a token
+            pairs = body["logit_bias"]
+            body["logit_bias"] = {str(t): -math.inf if bias is False else bias for t, bias in pairs}
     _translate_reasoning(body)
     for alias, name in ALIASES.items():
         if alias in body and (value := body.pop(alias)) != "":
@@ -106,18 +119,18 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
 def _translate_reasoning(body: dict[str, Any]) -> None:
     if isinstance(body.get("think"), str):  # Ollama's levels
         _fill(body, {"reasoning_effort": body.pop("think")})
-    if isinstance(body.get("thinking"), dict):  # Anthropic's and DeepSeek's
-        _fill(body, {"enable_thinking": body.pop("thinking").get("type") != "disabled"})
-    elif "thinking" in body:
-        _fill(body, {"enable_thinking": body.pop("thinking")})
-    if isinstance(body.get("reasoning"), dict):  # OpenRouter's
-        options = body.pop("reasoning")
-        ours = {
-            "reasoning_effort": options.get("effort"),
-            "enable_thinking": options.get("enabled"),
-            "include_reasoning": False if options.get("exclude") else None,
-        }
-        _fill(body, ours)
+    for name in ("thinking", "reasoning"):  # Anthropic's and DeepSeek's; OpenRouter's
+        if isinstance(body.get(name), bool):
+            _fill(body, {"enable_thinking": body.pop(name)})
+        elif isinstance(body.get(name), dict):
+            options = dict(body.pop(name))
+            kind, enabled = options.pop("type", None), options.pop("enabled", None)
+            ours = {
+                "enable_thinking": enabled if kind is None else kind != "disabled",
+                "reasoning_effort": options.pop("effort", None),
+                "include_reasoning": False if options.pop("exclude", None) else None,
+            }
+            _fill(body, ours | {f"{name}.{key}": value for key, value in options.items()})
 
 
 def _fill(body: dict[str, Any], fields: dict[str, Any]) -> None:

@@ -10,9 +10,7 @@ from forerun.config.server import ServerConfig
 from forerun.engine.input_processor import Prompt
 from forerun.errors import RequestError
 from forerun.sampling.params import SamplingParams
-from forerun.server.protocols.openai.dialects import HARMLESS as HARMLESS
 from forerun.server.protocols.openai.dialects import NO_LIMIT
-from forerun.server.protocols.openai.dialects import ONLY_AT as ONLY_AT
 from forerun.server.protocols.openai.schemas import (
     Body,
     GenerationBody,

@@ -153,6 +153,7 @@ class ChatBody(GenerationBody, ConversationFields):
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
     include_reasoning: bool | None = None
+    return_prompt_text: bool | None = None
 
 
 class EmbeddingBody(PromptBody):

@@ -14,7 +14,7 @@ def tokenize(model: ServedModel, body: TokenizeBody, limit: int | None = None) -
     tokenizer = model.tokenizer
     if body.messages is not None and body.prompt is None:
         request = chat_request(body.messages, body)
-        prompt = model.chat.prompt(request)
+        prompt = model.chat.prompt(request, limit)
         tokens = tokenizer.encode(
             prompt.text, request.add_special_tokens, prompt.literal, limit=limit
         )

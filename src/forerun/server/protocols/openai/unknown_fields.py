@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from functools import cache
 
 from forerun.errors import RequestError
-from forerun.server.protocols.openai.dialects import ALIASES, COMPOUND, HARMLESS, ONLY_AT
+from forerun.server.protocols.openai.dialects import (
+    ALIASES,
+    COMPOUND,
+    HARMLESS,
+    LOOKALIKES,
+    ONLY_AT,
+)
 from forerun.server.protocols.openai.schemas import Body, ChatBody, CompletionBody, EmbeddingBody
 from forerun.utils.log import logger
 
@@ -50,12 +56,8 @@ def near_miss(name: str, kind: type[Body]) -> str | None:
 
 @cache
 def _real_names() -> frozenset[str]:
-    return (
-        HARMLESS
-        | known_fields(ChatBody)
-        | known_fields(CompletionBody)
-        | known_fields(EmbeddingBody)
-    )
+    ours = known_fields(ChatBody) | known_fields(CompletionBody) | known_fields(EmbeddingBody)
+    return ours | HARMLESS | LOOKALIKES
 
 
 @cache
