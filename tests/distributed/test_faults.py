@@ -215,23 +215,23 @@ def test_a_killed_rank_fails_open_requests_and_health(tiny):
 SCRIPT = """
 import sys
 from forerun import LLM, SamplingParams
-from forerun.distributed.communicator import Links
+from forerun.distributed.communicator import Communicator
 llm = LLM(sys.argv[1], tensor_parallel_size=2, device="cpu", threads=1)
 def run(tokens):
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
     return llm.generate("red green", params, use_tqdm=False)[0].outputs[0].token_ids
-before, sum_parts = run(8), Links.sum_parts
+before, sum_parts = run(8), Communicator.sum_parts
 def pause_within_the_pass(*arguments):
-    Links.sum_parts = sum_parts
+    Communicator.sum_parts = sum_parts
     print("inside", flush=True)
     input()
     return sum_parts(*arguments)
-Links.sum_parts = pause_within_the_pass
+Communicator.sum_parts = pause_within_the_pass
 try:
     run(8)
 except KeyboardInterrupt:
     print("the same" if run(8) == before else "different", flush=True)
-Links.sum_parts = pause_within_the_pass
+Communicator.sum_parts = pause_within_the_pass
 run(8)
 """
 

@@ -29,7 +29,7 @@ def require_ray() -> None:
 
 
 def connect() -> bool:
-    """Returns whether this call started the cluster, which then ends with this process."""
+    """Joins or starts a cluster. Returns whether it started one, which ends with this process."""
     import ray
 
     if ray.is_initialized():
@@ -54,7 +54,7 @@ def connect() -> bool:
 
 
 def _start_local() -> None:
-    """If Ray renames what is patched here, patching fails and nothing starts."""
+    """Starts Ray on loopback alone. If a patched name has gone, this fails and nothing starts."""
     import ray
 
     os.environ.update(LOCAL_ENVIRONMENT)

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from forerun.distributed.cluster import is_loopback
-from forerun.distributed.control_channel import BEAT_SECONDS, RankProgress
+from forerun.distributed.control_channel import HEARTBEAT_SECONDS, RankProgress
 
 # Its types declare neither the stores nor the groups' options.
 dist: Any = torch.distributed
 
-# Rank 0's watch names the rank at fault, so torch's own timeouts must come later.
+# Rank 0's watchdog names the rank at fault, so torch's own timeouts must come later.
 _SPARE_SECONDS = 15
 
 
@@ -32,42 +32,44 @@ class Rendezvous(NamedTuple):
     port: int = 0  # of rank 0, for others
 
 
-def open_meeting(addresses: list[str], seconds: float, folder: str) -> tuple[Rendezvous, Any]:
-    """On one machine they meet in a file: torch's TCP store listens on every interface, and asks
-    DNS for the name of each caller."""
-    meeting = Rendezvous(addresses, timedelta(seconds=seconds + _SPARE_SECONDS))
+def open_rendezvous(addresses: list[str], seconds: float, folder: str) -> tuple[Rendezvous, Any]:
+    """A rendezvous, and rank 0's store. On one machine it is a file, since torch's TCP store
+    listens on every interface, and asks DNS for the name of each caller."""
+    rendezvous = Rendezvous(addresses, timedelta(seconds=seconds + _SPARE_SECONDS))
     if is_loopback(addresses[0]):
-        meeting = meeting._replace(file=os.path.join(folder, "meeting"))
-        return meeting, _store_of(meeting)
-    store = dist.TCPStore(addresses[0], 0, is_master=True, timeout=meeting.timeout)
-    return meeting._replace(port=store.port), store
+        rendezvous = rendezvous._replace(file=os.path.join(folder, "rendezvous"))
+        return rendezvous, _store_of(rendezvous)
+    store = dist.TCPStore(addresses[0], 0, is_master=True, timeout=rendezvous.timeout)
+    return rendezvous._replace(port=store.port), store
 
 
-def _store_of(meeting: Rendezvous) -> Any:
-    if meeting.file is None:
-        return dist.TCPStore(meeting.addresses[0], meeting.port, timeout=meeting.timeout)
-    store = dist.FileStore(meeting.file)
-    store.set_timeout(meeting.timeout)
+def _store_of(rendezvous: Rendezvous) -> Any:
+    if rendezvous.file is None:
+        return dist.TCPStore(rendezvous.addresses[0], rendezvous.port, timeout=rendezvous.timeout)
+    store = dist.FileStore(rendezvous.file)
+    store.set_timeout(rendezvous.timeout)
     return store
 
 
 class Communicator:
+    """One rank's collective operations. Every rank must make the same calls in the same order."""
+
     def __init__(
         self,
-        meeting: Rendezvous,
+        rendezvous: Rendezvous,
         rank: int,
         device: torch.device,
         progress: RankProgress,
         store: Any,  # only rank 0 has it open already
     ) -> None:
-        self._ranks = ranks = len(meeting.addresses)
+        self._ranks = ranks = len(rendezvous.addresses)
         self._device = device
         self._progress = progress
         self._is_muted = False
-        store, timeout = store or _store_of(meeting), meeting.timeout
+        store, timeout = store or _store_of(rendezvous), rendezvous.timeout
         self._group: Any
         if device.type == "cuda":
-            if meeting.file:
+            if rendezvous.file:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             # Or torch would end the process on a fault, rather than let requests fail.
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
@@ -78,21 +80,21 @@ class Communicator:
         else:
             options = dist.ProcessGroupGloo._Options()
             options._timeout = timeout
-            options._devices = [dist.ProcessGroupGloo.create_device(meeting.addresses[rank])]
+            options._devices = [dist.ProcessGroupGloo.create_device(rendezvous.addresses[rank])]
             self._group = dist.ProcessGroupGloo(store, rank, ranks, options)
         # NCCL connects on first use, which must not be inside the capture of a graph.
         self.sum_parts(self.from_first_rank(torch.zeros(1, 1)))
 
     def sum_parts(self, part: Tensor) -> Tensor:
-        """Adds in the order of the ranks. An all-reduce picks its order by the size of the tensor,
-        so a row's sum would depend on how many drafts ran beside it."""
+        """The sum of all ranks' parts, added in rank order. An all-reduce picks its order by the
+        tensor's size, so a row's sum would depend on how many drafts ran beside it."""
         total, *others = self._gather(part.float()).unbind()
         for other in others:
             total = total + other
         return total
 
     def join_parts(self, part: Tensor, width: int) -> Tensor:
-        """Side by side, without their padding."""
+        """[rows, width]: all ranks' columns side by side, without their padding."""
         each = -(-width // self._ranks)
         return self._gather(part[:, :each]).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
@@ -102,7 +104,7 @@ class Communicator:
         return rows
 
     def muted(self) -> "Communicator":
-        """Sends nothing, and takes this rank's part for every rank's."""
+        """A copy that sends nothing, and takes this rank's part for every rank's."""
         muted = copy.copy(self)
         muted._is_muted = True
         return muted
@@ -113,7 +115,7 @@ class Communicator:
             self._group.abort()
 
     def _gather(self, part: Tensor) -> Tensor:
-        """[ranks, rows, width]"""
+        """Every rank's part: [ranks, rows, width]."""
         if self._is_muted:
             self._progress.steps += 1
             return torch.stack([part] * self._ranks)
@@ -128,5 +130,6 @@ class Communicator:
         try:
             collective(*arguments).wait()
         except RuntimeError:
-            time.sleep(4 * BEAT_SECONDS)  # most likely another rank has died: its news goes first
+            # Most likely another rank has died, and the watchdog should say so first.
+            time.sleep(4 * HEARTBEAT_SECONDS)
             raise

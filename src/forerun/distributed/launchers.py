@@ -21,7 +21,7 @@ _WORKER = "import sys; sys.path[:] = sys.argv[2:]; import forerun.distributed.wo
 
 
 class Launcher(Protocol):
-    """Building one refuses what it can. Ranks count from 0, but the first is this process."""
+    """Starts and stops ranks 1 and up; rank 0 is this process. Building one checks the devices."""
 
     host: str  # where the other ranks reach this process
     devices: list[str]
@@ -35,6 +35,8 @@ class Launcher(Protocol):
 
 
 class Processes:
+    """A launcher of child processes on this machine."""
+
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         ranks = config.tensor_parallel_size
         self.host = "127.0.0.1"
@@ -76,6 +78,8 @@ class Processes:
 
 
 class _Actor:
+    """The class that Ray runs for a rank, or to hold a GPU for rank 0."""
+
     def work(self, invitation: Invitation) -> None:
         work(invitation)
 
@@ -84,6 +88,8 @@ class _Actor:
 
 
 class Actors:
+    """A launcher of Ray actors."""
+
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         cluster.require_ray()
         cluster.connect()
@@ -128,7 +134,7 @@ class Actors:
                 self._ray.kill(actor)
 
     def _new_actor(self, must_be_here: bool) -> Any:
-        """On this node while it has a GPU to spare, since ranks talk at every layer."""
+        """An actor, on this node while that has a GPU to spare, since ranks talk at every layer."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         node = self._ray.get_runtime_context().get_node_id()
@@ -140,7 +146,7 @@ class Actors:
         return self._actors[-1]
 
     def _reserve_own_gpu(self, timeout: float) -> str:
-        """Ray does not count what this process uses, so an idle actor holds a GPU for it."""
+        """Rank 0's device. Ray does not count what this process uses, so an idle actor holds it."""
         try:
             (gpu,) = self._ray.get(
                 self._new_actor(must_be_here=True).gpus.remote(), timeout=timeout

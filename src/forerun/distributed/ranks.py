@@ -1,12 +1,10 @@
-"""The ranks of one engine, as the first of them sees them. Only that one ever decides anything."""
+"""The tensor-parallel ranks of one engine, as rank 0 starts and commands them."""
 
 import atexit
 import dataclasses
-import hmac
 import itertools
 import os
 import pickle
-import secrets
 import signal
 import socket
 import tempfile
@@ -14,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import cloudpickle
@@ -22,8 +20,8 @@ import torch
 
 from forerun.backends.native.machine import usable_cores
 from forerun.config.engine import EngineConfig
-from forerun.distributed.communicator import open_meeting
-from forerun.distributed.control_channel import BEAT_SECONDS, ControlChannel, Invitation, readable
+from forerun.distributed.communicator import open_rendezvous
+from forerun.distributed.control_channel import ControlListener
 from forerun.distributed.launchers import Actors, Launcher, Processes
 from forerun.distributed.rank import Rank
 from forerun.distributed.watchdog import Peer, Watchdog
@@ -31,12 +29,13 @@ from forerun.errors import EngineError, ForerunError, OptionError, first_line
 from forerun.utils.log import logger
 
 _SHUT_DOWN = "The ranks have been shut down."
-# A caller that sends no secret in this time is no rank of ours.
-_GREETING_SECONDS = 2.0
 
 
 class Ranks:
-    """Serves one thread at a time. The other ranks end with this object, or with this process."""
+    """Rank 0 and its channels to the other ranks, which end with this object or with this process.
+
+    Only rank 0 decides anything. One thread at a time may use it.
+    """
 
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         if device.type not in ("cpu", "cuda"):
@@ -53,7 +52,7 @@ class Ranks:
         atexit.register(self.close)  # before Ray's own, which would look like a fault
         with self._together():
             self._start(launcher)
-            self._meet(config, launcher)
+            self._join(config, launcher)
 
     @property
     def machines(self) -> list[str]:
@@ -64,13 +63,13 @@ class Ranks:
             raise EngineError(self._watchdog.fault)
 
     def new_key(self, owner: object) -> int:
-        """What the ranks hold under it is freed when the owner is."""
+        """A key for an object on every rank, which is freed there when `owner` is collected."""
         key = next(self._keys)
         weakref.finalize(owner, self._unused_keys.append, key).atexit = False
         return key
 
     def tell(self, order: str, *arguments: Any, **own: Any) -> Any:
-        """The same order for all. Returns the first rank's answer, and waits for no other."""
+        """Sends all ranks one order. Returns rank 0's answer, and waits for no other."""
         data = pickle.dumps((order, arguments, False))
         with _interrupts_deferred(), self._together():
             for peer in self._watchdog.peers:
@@ -78,7 +77,7 @@ class Ranks:
             return self.first.obey(order, arguments, **own)
 
     def ask(self, order: str, arguments: Sequence[Sequence[Any]], **own: Any) -> list[Any]:
-        """Each rank gets its own arguments, which may hold closures. Returns all answers."""
+        """Sends each rank an order with its own arguments (closures too). Returns all answers."""
         if self._unused_keys:
             self.tell("forget", [self._unused_keys.pop() for _ in list(self._unused_keys)])
         with self._together():
@@ -88,12 +87,12 @@ class Ranks:
             return [first, *(peer.answers.get() for peer in self._watchdog.peers)]
 
     def _send(self, peer: Peer, data: bytes) -> None:
-        with suppress(OSError):  # the watch says what has become of it
+        with suppress(OSError):  # the watchdog says what has become of it
             peer.channel.send_pickle(data)
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        """Ranks that have fallen out of step cannot be brought back, so any error ends them."""
+        """Wraps work that all ranks share. Any error ends them, as they are then out of step."""
         self.check_health()
         self._watchdog.is_awaited = True
         try:
@@ -115,13 +114,15 @@ class Ranks:
 
     def _start(self, launcher: Launcher) -> None:
         logger.info("Rank 0 (process %d on %s) has started.", os.getpid(), self.machines[0])
-        secret, deadline = secrets.token_bytes(32), time.monotonic() + self._timeout
+        deadline = time.monotonic() + self._timeout
         peers, absent = self._watchdog.peers, set(range(1, self.count))
-        with _listen(launcher.host) as listener:
+        with closing(ControlListener(launcher.host)) as listener:
             for rank in sorted(absent):
-                launcher.launch(Invitation(launcher.host, listener.getsockname()[1], secret, rank))
+                launcher.launch(listener.invitation(rank))
             while absent:
-                if readable([listener], BEAT_SECONDS) and (peer := _admit(listener, secret)):
+                if arrival := listener.accept():
+                    rank, process, machine = arrival.greeting
+                    peer = Peer(rank, process, machine, arrival.address, arrival.channel)
                     logger.info("%s has started.", peer)
                     peers.append(peer)
                     absent.remove(peer.rank)
@@ -134,7 +135,7 @@ class Ranks:
         peers.sort(key=lambda peer: peer.rank)
         self._watchdog.start()
 
-    def _meet(self, config: EngineConfig, launcher: Launcher) -> None:
+    def _join(self, config: EngineConfig, launcher: Launcher) -> None:
         threads = config.threads or max(1, usable_cores() // self.machines.count(self.machines[0]))
         config = dataclasses.replace(config, backend="torch", threads=threads, drafters=())
         configs = [[dataclasses.replace(config, device=device)] for device in launcher.devices]
@@ -144,34 +145,16 @@ class Ranks:
         addresses = [launcher.host, *(peer.address for peer in self._watchdog.peers)]
         folder = tempfile.TemporaryDirectory(prefix="forerun-")
         self._watchdog.at_end.callback(folder.cleanup)
-        meeting, store = open_meeting(addresses, self._timeout, folder.name)
-        self.ask("join", [(meeting, rank) for rank in range(self.count)], store=store)
+        rendezvous, store = open_rendezvous(addresses, self._timeout, folder.name)
+        self.ask("join", [(rendezvous, rank) for rank in range(self.count)], store=store)
         self._watchdog.at_end.callback(self.first.communicator.abort)
         for rank in range(self.count):
             logger.info("Rank %d has reached the other ranks.", rank)
 
 
-def _listen(host: str) -> socket.socket:
-    return socket.create_server(
-        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-    )
-
-
-def _admit(listener: socket.socket, secret: bytes) -> Peer | None:
-    connection, (address, *_) = listener.accept()
-    with suppress(OSError):
-        connection.settimeout(_GREETING_SECONDS)
-        if hmac.compare_digest(connection.recv(len(secret)), secret):
-            channel = ControlChannel(connection)
-            rank, process, machine = pickle.loads(channel.receive_pickle())
-            return Peer(rank, process, machine, address, channel)
-    connection.close()
-    return None
-
-
 @contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C waits for the end of the pass, so that the engine can be used after it."""
+    """Holds Ctrl-C back until the end of the pass, so that the engine can be used after it."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or not callable(signal.getsignal(signal.SIGINT)):
         yield

@@ -1,20 +1,22 @@
 """Rank 0's thread that hears the other ranks, and ends them all when one dies or stalls."""
 
 import dataclasses
-import pickle
 import queue
 import threading
 from contextlib import ExitStack
+from multiprocessing.connection import wait
 from time import monotonic
 from typing import Any
 
-from forerun.distributed.control_channel import BEAT_SECONDS, ControlChannel, RankProgress, readable
+from forerun.distributed.control_channel import HEARTBEAT_SECONDS, ControlChannel, RankProgress
 from forerun.distributed.launchers import Launcher
 from forerun.utils.log import logger
 
 
 @dataclasses.dataclass
 class Peer:
+    """Another rank, as rank 0 knows it."""
+
     rank: int
     process: int
     machine: str
@@ -29,6 +31,8 @@ class Peer:
 
 
 class Watchdog:
+    """Receives the ranks' heartbeats, answers and logs, and keeps the first fault."""
+
     def __init__(self, launcher: Launcher, timeout: float) -> None:
         self.peers: list[Peer] = []
         self.own_progress = RankProgress()
@@ -44,7 +48,7 @@ class Watchdog:
         threading.Thread(target=self._run, name="forerun-ranks", daemon=True).start()
 
     def end(self, reason: str, is_fault: bool = True) -> None:
-        """The first reason stands. Any thread that waits for another rank is woken."""
+        """Stops all ranks, and wakes any thread that waits for one. The first reason stands."""
         with self._ending:
             if self.fault:
                 return
@@ -58,13 +62,13 @@ class Watchdog:
             logger.error("%s All ranks are stopped.", reason)
 
     def _run(self) -> None:
-        channels = [peer.channel for peer in self.peers]
+        channels: list[Any] = [peer.channel for peer in self.peers]
         places: list[tuple[int, int]] = []
         standstill, then = 0.0, monotonic()
         while not self.fault:
-            ready = readable(channels, BEAT_SECONDS)
+            ready: list[Any] = wait(channels, HEARTBEAT_SECONDS)
             # Time for which this process was itself suspended counts against nobody.
-            elapsed, then = min(monotonic() - then, 4 * BEAT_SECONDS), monotonic()
+            elapsed, then = min(monotonic() - then, 4 * HEARTBEAT_SECONDS), monotonic()
             for peer in self.peers:
                 peer.silence = 0.0 if peer.channel in ready else peer.silence + elapsed
                 if peer.channel in ready:
@@ -84,20 +88,20 @@ class Watchdog:
 
     def _hear(self, peer: Peer) -> None:
         try:
-            kind, news = pickle.loads(peer.channel.receive_pickle())
-        except OSError:
+            kind, report = peer.channel.receive()
+        except (EOFError, OSError):
             if not self.fault:
-                how = self._launcher.ending(peer.rank, patience=2 * BEAT_SECONDS)
+                how = self._launcher.ending(peer.rank, patience=2 * HEARTBEAT_SECONDS)
                 self.end(f"{peer} has died{f' ({how})' if how else ''}.")
             return
-        if kind == "beat":
-            peer.progress = news
+        if kind == "heartbeat":
+            peer.progress = report
         elif kind == "answer":
-            peer.answers.put(news)
+            peer.answers.put(report)
         elif kind == "log":
-            logger.log(news[0], "Rank %d: %s", peer.rank, news[1])
+            logger.log(report[0], "Rank %d: %s", peer.rank, report[1])
         else:
-            self.end(f"{peer} has failed ({news}).")
+            self.end(f"{peer} has failed ({report}).")
 
     def _blame_the_slowest(self, places: list[tuple[int, int]]) -> None:
         names = ["Rank 0 (this process)", *map(str, self.peers)]

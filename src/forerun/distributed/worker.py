@@ -1,4 +1,4 @@
-"""The life of every rank but the first: do as it says, and end when it does."""
+"""The main loop of every rank but rank 0. It obeys rank 0's orders, and ends when rank 0 does."""
 
 import logging
 import os
@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from forerun.distributed.control_channel import (
-    BEAT_SECONDS,
+    HEARTBEAT_SECONDS,
     ControlChannel,
     Invitation,
     RankProgress,
-    readable,
+    connect,
 )
 from forerun.errors import first_line
 from forerun.utils.log import Relay, logger
@@ -26,21 +26,19 @@ def main() -> NoReturn:
 
 
 def work(invitation: Invitation) -> NoReturn:
-    connection = socket.create_connection((invitation.host, invitation.port))
-    connection.sendall(invitation.secret)
-    channel, progress = ControlChannel(connection), RankProgress(is_busy=True)
+    channel, progress = connect(invitation), RankProgress(is_busy=True)
     channel.send(invitation.rank, os.getpid(), socket.gethostname())
-    threading.Thread(target=_beat, args=(channel, progress), daemon=True).start()
+    threading.Thread(target=_send_heartbeats, args=(channel, progress), daemon=True).start()
     logger.setLevel(logging.WARNING)  # rank 0 says the rest
     logger.handlers = [Relay(lambda level, text: channel.send("log", (level, text)))]
     try:
         _obey(channel, progress)
     except Exception as error:
-        with suppress(OSError):
+        with suppress(EOFError, OSError):
             channel.send("failed", f"{type(error).__name__}: {first_line(error)}")
             # Leaving now would fail the other ranks too, and hide which one was first.
             while True:
-                channel.receive_pickle()
+                channel.connection.recv_bytes()
     os._exit(0)
 
 
@@ -49,18 +47,18 @@ def _obey(channel: ControlChannel, progress: RankProgress) -> NoReturn:
 
     rank = Rank(progress)
     while True:
-        order, arguments, wants_answer = pickle.loads(channel.receive_pickle())
+        order, arguments, wants_answer = channel.receive()
         answer = rank.obey(order, arguments)
         if wants_answer:
             channel.send("answer", answer)
-        if not readable([channel], BEAT_SECONDS):
+        if not channel.connection.poll(HEARTBEAT_SECONDS):
             rank.settle()
 
 
-def _beat(channel: ControlChannel, progress: RankProgress) -> NoReturn:
-    """Ends the process when rank 0 has gone, whatever the main thread is stuck in."""
+def _send_heartbeats(channel: ControlChannel, progress: RankProgress) -> NoReturn:
+    """Reports progress until rank 0 has gone, then ends the process, even if it is stuck."""
     with suppress(OSError):
         while True:
-            channel.send("beat", progress)
-            time.sleep(BEAT_SECONDS)
+            channel.send("heartbeat", progress)
+            time.sleep(HEARTBEAT_SECONDS)
     os._exit(0)
