@@ -18,6 +18,10 @@ from support.heads import Language, fit
 from support.models import load_oracle, write_llama
 
 
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("support.upstream_skips")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_weight_cache(tmp_path_factory):
     """Keeps tests, and the processes that they start, out of the user's cache."""
