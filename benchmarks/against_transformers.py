@@ -25,7 +25,7 @@ QUESTIONS = [
 ]
 
 
-class Arrivals:
+class StepTimes:
     """A streamer for `generate`, which hands it the prompt and then each step's tokens."""
 
     def __init__(self):
@@ -40,17 +40,17 @@ class Arrivals:
 
 def run_transformers(model, drafter, prompt, tokens):
     """The answer, and the tokens and seconds after the first step."""
-    ids, arrivals = torch.tensor([prompt]), Arrivals()
+    ids, times = torch.tensor([prompt]), StepTimes()
     output = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         do_sample=False,
         max_new_tokens=tokens,
         assistant_model=drafter,
-        streamer=arrivals,
+        streamer=times,
     )
-    _, (first, _), *later = arrivals.steps
-    seconds = arrivals.steps[-1][0] - first
+    _, (first, _), *later = times.steps
+    seconds = times.steps[-1][0] - first
     return output[0, len(prompt) :].tolist(), sum(count for _, count in later), seconds
 
 
@@ -86,7 +86,7 @@ def contestants(args):
     }
 
 
-def main(args):
+def compare(args):
     deadline = time.perf_counter() + args.seconds
     runs, tokenizer = contestants(args), AutoTokenizer.from_pretrained(args.model)
     for run in runs.values():
@@ -115,11 +115,15 @@ def main(args):
         print(f"{name:26}{decoding:9.2f}{overall:17.2f}  {total['same']} of {total['prompts']}")
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
     parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--seconds", type=float, default=220)
-    main(parser.parse_args())
+    compare(parser.parse_args())
+
+
+if __name__ == "__main__":
+    main()

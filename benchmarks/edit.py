@@ -5,22 +5,26 @@
 The file is the start of the code in Python's own colorsys module.
 """
 
+import argparse
 import colorsys
 import inspect
-import sys
 
 from forerun import LLM, SamplingParams
 
 MAX_TOKENS = 200
 
 
-def main(model: str, quantization: str | None = None) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("quantization", nargs="?")
+    args = parser.parse_args()
     source = inspect.getsource(colorsys)
     lines = source[source.index("def rgb_to_yiq") :].splitlines()
     code = "\n".join([line for line in lines if line.strip() and not line.startswith("#")][:60])
     task = "Rename rgb_to_yiq to to_yiq in this file. Reply with the whole file and nothing else."
     messages = [{"role": "user", "content": f"{task}\n\n```python\n{code}\n```"}]
-    llm = LLM(model, quantization=quantization, disable_log_stats=True)
+    llm = LLM(args.model, quantization=args.quantization, disable_log_stats=True)
 
     rates, answers = [], []
     for options in ({"num_speculative_tokens": 0}, {"prediction": code}):
@@ -36,4 +40,4 @@ def main(model: str, quantization: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -38,7 +38,7 @@ def theirs(program, model, text_file, chunks):
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
 
 
-if __name__ == "__main__":
+def main():
     program, text_file, chunks, *models = sys.argv[1:]
     for model in models:
         expected = theirs(program, model, text_file, int(chunks))
@@ -47,3 +47,7 @@ if __name__ == "__main__":
             f"{model}: {found:.3f}, llama.cpp {expected:.3f}, {found / expected - 1:+.2%}",
             flush=True,
         )
+
+
+if __name__ == "__main__":
+    main()

@@ -31,12 +31,13 @@ CONFIG = SHAPES["llama-2-7b"] | {
 }
 DRAFTER_LAYERS = 2
 LATE_SCALE = 0.03
-CONTEXT = 512
+CONTEXT, ANSWER = 512, 128  # tokens
+DEVICE = "cuda"
 FORMATS = ("bfloat16", "int8", "int4")
 
 
 def tensors_of(config):
-    """By name: the shape, and the deviation to draw with, or None for ones."""
+    """A model's tensors by name: the shape, and the deviation to draw with, or None for ones."""
     lister, model_config = Lister(), ModelConfig("random", config)
     architecture_of(model_config)(model_config, lister)
     tensors = {name: (vector.shape, None) for name, vector in lister.vectors.items()}
@@ -58,16 +59,20 @@ def write(folder, config):
     weight_map = {}
     for name, (shape, deviation) in tensors_of(config).items():
         torch.manual_seed(random.Random(name).getrandbits(32))  # the same in both models
-        values = torch.randn(shape, device="cuda") * deviation if deviation else torch.ones(shape)
+        values = torch.randn(shape, device=DEVICE) * deviation if deviation else torch.ones(shape)
         weight_map[name] = f"{name}.safetensors"
         save_file({name: values.bfloat16().cpu()}, folder / weight_map[name])
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return str(folder)
 
 
-def measure(engine, thorough):
-    if "CUDA graphs" not in engine.runner.backend.description:
+def checked(engine):
+    if "CUDA graphs" not in engine.target.backend.description:
         raise SystemExit("A start-up check failed.")
+    return engine
+
+
+def measure(engine, thorough):
     rows = bench_rows(engine, (2, 4, 8, 16, 32, 64, 128, 512), CONTEXT, iterations=15)
     rows.print()
     time_plain_decoding(engine, rows.curves["bandwidth"], 1)
@@ -80,7 +85,7 @@ def measure(engine, thorough):
 
 def time_plain_decoding(engine, bandwidth, batch, **sampling):
     options = {"temperature": 0, "num_speculative_tokens": 0} | sampling
-    lengths = {"input_length": CONTEXT, "output_length": 128, "iterations": 3, "warmups": 1}
+    lengths = {"input_length": CONTEXT, "output_length": ANSWER, "iterations": 3, "warmups": 1}
     report = bench_latency(engine, options, batch_size=batch, **lengths)
     first, later = (row["p50_ms"] for row in report.rows)
     # A step looks one row up in the embedding table, and reads all the other weights.
@@ -97,7 +102,7 @@ def time_speculation(engine, temperature):
     ids = range(CONFIG["vocab_size"])
     prompts = [random.Random(seed).choices(ids, k=CONTEXT) for seed in range(4)]
     records = [PromptRecord("", {"prompt_token_ids": prompt}) for prompt in prompts]
-    sampling = {"temperature": temperature, "max_tokens": 128, "ignore_eos": True}
+    sampling = {"temperature": temperature, "max_tokens": ANSWER, "ignore_eos": True}
     report = bench_speculation(engine, records, sampling, [None, 4])
     report.setup["temperature"] = f"temperature {temperature}"
     report.print()
@@ -105,7 +110,7 @@ def time_speculation(engine, temperature):
         raise SystemExit("Speculation changed an answer.")
 
 
-def main(formats):
+def measure_formats(formats):
     with tempfile.TemporaryDirectory() as temporary:
         model = write(Path(temporary, "7b"), CONFIG)
         drafter = write(Path(temporary, "drafter"), CONFIG | {"num_hidden_layers": DRAFTER_LAYERS})
@@ -117,10 +122,10 @@ def main(formats):
                 default_drafters=False,  # random models fall into loops, which lookup would exploit
                 disable_log_stats=True,
             )
-            measure(load_engine(config), thorough=name == formats[0])
+            measure(checked(load_engine(config)), thorough=name == formats[0])
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "--formats",
@@ -132,4 +137,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU here.")
-    main(args.formats)
+    measure_formats(args.formats)
+
+
+if __name__ == "__main__":
+    main()

@@ -36,7 +36,7 @@ CROWD = 16
 
 
 def ask(remote, path, body):
-    return checked(remote.stream(path, body | {"model": remote.first_model()}))
+    return checked(remote.stream(path, body | {"model": remote.first_model()[0]}))
 
 
 def pieces_of_text(args, tokens, count):
@@ -48,8 +48,10 @@ def pieces_of_text(args, tokens, count):
 
 
 def decoding_rates(servers, bodies):
-    """Tokens after the first, over the time from the first to the last. Also the answers."""
+    """Each server's tokens a second between its first and last token, and our own answers."""
     rounds = [[ask(remote, CHAT, body) for _, remote in servers] for body in bodies]
+    if any(all(len(t.arrivals) == 1 for t in own) for own in zip(*rounds, strict=True)):
+        raise SystemExit("A server sent each answer in one piece, so its decoding cannot be timed.")
     rates = [
         sum(trace.tokens - 1 for trace in traces)
         / sum(trace.arrivals[-1] - trace.arrivals[0] for trace in traces)
@@ -86,10 +88,10 @@ def long_context(args, servers):
 
 
 def crowd(args, servers):
-    """All tokens over the whole time, the reading of the short prompts included."""
+    """Each server's tokens a second with many streams, the short prompts' prefill included."""
     rates = []
     for _, remote in servers:
-        model = remote.first_model()
+        model = remote.first_model()[0]
         bodies = [chat_body(question, model=model, **GREEDY) for question in QUESTIONS[:CROWD]]
         started = time.perf_counter()
         traces = send_all(remote, CHAT, bodies, math.inf, None, 0)
@@ -116,7 +118,7 @@ def contest_rows(args, options):
 
 
 def share_outside_kernels(engine, records):
-    """Of the steps after each first token. Sampling counts as outside."""
+    """The share of decoding time that is spent outside the kernels, as sampling is."""
     runners = [engine.runner, engine.speculator.drafter_set.chosen[-1].runner]
     inside = whole = 0.0
     for record in records:
@@ -149,7 +151,7 @@ def peer(text):
     return name, Remote(address)
 
 
-def main(args):
+def compare(args):
     options = {"speculative_model": args.speculative_model, "threads": args.threads}
     options |= {"quantization": args.quantization} if args.quantization else {}
     setup = {"model": args.model, **options, "processor": processor_name()}
@@ -159,7 +161,7 @@ def main(args):
         print(note)
 
 
-if __name__ == "__main__":
+def main():
     parts = [*CONTESTS, "kernels", "quality"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -175,4 +177,8 @@ if __name__ == "__main__":
             flag, type=peer, action="append", default=[], metavar="NAME=URL", help=f"with {slots}"
         )
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    main(parser.parse_args())
+    compare(parser.parse_args())
+
+
+if __name__ == "__main__":
+    main()

@@ -36,7 +36,7 @@ def compare(page, url: str) -> None:
     print(page.locator(".verdict").text_content(timeout=300_000))
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
     parser.add_argument("picture")
@@ -52,3 +52,7 @@ if __name__ == "__main__":
         page = browser.new_page(viewport={"width": 1000, "height": 660}, device_scale_factor=1.5)
         compare(page, args.url)
         page.screenshot(path=args.picture)
+
+
+if __name__ == "__main__":
+    main()

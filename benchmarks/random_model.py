@@ -43,7 +43,7 @@ WORDS = RANDOM.integers(-(2**31), 2**31, 1_000_003, np.int32)
 
 
 class Lister(ShapeReader):
-    """Also notes the vectors that a model asks for."""
+    """A reader of shapes that also notes the vectors which a model asks for."""
 
     def __init__(self):
         super().__init__("random", "float16")
@@ -91,10 +91,14 @@ def write(shape, settings, folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("format", choices=FORMATS)
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     write(args.shape, FORMATS[args.format], args.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -43,7 +43,7 @@ def measure(model: str, ranks: int) -> tuple[list[int], list[int]]:
     return tuple(json.loads(subprocess.check_output(command, env=environment)))
 
 
-if __name__ == "__main__":
+def main():
     model, count = sys.argv[1], int((sys.argv[2:] or [2])[0])
     runs = {ranks: measure(model, ranks) for ranks in (1, count)}
     (empty,), (full,) = runs[1]
@@ -53,3 +53,7 @@ if __name__ == "__main__":
                 f"Rank {rank} of {ranks}: {end / 1e9:.2f} GB resident, of which the model takes "
                 f"{(end - start) / 1e9:.2f} GB ({(end - start) / (full - empty):.0%})"
             )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""The server's three benchmarks. Each starts its own server; docs/server.md has the figures.
+"""The server's three benchmarks. Each starts its own server.
 
 python benchmarks/server.py overhead|crowd|long-prompt MODEL [--speculative-model D] [--plain]
 """
@@ -62,7 +62,7 @@ def checked(trace):
 
 
 def overhead(remote, args, options):
-    """One stream against `LLM`, from the call to the last token, in pairs of alternating order."""
+    """Times one stream against `LLM`, to the last token, in pairs of alternating order."""
     llm = LLM(args.model, **options)
     sampling = {"temperature": 0, "max_tokens": args.tokens, "ignore_eos": True}
 
@@ -91,7 +91,7 @@ def overhead(remote, args, options):
 
 
 def crowd(remote, args, options):
-    """64 streams at once, half of them sampled, against each alone with speculation off."""
+    """Runs 64 streams at once, half of them sampled, and then each alone with speculation off."""
     bodies = [
         chat_body(question, temperature=0.8 * (i % 2), seed=i, max_tokens=args.tokens)
         for i, question in enumerate(QUESTIONS)
@@ -105,7 +105,7 @@ def crowd(remote, args, options):
 
 
 def long_prompt(remote, args, options):
-    """The pauses of two running streams while a long prompt is read."""
+    """The pauses of two running streams during a long prompt's prefill."""
     (record,) = random_records(1, args.words, seed=0)
     with ThreadPoolExecutor() as pool:
         sampling = {"temperature": 0, "max_tokens": args.tokens, "ignore_eos": True}

@@ -20,9 +20,14 @@ peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 print(f"loaded in {seconds:.1f} s, peak memory {peak / 1e9:.2f} GB")
 """
 
-if __name__ == "__main__":
+
+def main():
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"FORERUN_CACHE_DIR": cache, "FORERUN_LOG_LEVEL": "WARNING"}
         for name in ("First start", "Second start"):
             command = [sys.executable, "-c", START, *sys.argv[1:]]
             print(f"{name}: {subprocess.check_output(command, env=environment, text=True)}", end="")
+
+
+if __name__ == "__main__":
+    main()

@@ -64,7 +64,7 @@ def run(llm: LLM, messages, **options):
 
 
 def extraction(llm: LLM, rounds: int) -> None:
-    writing, whole = {0: 0.0, None: 0.0}, {0: 0.0, None: 0.0}
+    decoding, whole = {0: 0.0, None: 0.0}, {0: 0.0, None: 0.0}
     tokens = steps = rows = same = 0
     for messages, schema in [request(*task) for task in TASKS] * rounds:
         answers = {}
@@ -72,7 +72,7 @@ def extraction(llm: LLM, rounds: int) -> None:
             answers[length], seconds, in_all = run(
                 llm, messages, structured_outputs={"json": schema}, num_speculative_tokens=length
             )
-            writing[length] += seconds
+            decoding[length] += seconds
             whole[length] += in_all
         answer = answers[None]
         print(answer.text)
@@ -81,30 +81,31 @@ def extraction(llm: LLM, rounds: int) -> None:
         steps += answer.token_drafters[1:].count(None)
         rows += answer.spec_decode_metrics.num_draft_tokens
     print(
-        f"{tokens / writing[0]:.1f} tokens/s plain, {tokens / writing[None]:.1f} with speculation: "
-        f"{writing[0] / writing[None]:.2f}x, or {whole[0] / whole[None]:.2f}x with the prompt\n"
+        f"{tokens / decoding[0]:.1f} tokens/s plain, "
+        f"{tokens / decoding[None]:.1f} with speculation: "
+        f"{decoding[0] / decoding[None]:.2f}x, or {whole[0] / whole[None]:.2f}x with the prompt\n"
         f"{tokens / steps:.2f} tokens and {1 + rows / steps:.2f} rows a step; "
         f"{same} of {rounds * len(TASKS)} answers the same"
     )
 
 
 def overhead(llm: LLM, rounds: int) -> None:
-    """Each constrained answer is followed by a free one of the same length.
+    """Times each constrained answer, and then a free one of the same length.
 
     The machine's drift can exceed their difference, so the grammar's own work is timed too: moving
     it on by a token and computing the mask, both of which happen in `Sampler.metadata`.
     """
-    metadatas, ratios, steps, seconds = [], [], 0, 0.0
+    grammar_seconds, ratios, steps, seconds = [], [], 0, 0.0
     metadata = Sampler.metadata
 
-    def timed_draw(sampler, path=()):
+    def timed_metadata(sampler, path=()):
         started = time.perf_counter()
         result = metadata(sampler, path)
         if sampler.constraint:
-            metadatas.append(time.perf_counter() - started)
+            grammar_seconds.append(time.perf_counter() - started)
         return result
 
-    Sampler.metadata = timed_draw
+    Sampler.metadata = timed_metadata
     for messages, schema in [request(*task) for task in TASKS] * rounds:
         off = {"num_speculative_tokens": 0}
         answer, bound, _ = run(llm, messages, structured_outputs={"json": schema}, **off)
@@ -112,7 +113,7 @@ def overhead(llm: LLM, rounds: int) -> None:
         ratios.append(bound / free - 1)
         steps += len(answer.token_ids) - 1
         seconds += free
-    own, step = statistics.mean(metadatas), seconds / steps
+    own, step = statistics.mean(grammar_seconds), seconds / steps
     print(
         f"A grammar's own work is {own * 1e3:.2f} ms of a {step * 1e3:.1f} ms plain step: "
         f"{own / step:.1%}\nEnd to end it adds {statistics.median(ratios):.1%} "
@@ -120,7 +121,7 @@ def overhead(llm: LLM, rounds: int) -> None:
     )
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", choices=["extraction", "overhead"])
     parser.add_argument("model")
@@ -129,3 +130,7 @@ if __name__ == "__main__":
     llm = LLM(args.model, disable_log_stats=True)
     run(llm, [{"role": "user", "content": "Hello!"}], structured_outputs={"choice": ["Hello!"]})
     {"extraction": extraction, "overhead": overhead}[args.question](llm, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -20,7 +20,8 @@ def step_seconds(runner, tables):
     return time.perf_counter() - started
 
 
-def main(reference, *others):
+def main():
+    reference, *others = sys.argv[1:]
     configs = [EngineConfig(reference, quantization="int4", num_speculative_tokens=0)]
     configs += [EngineConfig(name, num_speculative_tokens=0) for name in others]
     engines = list(map(load_engine, configs))
@@ -44,4 +45,4 @@ def main(reference, *others):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
