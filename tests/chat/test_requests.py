@@ -204,6 +204,7 @@ def test_no_limit_means_the_whole_context(short):
         ("temprature", "'temperature'"),
         ("tempertaure", "'temperature'"),
         ("top-p", "'top_p'"),
+        ("repeat_penality", "'repeat_penalty'"),
         ("steam", "'stream'"),
         ("tool", "'tools'"),
         ("presense_penality", "'presence_penalty'"),
@@ -220,7 +221,7 @@ def test_refused_fields_are_named(short, field, words):
 def test_an_unknown_field_is_logged_once_and_only_so_many_are(short, caplog, monkeypatch):
     monkeypatch.setattr(unknown_fields, "_logged", set())
     real = "top_n speed return_tokens repeat_last_n n_indent min_length safe_prompt id x\x1b[2J"
-    fields = dict.fromkeys(real.split(), 1) | {"max_tokens": 1, "top_a": 0, "n_keep": 4}
+    fields = dict.fromkeys(real.split(), 1) | {"max_tokens": 1, "top_a": 0, "typ_p": 1, "n_keep": 4}
     with caplog.at_level(logging.WARNING, "forerun"):
         reply(short, **fields), reply(short, **fields)
         assert len(caplog.messages) == 9 and all(map(str.isprintable, caplog.messages))

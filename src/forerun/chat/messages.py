@@ -86,12 +86,12 @@ def _parts(content: Any, path: str, is_nested: bool = False) -> Iterator[tuple[s
 
 
 def _call(given: Any, path: str) -> PastCall:
-    function = _checked(_checked(given, Mapping, path).get("function"), Mapping, f"{path}.function")
+    function, path = _function(_checked(given, Mapping, path), path)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # protocols carry JSON text; templates expect the object
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-    name = _checked(function.get("name"), str, f"{path}.function.name")
+    name = _checked(function.get("name"), str, f"{path}.name")
     return PastCall(name, arguments, str(given.get("id") or "") or None)
 
 
@@ -99,9 +99,7 @@ def _tool(given: Any, path: str) -> Tool:
     fields = _checked(given, Mapping, path)
     if (kind := fields.get("type", "function")) != "function":
         raise _invalid(f"{path}.type", f"only functions are supported, not {kind!r:.40}")
-    if "name" not in fields or "function" in fields:
-        path += ".function"
-        fields = _checked(fields.get("function"), Mapping, path)
+    fields, path = _function(fields, path)
     name = _checked(fields.get("name"), str, f"{path}.name")
     if not (_TOOL_NAME.fullmatch(name) and name.isprintable() and name == name.strip()):
         reason = "it should be 1 to 256 characters, without quotes, backslashes or brackets"
@@ -112,6 +110,13 @@ def _tool(given: Any, path: str) -> Tool:
         dict(_checked(fields.get("parameters") or {}, Mapping, f"{path}.parameters")) or None,
         _checked(fields.get("strict") or False, bool, f"{path}.strict"),
     )
+
+
+def _function(fields: Mapping[str, Any], path: str) -> tuple[Any, str]:
+    """The function of a tool or a call, with its path. Templates also take it unwrapped."""
+    if "name" in fields and "function" not in fields:
+        return fields, path
+    return _checked(fields.get("function"), Mapping, f"{path}.function"), f"{path}.function"
 
 
 def _items(given: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -18,6 +18,7 @@ ALIASES = {
     "n_cmpl": "n",
     "random_seed": "seed",
     "sampling_seed": "seed",
+    "stop_sequence": "stop",
     "stop_sequences": "stop",
     "no_stop_trim": "include_stop_str_in_output",
     "json_schema": "guided_json",
@@ -25,6 +26,7 @@ ALIASES = {
     "ebnf": "guided_grammar",
     "regex": "guided_regex",
     "think": "enable_thinking",
+    "reasoningEffort": "reasoning_effort",
 }
 # Objects and values that `translated` takes apart.
 COMPOUND = ("options", "format", "reasoning", "thinking")
@@ -76,6 +78,7 @@ ONLY_AT: dict[str, tuple[Any, ...]] = params.ONLY_AT | {
     "n_probs": (0,),
     "post_sampling_probs": (False,),
     "typical_p": (1,),
+    "typ_p": (1,),
     "tfs_z": (1,),
     "top_a": (0,),
     "top_n_sigma": (-1, 0),

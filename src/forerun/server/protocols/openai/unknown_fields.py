@@ -62,7 +62,10 @@ def _real_names() -> frozenset[str]:
 
 @cache
 def _spellings(kind: type[Body]) -> dict[str, str]:
-    return {_letters(field): field for field in kind.model_fields}
+    aliases = [
+        alias for alias, name in ALIASES.items() if name in kind.model_fields and "_" in alias
+    ]
+    return {_letters(field): field for field in [*kind.model_fields, *aliases]}
 
 
 def _letters(name: str) -> str:
