@@ -226,3 +226,16 @@ def test_a_real_template_ends_with_exactly_the_prefill(real, prefill):
     if prefill.startswith("<think>"):
         head = re.sub(r"(<think>\s*)?(</think>\s*)?\Z", "", head)
     assert text == head + prefill
+
+
+@pytest.mark.parametrize("name", ["Yi-6B-Chat", "deepseek-coder-33b"])
+def test_real_vocabularies(name):
+    tokenizer = Tokenizer(Repository(str(shared_path(f"data/configs/{name}"))))
+    markers = sorted(tokenizer.markers)
+    source = "{% for m in messages %}FIRST{{ m.content | trim }}LAST\n{% endfor %}"
+    source = source.replace("FIRST", markers[0]).replace("LAST", markers[-1])
+    tokenizer.chat_template = tokenizer.chat_template.with_source(source)
+    _, ids = real_ids(tokenizer, user(" a " + " b".join(markers)))
+    assert [p for p in map(tokenizer.piece, ids) if p in markers] == [markers[0], markers[-1]]
+    rendered, ids = real_ids(tokenizer, user("<h1>a[0] < b</h1> | <br>"))
+    assert ids == tokenizer.encode(rendered, False)
