@@ -1,8 +1,10 @@
 """The room that calls take: places in the queue, threads, and the size of their replies."""
 
 import asyncio
+import gc
 import json
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -185,3 +187,42 @@ def test_keep_alives_can_be_turned_off(tiny):
         wait_until(lambda: server.turnstile.waiting)
         server.turnstile.allow()
         assert b"keep-alive" not in raw.read()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"max_tokens": 1, "truncate_prompt_tokens": 5},
+        {"max_tokens": 1, "truncate_prompt_tokens": 5, "stream": True},
+        {"truncate_prompt_tokens": 5, "allowed_token_ids": [0], "min_tokens": 1},
+        {"truncate_prompt_tokens": 5, "allowed_token_ids": [0], "min_tokens": 1, "stream": True},
+        {},
+        {"temperature": "hot"},
+        {"temperature": -1},
+        {"stop": ["a"] * 40_000},
+        {"temperature": float("nan")},
+    ],
+    ids=lambda fields: ",".join(fields),
+)
+def test_a_call_is_freed_without_waiting_for_the_garbage_collector(tiny, fields):
+    """A large body is few objects, so a reference cycle would keep many before a collection."""
+    body = json.dumps({"prompt": "a" * 10**6, **fields})
+    with serve_thread(tiny, OFF) as server:
+        server.turnstile.allow()
+
+        def post():
+            with server.send_raw(f"Content-Length: {len(body)}", body.encode()) as connection:
+                read_reply(connection)
+            wait_until(lambda: not server.unanswered)
+
+        post()
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(6):
+                post()
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+    assert held < 3 * len(body)

@@ -1,6 +1,8 @@
 """Threads for the work that must stay off the event loop, in lanes by kind and size."""
 
 import asyncio
+import gc
+import sys
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,17 @@ _THREADS: dict[Stage, tuple[int, ...]] = {
     "compile": (4, 4, 2, 1),
     "encode": (2, 1, 1, 1),
 }
+
+
+def shorten_pauses() -> None:
+    """For a process that serves, once it has loaded its model.
+
+    The engine's thread gives up the GIL at every kernel, and beside a busy worker it waits one
+    switch interval to get it back. And a collection stops every thread for as long as it takes.
+    """
+    sys.setswitchinterval(0.0005)
+    gc.collect()
+    gc.freeze()
 
 
 class Workers:

@@ -11,8 +11,8 @@ from typing import Any
 Json = dict[str, Any]
 
 PIECE_BYTES = 2**16
-# For one call of the encoder: about ten milliseconds' work.
-_MOST_VALUES = 2**15
+# For one call of the encoder: about a millisecond's work.
+_MOST_VALUES = 2**12
 _SLICE_ITEMS = 128
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode

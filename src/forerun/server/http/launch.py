@@ -1,8 +1,8 @@
 """The server's life: check what can fail, load the model, serve, drain."""
 
 import asyncio
-import gc
 import logging
+import math
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -21,6 +21,7 @@ from forerun.server.app import build_app, start_engine
 from forerun.server.http.connections import Connections, affordable_connections
 from forerun.server.http.listener import announce, is_loopback, reserve
 from forerun.server.http.request_guard import RequestGuard
+from forerun.server.workers import shorten_pauses
 from forerun.utils.log import logger
 
 # After the drain has been cut short: for the last step to end, and its errors to be sent.
@@ -33,7 +34,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         read_template(config.chat_template)
     start = _one_engine if engine_config.data_parallel_size == 1 else _replicas
     with reserve(config) as listener, start(engine_config, config) as served:
-        gc.freeze()  # so that collections, which stop every thread, pass over what was loaded
+        shorten_pauses()
         config.max_connections = affordable_connections(config.max_connections)
         logging.getLogger("uvicorn").handlers = logger.handlers
         if paths := config.disable_access_log_for_endpoints:
@@ -90,6 +91,8 @@ class HttpServer(uvicorn.Server):
                 log_level=options.uvicorn_log_level,
                 access_log=not options.disable_uvicorn_access_log,
                 h11_max_incomplete_event_size=options.h11_max_incomplete_event_size,
+                # At uvicorn's own 5 s, a connection closes just as httpx uses it again.
+                timeout_keep_alive=math.ceil(options.receive_timeout),
                 timeout_graceful_shutdown=int(options.shutdown_timeout) + 2 * _GRACE_SECONDS,
                 ssl_certfile=options.ssl_certfile,
                 ssl_keyfile=options.ssl_keyfile,

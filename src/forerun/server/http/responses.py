@@ -106,6 +106,11 @@ def _reported(error: BaseException) -> ApiError:
     refusal = as_api_error(error)
     if refusal.status == 500:
         logger.error("A request is answered with an internal error.", exc_info=error)
+    # Its frames hold the call's body, and refer back to it. A body is so few objects that many
+    # would pile up before the garbage collector ran.
+    cause: BaseException | None = error
+    while cause:
+        cause.__traceback__, cause = None, cause.__context__
     return refusal
 
 

@@ -16,6 +16,7 @@ from forerun.config.server import ServerConfig
 from forerun.distributed import cluster
 from forerun.errors import ForerunError, first_line
 from forerun.server.app import build_app, start_engine
+from forerun.server.workers import shorten_pauses
 from forerun.utils.log import Relay, logger
 
 
@@ -76,6 +77,7 @@ class Replica:
             ray.get(logbook.add.remote(Entry(number, logging.ERROR, reason, "failed")))
             raise
         self._app = build_app(self._client, config)
+        shorten_pauses()
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """Yields the app's messages in batches, of which the first is empty and comes at once."""
