@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.models import CYCLE
 from support.processes import assert_only_loopback, leaving_nothing, logged_process
 from support.runs import answer, greedy, plain
-from support.servers import PATIENCE, START_PATIENCE, serve_process, wait_until
+from support.servers import PATIENCE, START_PATIENCE, read_reply, serve_process, wait_until
 
 KEY = {"authorization": "Bearer sesame"}
 # Long enough to be open when something happens to it.
@@ -32,6 +32,7 @@ def server(tiny):
     flags = [*TWO, "--backend", "native", "--api-key", "sesame"]
     flags += ["--speculative-model", tiny, "--num-speculative-tokens", 3]
     flags += ["--max-body-bytes", 10000, "--shutdown-timeout", 0.1]
+    flags += ["--allowed-hosts", "llm.example", "--receive-timeout", 6]
     with serve_process(tiny, *flags) as server:
         server.http.headers.update(KEY)
         server.http.timeout = START_PATIENCE
@@ -95,6 +96,17 @@ def test_the_guards_and_routes_are_those_of_one_engine(server, tiny):
     assert server.http.get("/nothing").status_code == 404
     wait_until(lambda: is_healthy(server))
     assert "sesame" not in server.log()
+
+
+def test_the_limits_are_those_of_one_engine(server):
+    scoring = {"prompt": [5] * 500, "echo": True, "logprobs": 20, "max_tokens": 0}
+    with server.send_raw("Authorization: Bearer sesame\r\nContent-Length: 9") as stalled:
+        assert server.http.get("/health", headers={"host": "other.example"}).status_code == 403
+        refusal = server.http.post("/v1/completions", json=scoring | {"n": 128})
+        assert refusal.status_code == 400 and "--max-reply-size" in refusal.text
+        choices = server.complete(**scoring, n=4)["choices"]  # comes in many pieces
+        assert [len(choice["logprobs"]["tokens"]) for choice in choices] == [500] * 4
+        assert read_reply(stalled)[0] == 408
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -82,3 +82,18 @@ def test_keys_and_salts_share_no_cached_prefix(tiny, stream):
         askers = [("a", {}), ("b", {}), ("a", {"cache_salt": "x"}), ("b", {"cache_salt": "x"})]
         assert [cached(key, **fields) for key, fields in askers] == [0] * 4
         assert all(cached(key, **fields) > 0 for key, fields in askers)
+
+
+def test_keys_share_no_learnt_drafts(tiny):
+    def accepted(key):
+        reply = server.client(api_key=key).completions.create(
+            model=tiny, prompt="a secret", max_tokens=64, temperature=1, seed=0
+        )
+        return reply.metrics["speculative_decoding"]["num_accepted_draft_tokens"]
+
+    drafting = {"speculative_model": "[ngram]", "num_speculative_tokens": 4, "share_drafts": True}
+    with serve_thread(tiny, drafting, api_key=["a", "b"]) as server:
+        server.turnstile.allow()
+        unaided = accepted("a")
+        assert accepted("a") > unaided + 10
+        assert accepted("b") == unaided

@@ -123,6 +123,25 @@ def test_sigterm_drains_and_exits(tiny, drain_seconds):
         assert server.process.returncode == 0 and "Traceback" not in server.log()
 
 
+def test_vllms_server_flags_work_or_are_named_in_one_line(tiny):
+    idle = ["--enable-auto-tool-choice", "-asc", "2", "--log-error-stack", "--async-scheduling"]
+    flags = ["--tool-call-parser", "hermes", "--chat-template-content-format", "openai"]
+    flags += ["--chat-template", "{{ mood }} {{ messages[0].content[0].text }}"]
+    flags += ["--default-chat-template-kwargs", '{"mood": "calm"}', "--enable-force-include-usage"]
+    flags += ["--return-tokens-as-token-ids", "--enable-log-requests", "--enable-log-outputs"]
+    with serve_process(tiny, *idle, *flags) as server:
+        messages = [{"role": "user", "content": "fox"}]
+        *chunks, last = server.client().chat.completions.create(
+            model=tiny, messages=messages, max_tokens=1, logprobs=True, stream=True
+        )
+        assert chunks[-1].choices[0].logprobs.content[0].token.startswith("token_id:")
+        assert last.usage.completion_tokens == 1
+        assert "prompt 'calm fox'" in server.log() and ": answer " in server.log()
+        (line,) = [line for line in server.log().splitlines() if "nothing to do" in line]
+    for name in ("auto_tool_choice", "api_server_count", "log_error_stack", "async_scheduling"):
+        assert name in line
+
+
 def test_a_busy_port_is_reported_before_the_model_loads(capsys):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
@@ -140,6 +159,15 @@ def test_a_busy_port_is_reported_before_the_model_loads(capsys):
         (["--api-key", ""], "key is empty"),
         (["--port", "70000"], "port must be"),
         (["--allowed-origins", "[*]"], "JSON list"),
+        (["--tool-call-parser", "qwen3_xml"], "hermes, llama3_json, mistral"),
+        (["--reasoning-parser", "gpt_oss"], "qwen3, deepseek_r1"),
+        (["--lora-modules", "a=b", "c=d"], "lora_modules"),
+        (["--middleware", "my.auth"], "middleware"),
+        (["--headless"], "headless"),
+        (["--trust-request-chat-template"], "--chat-template"),
+        (["--tool-strict-level", "parameter"], "tool_strict_level"),
+        (["--enable-log-outputs"], "enable_log_requests"),
+        (["--uds", "missing/socket"], "--uds"),
         (["--config", "missing.yaml"], "Cannot read missing.yaml"),
     ],
 )

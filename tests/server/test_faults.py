@@ -1,13 +1,18 @@
 """Clients that leave or lag, a full queue, and failures inside the engine."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 
+from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.speculation.drafters.ngram.datastore import write_datastore
 from support.runs import answer, greedy
-from support.servers import PATIENCE, serve_thread, wait_until
+from support.servers import PATIENCE, serve_process, serve_thread, wait_until
 
 OFF = {"num_speculative_tokens": 0}
 
@@ -151,3 +156,29 @@ def test_health_and_requests_fail_once_the_loop_has_died(tiny):
         for stream in (False, True):
             response = server.http.post("/v1/completions", json={"prompt": "a", "stream": stream})
             assert response.status_code == 503 and "died" in response.text
+
+
+def test_a_small_request_behind_a_large_one_waits_a_few_steps(tiny):
+    with (
+        serve_thread(tiny, OFF | {"max_num_seqs": 16}) as server,
+        server.start(prompt=["red"] * 8, n=128),
+    ):
+        server.turnstile.allow(5)
+        wait_until(lambda: server.turnstile.steps == 5 and server.turnstile.waiting)
+        small = server.client().completions.create(
+            model=tiny, prompt="a", max_tokens=1, stream=True
+        )
+        server.turnstile.allow(4)
+        assert next(small).choices[0].finish_reason
+
+
+def test_the_server_outlives_a_smaller_datastore_copied_over_its_own(tiny, tmp_path):
+    tokenizer, ids = Tokenizer(Repository(tiny)), np.arange(200_000) % 97 + 3
+    write_datastore(tmp_path / "used", [ids], tokenizer)
+    write_datastore(tmp_path / "small", [ids[:9]], tokenizer)
+    with serve_process(tiny, "--datastore", tmp_path / "used", "--spec-tokens", 3) as server:
+        before = server.complete(prompt=ids[:20].tolist())
+        shutil.copytree(tmp_path / "small", tmp_path / "used", dirs_exist_ok=True)
+        after = server.complete(prompt=ids[:20].tolist())
+        assert after["choices"] == before["choices"]
+        assert after["metrics"]["speculative_decoding"]["num_draft_tokens"] > 0

@@ -17,7 +17,7 @@ from forerun.server.protocols.openai.schemas import ChatBody, CompletionBody, Em
 from forerun.speculation.drafters.ngram.datastore import write_datastore
 from support.heads import Eagle3
 from support.servers import serve_process
-from support.soak import Soak
+from support.soak import KEYS, Soak
 from support.traffic import CHAT, COMPLETE, EMBED, MAX_MODEL_LEN, OPENINGS, random_call
 
 MINUTES = float(os.environ.get("SOAK_MINUTES", 0))
@@ -44,7 +44,8 @@ def servers(model, drafter, folder):
         if not MINUTES:  # its tables fill too slowly to be told from a leak
             drafters.append("--share-drafts")
         cramped = ["--block-size=8", "--num-gpu-blocks-override=40", "--max-num-batched-tokens=48"]
-        with serve_process(*common, *drafters, *cramped, "--min-chunk-interval=0") as server:
+        serving = ["--min-chunk-interval=0", "--sse-keep-alive-interval=0.05", "--api-key", *KEYS]
+        with serve_process(*common, *drafters, *cramped, *serving) as server:
             yield server, plain
 
 
@@ -76,6 +77,7 @@ def test_soak(named, request, tmp_path):
         print(f"Accepted: {accepted}. {preemptions:.0f} preemptions, {aborts:.0f} aborts.")
         assert preemptions and aborts and server.metric("prefix_cache_hits_total")
         assert soak.counts["answered"] > 3 * soak.counts["refused"] > 0
+        assert {"guessed", "stalled", "unread", "overtook", "crowded"} <= set(soak.counts)
         # Which of the planned drafters pay depends on the clock, so a short run may miss some.
         assert all(accepted.values()) if MINUTES else sum(map(bool, accepted.values())) >= 3
         assert "Traceback" not in server.log() and "A pass failed" not in server.log()
@@ -88,7 +90,7 @@ def test_soak(named, request, tmp_path):
     ("path", "body"), [(COMPLETE, CompletionBody), (CHAT, ChatBody), (EMBED, EmbeddingBody)]
 )
 def test_the_traffic_uses_every_field(path, body):
-    calls = (random_call(random.Random(seed)) for seed in range(600))
+    calls = (random_call(random.Random(seed)) for seed in range(2000))
     used = {name for call in calls if call.path == path for name in call.body}
     # A prediction is made from the expected answer, when the call is sent.
     assert set(body.model_fields) - used <= {"model", "prediction"}

@@ -38,6 +38,8 @@ def random_call(rng: random.Random) -> Call:
     shared = {
         "add_special_tokens": rng.random() < 0.5,
         "truncate_prompt_tokens": rng.choice([-1, 7, 60]),
+        "cache_prompt": False,
+        "cache_salt": rng.choice("ab"),
     }
     return Call(path, _some(rng, shared, 0.1) | body)
 
@@ -57,7 +59,7 @@ def bad_body(rng: random.Random) -> bytes:
         {"logit_bias": {"-1": 1}},
         {"guided_regex": f"({rng.random()}"},
         {"guided_json": {"type": "nothing"}},
-        {f"field_{rng.random()}": 1},
+        {"max_token": 1},
         # This one fails inside a step, beside other requests.
         {"allowed_token_ids": [0], "min_tokens": 1, "stream": False},
     ]
@@ -86,7 +88,8 @@ def _prompts(rng):
 
 
 def _embedding(rng):
-    return {"input": _prompts(rng), "encoding_format": rng.choice(["float", "base64"])}
+    body = {"input": _prompts(rng), "encoding_format": rng.choice(["float", "base64"])}
+    return body | _some(rng, {"dimensions": rng.randint(1, 16)}, 0.3)
 
 
 def _completion(rng):
@@ -102,7 +105,10 @@ def _chat(rng):
     messages = [{"role": role, "content": _text(rng)[: 120 // len(roles)]} for role in roles]
     body = _generation(rng) | {"messages": messages}
     extras = {
-        "max_completion_tokens": rng.randint(8, 40),
+        "enable_thinking": rng.random() < 0.5,
+        "reasoning_effort": "low",
+        "verbosity": "low",
+        "return_prompt_text": True,
         "chat_template_kwargs": {"mood": "calm"},
         "documents": [{"title": "a", "text": "b"}],
         "include_reasoning": False,
@@ -132,6 +138,7 @@ def _generation(rng):
     options = {
         "n": rng.randint(2, 3),
         "best_of": 3,
+        "max_completion_tokens": rng.randint(8, 40),
         "top_k": rng.choice([1, 5, 40]),
         "top_p": rng.choice([0.3, 0.9]),
         "min_p": 0.05,

@@ -18,7 +18,7 @@ _LANE_SIZES = (2**12, 2**16, 2**20)
 _THREADS: dict[Stage, tuple[int, ...]] = {
     "parse": (1, 1, 1, 1),
     "prepare": (4, 2, 1, 1),
-    "compile": (4, 4, 2, 1),
+    "compile": (8, 8, 2, 1),
     "encode": (2, 1, 1, 1),
 }
 
