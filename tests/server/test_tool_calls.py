@@ -330,14 +330,14 @@ def test_compiling_stalls_no_other_request(hermes, monkeypatch):
         "check_in_isolation",
         lambda lark: compiling.append(lark) or release.wait(PATIENCE),
     )
-    with ThreadPoolExecutor(3) as pool:
-        slow = [pool.submit(ask, hermes, extra_body={"guided_choice": [n]}) for n in "123"]
-        wait_until(lambda: len(compiling) == 3)
+    with ThreadPoolExecutor(7) as pool:
+        slow = [pool.submit(ask, hermes, extra_body={"guided_choice": [n]}) for n in "1234567"]
+        wait_until(lambda: len(compiling) == 7)
         assert ask(hermes).message.content == "fine"
         assert ask(hermes, extra_body={"guided_choice": ["fine"]}).message.content == "fine"
         assert not any(future.done() for future in slow)
         release.set()
-    assert [future.result().message.content for future in slow] == list("123")
+    assert [future.result().message.content for future in slow] == list("1234567")
 
 
 def test_parse_with_a_pydantic_model(server, plain_server):
