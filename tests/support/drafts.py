@@ -8,7 +8,7 @@ def engine_of(llm):
 
 
 def drafter_of(llm):
-    return engine_of(llm).speculator.drafter_set.chosen[-1]
+    return engine_of(llm).drafters[-1]
 
 
 def watch_logits(llm):

@@ -24,7 +24,7 @@ from forerun.models.runner import HiddenStates, Runner
 from forerun.outputs import Logprob
 from forerun.speculation.acceptance import Samples
 from forerun.speculation.draft import DraftTree
-from forerun.speculation.drafter import VerifiedDraft
+from forerun.speculation.drafter import AnyDrafter, VerifiedDraft
 from forerun.speculation.planning.planner import StepLoad
 from forerun.speculation.speculator import Speculator, StepDrafts
 from forerun.utils.log import logger
@@ -76,6 +76,11 @@ class Engine:
     def tokens_computed(self) -> int:
         """Prompt and generated tokens so far: for an observer, which `stats` would slow down."""
         return self._tokens.prompt + self._tokens.generated
+
+    @property
+    def drafters(self) -> list[AnyDrafter]:
+        """The drafters that the user asked for, less any that have failed."""
+        return self.speculator.drafter_set.chosen.copy()
 
     def stats(self) -> EngineStats:
         scheduler = self.scheduler

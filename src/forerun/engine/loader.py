@@ -119,7 +119,12 @@ def _load(target: TargetModel, started: float) -> Engine:
         target,
         runner,
         InputProcessor(
-            config, target.tokenizer, generation_config, model.vocab_size, memory.max_model_len
+            config,
+            target.tokenizer,
+            generation_config,
+            model.vocab_size,
+            memory.max_model_len,
+            source.has_lm_head,
         ),
         cache,
         Speculator(config, drafter_set, rule, target.cost_model(footprint), model.vocab_size),
