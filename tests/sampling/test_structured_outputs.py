@@ -216,7 +216,6 @@ RULES = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(12_000))
     ("form", "words"),
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"properties": {"a": {"not": {}}}}}, '"not"'),
         ({"json": {"type": "strng"}}, "type: strng"),
         ({"json": {"minLength": "1"}}, "minLength"),
         ({"json": {"required": "a"}}, "required"),
@@ -224,8 +223,7 @@ RULES = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(12_000))
         ({"json": {"items": 3}}, "keyword items"),
         ({"json": {"$ref": "#/nowhere"}}, "keyword $ref"),
         ({"json": {"$ref": "other.json"}}, "keyword $ref"),
-        ({"json": {"type": "string", "pattern": "(?=a)"}}, "keyword pattern"),
-        ({"json": {"type": "string", "format": "isbn"}}, "format: isbn"),
+        ({"json": {"type": "string", "pattern": "(a"}}, "keyword pattern"),
         ({"json": {"enum": []}}, "keyword enum"),
         ({"json": {"type": "number", "multipleOf": 0}}, "keyword multipleOf"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),

@@ -1,71 +1,166 @@
-"""Follows a grammar along a sequence's answer, and along any path of draft tokens after it."""
+"""Follows a grammar along a sequence's answer, and along any path of draft tokens after it.
 
-from collections.abc import Sequence
+llguidance builds its lexer's automaton as texts explore it. All copies of a matcher share that
+automaton, and it breaks for all of them once it outgrows its limits. So a break says nothing about
+the answer that met it: the answer is followed again on a new automaton, and fails only if it also
+breaks one of its own.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
+
+from forerun.sampling.syntax.recognizer import is_lexer_broken
 
 # Each step tokenizes all the text that is forced next, and every request waits for that.
 _MOST_FORCED_BYTES = 2**14
+# A shared automaton starts small, and each that replaces it is larger. A state takes 1 to 2 kB.
+FEWEST_STATES, MOST_STATES = 2**12, 2**16
+_OWN_STATES = 2**18
+# The lexer's work before the first mask, and from one mask to the next. An automaton of one's own
+# gets more, since it follows a whole answer at once and no earlier step has warmed it.
+_SHARED_FUEL, _OWN_FUEL = (1_000_000, 200_000), (20_000_000, 1_000_000)
+_TOKENS_BETWEEN_MASKS = 256
+
+# An answer as a linked list: all that came before, and the last tokens.
+_Trail: TypeAlias = "tuple[_Trail, list[int]] | None"
+_Result = TypeVar("_Result")
+
+
+class Automaton:
+    """One compilation of a grammar. Without `shared_states` it is for one answer alone."""
+
+    def __init__(self, lark: str, index: LLTokenizer, shared_states: int | None) -> None:
+        self.most_states = shared_states or _OWN_STATES
+        self._is_shared = shared_states is not None
+        initial_fuel, step_fuel = _SHARED_FUEL if self._is_shared else _OWN_FUEL
+        limits = LLParserLimits(
+            max_lexer_states=self.most_states,
+            initial_lexer_fuel=initial_fuel,
+            step_lexer_fuel=step_fuel,
+            # A grammar that is cut into single characters needs more than the defaults.
+            max_items_in_row=20_000,
+            step_max_items=1_000_000,
+            verbose_errors=False,
+        )
+        self._start = LLMatcher(index, lark, log_level=0, limits=limits)
+
+    def is_broken(self, probe_token: int) -> bool:
+        return is_lexer_broken(self._start, probe_token)
+
+    def matcher_after(self, trail: _Trail) -> LLMatcher:
+        steps = []
+        while trail:
+            trail, tokens = trail
+            steps.append(tokens)
+        matcher = self._start.deep_copy()
+        for done, tokens in enumerate(reversed(steps)):
+            if self._is_shared and not done % _TOKENS_BETWEEN_MASKS:
+                matcher.compute_bitmask()  # which renews the fuel
+            matcher.consume_tokens(tokens)
+        return matcher
 
 
 class Grammar:
     """Compiled, and shared by all the requests that give it."""
 
-    def __init__(self, matcher: LLMatcher, index: LLTokenizer) -> None:
+    def __init__(self, lark: str, index: LLTokenizer) -> None:
         self.index = index
-        # Its places share one automaton, which stays broken once it has grown past its limits.
-        self.spoilt = False
-        self.start = Place(self, matcher)
+        self._lark = lark
+        self._shared = Automaton(lark, index, min(max(FEWEST_STATES, len(lark)), MOST_STATES))
+        self.probe_token = next(t for t in range(index.vocab_size) if t not in index.eos_tokens)
+        self.start = Place(self, self._shared, self._shared.matcher_after(None), None)
+        # A probe is far cheaper with a token that can begin an answer.
+        firsts = np.flatnonzero(np.unpackbits(self.start.mask().view(np.uint8), bitorder="little"))
+        texts = (int(token) for token in firsts if token not in index.eos_tokens)
+        self.probe_token = next(texts, self.probe_token)
+
+    @property
+    def most_states(self) -> int:
+        """How many states it can come to hold, as a measure of its memory."""
+        return sum(automaton.most_states for automaton in {self._shared, self.start.automaton})
+
+    def replacements(self) -> Iterator[Automaton]:
+        """The automata to try in place of a broken one: the shared one, then one's own."""
+        if self._shared.is_broken(self.probe_token):
+            states = min(4 * self._shared.most_states, MOST_STATES)
+            self._shared = Automaton(self._lark, self.index, states)
+        yield self._shared
+        yield Automaton(self._lark, self.index, None)
 
 
 class Place:
     """A point in a grammar. Moving on makes a new one, so a draft never needs to be undone."""
 
-    def __init__(self, grammar: Grammar, matcher: LLMatcher) -> None:
+    def __init__(
+        self, grammar: Grammar, automaton: Automaton, matcher: LLMatcher, trail: _Trail
+    ) -> None:
         self.grammar = grammar
+        self.automaton = automaton
         self._matcher = matcher
+        self._trail = trail
         self._mask: NDArray[np.uint32] | None = None
         self.fault: str | None = None  # why nothing can follow
-        self.is_end = matcher.is_stopped()  # only the end-of-text token can follow
-        self.forced_text = b"" if self.is_end else matcher.compute_ff_bytes()
+        # At the end, only the end-of-text token can follow. The last of the forced text is left
+        # out of the forced tokens where a token could span it and what follows.
+        self.is_end, self.forced_text, self.forced_tokens = self._ask(_what_is_forced)
         if len(self.forced_text) > _MOST_FORCED_BYTES:
             self.fault = f"it forces over {_MOST_FORCED_BYTES:,} bytes in a row"
-            self.forced_text = b""
-        # The last of the forced text is left out where a token could span it and what follows.
-        self.forced_tokens = matcher.compute_ff_tokens() if self.forced_text else []
-        self._note_fault()
+        if self.fault:
+            self.forced_text, self.forced_tokens = b"", []
 
     def after(self, tokens: Sequence[int]) -> "Place":
-        matcher = self._matcher.deep_copy()
+        if self.fault:
+            return self
+        # The start outlives its automaton, and must let go of it.
+        matcher = self._matcher.deep_copy() if self._trail else self._ask(LLMatcher.deep_copy)
         matcher.consume_tokens(list(tokens))
-        return Place(self.grammar, matcher)
+        return Place(self.grammar, self.automaton, matcher, (self._trail, list(tokens)))
 
     def can_spell(self, tokens: Sequence[int]) -> bool:
         """Whether their text can follow, be it in these tokens or in others."""
-        return not self.is_end and self._matcher.validate_tokens(list(tokens)) == len(tokens)
+        if self.is_end or self.fault:
+            return False
+        return self._ask(lambda matcher: matcher.validate_tokens(list(tokens))) == len(tokens)
 
     def allows(self, token: int) -> bool:
         """As `mask` would say, but cheaper. The end-of-text token is not worth a guess."""
         if self.forced_tokens:
             return token == self.forced_tokens[0]
-        return not self.fault and self.can_spell([token])
+        return self.can_spell([token])
 
     def mask(self) -> NDArray[np.uint32]:
         if self._mask is None:
             self._mask = np.zeros(-(-self.grammar.index.vocab_size // 32), np.uint32)
-            bits = b"" if self.fault else self._matcher.compute_bitmask()
-            self._note_fault()
+            bits = b"" if self.fault else self._ask(LLMatcher.compute_bitmask)
             if not self.fault:
                 self._mask[:] = np.frombuffer(bits, np.uint32, len(self._mask))
         return self._mask
 
-    def _note_fault(self) -> None:
-        if self._matcher.is_error():
+    def _ask(self, question: Callable[[LLMatcher], _Result]) -> _Result:
+        """The matcher's answer, from an automaton that is whole. It is void if `fault` is set."""
+        result = question(self._matcher)
+        if self.automaton.is_broken(self.grammar.probe_token):
+            for automaton in self.grammar.replacements():
+                self.automaton, self._matcher = automaton, automaton.matcher_after(self._trail)
+                result = question(self._matcher)
+                if not automaton.is_broken(self.grammar.probe_token):
+                    break
+            else:
+                self.fault = "it is too complex: one step takes too many states of its lexer"
+        if self._matcher.is_error() and not self.fault:
             reason = self._matcher.get_error()
             self.fault = "no text can match it" if reason.startswith("NoExtension") else reason
-            self.grammar.spoilt = True
+        return result
+
+
+def _what_is_forced(matcher: LLMatcher) -> tuple[bool, bytes, list[int]]:
+    is_end = matcher.is_stopped()
+    text = b"" if is_end else matcher.compute_ff_bytes()
+    return is_end, text, matcher.compute_ff_tokens() if 0 < len(text) <= _MOST_FORCED_BYTES else []
 
 
 class Constraint:

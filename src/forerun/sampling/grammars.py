@@ -6,30 +6,29 @@ from collections import OrderedDict
 from collections.abc import Collection
 from contextlib import suppress
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLTokenizer
 
 from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.errors import RequestError, first_line, refusing
-from forerun.sampling.constraint import Grammar
+from forerun.errors import RequestError, refusing
+from forerun.sampling.constraint import FEWEST_STATES, Grammar
 from forerun.sampling.grammar_sandbox import check_in_isolation
 from forerun.sampling.json_schema import keyword_in
 from forerun.sampling.structured import END_THINK, THINK, StructuredOutputsParams, literal, nested
+from forerun.sampling.syntax.translate import as_lark as as_lark
 
 _MOST_KEPT = 128
-_LIMITS = LLParserLimits(verbose_errors=False)
+_MOST_KEPT_STATES = _MOST_KEPT * FEWEST_STATES
 _SCHEMA_FAULT = "failed to compile JSON schema: "
 _NAMES = {"json": "schema", "json_object": "schema"}
 
 
 class Grammars:
-    """Safe for several threads. Compiling holds neither a lock nor the GIL."""
+    """A cache of compiled grammars that is safe for several threads. Compiling holds no lock."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self._index: LLTokenizer | None = None
         self._kept: OrderedDict[tuple[str, str | None], Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -42,12 +41,12 @@ class Grammars:
         key = form.lark(), form.reasoning
         with self._lock:
             grammar = self._kept.get(key)
-        if grammar is None or grammar.spoilt:
-            grammar = self._compile(as_lark(key[0]), form)
+        if grammar is None or grammar.start.fault:
+            grammar = self._compile(as_lark(key[0], self._tokenizer.vocabulary), form)
         with self._lock:
             self._kept[key] = grammar
             self._kept.move_to_end(key)
-            if len(self._kept) > _MOST_KEPT:
+            while sum(kept.most_states for kept in self._kept.values()) > _MOST_KEPT_STATES:
                 self._kept.popitem(last=False)
         return grammar
 
@@ -74,35 +73,14 @@ class Grammars:
                 thought = f"({self.marker(THINK)} {thought})?"
             lark = f"start: {thought} {nested(lark)}"
         check_in_isolation(lark)
-        index = self._vocabulary_index()
-        matcher = LLMatcher(index, lark, log_level=0, limits=_LIMITS)
-        grammar = Grammar(matcher, index)
-        grammar.start.mask()
+        grammar = Grammar(lark, self._vocabulary_index())
         if fault := grammar.start.fault:
             raise _refusal(_NAMES.get(form.form, form.form), fault)
         return grammar
 
     def _vocabulary_index(self) -> LLTokenizer:
-        with self._lock:
-            if self._index:
-                return self._index
-            size = max(self._vocab_size, len(self._tokenizer.vocabulary))
-            # Some configs also list an id that no token has, which the library would refuse.
-            eos_ids = sorted(set(self._tokenizer.vocabulary.values()).intersection(self._eos_ids))
-            with refusing(_unfit_tokenizer):
-                self._index = LLTokenizer(self._tokenizer.as_json(), size, eos_ids)
-            return self._index
-
-
-def as_lark(grammar: str) -> str:
-    """The grammar itself, or its translation if it is in llama.cpp's GBNF."""
-    try:
-        return any_to_lark(grammar)
-    except Exception as error:  # the translator raises several kinds
-        raise RequestError(
-            "The grammar is neither Lark with a rule `start` nor GBNF with a rule `root` "
-            f"({first_line(error)})."
-        ) from None
+        with refusing(_unfit_tokenizer):
+            return self._tokenizer.grammar_index(self._vocab_size, self._eos_ids)
 
 
 def _unfit_tokenizer(reason: str) -> RequestError:

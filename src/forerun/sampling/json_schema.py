@@ -1,7 +1,6 @@
-"""Checks a JSON Schema before it is compiled, and names the keyword that is at fault."""
+"""Reads a JSON Schema as a user gives it, and checks its size."""
 
 import json
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forerun.errors import OptionError, first_line
@@ -10,16 +9,11 @@ from forerun.utils.textfiles import BYTE_ORDER_MARK
 MOST_CHARACTERS = 2**18
 MOST_DEPTH = 64
 
-# The keywords that hold schemas: one, a list, or a mapping by name.
-_HOLD_ONE = ("items", "additionalItems", "additionalProperties")
-_HOLD_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_HOLD_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 # Where the compiler's message does not name the keyword.
 _KEYWORD_BY_PHRASE = {
-    "Pointer '": "$ref",
-    "Resource '": "$ref",
     "regex parse error": "pattern",
-    "anyOf is empty": "enum or anyOf",
+    "regex is empty": "pattern",
+    "Regex is empty": "pattern",
     "multiple of": "multipleOf",
 }
 
@@ -33,8 +27,8 @@ def check_size(text: str, name: str) -> None:
         raise OptionError(f"{name} holds a lone surrogate; send valid Unicode.") from None
 
 
-def prepared_schema(given: Any, closed: bool = False) -> dict[str, Any]:
-    """A copy. If `closed`, objects that list properties take no others unless they say so."""
+def prepared_schema(given: Any) -> dict[str, Any]:
+    """A plain copy of a mapping, of its text, or of a pydantic model's schema."""
     if hasattr(given, "model_json_schema"):
         given = given.model_json_schema()
     try:
@@ -53,9 +47,6 @@ def prepared_schema(given: Any, closed: bool = False) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise OptionError("The schema must be a JSON object.")
     _check_depth(schema)
-    for part in _schemas_in(schema):
-        if closed and "properties" in part:
-            part.setdefault("additionalProperties", False)
     return schema
 
 
@@ -74,23 +65,3 @@ def _check_depth(schema: dict[str, Any]) -> None:
         level = [value for group in values for value in group if isinstance(value, dict | list)]
     if level:
         raise _too_deep()
-
-
-def _schemas_in(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    yield schema
-    for keyword, value in schema.items():
-        for part in _held_by(keyword, value):
-            if isinstance(part, dict):
-                yield from _schemas_in(part)
-            elif not isinstance(part, bool):
-                raise OptionError(
-                    f"The schema's keyword {keyword} holds {part!r:.40}, where a schema belongs."
-                )
-
-
-def _held_by(keyword: str, value: Any) -> list[Any]:
-    if keyword in _HOLD_NAMED and isinstance(value, Mapping):
-        return list(value.values())
-    if keyword in _HOLD_LISTS and isinstance(value, list):
-        return value
-    return [value] if keyword in _HOLD_ONE else []

@@ -8,6 +8,8 @@ from typing import Any
 from forerun.config.fields import check_options, drop_defaults, option, options_of, unknown_name
 from forerun.errors import OptionError
 from forerun.sampling.json_schema import check_size, prepared_schema
+from forerun.sampling.syntax.expressions import literal as literal
+from forerun.sampling.syntax.expressions import nested as nested
 from forerun.utils.textfiles import BYTE_ORDER_MARK
 
 THINK, END_THINK = "<think>", "</think>"
@@ -62,29 +64,31 @@ class StructuredOutputsParams:
 
     def lark(self) -> str:
         """A whole grammar, without the reasoning. Refuses what is too large or plainly invalid."""
-        if self.regex:
-            from llguidance import regex_to_lark  # not at the top, which --help would wait for
+        # Not at the top, where --help would wait for llguidance.
+        from forerun.sampling.syntax.translate import NATIVE, regex_as_lark
 
+        if self.regex:
             check_size(self.regex, "The regex")
-            return f"start: /{regex_to_lark(self.regex, use_ascii='d')}/"
+            return regex_as_lark(self.regex)
         if self.choice:
             check_size("|".join(self.choice), "The choice")
-            return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, self.choice))
+            return f"{NATIVE}start: CHOICE\nCHOICE: " + " | ".join(map(literal, self.choice))
         if self.grammar:
             check_size(self.grammar, "The grammar")
             return self.grammar.removeprefix(BYTE_ORDER_MARK)
-        return f"start: {self.json_rule()}"
+        return f"{NATIVE}start: {self.json_rule()}"
 
     def json_rule(self) -> str:
         """The schema as an expression of Lark."""
+        from forerun.sampling.schema.translate import schema_rule
+
         given = {"type": "object"} if self.json_object else self.json
-        schema = prepared_schema(given, closed=self.disable_additional_properties)
+        schema = prepared_schema(given)
         layout: dict[str, Any] = {"whitespace_pattern": self.whitespace_pattern or _ANY_WHITESPACE}
         if self.disable_any_whitespace and not self.whitespace_pattern:
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        own = schema.get("x-guidance")
-        schema["x-guidance"] = layout | (own if isinstance(own, dict) else {})
-        return "%json " + json.dumps(schema, ensure_ascii=False)
+        closed = self.disable_additional_properties
+        return schema_rule(json.dumps(schema, ensure_ascii=False), closed, json.dumps(layout))
 
 
 def structured_outputs_from(given: Any) -> StructuredOutputsParams | None:
@@ -93,13 +97,3 @@ def structured_outputs_from(given: Any) -> StructuredOutputsParams | None:
     if not isinstance(given, Mapping):
         raise OptionError("structured_outputs must be a StructuredOutputsParams or a mapping.")
     return StructuredOutputsParams(**{str(name): value for name, value in given.items()})
-
-
-def literal(text: str) -> str:
-    """Lark's expression for this text."""
-    return json.dumps(text, ensure_ascii=False)
-
-
-def nested(lark: str) -> str:
-    """Lark's expression for a whole grammar, whose names stay its own."""
-    return f"%lark {{\n{lark}\n}}"

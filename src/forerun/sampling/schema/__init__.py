@@ -1,0 +1,1 @@
+"""Turns a JSON Schema into a grammar whose every text is valid under it."""
