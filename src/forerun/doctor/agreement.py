@@ -17,6 +17,8 @@ TEMPERATURE = 0.7
 
 
 class Scorecard:
+    """The scores of replayed guesses, over all transcripts."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # By depth: for each guess, its score in each of `Agreement`'s columns.

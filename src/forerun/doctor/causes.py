@@ -18,13 +18,11 @@ from forerun.doctor.templates import other_templates
 from forerun.errors import ForerunError
 from forerun.models.runner import HiddenStates
 from forerun.prompt_files import PromptRecord
-from forerun.speculation.drafters.autoregressive import (
-    AnyAutoregressiveDrafter,
-)
+from forerun.speculation.drafters.autoregressive import AnyAutoregressiveDrafter
 from forerun.speculation.drafters.heads.base import HeadsDrafter
 
 # Shares of right first guesses. Under the first a drafter is broken, whatever the cause. Between
-# the two it is broken only if another reading of its states or its map does far better.
+# the two it is broken only if another choice of states or of its map does far better.
 _POOR_AGREEMENT = 0.2
 _GOOD_AGREEMENT = 0.6
 # With fewer guesses than this, poor agreement may be bad luck.
@@ -46,6 +44,8 @@ class _Pick(NamedTuple):
 
 
 class _Rate(NamedTuple):
+    """The share of first guesses that were right."""
+
     share: float
     samples: int
 
@@ -56,6 +56,8 @@ class _Rate(NamedTuple):
 
 
 class _Remedy(NamedTuple):
+    """Agreement before and after one suspected fault is undone."""
+
     before: _Rate
     after: _Rate
     name: CauseName
@@ -71,9 +73,9 @@ def _best_cure(remedies: Iterable[_Remedy]) -> Cause | None:
     return Cause(best.name, best.explanation.format(gain))
 
 
-def _rate(picks: list[_Pick], offset: int = 0, reread: Callable[[int], int] = int) -> _Rate:
+def _rate(picks: list[_Pick], offset: int = 0, remap: Callable[[int], int] = int) -> _Rate:
     hits = [
-        reread(token) == tokens[place + offset]
+        remap(token) == tokens[place + offset]
         for tokens, place, token in picks
         if place + offset < len(tokens)
     ]
@@ -81,15 +83,17 @@ def _rate(picks: list[_Pick], offset: int = 0, reread: Callable[[int], int] = in
 
 
 class Diagnosis:
+    """The search for the cause of one drafter's poor agreement."""
+
     def __init__(
         self,
-        trial: EngineProbe,
+        probe: EngineProbe,
         drafter: AnyAutoregressiveDrafter,
         subject: Subject,
         transcripts: list[Transcript],
         records: list[PromptRecord],
     ) -> None:
-        self._trial = trial
+        self._probe = probe
         self._drafter = drafter
         self._network = drafter.network if isinstance(drafter, HeadsDrafter) else None
         self._subject = subject
@@ -97,12 +101,12 @@ class Diagnosis:
         self._records = records
 
     def find_cause(self, first: Agreement) -> Cause | None:
-        """None if nothing is wrong. `first` is the agreement at the first position."""
+        """The fault, or None if there is none. `first` is the agreement at the first position."""
         found = _Rate(first.top_1, first.samples)
         if found.samples < _LEAST_SAMPLES or found.share >= _GOOD_AGREEMENT:
             return None
         if found.share >= _POOR_AGREEMENT:
-            return _best_cure(self._other_readings(found))
+            return _best_cure(self._other_states_and_maps(found))
         own = self._subject.matrices
         if own and all(map(is_noise, own)):
             return Cause(
@@ -114,7 +118,7 @@ class Diagnosis:
         # Shifts come last: heads that are out of their depth tend to pass the model's own guess
         # through, which also looks like one.
         return (
-            _best_cure(self._other_readings(found))
+            _best_cure(self._other_states_and_maps(found))
             or _best_cure(self._other_templates(found))
             or _best_cure(self._shifts())
             or Cause(
@@ -131,16 +135,16 @@ class Diagnosis:
         change: Callable[[HiddenStates], HiddenStates] = lambda states: states,
         depth: int = 0,
     ) -> list[_Pick]:
-        engine, picks = self._trial.engine, []
+        engine, picks = self._probe.engine, []
         for transcript in transcripts:
             changed = transcript._replace(states=change(transcript.states))
             for guess in replay(engine, self._drafter, changed, depth + 1):
-                best = engine.runner.backend.sample(guess.logits, PLAIN_GREEDY)
+                best = engine.target.backend.sample(guess.logits, PLAIN_GREEDY)
                 if best and guess.depth == depth:
                     picks.append(_Pick(transcript.tokens, guess.place, best[0][0]))
         return picks
 
-    def _other_readings(self, found: _Rate) -> Iterator[_Remedy]:
+    def _other_states_and_maps(self, found: _Rate) -> Iterator[_Remedy]:
         network = self._network
         if network and not network.aux_layers:
             yield _Remedy(
@@ -158,10 +162,10 @@ class Diagnosis:
         if network and network.token_map is not None:
             picks = self._picks(self._transcripts)
             for way, ids in _other_maps(network.token_map).items():
-                reread = dict(zip(network.token_map.tolist(), ids.tolist(), strict=True))
+                remap = dict(zip(network.token_map.tolist(), ids.tolist(), strict=True))
                 yield _Remedy(
                     found,
-                    _rate(picks, reread=reread.__getitem__),
+                    _rate(picks, remap=remap.__getitem__),
                     "vocabulary_map",
                     f"The vocabulary map does not match the heads' logits: {{}} when it is {way}. "
                     "Write the map again: token_map holds ids, and d2t each id less its index.",
@@ -185,7 +189,7 @@ class Diagnosis:
             yield _Remedy(_rate(picks), _rate(moved), "shifted", explanation)
 
     def _other_templates(self, found: _Rate) -> Iterator[_Remedy]:
-        template = self._trial.engine.tokenizer.chat_template
+        template = self._probe.engine.tokenizer.chat_template
         in_use = template.source
         try:
             for label, source in other_templates(self._subject, in_use).items():
@@ -193,7 +197,7 @@ class Diagnosis:
                 picks = []
                 try:
                     for record in self._records[:_TEMPLATE_PROMPTS]:
-                        picks += self._picks([self._trial.run(record, _TEMPLATE_TOKENS)])
+                        picks += self._picks([self._probe.run(record, _TEMPLATE_TOKENS)])
                 except ForerunError:  # these prompts cannot be written that way
                     continue
                 yield _Remedy(
@@ -208,8 +212,8 @@ class Diagnosis:
 
 
 def is_noise(matrix: Matrix) -> bool:
-    """Independent random values have no singular value above deviation * (sqrt(m) + sqrt(n)),
-    give or take a few per cent. Training soon pushes some far beyond that."""
+    """Whether a matrix looks untrained. Independent random values have no singular value above
+    deviation * (sqrt(m) + sqrt(n)), give or take a few per cent; training soon exceeds that."""
     corner = np.asarray(matrix.read()[:_CORNER, :_CORNER], np.float32)
     if not np.isfinite(corner).all():
         return True

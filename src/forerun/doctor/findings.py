@@ -21,12 +21,16 @@ CauseName = Literal[
 
 @dataclass(frozen=True)
 class Cause:
+    """Why a drafter is broken, and what to do about it."""
+
     name: CauseName
     explanation: str
 
 
 @dataclass(frozen=True)
 class Machine:
+    """What a pass of the model costs here."""
+
     processor: str
     backend: str  # with the instruction set and the threads
     bandwidth_gb_per_s: float
@@ -35,7 +39,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Agreement:
-    """With the model at one position of a draft, given the right tokens before it."""
+    """How often a drafter agrees with the model at one position, given the right tokens before."""
 
     position: int  # from 1
     samples: int
@@ -49,7 +53,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Speed:
-    """Greedy, one request at a time, with whatever other drafters the options leave on."""
+    """Decoding speed: greedy, one request at a time, with every drafter that is on."""
 
     drafters: list[str]  # those whose guesses were verified
     prompts: int
@@ -63,6 +67,8 @@ class Speed:
 
 @dataclass
 class DrafterReport:
+    """The results for one drafter at one draft length."""
+
     name: str
     draft_length: int | None  # None is automatic
     command: str
@@ -80,6 +86,8 @@ class DrafterReport:
 
 @dataclass
 class Findings:
+    """The whole report."""
+
     forerun: str  # its version
     model: str
     weights: str

@@ -23,6 +23,8 @@ _BUILT_IN = {
 
 @dataclass
 class Subject:
+    """The drafter under examination, as its files describe it."""
+
     description: str
     is_built_in: bool = False
     fit: dict[str, str] = field(default_factory=dict)

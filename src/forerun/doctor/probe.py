@@ -17,14 +17,18 @@ _PLAIN_STEPS = 5
 
 
 class Transcript(NamedTuple):
+    """One answered prompt, with the model's hidden states."""
+
     tokens: list[int]  # the prompt and its greedy answer
     prompt_length: int
     rules: SamplingRules
-    states: HiddenStates  # of each token but the last. The last tap is what enters the final norm.
+    states: HiddenStates  # of all tokens but the last; the last aux state is the final norm's input
 
 
 @dataclass
 class Stopwatch:
+    """Sums of decoding times, with drafts and without."""
+
     speedups: list[float] = field(default_factory=list)  # by prompt
     tokens: int = 0
     accepted: int = 0
@@ -55,16 +59,16 @@ class Stopwatch:
 
 
 class EngineProbe(StepObserver):
-    """Takes the engine over: it serves nobody else afterwards."""
+    """Makes transcripts. It resets the engine for each, so that must serve nobody else."""
 
     def __init__(self, engine: Engine, aux_layers: tuple[int, ...]) -> None:
         self.engine = engine
-        self._rows: dict[int, list[Any]] = {}  # by index: the last state, then the taps
+        self._rows: dict[int, list[Any]] = {}  # by index: the last state, then the aux states
         self.aux_layers = (*aux_layers, len(engine.runner.model.layers))
         engine.add_observer(self)
 
     def run(self, record: PromptRecord, length: int, watch: Stopwatch | None = None) -> Transcript:
-        """Leaves the transcript in the prefix cache."""
+        """Answers a prompt greedily, and leaves its KV in the prefix cache."""
         self.engine.reset()
         self._rows.clear()
         if watch:
@@ -76,7 +80,7 @@ class EngineProbe(StepObserver):
         prompt = drafted.outputs[0].prompt_token_ids
         tokens = [*prompt, *drafted.outputs[0].outputs[0].token_ids]
         parts = zip(*(self._rows[at] for at in range(len(tokens) - 1)), strict=True)
-        hidden, *aux_hidden_states = map(self.engine.runner.backend.stack, parts)
+        hidden, *aux_hidden_states = map(self.engine.target.backend.stack, parts)
         return Transcript(tokens, len(prompt), rules, HiddenStates(hidden, aux_hidden_states))
 
     def on_hidden_states(self, sequence: Sequence, start: int, states: HiddenStates) -> None:

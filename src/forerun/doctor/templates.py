@@ -16,7 +16,7 @@ _COMMON = {
 
 
 def other_templates(subject: Subject, in_use: str | None) -> dict[str, str | None]:
-    """Their sources, by what to call them. None leaves a prompt as it is."""
+    """The sources of the templates not in use, by label. None leaves a prompt as it is."""
     found: dict[str | None, str] = {}
     for label, source in (subject.templates | _COMMON).items():
         found.setdefault(source, label)
