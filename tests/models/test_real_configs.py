@@ -9,7 +9,7 @@ import transformers
 
 from forerun import LLM
 from forerun.checkpoints.repository import Repository
-from forerun.errors import ModelError
+from forerun.errors import ModelError, RequestError
 from forerun.models.architectures import architectures
 from forerun.models.source import ModelSource
 from support.architectures import eager_oracle, save_randomised
@@ -81,10 +81,12 @@ def test_an_embedding_model_is_saved_without_a_prefix_or_a_head(name, tmp_path):
     oracle = transformers.AutoModel.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
         state = oracle(torch.tensor([PROMPT["prompt_token_ids"]])).last_hidden_state[0, -1]
-    llm = LLM(model, task="embed", dtype="float32", max_model_len=128)
+    llm = LLM(model, dtype="float32", max_model_len=128)
     [output] = llm.embed(PROMPT, use_tqdm=False)
     np.testing.assert_allclose(output.outputs.embedding, state / state.norm(), atol=1e-5)
-    assert not ModelSource(Repository(model)).has_lm_head
+    for params in (greedy(), greedy(max_tokens=1, prompt_logprobs=1)):
+        with pytest.raises(RequestError, match="no LM head"):
+            llm.generate(PROMPT, params)
 
 
 def test_every_other_config_is_refused_by_name(tiny):
