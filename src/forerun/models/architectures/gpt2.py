@@ -27,9 +27,9 @@ class Gpt2:
         config.allow_only("rope_scaling")
         weights.wrap("transformer.", "wte.", "wpe.", "h.", "ln_f.")
         # transformers also takes the sizes under the names that other families use.
-        config = config.with_values(
-            **{own: v for own, key in _ALIASES.items() if (v := config.raw(key))}
-        )
+        for own, alias in _ALIASES.items():
+            if alias in config.values and config.values.get(own) in (None, config.values[alias]):
+                config = config.with_values(**{own: config.raw(alias)})
         self.config, self.weights = config, weights
         self.vocab_size = config.size("vocab_size", 50257)
         self.hidden_size = width = config.size("n_embd", 768)
