@@ -37,7 +37,7 @@ def theirs(program, model, text_file, chunks):
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1])
 
 
-if __name__ == "__main__":
+def main():
     program, text_file, chunks, *models = sys.argv[1:]
     for model in models:
         expected = theirs(program, model, text_file, int(chunks))
@@ -46,3 +46,7 @@ if __name__ == "__main__":
             f"{model}: {found:.3f}, llama.cpp {expected:.3f}, {found / expected - 1:+.2%}",
             flush=True,
         )
+
+
+if __name__ == "__main__":
+    main()

@@ -283,6 +283,11 @@ def test_a_schema_applies_only_after_the_reasoning(hermes):
     hermes.script(f"<think>\n{thought}{RED}")
     assert gist(ask(hermes)) == gist(choice := ask(hermes, **form)) == expected
     assert choice.message.reasoning_content == expected[0]
+    count = hermes.post("/tokenize", prompt="\nNot {JSON} < yet.\n")["count"]
+    chat, options = hermes.client().chat.completions, {"model": "tiny", "messages": ASK}
+    *_, last = chat.create(**options, stream=True, stream_options={"include_usage": True})
+    for usage in (last.usage, chat.create(**options).usage):
+        assert usage.completion_tokens_details.reasoning_tokens == count
     assert gist(ask(hermes, extra_body={"include_reasoning": False})) == (None, *expected[1:])
     closed = ask(hermes, extra_body={"chat_template_kwargs": {"closed": True}}, **form)
     assert gist(closed)[0] is None and Paint.model_validate_json(closed.message.content)

@@ -98,7 +98,12 @@ def _load(target: TargetModel, started: float) -> Engine:
         memory = plan(step_bytes=profile_step(target, model, weights, aux_layers))
     report_context(config, memory.max_model_len, source.outline.max_length)
     inputs = InputProcessor(
-        config, target.tokenizer, generation_config, model.vocab_size, memory.max_model_len
+        config,
+        target.tokenizer,
+        generation_config,
+        model.vocab_size,
+        memory.max_model_len,
+        source.has_lm_head,
     )
     spec, size = target.cache_spec, memory.target
     storage = backend.new_cache(spec, config.block_size, precision, size)
