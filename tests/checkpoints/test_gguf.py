@@ -196,7 +196,7 @@ def test_a_truncated_file_is_named(q4, size):
 @pytest.mark.parametrize(
     ("key", "value", "complaint"),
     [
-        ("general.architecture", "mamba", "architecture 'mamba'.*llama, qwen2"),
+        ("general.architecture", "mamba", "architecture 'mamba'.*llama, .*qwen2"),
         ("llama.attention.clamp_kqv", 8, "sets attention.clamp_kqv"),
         ("llama.feed_forward_length", 64, r"as \[128, 96\].*\[64, 96\]"),
         ("tokenizer.ggml.pre", "novel", "unsupported tokenizer.*--tokenizer"),

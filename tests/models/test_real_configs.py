@@ -1,6 +1,7 @@
 """Published configs, shrunk in their sizes alone, with random weights, against transformers."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -23,7 +24,6 @@ LOADED = [
     *("Qwen3-Coder-480B-A35B-Instruct", "Yi-6B-Chat", "e5_mistral_7b", "gemma-3-4b-it"),
     *("opt-125m", "qwen2.5_0.5b", "qwen3_embedding_8b"),
 ]
-REFUSED = {"Genz-70b-GPTQ": "3-bit", "Qwen3-30B-A3B-FP8": "fp8", "qwen3_8b_fp8": "fp8"}
 SIZES = {
     **dict.fromkeys(("hidden_size", "word_embed_proj_dim"), 64),
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "ffn_dim"), 40),
@@ -89,11 +89,23 @@ def test_an_embedding_model_is_saved_without_a_prefix_or_a_head(name, tmp_path):
             llm.generate(PROMPT, params)
 
 
-def test_every_other_config_is_refused_by_name(tiny):
+def unsupported_format(folder, config):
+    """A pattern for the name of the weights' format, if it is one that cannot be read."""
+    if folder.name == "Genz-70b-GPTQ":
+        return "3-bit"
+    is_quantized = "quantization_config" in config or (folder / "hf_quant_config.json").exists()
+    is_read = folder.name in LOADED or config["model_type"] == "gpt_oss"
+    return "fp8|float|modelopt" if is_quantized and not is_read else None
+
+
+def test_every_config_is_read_in_silence_or_refused_by_name(tiny, caplog):
     for path in sorted(shared_path("data/configs").glob("*/config.json")):
         name, config = path.parent.name, json.loads(path.read_text())
-        if name in LOADED:
+        is_known = not name.startswith("head-") and config["model_type"] in architectures()
+        if is_known and not (weight_format := unsupported_format(path.parent, config)):
+            caplog.clear()
             ModelSource(Repository(str(path.parent)))  # at its full size
+            assert not caplog.text or name.startswith("DeepSeek-R1"), name
             continue
         with pytest.raises(ModelError) as refusal:
             if name.endswith("eagle3"):
@@ -106,8 +118,8 @@ def test_every_other_config_is_refused_by_name(tiny):
                 LLM(tiny, speculative_model=str(path.parent))
         elif name.startswith("head-"):
             assert "draft heads" in str(refusal.value) or "Eagle3DraftModel" in str(refusal.value)
-        elif config["model_type"] in architectures():
-            assert REFUSED[name] in str(refusal.value)
+        elif is_known:
+            assert re.search(weight_format, str(refusal.value).replace(name, ""), re.I), name
         else:
             assert config["model_type"] in str(refusal.value) or "quantized with" in str(
                 refusal.value

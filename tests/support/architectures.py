@@ -36,6 +36,14 @@ SETTINGS = {
     "opt": {"ffn_dim": 136},
     "gpt2": {},
 }
+# Those that tensor parallelism refuses.
+ONE_RANK = {
+    # Gated DeltaNet.
+    # Short convolutions.
+    # Shared KV, sinks.
+    # Mamba-2, latent attention.
+}
+EVERY_ARCHITECTURE = SETTINGS | ONE_RANK
 
 
 def save_randomised(model, folder) -> str:
@@ -43,13 +51,18 @@ def save_randomised(model, folder) -> str:
     for parameter in model.parameters():
         noise = 0.1 * torch.randn_like(parameter)
         parameter.data = parameter.data + noise if parameter.ndim == 1 else noise
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # from heads that forget at once to those that hardly do
+            tensor.uniform_(-5, 1)
+        elif tensor.is_floating_point() and not tensor.any():  # a router's bias is a buffer
+            tensor.normal_(0, 0.1)
     model.save_pretrained(folder)
     write_tokenizer(folder)
     return str(folder)
 
 
 def write_model(folder, model_type, seed=0, **overrides) -> str:
-    settings = SIZES | SETTINGS[model_type] | overrides
+    settings = SIZES | EVERY_ARCHITECTURE[model_type] | overrides
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     return save_randomised(transformers.AutoModelForCausalLM.from_config(config), folder)

@@ -57,7 +57,7 @@ class FolderCheckpoint:
         self.config: Mapping[str, Any] = values | {"quantization_config": self._quantization.values}
         self.method = self._scheme.method if self._scheme else None
         self.is_quantized = self._scheme is not None
-        float_type = values.get("dtype") or values.get("torch_dtype")
+        float_type = self._setting("dtype") or self._setting("torch_dtype")
         self._float_type = float_type if float_type in FLOAT_TYPES else "float16"
         self.stored_type = self.method or self._float_type
 
@@ -66,7 +66,7 @@ class FolderCheckpoint:
         return weight_files(self._repository, any_name=self.is_quantized)
 
     def generation_config(self) -> dict[str, Any]:
-        eos = {"eos_token_id": self.config.get("eos_token_id")}
+        eos = {"eos_token_id": self._setting("eos_token_id")}
         return eos | self._repository.json("generation_config.json")
 
     def shapes(self) -> WeightReader:
@@ -77,3 +77,8 @@ class FolderCheckpoint:
         for path in self.files:
             tensors |= open_file(path)
         return WeightReader(self._repository.name, tensors, self._scheme)
+
+    def _setting(self, key: str) -> Any:
+        """A multimodal config may have it for its text model alone."""
+        value, text = self.config.get(key), self.config.get("text_config")
+        return text.get(key) if value is None and isinstance(text, dict) else value

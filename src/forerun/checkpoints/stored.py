@@ -1,13 +1,14 @@
 """A tensor that lies in a file and has not been read yet."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.quantized_weight import QuantSpec
+from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
 from forerun.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -19,6 +20,31 @@ class StoredTensor:
     dtype: str  # numpy's name
     read: Callable[[], NDArray[Any]]
     quant_spec: QuantSpec | None = None  # of a quantized matrix, which `read` expands to float32
+
+    def mapped(self, change: Callable[[NDArray[np.float32]], NDArray[Any]]) -> "StoredTensor":
+        """The tensor with other values, in float32. It is for small tensors."""
+        return StoredTensor(self.shape, "float32", lambda: change(self.read().astype(np.float32)))
+
+    def reshaped(self, *shape: int) -> "StoredTensor":
+        return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
+
+    def at(self, index: int) -> "StoredTensor":
+        """One member of a stack of floats."""
+        return StoredTensor(self.shape[1:], self.dtype, lambda: self.read()[index])
+
+    def rows(self, rows: slice | NDArray[np.intp]) -> "StoredTensor":
+        """Some of a matrix's rows. Quantized ones stay quantized."""
+        shape = len(np.arange(self.shape[0])[rows]), *self.shape[1:]
+        if (whole := self.quant_spec) is None:
+            return StoredTensor(shape, self.dtype, lambda: self.read()[rows])
+
+        def read_codes() -> QuantizedWeight:
+            codes, scales, offsets, permutation = whole.read()
+            offsets = None if offsets is None else offsets[rows]
+            return QuantizedWeight(codes[rows], scales[rows], offsets, permutation)
+
+        quant_spec = replace(whole, read=read_codes)
+        return StoredTensor(shape, self.dtype, quant_spec.read_floats, quant_spec)
 
 
 def leading_bytes(path: Path) -> bytes:

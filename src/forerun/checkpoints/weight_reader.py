@@ -1,5 +1,6 @@
 """Hands a model its weights, checking each against the shape that its config implies."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,7 +35,7 @@ class WeightReader:
         self.is_bare = False  # it was saved from the model's body, without the causal LM around it
         self.has_lm_head = True
         self._name = name
-        self._tensors = tensors
+        self._tensors = dict(tensors)
         self._scheme = scheme
         self._used: set[str] = set()
         self._sensitive: set[str] = set()
@@ -53,8 +54,8 @@ class WeightReader:
         """Marks a tensor that checkpoints may hold but that adds nothing, such as a tied copy."""
         self._used.add(name)
 
-    def ignore_under(self, prefix: str) -> None:
-        self._used.update(name for name in self._tensors if name.startswith(prefix))
+    def ignore_under(self, *prefixes: str) -> None:
+        self._used.update(name for name in self._tensors if name.startswith(prefixes))
 
     def mark_sensitive(self, *names: str) -> None:
         """Keeps these matrices, which are yet to be read, at 8 bits or more."""
@@ -66,6 +67,10 @@ class WeightReader:
             new_prefix + name.removeprefix(prefix) if name.startswith(prefix) else name: tensor
             for name, tensor in self._tensors.items()
         }
+
+    def provide(self, name: str, tensor: StoredTensor) -> None:
+        """Adds a tensor that is made from stored ones, such as one expert of a stack."""
+        self._tensors[name] = tensor
 
     def wrap(self, wrapper: str, *parts: str) -> None:
         """Gives a bare model's tensors, which start with `parts`, the prefix of a causal LM's."""
@@ -109,8 +114,9 @@ class WeightReader:
         self._used.add(name)
         return tensor
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return np.array(self.tensor(name, size).read(), np.float32)
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """A small tensor of any shape, which stays in float32 whatever the weights' format."""
+        return np.array(self.tensor(name, *shape).read(), np.float32)
 
     def table(self, name: str, rows: int, width: int) -> Matrix:
         """A matrix with a row for each token, position or expert: an embedding, an LM head or a
@@ -165,6 +171,21 @@ class WeightReader:
             layers.append(Linear(self.matrices[-1], layer.bias))
         return [*layers, last]
 
+    def split(self, layer: Linear, parts: Mapping[str, NDArray[np.intp]]) -> list[Linear]:
+        """Lists these sets of a layer's outputs, by name, in its place. Where a stored matrix
+        interleaves several projections, that spares every pass the sorting of its results."""
+        whole, layers = layer.matrix, []
+        shape = whole.outputs, whole.inputs
+        stored = StoredTensor(shape, whole.stored_type, whole.read, whole.quant_spec)
+        for name, rows in parts.items():
+            part = stored.rows(rows)
+            own = replace(whole, name=f"{whole.name}.{name}", outputs=len(rows), read=part.read)
+            own = replace(own, quant_spec=part.quant_spec)
+            layers.append(Linear(own, None if layer.bias is None else layer.bias[rows]))
+        at = self.matrices.index(whole)
+        self.matrices[at : at + 1] = [part.matrix for part in layers]
+        return layers
+
     def rms_norm(self, name: str, size: int, epsilon: float) -> Norm:
         return Norm(self.vector(f"{name}.weight", size), epsilon)
 
@@ -191,12 +212,15 @@ class ShapeReader(WeightReader):
         self._vector_values = 0
 
     def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
-        self._vector_values += shape[0] if len(shape) == 1 else 0
         if len(self.matrices) > _MOST_MATRICES or self._vector_values > _MOST_VECTOR_VALUES:
             raise ModelError(
                 f"{self._name} is too large to be a model; check the sizes in its config.json."
             )
         return StoredTensor(shape, self._dtype, lambda: np.zeros(shape, np.float32))
+
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        self._vector_values += math.prod(shape)
+        return super().vector(name, *shape)
 
     def _has_codes(self, name: str) -> bool:
         is_table = name in self._table_names or name == "lm_head"

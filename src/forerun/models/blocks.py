@@ -2,6 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forerun.backends.cache_spec import KvShape
 from forerun.backends.ops import (
@@ -22,6 +26,7 @@ from forerun.models.model import ModelConfig
 
 Block = Callable[[Ops, Tensor], Tensor]
 
+MLP_PARTS = "gate_proj", "up_proj", "down_proj"
 _MOST_LAYERS = 4096
 
 
@@ -43,15 +48,20 @@ def whole_width_kv_shape(config: ModelConfig, layers: int, heads: int, width: in
     return KvShape(layers, heads, width // heads)
 
 
+def layer_types(config: ModelConfig, *known: str) -> list[str]:
+    """Each layer's kind, or none if the config does not list them."""
+    kinds = config.items("layer_types", str)
+    if kinds and (set(kinds) - set(known) or len(kinds) != config.size("num_hidden_layers")):
+        raise ModelError(
+            f"The layer_types of {config.name} must be {' or '.join(known)} for each layer; use a "
+            "model that has only those."
+        )
+    return kinds
+
+
 def window_of(config: ModelConfig, layer: int, slides: bool) -> int:
     """A layer's sliding window, or 0. `slides` is the rule for configs without layer_types."""
-    if kinds := config.items("layer_types", str):
-        known = set(kinds) <= {"full_attention", "sliding_attention"}
-        if not known or len(kinds) != config.size("num_hidden_layers"):
-            raise ModelError(
-                f"The layer_types of {config.name} must be full_attention or sliding_attention "
-                "for each layer; use a model that has only those."
-            )
+    if kinds := layer_types(config, "full_attention", "sliding_attention"):
         slides = kinds[layer] == "sliding_attention"
     return config.size("sliding_window", 0, low=0) if slides else 0
 
@@ -80,6 +90,17 @@ def lm_head(config: ModelConfig, weights: WeightReader, embedding: Matrix, tied:
         weights.has_lm_head = False
         return Linear(embedding)  # stands in, for a model that is kept from generating
     return Linear(weights.table("lm_head", embedding.outputs, embedding.inputs))
+
+
+def convolution_taps(
+    weights: WeightReader, name: str, width: int, taps: int
+) -> NDArray[np.float32]:
+    """[taps, width], from the weight of a depthwise Conv1d."""
+    return np.ascontiguousarray(weights.vector(f"{name}.weight", width, 1, taps)[:, 0].T)
+
+
+def then_norm(block: Block, norm: Norm) -> Block:
+    return lambda ops, x: ops.norm(block(ops, x), norm)
 
 
 class SelfAttention:
@@ -131,23 +152,64 @@ class GatedMlp:
         name: str,
         fused: bool = False,
         activation: Activation | None = None,  # if it is not the config's hidden_act
+        inner: int | None = None,  # if it is not the config's intermediate_size
+        parts: tuple[str, str, str] = MLP_PARTS,
     ) -> None:
-        hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+        hidden, inner = config.size("hidden_size"), inner or config.size("intermediate_size")
         bias = config.flag("mlp_bias", False)
-        parts = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
-        outputs = {f"{name}.{part}_proj": width for part, width in parts.items()}
+        gate, up, down = (f"{name}.{part}" for part in parts)
+        outputs = {f"{name}.gate_up_proj": 2 * inner} if fused else {gate: inner, up: inner}
         self.inputs = weights.linears(outputs, hidden, bias)
-        self.down = weights.linear(f"{name}.down_proj", hidden, inner, bias)
+        self.down = weights.linear(down, hidden, inner, bias)
         self.activation = activation or config.activation("hidden_act", "silu")
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        parts, width = ops.linears(x, *self.inputs), self.down.matrix.inputs
+        return self.narrow(ops, *ops.linears(x, *self.inputs))
+
+    def narrow(self, ops: Ops, *parts: Tensor) -> Tensor:
+        """The second half, for callers that run `inputs` together with layers of their own."""
+        width = self.down.matrix.inputs
         gates, inner = parts if len(parts) == 2 else ops.split(parts[0], width, width)
         return ops.linear(ops.gate(gates, inner, self.activation), self.down)
 
 
+def expert_count(config: ModelConfig) -> int:
+    config.ignore("num_local_experts")
+    keys = (key for key in ("num_experts", "n_routed_experts") if key in config.values)
+    return config.size(next(keys, "num_local_experts"))
+
+
+def read_experts(
+    weights: WeightReader,
+    name: str,
+    count: int,
+    inner: int,
+    hidden: int,
+    parts: tuple[str, str, str] = MLP_PARTS,
+) -> list[Expert]:
+    """Gated experts, stored one by one or, as transformers 5 holds them, in two stacks."""
+    if weights.has(f"{name}.gate_up_proj"):
+        inputs = weights.tensor(f"{name}.gate_up_proj", count, 2 * inner, hidden)
+        downs = weights.tensor(f"{name}.down_proj", count, hidden, inner)
+        for index in range(count):
+            both = inputs.at(index)
+            tensors = both.rows(slice(inner)), both.rows(slice(inner, None)), downs.at(index)
+            for part, tensor in zip(parts, tensors, strict=True):
+                weights.provide(f"{name}.{index}.{part}.weight", tensor)
+    gate, up, down = parts
+    return [
+        Expert(
+            weights.matrix(f"{name}.{index}.{gate}", inner, hidden),
+            weights.matrix(f"{name}.{index}.{up}", inner, hidden),
+            weights.matrix(f"{name}.{index}.{down}", hidden, inner),
+        )
+        for index in range(count)
+    ]
+
+
 class RoutedMlp:
-    """A mixture of experts. `parts` are the stored names of each one's gate, up and down."""
+    """A mixture of experts. `parts` are the stored names of each one's gate, up and down, and
+    `routing` holds further fields of `Experts`."""
 
     def __init__(
         self,
@@ -157,28 +219,17 @@ class RoutedMlp:
         parts: tuple[str, str, str],
         inner: int,
         renormalize: bool,
+        **routing: Any,
     ) -> None:
         config.allow_only("mlp_bias", False)
         hidden, active = config.size("hidden_size"), config.size("num_experts_per_tok")
-        count = config.size(
-            "num_experts" if "num_experts" in config.values else "num_local_experts"
-        )
-        config.ignore("num_local_experts")
+        count = expert_count(config)
         if active > count:
             raise ModelError(f"{config.name} uses {active} of only {count} experts; check it.")
         self.router = Linear(weights.table(f"{name}.gate", count, hidden))
-        gate, up, down = parts
-        members = [
-            Expert(
-                weights.matrix(f"{name}.experts.{index}.{gate}", inner, hidden),
-                weights.matrix(f"{name}.experts.{index}.{up}", inner, hidden),
-                weights.matrix(f"{name}.experts.{index}.{down}", hidden, inner),
-            )
-            for index in range(count)
-        ]
-        self.experts = Experts(
-            members, active, renormalize, config.activation("hidden_act", "silu")
-        )
+        members = read_experts(weights, f"{name}.experts", count, inner, hidden, parts)
+        activation = config.activation("hidden_act", "silu")
+        self.experts = Experts(members, active, renormalize, activation, **routing)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         return ops.experts(x, ops.linear(x, self.router), self.experts)

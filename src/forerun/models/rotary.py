@@ -11,6 +11,7 @@ from forerun.models.model import ModelConfig
 
 _Floats = NDArray[np.float32]
 _ORIGINAL = "original_max_position_embeddings"
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
 # Each kind of scaling, with the further keys that it reads.
@@ -25,6 +26,8 @@ _KINDS: dict[str, set[str]] = {
         *("beta_fast", "beta_slow", "truncate"),
     },
     "longrope": {"short_factor", "long_factor", "attention_factor"},
+    # The pairs span the whole head, and partial_rotary_factor says how many of them turn.
+    "proportional": set(),
 }
 # transformers reads none of these, and neither does a kind of scaling read another's keys.
 _IGNORED_KEYS = {"finetuned", "attn_factor"}.union(*_KINDS.values())
@@ -33,7 +36,8 @@ _NEUTRAL = {"extrapolation_factor": (1,)}
 
 def rotary_from(config: ModelConfig, head_dim: int) -> Rotary:
     kind, rope = _scaling_of(config)
-    dim = int(head_dim * rope.number("partial_rotary_factor", 1.0) + 1e-9)
+    rotated = int(head_dim * rope.number("partial_rotary_factor", 1.0) + 1e-9)
+    dim = head_dim if kind == "proportional" and 0 < rotated < head_dim else rotated
     if not 0 < dim <= head_dim or dim % 2:
         raise ModelError(f"{config.name} rotates {dim} of a head's {head_dim} values; check it.")
     exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
@@ -48,9 +52,33 @@ def rotary_from(config: ModelConfig, head_dim: int) -> Rotary:
         frequencies, scale = _slowed(frequencies, _yarn_shares(dim, rope), rope), _yarn_scale(rope)
     elif kind == "longrope":
         frequencies, scale = _longrope(frequencies, config, rope)
-    if "rope_divisors" in config.values:  # GGUF files hold Llama 3's scaling in this form
+    elif kind == "proportional":
+        frequencies = frequencies / _positive(rope, "factor", 1.0)
+        frequencies[rotated // 2 :] = 0
+    if config.values.get("rope_divisors"):  # GGUF's form of the llama3 and proportional kinds
         frequencies = _divided(frequencies, config, "rope_divisors")
     return Rotary(head_dim, frequencies.astype(np.float32), scale)
+
+
+def for_layer_type(config: ModelConfig, layer_type: str) -> ModelConfig:
+    """The config with the rotary settings of full_attention or of sliding_attention layers, where
+    rope_parameters has a section for each. Scaling given outside it is for full attention alone."""
+    ropes = config.section("rope_parameters")
+    if not ropes.values.keys() & set(_LAYER_TYPES):
+        return config
+    ropes.ignore(*_LAYER_TYPES)
+    for key in ropes.unread():
+        ropes.allow_only(key[-1])
+    own = config.with_values(rope_parameters=ropes.section(layer_type).values)
+    is_full = layer_type == "full_attention"
+    return own if is_full else own.with_values(rope_scaling=None, rope_divisors=None)
+
+
+def ignore_sections(config: ModelConfig) -> None:
+    """Accepts multimodal rotation, whose sections turn by an image's time, height and width. In a
+    text all three are the token's position, and it is the plain rotation."""
+    for key in ("rope_parameters", "rope_scaling"):
+        config.section(key).ignore("mrope_section", "mrope_interleaved")
 
 
 def context_length(config: ModelConfig) -> int:

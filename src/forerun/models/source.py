@@ -89,6 +89,7 @@ class ModelSource:
     def _opened(self) -> tuple[Model, WeightReader]:
         weights = self._checkpoint.weights()
         model = self._architecture(self._config, weights)
+        weights.ignore_under("mtp.", "model.mtp.")  # layers that only a drafter runs
         unused = weights.unused()
         if is_full_medusa(self._config.values):  # its heads are a drafter's to read
             unused = [name for name in unused if not name.startswith(FULL_MEDUSA_PREFIX)]

@@ -7,7 +7,7 @@ vocabulary. We use the package for its constants and its block formats.
 import math
 import mmap
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,16 @@ class GgufTensor:
     @property
     def bytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def part(self, start: int, count: int) -> "GgufTensor":
+        """So many rows from `start` on, or of a stack so many matrices."""
+        one = replace(self, shape=self.shape[1:]).bytes
+        return replace(self, start=self.start + start * one, shape=(count, *self.shape[1:]))
+
+    def unstacked(self) -> list["GgufTensor"]:
+        """The matrices of a stack, such as a layer's experts."""
+        count = min(self.shape[0], self.bytes)  # an empty tensor may claim any number
+        return [replace(self.part(index, 1), shape=self.shape[1:]) for index in range(count)]
 
     def read_bytes(self) -> NDArray[np.uint8]:
         """[..., row_bytes]"""

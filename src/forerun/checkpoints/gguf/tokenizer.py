@@ -28,6 +28,12 @@ _CASED = f"{_LEADING}{_UPPER}*{_LOWER}+", f"{_LEADING}{_UPPER}+{_LOWER}*"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = "|".join((_WORDS, r"\p{N}{1,3}", _MARKS, _SPACES))
 _QWEN = "|".join((_WORDS, r"\p{N}", _MARKS, _SPACES))
+_QWEN35 = "|".join(  # accents count as letters
+    (
+        _CONTRACTION + "|" + _LEADING + r"[\p{L}\p{M}]+",
+        *(r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES),
+    )
+)
 _TEKKEN = "|".join((*_CASED, r"\p{N}", _MARKS_AND_SLASHES, _SPACES))
 _GPT4O = "|".join(
     (*(f"{word}{_CONTRACTION}?" for word in _CASED), r"\p{N}{1,3}", _MARKS_AND_SLASHES, _SPACES)
@@ -38,11 +44,13 @@ _PATTERNS = {
     "smollm": [r"\p{N}", _GPT2],
     **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe")},
     **{name: [_QWEN] for name in ("qwen2", "deepseek-r1-qwen")},
+    "qwen35": [_QWEN35],
+    "lfm2": [_LLAMA3],
     "tekken": [_TEKKEN],
     "gpt-4o": [_GPT4O],
 }
 # These take a word that is a token whole, and start a text with a token unless told otherwise.
-_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
+_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken", "lfm2")
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file names others
 # A file names one or two tokens that end an answer, where generation_config.json listed them all,
@@ -138,7 +146,7 @@ def _byte_level(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokeniz
     words = own.values["pre"]
     merges = [tuple(merge.split(" ")) for merge in own.values["merges"]]
     core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=words in _WHOLE_WORDS))
-    if _PATTERNS[words] == [_QWEN]:
+    if _PATTERNS[words] in ([_QWEN], [_QWEN35]):
         core.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(tokenizers.Regex(cut), "isolated") for cut in _PATTERNS[words]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from forerun.backends.ops import Attention, Norm, Ops, Tensor
 from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.architectures.llama import Llama
-from forerun.models.blocks import Block, GatedMlp, PreNormLayer, SelfAttention
+from forerun.models.blocks import Block, GatedMlp, PreNormLayer, SelfAttention, then_norm
 from forerun.models.model import ModelConfig
 
 
@@ -36,9 +36,6 @@ class Gemma2(Llama):
     def read_layer(self, name: str, layer: int) -> Block:
         def norm(part: str) -> Norm:
             return self.read_norm(f"{name}.{part}_layernorm", self.hidden_size)
-
-        def then_norm(block: Block, after: Norm) -> Block:
-            return lambda ops, x: ops.norm(block(ops, x), after)
 
         return PreNormLayer(
             norm("input"),

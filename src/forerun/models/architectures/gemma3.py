@@ -6,6 +6,7 @@ from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.architectures.gemma2 import Gemma2
 from forerun.models.blocks import Block, SelfAttention
 from forerun.models.model import ModelConfig
+from forerun.models.multimodal import text_config_of
 from forerun.models.rotary import rotary_from
 
 
@@ -48,17 +49,8 @@ class Gemma3(Gemma2):
 
 def text_model_of(config: ModelConfig, weights: WeightReader) -> Gemma3:
     """The text model of the 4B and larger checkpoints. Their vision model is left unread."""
-    weights.rename("model.language_model.", "model.")
-    weights.rename("language_model.", "")
-    for part in ("vision_tower.", "multi_modal_projector."):
-        weights.ignore_under(part)
-        weights.ignore_under(f"model.{part}")
-    config.ignore("vision_config", "mm_tokens_per_image")
-    # transformers ties the head by the outer config alone.
-    tied = config.flag("tie_word_embeddings", True)
-    text = config.section("text_config").with_values(tie_word_embeddings=tied)
-    config.ignore(*(key for key in text.values if config.values.get(key) == text.values[key]))
-    return Gemma3(text, weights)
+    config.ignore("mm_tokens_per_image")
+    return Gemma3(text_config_of(config, weights, tied=True), weights)
 
 
 MODEL_TYPES = {"gemma3_text": Gemma3, "gemma3": text_model_of}

@@ -26,12 +26,15 @@ class Llama:
     # Settings that only some relatives have in transformers, and that the others refuse.
     has_layer_types: ClassVar[bool] = False
     has_partial_rotation: ClassVar[bool] = False
+    final_norm: ClassVar[str] = "model.norm"
 
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
         self.config = config = config.with_defaults(**self.defaults)
         self.weights = weights
         config.ignore(*self.idle_keys)
-        weights.wrap("model.", "embed_tokens.", "layers.", "norm.")
+        weights.wrap(
+            "model.", "embed_tokens.", "layers.", self.final_norm.removeprefix("model.") + "."
+        )
         self.vocab_size = config.size("vocab_size")
         self.hidden_size = config.size("hidden_size")
         self.max_length = context_length(config)
@@ -52,7 +55,7 @@ class Llama:
         self.layers = [
             self.read_layer(f"model.layers.{layer}", layer) for layer in range(self.kv_shape.layers)
         ]
-        self.norm = self.read_norm("model.norm", self.hidden_size)
+        self.norm = self.read_norm(self.final_norm, self.hidden_size)
         self.head = lm_head(config, weights, self.embedding, tied=False)
 
     def read_layer(self, name: str, layer: int) -> Block:

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.models.architectures.qwen2 import Qwen
-from forerun.models.blocks import Block, RoutedMlp
+from forerun.models.blocks import MLP_PARTS, Block, RoutedMlp
 
 
 class Qwen3(Qwen):
@@ -24,12 +24,11 @@ class Qwen3Moe(Qwen3):
         is_skipped = (layer + 1) % config.size("decoder_sparse_step", 1)
         if is_skipped or layer in config.items("mlp_only_layers", int):
             return super().read_mlp(layer_name, layer)
-        parts = "gate_proj", "up_proj", "down_proj"
         inner, renormalize = (
             config.size("moe_intermediate_size"),
             config.flag("norm_topk_prob", False),
         )
-        return RoutedMlp(config, self.weights, f"{layer_name}.mlp", parts, inner, renormalize)
+        return RoutedMlp(config, self.weights, f"{layer_name}.mlp", MLP_PARTS, inner, renormalize)
 
     def slides(self, layer: int) -> bool:
         return self.config.flag("use_sliding_window", False)

@@ -49,8 +49,8 @@ class HeadsReader(WeightReader):
             raise self.misfit(name, list(shape))
         return super().tensor(name, *shape, types=types)
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        self.vectors[name] = super().vector(name, size)
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        self.vectors[name] = super().vector(name, *shape)
         return self.vectors[name]
 
     def misfit(self, name: str, wanted: object) -> ModelError:
