@@ -1,7 +1,8 @@
 """The scheduler and the cache manager under random histories, without a model.
 
-The target has full and windowed groups, beside a drafter's hidden states and its lagging KV. A
-slot's stand-in for KV is the text that it was computed from, so any wrong reuse shows.
+The target has full and windowed groups in one or two pools, and perhaps recurrent states. Beside
+them lie a drafter's hidden states, and its lagging KV and states. The stand-in for KV or for a
+state is the text that it was computed from, so any wrong reuse shows.
 """
 
 from collections import Counter
@@ -18,9 +19,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from forerun.backends.cache_spec import NO_BLOCK, CacheSpec, KvShape
+from forerun.backends.cache_spec import NO_BLOCK, CacheSize, CacheSpec, ConvState, PagedKv
 from forerun.cache import groups
 from forerun.cache.manager import CacheManager
+from forerun.cache.states import Advance, SnapshotRule
 from forerun.core.sequence import Sequence
 from forerun.engine.scheduler import Scheduler
 
@@ -41,18 +43,33 @@ def short_chunks(monkeypatch):
 
 
 class Storage(dict):
-    """Implements `KvCache`: what each (block, offset) holds."""
+    """Implements `KvCache`: what each (pool, block, offset), each state slot and the log hold."""
 
     def __init__(self, size):
         self.size = size
+        self.states, self.log = {}, {}
 
-    def slot(self, table, index):
+    def slot(self, table, index, pool=0):
         assert table[index // self.size] != NO_BLOCK
-        return table[index // self.size], index % self.size
+        return pool, table[index // self.size], index % self.size
 
-    def gather(self, table, sources, start):
+    def gather(self, pool, table, sources, start):
         for to, source in enumerate(sources, start):
-            self[self.slot(table, to)] = self[self.slot(table, source)]
+            self[self.slot(table, to, pool)] = self[self.slot(table, source, pool)]
+
+    def replay(self, source, target, log_rows):
+        self.states[target] = self.states[source] + [self.log[row] for row in log_rows]
+        SEEN["replays past a snapshot"] += source != target
+
+    def state(self, sequence, slot):
+        return [sequence.namespace] if slot == NO_BLOCK else self.states[slot]
+
+    def recur(self, sequence, start, slots, drafts=()):
+        before = self.state(sequence, slots.source)
+        for count, slot in slots.saves:
+            assert slot != slots.source
+            self.states[slot] = before + sequence.tokens[start : start + count]
+        self.log.update(enumerate(drafts, slots.log))
 
 
 def text_of(sequence, table_id, tokens):
@@ -66,15 +83,23 @@ class Serving(RuleBasedStateMachine):
         seats=st.integers(1, 4),
         caches=st.sampled_from([True, True, False]),
         windows=WINDOWS,
+        pools=st.integers(1, 2),
+        slots=st.sampled_from([0, 0, 2, 5, 9, 40]),
+        interval=st.sampled_from([1, 3, 99]),
     )
-    def start(self, size, spare, seats, caches, windows):
-        spec = CacheSpec(KvShape(len(windows), 1, 1), windows)
-        self.windows = spec.table_windows
+    def start(self, size, spare, seats, caches, windows, pools, slots, interval):
+        layers = (PagedKv(at, 1 + at % pools, 1, window) for at, window in enumerate(windows))
+        spec = CacheSpec(tuple(layers), (ConvState(0, 1, 1),) if slots else ())
+        self.tables, self.is_hybrid = spec.tables, bool(slots)
         self.kv, self.states, self.draft_kv = Storage(size), Storage(size), Storage(size)
-        pages = sum(groups.blocks_held(window, LONGEST, size) for window in self.windows)
-        self.cache = CacheManager(spec, self.kv, pages + spare * spare, size, caches)
-        self.state_group = self.cache.add_group(-(-LONGEST // size) + spare)
-        self.draft_group = self.cache.add_lagging_group(-(-LONGEST // size) + 2, self.draft_kv)
+        pages = [spare * spare] * len(spec.pages)
+        for pool, window in spec.tables:
+            pages[pool] += groups.blocks_held(window, LONGEST, size)
+        room, snapshots = CacheSize(tuple(pages), slots, 99), SnapshotRule(interval, {1})
+        self.cache = cache = CacheManager(spec, self.kv, room, size, caches, snapshots)
+        self.state_group = cache.add_group(-(-LONGEST // size) + spare)
+        self.draft_group = cache.add_lagging_group(-(-LONGEST // size) + 2, self.draft_kv)
+        self.draft_states = cache.add_lagging_states(8 + spare, self.draft_kv, 2, self.draft_group)
         self.scheduler = Scheduler(self.cache, seats)
         self.live = []  # in order of arrival
 
@@ -98,8 +123,14 @@ class Serving(RuleBasedStateMachine):
             leader = leader or sequence
 
     @precondition(lambda self: self.live)
-    @rule(budget=st.integers(1, 24), drafts=st.integers(0, 6), news=TOKENS, reads=st.booleans())
-    def step(self, budget, drafts, news, reads):
+    @rule(
+        budget=st.integers(1, 24),
+        drafts=st.integers(0, 6),
+        news=TOKENS,
+        reads=st.booleans(),
+        fails=st.sampled_from([False] * 7 + [True]),
+    )
+    def step(self, budget, drafts, news, reads, fails=False):
         scheduler = self.scheduler
         was_running, preemptions = set(scheduler.running), scheduler.preemptions
         chunks = scheduler.schedule(budget)
@@ -112,21 +143,38 @@ class Serving(RuleBasedStateMachine):
             if sequence not in was_running:
                 assert sequence.reads_cache or start == 0
                 SEEN["hits"] += start > 0
-                SEEN["hits past a window"] += any(0 < w < start for w in self.windows)
+                SEEN["hits past a window"] += any(0 < own.window < start for own in self.tables)
+                SEEN["hits on a snapshot"] += start > 0 and self.is_hybrid
+                SEEN["drafter's snapshots"] += self.draft_states.length(sequence) > 0
         rows = {
             sequence: self.cache.reserve_draft(sequence, drafts) if sequence.is_decoding else 0
             for sequence, _, _ in chunks
         }
-        paths = {chunk: self._run(chunk, rows[chunk.sequence], news) for chunk in chunks}
+        lent = self.cache.lend_states([Advance(*chunk, rows[chunk.sequence]) for chunk in chunks])
+        paths = {
+            chunk: self._run(chunk, rows[chunk.sequence], news, slots)
+            for chunk, slots in zip(chunks, lent, strict=True)
+        }
         for (sequence, start, end), path in paths.items():
             computed = end + len(path) - 1
             self._compute(self.states, self.state_group, sequence, start, computed)
-            if reads and (first := self.draft_group.first_invalid(sequence)) < computed:
+            if reads and (first := self.draft_states.length(sequence)) < computed:
+                [slots] = self.draft_states.lend([Advance(sequence, first, computed)])
                 self._compute(self.draft_kv, self.draft_group, sequence, first, computed)
+                self.draft_kv.recur(sequence, first, slots)
+                self.draft_states.commit(sequence, computed)
                 self.draft_group.mark(sequence, first, computed)
+            if sequence is chunks[-1].sequence and fails:  # its request failed within the step
+                self._remove(sequence)
+                continue
             self.cache.commit(sequence, end, path)
             if len(sequence.tokens) == sequence.max_length:
                 self._remove(sequence)
+
+    @precondition(lambda self: self.scheduler.running)
+    @rule(news=st.lists(st.integers(0, 3), min_size=3, max_size=3))
+    def step_with_long_drafts(self, news):
+        self.step(LONGEST, 6, news, reads=False)
 
     @precondition(lambda self: self.live)
     @rule(place=st.integers(0, 20))
@@ -169,14 +217,29 @@ class Serving(RuleBasedStateMachine):
     def what_counts_as_computed_was_computed_from_the_same_text(self):
         for sequence in self.scheduler.running:
             computed, tables = sequence.computed, self.cache.target_tables(sequence)
-            for table_id, (table, window) in enumerate(zip(tables, self.windows, strict=True)):
+            for table_id, (pool, window) in enumerate(self.tables):
                 seen = range(max(0, computed - window + 1) if window else 0, computed)
-                self._check(self.kv, table, table_id, sequence, seen)
+                self._check(self.kv, tables[table_id], table_id, sequence, seen, pool)
             self._check(
                 self.states, *self.state_group.tables(sequence), 0, sequence, range(computed)
             )
             valid = range(self.draft_group.first_invalid(sequence))
             self._check(self.draft_kv, *self.draft_group.tables(sequence), 0, sequence, valid)
+
+    @invariant()
+    def each_sequence_holds_one_slot_with_the_states_of_its_text(self):
+        running = self.scheduler.running
+        for group in self.cache.state_groups:
+            slots = [group.committed(sequence).source for sequence in running]
+            assert group.pool.ref_counts == list(map(slots.count, range(group.pool.count)))
+            assert group.pool.available == group.pool.count - len({*slots} - {NO_BLOCK})
+            for sequence, slot in zip(running, slots, strict=True):
+                storage, length = self.kv, sequence.computed
+                if group is self.draft_states:
+                    storage, length = self.draft_kv, group.length(sequence)
+                    assert length <= self.draft_group.first_invalid(sequence)
+                expected = [sequence.namespace, *sequence.tokens[:length]]
+                assert storage.state(sequence, slot) == expected
 
     def teardown(self):
         """All finish, and all blocks come back."""
@@ -187,7 +250,7 @@ class Serving(RuleBasedStateMachine):
                 self.step(LONGEST, 2, [1], True)
         assert not self.live and self.cache.usage == 0
 
-    def _run(self, chunk, rows, news):
+    def _run(self, chunk, rows, news, slots):
         """Writes a pass's KV, in which every other draft row is right. Returns their path."""
         sequence, start, end = chunk
         room = sequence.max_length - len(sequence.tokens)
@@ -196,12 +259,17 @@ class Serving(RuleBasedStateMachine):
         path = [0, *range(2, 2 * len(news), 2)]
         SEEN["accepted"] += len(path) - 1
         for table_id, table in enumerate(self.cache.target_tables(sequence)):
+            pool = self.tables[table_id].pool
             for index in range(start, end + rows):
                 own = text_of(sequence, table_id, sequence.tokens[: index + 1])
-                self.kv[self.kv.slot(table, index)] = own if index < end else "a wrong draft"
+                self.kv[self.kv.slot(table, index, pool)] = own if index < end else "a wrong draft"
             for depth, row in enumerate(path):
                 own = text_of(sequence, table_id, sequence.tokens[: end + depth])
-                self.kv[self.kv.slot(table, end - 1 + row)] = own
+                self.kv[self.kv.slot(table, end - 1 + row, pool)] = own
+        if self.is_hybrid:
+            right = dict(zip(path[1:], news, strict=False))
+            drafts = [right.get(row, "a wrong draft") for row in range(1, rows + 1)]
+            self.kv.recur(sequence, start, slots, drafts)
         return path
 
     def _compute(self, storage, group, sequence, start, end):
@@ -209,8 +277,8 @@ class Serving(RuleBasedStateMachine):
         for index in range(start, end):
             storage[storage.slot(table, index)] = text_of(sequence, 0, sequence.tokens[: index + 1])
 
-    def _check(self, storage, table, table_id, sequence, indices):
-        found = [storage.get(storage.slot(table, index)) for index in indices]
+    def _check(self, storage, table, table_id, sequence, indices, pool=0):
+        found = [storage.get(storage.slot(table, index, pool)) for index in indices]
         assert found == [text_of(sequence, table_id, sequence.tokens[: at + 1]) for at in indices]
 
     def _remove(self, sequence):
@@ -222,6 +290,7 @@ def test_no_history_loses_a_block_or_reuses_the_wrong_one():
     SEEN.clear()
     run_state_machine_as_test(Serving, settings=SETTINGS)
     kinds = ("preemptions", "hits", "hits past a window", "accepted", "freed")
+    kinds += ("hits on a snapshot", "drafter's snapshots", "replays past a snapshot")
     assert min(SEEN[kind] for kind in kinds) > 20, SEEN
 
 
@@ -234,6 +303,10 @@ def _a_token_too_early(group, computed):
     return max(0, computed - group.window + 2) // group.block_size if group.window else 0
 
 
+def _a_block_too_early(group, sequence, length, slot):
+    group.pool.cache_block(slot, sequence.block_hashes[max(0, length // group.block_size - 2)])
+
+
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
@@ -242,6 +315,8 @@ def _a_token_too_early(group, computed):
         ("forerun.cache.groups.CacheGroup.shortfall", lambda *_: 0),
         ("forerun.cache.groups.CacheGroup._first_needed", _a_token_too_early),
         ("forerun.cache.groups.CacheGroup.move_path", lambda *_: None),
+        ("forerun.cache.states.StateGroup.release", lambda *_: None),
+        ("forerun.cache.states.StateGroup._cache_snapshot", _a_block_too_early),
     ],
 )
 def test_it_notices_a_planted_fault(monkeypatch, name, fault):

@@ -150,7 +150,7 @@ def test_the_triton_kernels_read_no_freed_block(kernels, tmp_path):
     prompt, params = random_prompt(50), greedy(max_tokens=4, logprobs=1)
     expected = answer(keeping_everything(model), prompt, params)
     llm = plain(model, backend="torch", block_size=2, num_gpu_blocks_override=40)
-    llm._engine.runner.cache.slots.fill_(np.nan)
+    llm._engine.runner.cache.pools[0].fill_(np.nan)
     completion = answer(llm, prompt, params)
     assert completion.token_ids == expected.token_ids
     assert completion.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)

@@ -45,9 +45,13 @@ class LaggingGroup(CacheGroup):
     def mark(self, sequence: Sequence, start: int, end: int, exact: bool = True) -> None:
         """Records that indices [start, end) are valid, as are those before them in their block."""
         table, size = self.tables(sequence)[0], self.block_size
-        for valid in (self._approximate, self._exact) if exact else (self._approximate,):
-            for at in range(start // size, -(-end // size)):
-                valid[table[at]] = max(valid[table[at]], min(size, end - at * size))
+        for at in range(start // size, -(-end // size)):
+            block, count = table[at], min(size, end - at * size)
+            self._approximate[block] = max(self._approximate[block], count)
+            if exact:
+                self._exact[block] = max(self._exact[block], count)
+            else:  # a drafter whose states lag further than its KV writes over valid slots
+                self._exact[block] = min(self._exact[block], max(0, start - at * size))
 
     def keep_path(
         self, sequence: Sequence, start: int, rows: abc.Sequence[int], exact: bool = True

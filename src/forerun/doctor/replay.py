@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from forerun.backends.backend import Rows, Span
+from forerun.cache.states import Advance
 from forerun.core.sequence import Sequence
 from forerun.doctor.probe import Transcript
 from forerun.engine.engine import Engine
@@ -16,6 +17,7 @@ from forerun.sampling.sampler import Sampler
 from forerun.speculation.draft import DraftLimits, DraftTree
 from forerun.speculation.drafter import DraftBatch
 from forerun.speculation.drafters.autoregressive import AnyAutoregressiveDrafter
+from forerun.speculation.drafters.model.base import SelfDrafter
 from forerun.speculation.planning.calibration import Calibration
 from forerun.speculation.planning.planner import RowPrices
 
@@ -45,19 +47,18 @@ def replay(
     engine.cache.allocate(sequence)
     # A tight budget for windows may not hold the whole answer at once.
     tokens = tokens[: engine.cache.reserve(sequence, len(tokens))]
-    known[:] = tokens
     if drafter.reads_states:
         drafter.observe(sequence, 0, states.pick(slice(len(tokens) - 1)))
-    else:  # it may read the model's own KV
-        cached, tables = sequence.computed, engine.cache.target_tables(sequence)
-        engine.runner.forward([Span(tokens[cached:], cached, tables)])
 
     calibration, limits = Calibration(), DraftLimits(depth, depth, fixed=True)
-    # From the end, since a draft overwrites the KV that lies after its root.
-    for root in range(len(tokens) - 2, prompt_length - 1, -stride):
-        del known[root + 1 :]
+    # In ascending order, since a recurrent state cannot go back.
+    for root in reversed(range(len(tokens) - 2, prompt_length - 1, -stride)):
+        known += tokens[len(known) : root + 1]
         if drafter.reads_states:
             drafter.observe(sequence, root - 1, states.pick([root - 1]))
+        elif isinstance(drafter, SelfDrafter):
+            _prefill_target(engine, sequence, root)
+            engine.cache.reserve(sequence, min(root + depth, len(tokens)))
         tree = DraftTree(sequence, limits, calibration, engine.input_processor.vocab_size)
         if not drafter.takes(tree):
             continue
@@ -66,3 +67,13 @@ def replay(
         for at, (logits, seconds) in enumerate(passes):
             yield Guess(root + 1 + at, at, logits, seconds)
     engine.reset()
+
+
+def _prefill_target(engine: Engine, sequence: Sequence, end: int) -> None:
+    """Computes and commits the tokens before `end`, for a drafter that reads the target's cache."""
+    cache, start = engine.cache, sequence.computed
+    cache.reserve(sequence, end)
+    [states] = cache.lend_states([Advance(sequence, start, end)])
+    tables = cache.target_tables(sequence)
+    engine.runner.forward([Span(sequence.tokens[start:end], start, tables, states=states)])
+    cache.commit(sequence, end)
