@@ -27,7 +27,7 @@ from forerun.core.sequence import Sequence
 from forerun.engine.scheduler import Scheduler
 
 SETTINGS = settings(
-    max_examples=90, stateful_step_count=30, derandomize=True, deadline=None, database=None
+    max_examples=130, stateful_step_count=30, derandomize=True, deadline=None, database=None
 )
 # Few tokens and common openings make for many shared prefixes.
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=4)
@@ -106,7 +106,7 @@ class Serving(RuleBasedStateMachine):
     @rule(
         opening=OPENINGS,
         ending=TOKENS,
-        room=st.integers(1, 8),
+        room=st.sampled_from([8, 8, 5, 2, 1]),
         choices=st.integers(1, 3),
         reads_cache=st.sampled_from([True, True, False]),
         caller=st.integers(0, 2),

@@ -1,0 +1,18 @@
+import pytest
+
+from forerun.models.architectures import llama
+from support.hybrid import MODEL_TYPE, EveryKind, write_hybrid
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """A target with recurrent states, a window and two pools of pages."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(llama.MODEL_TYPES, MODEL_TYPE, EveryKind)
+        yield write_hybrid(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="module")
+def near_hybrid(tmp_path_factory, hybrid):
+    """That target with noise on its weights: some drafts are accepted and some are not."""
+    return write_hybrid(tmp_path_factory.mktemp("near_hybrid"), noise=0.008)
