@@ -1,14 +1,13 @@
 import pytest
 
-from forerun.models.architectures import llama
-from support.hybrid import MODEL_TYPE, EveryKind, write_hybrid
+from support.hybrid import register_hybrid, write_hybrid
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     """A target with recurrent states, a window and two pools of pages."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(llama.MODEL_TYPES, MODEL_TYPE, EveryKind)
+        register_hybrid(patch)
         yield write_hybrid(tmp_path_factory.mktemp("hybrid"))
 
 

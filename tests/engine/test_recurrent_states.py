@@ -5,6 +5,7 @@ import pytest
 
 from forerun import ForerunError
 from forerun.bench.rows import bench_rows
+from forerun.cache.block_pool import BlockPool
 from forerun.core.target import Footprint
 from forerun.doctor.probe import Transcript
 from forerun.doctor.replay import replay
@@ -25,6 +26,8 @@ from support.runs import (
 
 SEEDED = greedy(temperature=0.8, seed=7, logprobs=2)
 REPETITIVE = greedy(logprobs=2, allowed_token_ids=[40, 41], max_tokens=40)
+# The noise decides most tokens, and any drafter shares it.
+GUESSABLE = greedy(logprobs=2, allowed_token_ids=[40, 41], temperature=2, seed=1)
 # Shows an answer's reasoning only until the next question, as Qwen's template does.
 FORGETFUL_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|end|>\n"
@@ -155,9 +158,8 @@ def test_the_log_bounds_the_draft_rows_of_a_step(hybrid):
     llm = drafted(hybrid, hybrid, None, num_gpu_blocks_override=64)
     prompts = [random_prompt(9, seed) for seed in range(12)]
     params = greedy(logprobs=1, num_speculative_tokens=20)
-    assert (
-        engine_of(llm).cache.most_draft_rows < 20 * len(prompts) and engine_of(llm).cache.seats > 11
-    )
+    cache = engine_of(llm).cache
+    assert cache.seats >= 12 and cache.most_draft_rows(12) < 20 * 12
     for prompt, output in zip(prompts, llm.generate(prompts, params), strict=True):
         assert essence(output.outputs[0]) == essence(
             answer(cold(hybrid), prompt, greedy(logprobs=1))
@@ -217,6 +219,14 @@ def test_periodic_snapshots_take_no_more_than_the_kv(hybrid):
     assert period > 8 and hit_of(llm, off, [*text[: 3 * period - 1], 1, 1])[0] == 2 * period
 
 
+def test_a_prompts_snapshots_outlast_a_long_answer(hybrid):
+    llm = drafted(hybrid, hybrid, 3, block_size=4, max_model_len=400, num_gpu_blocks_override=120)
+    engine_of(llm).cache.state_groups[0].pool = BlockPool(6)  # far fewer than the answer leaves
+    prompt, off = random_prompt(30)["prompt_token_ids"], cold(hybrid)
+    hit_of(llm, off, prompt, greedy(max_tokens=300))
+    assert hit_of(llm, off, prompt)[0] == 28
+
+
 def test_choices_share_one_prefill(hybrid, sparse):
     llm, params = drafted(hybrid, hybrid, 3), greedy(n=3, temperature=1, seed=2, logprobs=1)
     rows = count_rows(engine_of(llm).runner)
@@ -264,8 +274,8 @@ def test_the_least_budget_runs_one_sequence_at_a_time(hybrid):
 
 def test_a_hybrid_drafter_for_a_plain_target(tiny, hybrid):
     llm = drafted(tiny, hybrid, 3)
-    completion = answer(llm, CYCLE, REPETITIVE)
-    assert essence(completion) == essence(answer(plain(tiny), CYCLE, REPETITIVE))
+    completion = answer(llm, CYCLE, GUESSABLE)
+    assert essence(completion) == essence(answer(plain(tiny), CYCLE, GUESSABLE))
     assert completion.spec_decode_metrics.num_accepted_draft_tokens > 0
 
 

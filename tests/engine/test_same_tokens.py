@@ -112,11 +112,11 @@ class Scripted(Drafter):
             draft.offer(tokens, confidence)
 
 
-@pytest.fixture(scope="module")
-def scripted(tiny):
-    drafter = Scripted()
-    llm = LLM(tiny, drafters=[drafter], default_drafters=False, quantization="int8", block_size=4)
-    return llm, drafter, plain(tiny, quantization="int8")
+@pytest.fixture(scope="module", params=["tiny", "hybrid"])
+def scripted(request):
+    drafter, model = Scripted(), request.getfixturevalue(request.param)
+    llm = LLM(model, drafters=[drafter], default_drafters=False, quantization="int8", block_size=4)
+    return llm, drafter, plain(model, quantization="int8")
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

@@ -162,7 +162,7 @@ class Serving(RuleBasedStateMachine):
                 [slots] = self.draft_states.lend([Advance(sequence, first, computed)])
                 self._compute(self.draft_kv, self.draft_group, sequence, first, computed)
                 self.draft_kv.recur(sequence, first, slots)
-                self.draft_states.commit(sequence, computed)
+                self.draft_states.commit(sequence)
                 self.draft_group.mark(sequence, first, computed)
             if sequence is chunks[-1].sequence and fails:  # its request failed within the step
                 self._remove(sequence)
@@ -267,8 +267,8 @@ class Serving(RuleBasedStateMachine):
                 own = text_of(sequence, table_id, sequence.tokens[: end + depth])
                 self.kv[self.kv.slot(table, end - 1 + row, pool)] = own
         if self.is_hybrid:
-            right = dict(zip(path[1:], news, strict=False))
-            drafts = [right.get(row, "a wrong draft") for row in range(1, rows + 1)]
+            right = dict(zip(path, sequence.tokens[end - 1 :], strict=False))
+            drafts = [right.get(row, "a wrong draft") for row in range(rows + 1) if rows]
             self.kv.recur(sequence, start, slots, drafts)
         return path
 
@@ -303,10 +303,6 @@ def _a_token_too_early(group, computed):
     return max(0, computed - group.window + 2) // group.block_size if group.window else 0
 
 
-def _a_block_too_early(group, sequence, length, slot):
-    group.pool.cache_block(slot, sequence.block_hashes[max(0, length // group.block_size - 2)])
-
-
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
@@ -316,11 +312,12 @@ def _a_block_too_early(group, sequence, length, slot):
         ("forerun.cache.groups.CacheGroup._first_needed", _a_token_too_early),
         ("forerun.cache.groups.CacheGroup.move_path", lambda *_: None),
         ("forerun.cache.states.StateGroup.release", lambda *_: None),
-        ("forerun.cache.states.StateGroup._cache_snapshot", _a_block_too_early),
+        ("forerun.cache.states.StateGroup._move", lambda *_: None),
+        ("forerun.cache.block_pool.BlockPool.is_private", lambda *_: True),
     ],
 )
 def test_it_notices_a_planted_fault(monkeypatch, name, fault):
     monkeypatch.setattr(name, fault)
     hasty = settings(SETTINGS, phases=[Phase.generate], report_multiple_bugs=False)
-    with pytest.raises((AssertionError, IndexError)):
+    with pytest.raises((AssertionError, LookupError)):
         run_state_machine_as_test(Serving, settings=hasty)

@@ -36,7 +36,7 @@ def bench_rows(
             runner.take_profile()
             started = time.perf_counter()
             runner.logits(runner.forward([scratch.draft(tokens[:count])]).hidden)
-            scratch.replay(count - 1)
+            scratch.replay(count)
             runner.backend.wait()
             seconds[count].append(time.perf_counter() - started)
             profiles[count] = runner.take_profile()

@@ -62,6 +62,15 @@ class BlockPool:
             self.cached[key] = block
             self._key_of[block] = key
 
+    def is_private(self, block: int) -> bool:
+        """Whether its one holder may write over it."""
+        return self.ref_counts[block] == 1 and block not in self._key_of
+
+    def touch(self, key: Hashable) -> None:
+        """Makes these contents, if they are cached, the last to be evicted."""
+        if key in self.cached:
+            self.free(self.share(key))
+
     def forget(self, key: Hashable) -> None:
         """Takes these contents out of the prefix cache, if they are still in it."""
         if (block := self.cached.pop(key, None)) is not None:

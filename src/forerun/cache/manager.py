@@ -38,8 +38,6 @@ class CacheManager:
         # The budget, in blocks of a sequence: a table's share of the pool in which that is largest.
         tables = Counter(pool for pool, _ in spec.tables)
         self.blocks = max(size.pages[pool] // count for pool, count in tables.items())
-        # Of all sequences in one pass. Each takes a row of the log from which states are replayed.
-        self.most_draft_rows = size.log_rows if spec.states else sys.maxsize
         self.caches_prefixes = caches_prefixes
         self._spec, self._storage, self._size = spec, storage, size
         self._snapshots = snapshots
@@ -143,6 +141,10 @@ class CacheManager:
         known = len(sequence.tokens)
         return self.reserve(sequence, known + rows) - known
 
+    def most_draft_rows(self, roots: int) -> int:
+        """In one pass over so many trees. Recurrent states are replayed from a log of its rows."""
+        return self._size.log_rows - roots if self._target_states else sys.maxsize
+
     def lend_states(self, advances: abc.Sequence[Advance]) -> list[StateSlots]:
         """`Span.states` for each span of the target's next pass, good until its `commit`."""
         if self._target_states:
@@ -158,7 +160,7 @@ class CacheManager:
         for group in self._target_groups:
             group.move_path(sequence, end - 1, path)
         if self._target_states:
-            self._target_states.commit(sequence, end, path)
+            self._target_states.commit(sequence, path)
         sequence.computed = end + len(path) - 1
         if self.caches_prefixes:
             extend_hashes(sequence, sequence.computed, self.block_size)

@@ -42,13 +42,16 @@ class ScratchSequence:
         return span
 
     def draft(self, tokens: abc.Sequence[int]) -> Span:
-        """The span of a root and a chain of drafts, which leaves the sequence as it is."""
-        if self._log_rows is not None and len(tokens) > self._log_rows + 1:
-            raise OptionError(f"The cache has room for {self._log_rows} draft rows; use fewer.")
-        states = StateSlots(self._slot, [(1, self._spare_slot)], 0 if tokens[1:] else NO_BLOCK)
+        """The span of a root and a chain of drafts, as a step would run it. The sequence stays."""
+        if self._log_rows is not None and len(tokens) > self._log_rows:
+            raise OptionError(f"The cache has room for drafts of {self._log_rows} rows; use fewer.")
+        saving = StateSlots(self._slot, [(1, self._spare_slot)])
+        states = StateSlots(self._slot, log=0) if tokens[1:] else saving
         return Span(tokens, self._length, self._tables, states=states)
 
-    def replay(self, drafts: int) -> None:
-        """Does the work of committing so many drafts of the last `draft`, to no effect."""
-        if drafts and self._log_rows is not None:
-            self._storage.replay(self._spare_slot, self._spare_slot, range(drafts))
+    def replay(self, rows: int) -> None:
+        """Does the work of committing the last `draft`, of so many rows. This is only for timing,
+        since it takes the states beyond the KV."""
+        if rows > 1 and self._log_rows is not None:
+            slot = 1 - self._spare_slot
+            self._storage.replay(slot, slot, range(rows))

@@ -1,7 +1,7 @@
 """The states of convolutions and recurrences: each sequence's slot, and snapshots for others."""
 
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class SnapshotRule(NamedTuple):
 
 
 class Advance(NamedTuple):
-    """One sequence's part of a pass: its tokens [start, end), and then so many draft rows."""
+    """One sequence's part of a pass: its tokens [start, end), or a root and so many draft rows."""
 
     sequence: Sequence
     start: int
@@ -45,12 +45,14 @@ class Advance(NamedTuple):
 class _Position:
     """Where one running sequence's states stand."""
 
-    slot: int  # NO_BLOCK before its first token. It may be a snapshot, so it is never written.
+    slot: int  # NO_BLOCK before its first token
     length: int  # the tokens that the states have seen, or passed over
     borders: set[int]  # in blocks: its lasting snapshots, beside the periodic ones
     rolling: bytes | None = None  # the key of a snapshot that only lasts until its next one
     is_exact: bool = True  # no token was passed over
-    lent: StateSlots | None = None  # for the pass in progress
+    # For the pass in progress: slots by the length that each is saved at, and the root's log row.
+    lent: dict[int, int] = field(default_factory=dict)
+    log: int = NO_BLOCK
 
 
 class StateGroup:
@@ -96,7 +98,11 @@ class StateGroup:
         self._positions[sequence] = _Position(slot, length, borders)
 
     def lend(self, advances: abc.Sequence[Advance]) -> list[StateSlots]:
-        """Slots and log rows for each span of one pass, until its `commit`."""
+        """Slots and log rows for each span of one pass, until its `commit`.
+
+        A span with drafts saves nothing, and logs its root too. Replaying in place then moves
+        fewer bytes than saving the root's states and reading them again.
+        """
         # Every sequence has its own slot before any snapshot gets one.
         own_slots = [self.pool.take() for _ in advances]
         lent, log = [], 0
@@ -105,50 +111,55 @@ class StateGroup:
             position.is_exact &= start == position.length
             inner = [at for at in self._snapshots_due(sequence, start, end) if at < end]
             del inner[: max(0, len(inner) - self.pool.available)]
-            saves = [*((at - start, self.pool.take()) for at in inner), (end - start, own)]
-            position.lent = StateSlots(position.slot, saves, log if draft_rows else NO_BLOCK)
-            lent.append(position.lent)
-            log += draft_rows
+            position.lent = {at: self.pool.take() for at in inner} | {end: own}
+            if draft_rows:
+                position.log, saves, log = log, [], log + 1 + draft_rows
+            else:
+                position.log = NO_BLOCK
+                saves = [(at - start, slot) for at, slot in position.lent.items()]
+            lent.append(StateSlots(position.slot, saves, position.log))
         return lent
 
-    def commit(self, sequence: Sequence, end: int, path: abc.Sequence[int] = (0,)) -> None:
-        """Moves on to the states that the pass saved before index `end`, and from there along the
-        accepted path, whose rows count from the root's."""
-        position, pool = self._positions[sequence], self.pool
-        assert position.lent
-        (*snapshots, (count, slot)), log = position.lent.saves, position.lent.log
-        position.lent = None
-        if position.slot != NO_BLOCK:
-            pool.free(position.slot)
-        for rows_before, snapshot in snapshots:
-            self._cache_snapshot(sequence, end - count + rows_before, snapshot)
-            pool.free(snapshot)
-
-        # The replay stops at each snapshot, and goes on from there into another slot.
-        log_rows = [log + row - 1 for row in path[1:]]
-        length, last, is_snapshot = end, end + len(log_rows), False
-        due = self._snapshots_due(sequence, end - 1, last)
-        for stop in sorted({*due, last}):
-            if stop > length:
-                source, slot = slot, pool.take() if is_snapshot else slot
-                self._storage.replay(source, slot, log_rows[length - end : stop - end])
-                if is_snapshot:
-                    pool.free(source)
-            length, is_snapshot = stop, stop in due and (stop == last or pool.available > 0)
-            if is_snapshot:
-                self._cache_snapshot(sequence, stop, slot)
-        position.slot, position.length = slot, last
+    def commit(self, sequence: Sequence, path: abc.Sequence[int] = (0,)) -> None:
+        """Moves on to the states that the pass has saved, or along these rows of its draft."""
+        position = self._positions[sequence]
+        lent, position.lent = position.lent, {}
+        if position.log != NO_BLOCK:
+            self.pool.free(*lent.values())  # it was only held so that the replay finds one
+            self._replay(sequence, [position.log + row for row in path])
+            return
+        for length, slot in lent.items():
+            self._move(position, length, slot)
+            if self._snapshots_due(sequence, length - 1, length):
+                self._cache_snapshot(sequence)
 
     def release(self, sequence: Sequence) -> None:
         if position := self._positions.pop(sequence, None):
-            saves = position.lent.saves if position.lent else ()
-            for slot in (position.slot, *(slot for _, slot in saves)):
+            for slot in (position.slot, *position.lent.values()):
                 if slot != NO_BLOCK:
                     self.pool.free(slot)
 
     def reset(self) -> None:
         self._positions.clear()
         self.pool.reset()
+
+    def _replay(self, sequence: Sequence, log_rows: list[int]) -> None:
+        """Stops at each snapshot, and goes on from there into another slot."""
+        position, pool = self._positions[sequence], self.pool
+        start, end = position.length, position.length + len(log_rows)
+        due = self._snapshots_due(sequence, start, end)
+        for stop in sorted({*due, end}):
+            slot = position.slot if pool.is_private(position.slot) else pool.take()
+            rows = log_rows[position.length - start : stop - start]
+            self._storage.replay(position.slot, slot, rows)
+            self._move(position, stop, slot)
+            if stop in due and (stop == end or pool.available):
+                self._cache_snapshot(sequence)
+
+    def _move(self, position: _Position, length: int, slot: int) -> None:
+        if position.slot not in (slot, NO_BLOCK):
+            self.pool.free(position.slot)
+        position.length, position.slot = length, slot
 
     def _snapshots_due(self, sequence: Sequence, start: int, end: int) -> list[int]:
         """The lengths in (start, end] that should have a snapshot, and have none."""
@@ -164,12 +175,15 @@ class StateGroup:
         assert self._rule
         return border in position.borders or border % self._rule.interval == 0
 
-    def _cache_snapshot(self, sequence: Sequence, length: int, slot: int) -> None:
-        position, border = self._positions[sequence], length // self.block_size
-        key = sequence.block_hashes[border - 1]
-        if key in self.pool.cached:  # from another sequence of the same pass
-            return
+    def _cache_snapshot(self, sequence: Sequence) -> None:
+        """Offers the committed slot to the prefix cache."""
+        position, hashes = self._positions[sequence], sequence.block_hashes
+        border = position.length // self.block_size
         if position.rolling:
             self.pool.forget(position.rolling)
-        position.rolling = None if self._lasts(position, border) else key
-        self.pool.cache_block(slot, key)
+        position.rolling = None if self._lasts(position, border) else hashes[border - 1]
+        self.pool.cache_block(position.slot, hashes[border - 1])
+        # The next turn needs the prompt's snapshots, however long this answer takes.
+        for earlier in sorted(position.borders):
+            if 0 < earlier < border:
+                self.pool.touch(hashes[earlier - 1])

@@ -84,7 +84,7 @@ class CacheSizer:
         slots = self._slots(self._own, extra_blocks)
         seats = min(slots // SLOTS_A_SEQUENCE, config.max_num_seqs)
         rows = max(_TYPICAL_DRAFT_ROWS, config.num_speculative_tokens or 0)
-        log_rows = max(MOST_ROWS_A_TREE, seats * rows) if slots else 0
+        log_rows = seats + max(MOST_ROWS_A_TREE, seats * rows) if slots else 0
         return MemoryPlan(
             CacheSize(self._by_pool(tables), slots, log_rows),
             -(-longest // size) + extra_blocks,

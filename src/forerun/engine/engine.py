@@ -188,7 +188,9 @@ class Engine:
             )
 
         drafts = self._draft(chunks)
-        shape, results = self._run_or_isolate(chunks, drafts.trees)
+        spans = self._spans(chunks, drafts.trees)
+        shape = BatchShape.of(spans)
+        pass_seconds, results = self._run_or_isolate(chunks, spans, drafts.trees)
 
         verified_drafts: dict[Sequence, VerifiedDraft] = {}
         for request, result in zip(requests, results, strict=True):
@@ -200,8 +202,14 @@ class Engine:
                 if verified and result.chunk.sequence in drafts.trees:
                     verified_drafts[result.chunk.sequence] = verified
         self.speculator.learn(drafts, list(verified_drafts.values()), shape, clock() - started)
-        for request, result in zip(requests, results, strict=True):
-            self._settle(request, result.chunk, verified_drafts.get(result.chunk.sequence))
+        committing = clock()
+        for request, chunk in zip(requests, chunks, strict=True):
+            if not request.error:
+                self._commit_to_cache(chunk, verified_drafts.get(chunk.sequence))
+        if pass_seconds is not None:  # replaying recurrent states is part of what a draft costs
+            costs.record(shape, pass_seconds + clock() - committing)
+        for request, chunk in zip(requests, chunks, strict=True):
+            self._settle(request, chunk.sequence)
         if not self.config.disable_log_stats:
             self._log.write_if_due()
         news = (r for r, result in zip(requests, results, strict=True) if result.tree or r.error)
@@ -218,8 +226,8 @@ class Engine:
         load = StepLoad(
             shape, len(decoding), upcoming if shape.rows > len(decoding) else len(decoding)
         )
-        cache = self.cache
-        return self.speculator.draft(decoding, load, cache.reserve_draft, cache.most_draft_rows)
+        most_rows = self.cache.most_draft_rows(len(decoding))
+        return self.speculator.draft(decoding, load, self.cache.reserve_draft, most_rows)
 
     def _spans(self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]) -> list[Span]:
         """Each chunk with its draft, and with its place in the cache."""
@@ -233,11 +241,13 @@ class Engine:
         return [span._replace(states=own) for span, own in zip(spans, lent, strict=True)]
 
     def _run_or_isolate(
-        self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]
-    ) -> tuple[BatchShape, list[_Result]]:
+        self, chunks: list[Chunk], spans: list[Span], drafts: dict[Sequence, DraftTree]
+    ) -> tuple[float | None, list[_Result]]:
         """If the pass fails, each chunk runs again alone, so that only the one at fault fails.
-        A pass writes only to its own rows' KV and to lent slots, so it can be repeated."""
-        spans = self._spans(chunks, drafts)
+        A pass writes only to its own rows' KV and to lent slots, so it can be repeated.
+
+        Returns its seconds, unless it failed, and its results.
+        """
         try:
             return self._run(chunks, spans, drafts)
         except EngineError:
@@ -245,15 +255,16 @@ class Engine:
         except Exception as error:
             logger.warning("A pass failed (%s); its requests run one by one.", first_line(error))
         results = [_Result(chunk, None, HiddenStates(None, []), None) for chunk in chunks]
-        for index, chunk in enumerate(chunks):
+        for index, (chunk, span) in enumerate(zip(chunks, spans, strict=True)):
             with self._failing_alone(self._owners[chunk.sequence][0]):
-                results[index] = self._run([chunk], [spans[index]], drafts)[1][0]
-        return BatchShape.of(map(_span_of, chunks)), results
+                seconds, [results[index]] = self._run([chunk], [span], drafts)
+                self.speculator.planner.costs.record(BatchShape.of([span]), seconds)
+        return None, results
 
     def _run(
         self, chunks: list[Chunk], spans: list[Span], drafts: dict[Sequence, DraftTree]
-    ) -> tuple[BatchShape, list[_Result]]:
-        """One pass over all chunks. Only rows that can give a next token get logits."""
+    ) -> tuple[float, list[_Result]]:
+        """One timed pass over all chunks. Only rows that can give a next token get logits."""
         trees = []
         for chunk in chunks:
             tree = drafts.get(chunk.sequence)
@@ -271,15 +282,14 @@ class Engine:
             logits = self.runner.logits(states.hidden[index_of(scored)])
             samples = self.speculator.rule.sample([tree for tree in trees if tree], logits)
         self.runner.backend.wait()
-        shape = BatchShape.of(spans)
-        self.speculator.planner.costs.record(shape, self.speculator.clock() - started)
+        seconds = self.speculator.clock() - started
 
         results = []
         for i, logits_end in enumerate(accumulate(counts)):
             own_states = states.pick(slice(ends[i] - len(spans[i].tokens), ends[i]))
             own_logits = logits[logits_end - counts[i] : logits_end]
             results.append(_Result(chunks[i], trees[i], own_states, own_logits, samples))
-        return shape, results
+        return seconds, results
 
     def _commit(self, result: _Result) -> VerifiedDraft | None:
         chunk, tree, _, logits, samples = result
@@ -325,16 +335,17 @@ class Engine:
             if observer.aux_layers is not None:
                 observer.on_hidden_states(chunk.sequence, chunk.start, result.states.pick(rows))
 
-    def _settle(self, request: Request, chunk: Chunk, verified: VerifiedDraft | None) -> None:
-        """Commits the chunk and its accepted drafts to the cache, and lets go of what has ended."""
+    def _commit_to_cache(self, chunk: Chunk, verified: VerifiedDraft | None) -> None:
         sequence = chunk.sequence
-        if request.error:
-            self.abort(request)
-            return
         # An answer may end before its accepted path does.
         kept = verified.accepted_path.path[: len(sequence.tokens) - chunk.end] if verified else []
         self.cache.commit(sequence, chunk.end, [node.row or 0 for node in kept] or [0])
-        if self._owners[sequence][1].finish_reason:
+
+    def _settle(self, request: Request, sequence: Sequence) -> None:
+        """Lets go of what has failed or ended."""
+        if request.error:
+            self.abort(request)
+        elif self._owners[sequence][1].finish_reason:
             del self._owners[sequence]
             self.scheduler.remove(sequence)
             self.speculator.finish(sequence)

@@ -1,5 +1,7 @@
 """Heads that were trained on the target, so that drafts are really accepted."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from forerun import LLM
 from support.drafts import drafter_of, engine_of, first_rate, watch_logits
 from support.heads import HEADS, Eagle, Eagle3, Medusa, Mlp
+from support.hybrid import as_hybrid, register_hybrid
 from support.runs import answer, drafted, essence, greedy, plain
 
 UNQUANTIZED = {"speculative_model_quantization": "none"}
@@ -49,6 +52,18 @@ def make_drafts_look_cheap(llm):
         return now[0]
 
     engine.runner.forward, engine.speculator.clock = slow_forward, clock
+
+
+@each_kind
+def test_on_a_target_with_recurrent_layers(kind, language, fitted, tmp_path, monkeypatch):
+    register_hybrid(monkeypatch)
+    model = as_hybrid(shutil.copytree(language.path, tmp_path / "model"))
+    llm = drafted(model, fitted(kind).save(tmp_path / "heads"), HEADS, block_size=4)
+    prompt, params = language.prompt(22), greedy(max_tokens=64, logprobs=1)
+    for cached in (0, 20):
+        [output] = llm.generate(prompt, params)
+        assert essence(output.outputs[0]) == essence(answer(plain(model), prompt, params))
+        assert output.num_cached_tokens == cached and first_rate(output.outputs[0]) > 0.2
 
 
 @each_kind

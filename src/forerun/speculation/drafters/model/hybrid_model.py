@@ -87,5 +87,5 @@ class HybridModelDrafter(SmallModelDrafter):
 
     def _commit(self, advances: dict[ContextExpansion, Advance]) -> None:
         for expansion, (sequence, start, end, _) in advances.items():
-            self._states.commit(sequence, end)
+            self._states.commit(sequence)
             self._mark(expansion.context, start, end)
