@@ -116,6 +116,7 @@ void bind_program(nb::module_& module) {
       .value("identity", Activation::identity);
   nb::class_<Value>(module, "Value")
       .def_ro("width", &Value::width)
+      .def_prop_ro("is_view", &Value::is_view)
       .def_prop_ro("stride", &Value::stride);
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())

@@ -39,22 +39,20 @@ Ranking ranking_of(const std::vector<Scored>& entries) {
   return ranking;
 }
 
-Ranking sample_row(const Device& device, Logits logits, const std::optional<EditFields>& edits,
+Ranking sample_row(Device& device, Logits logits, const std::optional<EditFields>& edits,
                    FilterFields filters, uint64_t seed, uint64_t position, int count) {
-  return ranking_of(sample(device.kernels, view(logits), edits_from(edits), filters_from(filters),
-                           seed, position, count));
+  return ranking_of(sample(device, view(logits), edits_from(edits), filters_from(filters), seed,
+                           position, count));
 }
 
-void fill_probabilities(const Device& device, Logits logits, const std::optional<EditFields>& edits,
+void fill_probabilities(Device& device, Logits logits, const std::optional<EditFields>& edits,
                         FilterFields filters, Array<float, 1> out) {
   check(out.size() == logits.size(), "the result must be as long as the logits");
-  probabilities(device.kernels, view(logits), edits_from(edits), filters_from(filters),
-                aligned_data(out));
+  probabilities(device, view(logits), edits_from(edits), filters_from(filters), aligned_data(out));
 }
 
-std::tuple<float, int, Ranking> row_logprobs(const Device& device, Logits logits, int token,
-                                             int count) {
-  const TokenLogprobs found = logprobs(device.kernels, view(logits), token, count);
+std::tuple<float, int, Ranking> row_logprobs(Device& device, Logits logits, int token, int count) {
+  const TokenLogprobs found = logprobs(device, view(logits), token, count);
   return {found.logprob, found.rank, ranking_of(found.top)};
 }
 

@@ -41,14 +41,20 @@ Device::~Device() {
   if (Crew* crew = crew_; crew->forks == forks_so_far) delete crew;
 }
 
-std::unique_lock<std::mutex> Device::acquire() {
+std::unique_lock<std::mutex> Device::acquire() { return std::unique_lock(own_crew().busy); }
+
+std::unique_lock<std::mutex> Device::try_acquire() {
+  return std::unique_lock(own_crew().busy, std::try_to_lock);
+}
+
+Device::Crew& Device::own_crew() {
   Crew* crew = crew_;
   if (crew->forks != forks_so_far) {
     auto fresh = std::make_unique<Crew>(crew->pool.threads());
     // If another thread of the child was first, `crew` becomes the one that it made.
     if (crew_.compare_exchange_strong(crew, fresh.get())) crew = fresh.release();
   }
-  return std::unique_lock(crew->busy);
+  return *crew;
 }
 
 }  // namespace forerun

@@ -34,6 +34,8 @@ class Device {
 
   // Take this before using the pool or any scratch: calls from several threads queue here.
   [[nodiscard]] std::unique_lock<std::mutex> acquire();
+  // The same, but the lock is not owned if the device is busy.
+  [[nodiscard]] std::unique_lock<std::mutex> try_acquire();
 
   ThreadPool& pool() { return crew_.load()->pool; }
   Scratch& scratch() { return crew_.load()->scratch; }
@@ -49,6 +51,8 @@ class Device {
     ThreadPool pool;
     Scratch scratch;
   };
+
+  Crew& own_crew();
 
   std::atomic<Crew*> crew_;
 };

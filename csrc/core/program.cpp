@@ -27,6 +27,11 @@ Value Program::new_value(int width) {
 
 Value Program::input(int width) { return inputs.emplace_back(new_value(width)); }
 
+Value Program::view(Value value, int start, int width) const {
+  check_known({value});
+  return {serial_, value.id, width, value.first_column + start, value.whole_width};
+}
+
 void Program::check_known(const std::vector<Value>& values) const {
   for (Value value : values) {
     check(value.program == serial_, "a value belongs to another program");
@@ -46,7 +51,8 @@ void Program::finish(std::vector<Value> results) {
   std::vector<int64_t> slot_starts(values_.size(), 0);
   for (Value value : inputs) slot_starts[value.id] = kCallerOwned;
   for (Value value : results) {
-    check(slot_starts[value.id] != kCallerOwned, "each result must be a new, distinct value");
+    check(slot_starts[value.id] != kCallerOwned && !value.is_view(),
+          "each result must be a new, distinct value");
     slot_starts[value.id] = kCallerOwned;
   }
   slot_starts_ = std::move(slot_starts);

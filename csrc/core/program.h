@@ -16,9 +16,13 @@ struct Value {
   uint64_t program;  // its serial number
   int id;
   int width;
+  // A view is some columns of the value with its id, and can only be read.
+  int first_column = 0;
+  int whole_width = width;
 
+  bool is_view() const { return width < whole_width; }
   // Floats from one row to the next. Kernels may overwrite the padding, and never rely on it.
-  int stride() const { return round_up(width, kOutputUnit); }
+  int stride() const { return round_up(whole_width, kOutputUnit); }
 };
 
 // What an operation sees while a program runs.
@@ -29,7 +33,7 @@ struct Pass {
   std::vector<float*> memory;  // by value id
 
   float* row(Value value, int index) const {
-    return memory[value.id] + static_cast<size_t>(index) * value.stride();
+    return memory[value.id] + static_cast<size_t>(index) * value.stride() + value.first_column;
   }
 
   // Calls work(row) for every row: on this thread alone when that beats handing rows out.
@@ -51,6 +55,7 @@ class Program {
 
   Value input(int width);
   Value new_value(int width);
+  Value view(Value value, int start, int width) const;
   void append(const char* name, std::vector<Value> reads, std::vector<Value> writes, Action action);
   void finish(std::vector<Value> results);
 
@@ -78,8 +83,8 @@ class Program {
   };
   static constexpr int kCallerOwned = -1;
 
-  void check_recording() const;
   void check_known(const std::vector<Value>& values) const;
+  void check_recording() const;
   void assign_slots();
 
   const uint64_t serial_;

@@ -63,6 +63,13 @@ struct StateLayout {
   size_t log_floats = 0;
 };
 
+// Stores that go past the caches are not ordered with the thread pool's, so a task ends with this.
+inline void finish_saves() {
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();
+#endif
+}
+
 struct StateCache {
   StateLayout layout;
   int slots;

@@ -112,8 +112,12 @@ struct Kernels {
   void (*add_scaled)(const float* x, float factor, int count, float* sum);
 
   // out = activation(sum of inputs[tap] * weights[tap * stride] + bias), for a multiple of 32.
+  // Unless `upcoming` is null, it and the next row of `out`, a stride on, are prefetched.
   void (*convolve)(const float* const* inputs, int taps, const float* weights, size_t stride,
-                   const float* bias, Activation activation, int count, float* out);
+                   const float* bias, Activation activation, int count, const float* upcoming,
+                   float* out);
+  // For whole, aligned lines that will not be read soon. `finish_saves` must follow.
+  void (*copy_past_caches)(const float* from, int count, float* to);
   // Fills in `recalled`, with the bits that a step given this key as its `next_key` would leave.
   void (*recall)(const StripStep& step);
   void (*advance)(const StripStep& step);
@@ -123,8 +127,8 @@ struct Kernels {
   float (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
   // The first index from `start` on whose value exceeds `threshold`, or `count`.
   int (*next_above)(const float* x, int start, int count, float threshold);
-  // The sum of the weights that rank before this token's: larger ones, and equal ones of lower id.
-  float (*mass_before)(const float* weights, int count, int token);
+  // The sum of the weights that rank before `weight`: larger ones, and equal ones before `token`.
+  float (*mass_before)(const float* weights, int count, float weight, int token);
   // Like `next_above`, but it also passes over tokens whose weight is at most `bar` times their
   // uniform noise, which is stirred from counter + token * kGolden.
   int (*next_contender)(const float* weights, int start, int count, float floor, float bar,

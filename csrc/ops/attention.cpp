@@ -12,8 +12,14 @@ namespace forerun {
 namespace {
 
 constexpr int kTaskQueries = 24;
-// The most query heads that one task takes through their KV head.
-constexpr int kMostSharing = 32;
+
+// Latent attention has up to 128 query heads on one KV head, which would be one thread's work.
+int count_shares(int heads_per_key) {
+  for (int heads = kTaskQueries; heads >= kTaskQueries / 3; --heads) {
+    if (heads_per_key % heads == 0) return heads_per_key / heads;
+  }
+  return 1;
+}
 
 Reach reach_of(const Span& span, int index, const AttentionOptions& options) {
   std::vector<int> branch;
@@ -178,8 +184,7 @@ Value attention(Program& program, Value queries, std::optional<Value> keys,
   check(options.sinks.empty() || std::ssize(options.sinks) * cache.layout.head_dim == queries.width,
         "each query head needs one sink");
   const int heads_per_key = queries.width / key_width;
-  int shares = ceil_div(heads_per_key, kMostSharing);
-  while (heads_per_key % shares != 0) ++shares;
+  const int shares = count_shares(heads_per_key);
   const Value out = program.new_value(queries.width);
   program.append(
       "attention", {queries, keys.value_or(queries), values.value_or(queries)}, {out},

@@ -27,6 +27,7 @@ struct ConvolutionOp {
 };
 
 void ConvolutionOp::run_rows(const Pass& pass, const Span& span, int first_row, int column) const {
+  const Kernels& kernels = pass.device.kernels;
   const size_t stride = shape.stride();
   const int count = std::min(kTaskColumns, shape.stride() - column);
   const StateSlots& states = span.states;
@@ -47,12 +48,14 @@ void ConvolutionOp::run_rows(const Pass& pass, const Span& span, int first_row, 
   const int end_row = std::min(span.rows, first_row + kTaskRows);
   for (int row = first_row; row < end_row; ++row) {
     look_back(row);
-    pass.device.kernels.convolve(window, shape.rows + 1, &weights[column], stride,
-                                 bias.empty() ? nullptr : &bias[column], activation, count,
-                                 pass.row(out, span.first_row + row) + column);
+    const float* upcoming =
+        row + 1 < end_row ? pass.row(x, span.first_row + row + 1) + column : nullptr;
+    kernels.convolve(window, shape.rows + 1, &weights[column], stride,
+                     bias.empty() ? nullptr : &bias[column], activation, count, upcoming,
+                     pass.row(out, span.first_row + row) + column);
     if (const int draft = row - states.certain_rows(); draft >= 0 && states.log != kNoSlot) {
       float* logged = cache.log_row(states.log + draft) + shape.log_start;
-      std::copy_n(window[shape.rows], count, logged + column);
+      kernels.copy_past_caches(window[shape.rows], count, logged + column);
     }
   }
   for (StateSave save : states.saves) {
@@ -60,9 +63,10 @@ void ConvolutionOp::run_rows(const Pass& pass, const Span& span, int first_row, 
     look_back(save.rows - 1);
     float* saved = cache.slot(save.slot) + shape.slot_start + column;
     for (int kept = 0; kept < shape.rows; ++kept) {
-      std::copy_n(window[kept + 1], count, saved + kept * stride);
+      kernels.copy_past_caches(window[kept + 1], count, saved + kept * stride);
     }
   }
+  finish_saves();
 }
 
 void ConvolutionOp::operator()(const Pass& pass) const {

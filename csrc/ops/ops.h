@@ -118,7 +118,7 @@ Value scale(Program& program, Value x, float factor);
 // x * (1 + strength * log(1 + position / period)), the division rounding down
 Value scale_by_position(Program& program, Value x, float strength, int period);
 Value concatenate(Program& program, std::vector<Value> parts);
-// The `width` columns from `start` on.
+// The `width` columns from `start` on, as a view where that is possible.
 Value slice(Program& program, Value x, int start, int width);
 Value select_columns(Program& program, Value x, std::vector<int32_t> columns);
 

@@ -20,7 +20,7 @@ float softplus(float x) { return x > 20.f ? x : std::log1p(std::exp(x)); }
 struct RecurrenceOp {
   void operator()(const Pass& pass) const;
   void prepare(const Pass& pass, const Span& span, int head, float* records) const;
-  void log(const Span& span, int head, const float* records) const;
+  void log(const Kernels& kernels, const Span& span, int head, const float* records) const;
 
   // A row's update, then its query.
   size_t record_floats() const {
@@ -39,7 +39,7 @@ struct RecurrenceOp {
 };
 
 void RecurrenceOp::prepare(const Pass& pass, const Span& span, int head, float* records) const {
-  constexpr int kRowsAhead = 4;
+  constexpr int kRowsAhead = 8;
   const int key_head = options.tiled ? head % key_heads : head / (shape.heads / key_heads);
   auto take = [&](Value value, int row, int own_head, int dim) {
     const int later = std::min(row + kRowsAhead, pass.rows - 1);
@@ -65,12 +65,14 @@ void RecurrenceOp::prepare(const Pass& pass, const Span& span, int head, float* 
   }
 }
 
-void RecurrenceOp::log(const Span& span, int head, const float* records) const {
+void RecurrenceOp::log(const Kernels& kernels, const Span& span, int head,
+                       const float* records) const {
   if (span.states.log == kNoSlot) return;
   const int certain = span.states.certain_rows();
   for (int row = certain; row < span.rows; ++row) {
-    std::copy_n(records + row * record_floats(), shape.update_floats(),
-                cache.log_row(span.states.log + row - certain) + shape.update_start(head));
+    kernels.copy_past_caches(
+        records + row * record_floats(), shape.update_floats(),
+        cache.log_row(span.states.log + row - certain) + shape.update_start(head));
   }
 }
 
@@ -111,7 +113,7 @@ void RecurrenceOp::operator()(const Pass& pass) const {
     float* const* own_records = &records[size_t{1} * thread * most_rows];
     const WithoutDenormals without_denormals;
     prepare(pass, span, head, *own_records);
-    if (part == 0) log(span, head, *own_records);
+    if (part == 0) log(pass.device.kernels, span, head, *own_records);
     const HeadRows rows{own_records, 0, pass.row(out, span.first_row) + head * shape.value_dim,
                         static_cast<size_t>(out.stride()), options.skip[head]};
     walk_head(pass.device.kernels, cache, shape, walks[index], rows, head,

@@ -62,17 +62,6 @@ WithoutDenormals::WithoutDenormals() = default;
 WithoutDenormals::~WithoutDenormals() = default;
 #endif
 
-namespace {
-
-// Stores that go past the caches are not ordered with the thread pool's.
-void finish_saves() {
-#if defined(__x86_64__)
-  __builtin_ia32_sfence();
-#endif
-}
-
-}  // namespace
-
 void walk_head(const Kernels& kernels, const StateCache& cache, const RecurrentShape& shape,
                const Walk& walk, const HeadRows& rows, int head, int first_strip, int end_strip,
                float* scratch) {

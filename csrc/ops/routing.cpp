@@ -28,10 +28,13 @@ void exclude_groups(const Kernels& kernels, const Routing& routing, float* merit
                     float* group_merits) {
   const int size = experts / routing.groups;
   for (int group = 0; group < routing.groups; ++group) {
-    float best[2];
-    std::partial_sort_copy(merits + group * size, merits + (group + 1) * size, best, best + 2,
-                           std::greater());
-    group_merits[group] = usable(size > 1 ? best[0] + best[1] : best[0]);
+    float best = kExcluded;
+    float second = kExcluded;
+    for (float merit : std::span(merits + group * size, size)) {
+      second = std::max(second, std::min(best, merit));
+      best = std::max(best, merit);
+    }
+    group_merits[group] = usable(size > 1 ? best + second : best);
   }
   for (int i = 0; i < routing.active_groups; ++i) take_best(kernels, group_merits, routing.groups);
   for (int group = 0; group < routing.groups; ++group) {

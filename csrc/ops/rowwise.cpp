@@ -164,6 +164,8 @@ Value concatenate(Program& program, std::vector<Value> parts) {
 
 Value slice(Program& program, Value x, int start, int width) {
   check(start >= 0 && width >= 1 && width <= x.width - start, "a slice lies outside its value");
+  // A view must start on a whole unit, so that it can be read in whole units.
+  if (start % kOutputUnit == 0 && width < x.width) return program.view(x, start, width);
   return record(program, "split", {x}, width, [=](const Pass& pass, int row, float* out) {
     std::copy_n(pass.row(x, row) + start, width, out);
   });

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <limits>
 
 #include "core/check.h"
 #include "sampling/noise.h"
+#include "sampling/softmax.h"
 
 namespace forerun {
 namespace {
@@ -21,6 +23,9 @@ bool better(Scored a, Scored b) {
 class Leaders {
  public:
   Leaders(int count, float floor) : count_(count), bar_(floor) {}
+
+  // After this, offering so many tokens allocates nothing.
+  void reserve(size_t tokens) { heap_.reserve(std::min(count_ + 1, tokens)); }
 
   // The score that a token must exceed to enter.
   float bar() const { return bar_; }
@@ -110,22 +115,6 @@ std::span<const float> edited(std::span<const float> logits, const LogitEdits& e
   return copy;
 }
 
-// A softmax before its division: the best token weighs exactly 1.
-struct Weights {
-  Weights(const Kernels& kernels, std::span<const float> logits, float temperature) {
-    thread_local std::vector<float> memory;
-    memory.resize(logits.size());
-    const int size = static_cast<int>(logits.size());
-    peak = kernels.maximum(logits.data(), size);
-    total = kernels.exponentiate(logits.data(), size, peak, 1 / temperature, memory.data());
-    values = memory;
-  }
-
-  std::span<const float> values;
-  float peak;
-  float total;
-};
-
 double mass_of(std::span<const Scored> entries) {
   double mass = 0;
   for (Scored entry : entries) mass += entry.score;
@@ -155,7 +144,7 @@ bool truncates(const SamplingFilters& filters) {
 }
 
 // The tokens that min-p, then top-k, then top-p leave, with their weights, in order of id.
-std::vector<Scored> survivors(const Kernels& kernels, const Weights& weights,
+std::vector<Scored> survivors(const Kernels& kernels, const Softmax& weights,
                               const SamplingFilters& filters) {
   std::vector<Scored> kept;
   auto collect = [&](float floor) {
@@ -191,25 +180,36 @@ void enter(Leaders& leaders, const Noise& noise, int token, double weight) {
 }
 
 // The `count` fastest of the tokens whose weights rank before `cutoff`.
-std::vector<Scored> fastest(const Kernels& kernels, std::span<const float> weights,
-                            const Noise& noise, Scored cutoff, int count) {
-  Leaders leaders(count, 0.f);
-  const int size = static_cast<int>(weights.size());
+std::vector<Scored> fastest(const Kernels& kernels, const Softmax& weights, const Noise& noise,
+                            Scored cutoff, int count) {
+  const std::span<const float> values = weights.values;
   const float floor = std::nextafter(cutoff.score, 0.f);
-  for (int token = 0; token < size; ++token) {
-    const auto hopeless = static_cast<float>(leaders.bar() * Noise::kLeastUniform);
-    token = kernels.next_contender(weights.data(), token, size, std::max(floor, hopeless),
-                                   leaders.bar(), noise.counter());
-    if (token < size && better({token, weights[token]}, cutoff)) {
-      enter(leaders, noise, token, weights[token]);
+  const int parts = weights.threads();
+  std::vector<Leaders> by_part(parts, Leaders(count, 0.f));
+  for (Leaders& leaders : by_part) leaders.reserve(values.size());
+  weights.each(parts, [&](int part) {
+    Leaders leaders = std::move(by_part[part]);  // off the cache line that the others write
+    const int end = static_cast<int>(values.size() * (part + 1) / parts);
+    for (int token = static_cast<int>(values.size() * part / parts); token < end; ++token) {
+      const auto hopeless = static_cast<float>(leaders.bar() * Noise::kLeastUniform);
+      token = kernels.next_contender(values.data(), token, end, std::max(floor, hopeless),
+                                     leaders.bar(), noise.counter());
+      if (token < end && better({token, values[token]}, cutoff)) {
+        enter(leaders, noise, token, values[token]);
+      }
     }
-  }
-  return leaders.ranked();
+    by_part[part] = std::move(leaders);
+  });
+  std::vector<Scored> found;
+  for (Leaders& leaders : by_part) std::ranges::copy(leaders.ranked(), std::back_inserter(found));
+  std::ranges::sort(found, better);
+  found.resize(std::min<size_t>(found.size(), count));
+  return found;
 }
 
 // A nucleus may hold most of the vocabulary, so it is never listed. The fastest tokens are found
 // first, and only they are tested: a token is inside if those before it weigh less than top-p.
-std::vector<Scored> fastest_in_nucleus(const Kernels& kernels, const Weights& weights, float top_p,
+std::vector<Scored> fastest_in_nucleus(const Kernels& kernels, const Softmax& weights, float top_p,
                                        const Noise& noise, int count) {
   constexpr int kSpares = 3;
   const std::span<const float> values = weights.values;
@@ -223,14 +223,14 @@ std::vector<Scored> fastest_in_nucleus(const Kernels& kernels, const Weights& we
     const Scored own{token, values[token]};
     if (!better(own, outside)) return false;
     if (!better(inside, own)) return true;
-    const float before = kernels.mass_before(values.data(), size, token);
+    const float before = weights.mass_before(token);
     const bool holds = before < wanted || before == 0;
     (holds ? inside : outside) = own;
     return holds;
   };
   const int asked = std::min(count, size) + kSpares;
   while (true) {
-    const std::vector<Scored> found = fastest(kernels, values, noise, outside, asked);
+    const std::vector<Scored> found = fastest(kernels, weights, noise, outside, asked);
     std::vector<Scored> kept;
     for (Scored entry : found) {
       if (std::ssize(kept) < count && is_inside(entry.token)) kept.push_back(entry);
@@ -239,7 +239,7 @@ std::vector<Scored> fastest_in_nucleus(const Kernels& kernels, const Weights& we
   }
 }
 
-std::vector<Scored> gumbel_max(const Kernels& kernels, const Weights& weights,
+std::vector<Scored> gumbel_max(const Kernels& kernels, const Softmax& weights,
                                const SamplingFilters& filters, const Noise& noise, int count) {
   std::vector<Scored> ranked;
   if (filters.top_k > 0 || (filters.min_p > 0 && filters.top_p < 1)) {
@@ -252,7 +252,7 @@ std::vector<Scored> gumbel_max(const Kernels& kernels, const Weights& weights,
     ranked = fastest_in_nucleus(kernels, weights, filters.top_p, noise, count);
   } else {
     const Scored cutoff{INT32_MAX, filters.min_p > 0 ? filters.min_p : 0.f};
-    ranked = fastest(kernels, weights.values, noise, cutoff, count);
+    ranked = fastest(kernels, weights, noise, cutoff, count);
   }
   const double speeds = mass_of(ranked);
   for (Scored& entry : ranked) entry.score = static_cast<float>(entry.score / speeds);
@@ -261,36 +261,36 @@ std::vector<Scored> gumbel_max(const Kernels& kernels, const Weights& weights,
 
 }  // namespace
 
-std::vector<Scored> sample(const Kernels& kernels, std::span<const float> logits,
-                           const LogitEdits& edits, const SamplingFilters& filters, uint64_t seed,
-                           uint64_t position, int count) {
+std::vector<Scored> sample(Device& device, std::span<const float> logits, const LogitEdits& edits,
+                           const SamplingFilters& filters, uint64_t seed, uint64_t position,
+                           int count) {
   check(count >= 1, "ask for at least one token");
   logits = edited(logits, edits);
   if (filters.temperature > 0) {
-    const Weights weights(kernels, logits, filters.temperature);
+    const Softmax weights(device, logits, filters.temperature);
     if (!std::isfinite(weights.peak)) return {};
-    return gumbel_max(kernels, weights, filters, Noise(seed, position), count);
+    return gumbel_max(device.kernels, weights, filters, Noise(seed, position), count);
   }
-  std::vector<Scored> ranked = best(kernels, logits, count, kBanned);
+  std::vector<Scored> ranked = best(device.kernels, logits, count, kBanned);
   if (count > 1) {
-    const Weights weights(kernels, logits, 1);
+    const Softmax weights(device, logits, 1);
     for (Scored& entry : ranked) entry.score = weights.values[entry.token] / weights.total;
   }
   return ranked;
 }
 
-void probabilities(const Kernels& kernels, std::span<const float> logits, const LogitEdits& edits,
+void probabilities(Device& device, std::span<const float> logits, const LogitEdits& edits,
                    const SamplingFilters& filters, float* out) {
   logits = edited(logits, edits);
   std::fill_n(out, logits.size(), 0.f);
   if (!(filters.temperature > 0)) {
-    for (Scored entry : best(kernels, logits, 1, kBanned)) out[entry.token] = 1;
+    for (Scored entry : best(device.kernels, logits, 1, kBanned)) out[entry.token] = 1;
     return;
   }
-  const Weights weights(kernels, logits, filters.temperature);
+  const Softmax weights(device, logits, filters.temperature);
   if (!std::isfinite(weights.peak)) return;
   if (truncates(filters)) {
-    const std::vector<Scored> kept = survivors(kernels, weights, filters);
+    const std::vector<Scored> kept = survivors(device.kernels, weights, filters);
     const double mass = mass_of(kept);
     for (Scored entry : kept) out[entry.token] = static_cast<float>(entry.score / mass);
   } else {
@@ -298,16 +298,15 @@ void probabilities(const Kernels& kernels, std::span<const float> logits, const 
   }
 }
 
-TokenLogprobs logprobs(const Kernels& kernels, std::span<const float> logits, int token,
-                       int count) {
+TokenLogprobs logprobs(Device& device, std::span<const float> logits, int token, int count) {
   check(token >= 0 && token < std::ssize(logits), "a token id lies outside the vocabulary");
-  const Weights weights(kernels, logits, 1);
+  const Softmax weights(device, logits, 1);
   auto logprob = [&](float logit) { return logit - weights.peak - std::log(weights.total); };
   TokenLogprobs result{logprob(logits[token]), 1, {}};
   scan(
-      kernels, logits, [&] { return std::nextafter(logits[token], kBanned); },
+      device.kernels, logits, [&] { return std::nextafter(logits[token], kBanned); },
       [&](int other) { result.rank += better({other, logits[other]}, {token, logits[token]}); });
-  if (count > 0) result.top = best(kernels, logits, count, kBanned);
+  if (count > 0) result.top = best(device.kernels, logits, count, kBanned);
   for (Scored& entry : result.top) entry.score = logprob(entry.score);
   return result;
 }

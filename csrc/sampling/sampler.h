@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "core/device.h"
 
 namespace forerun {
 
@@ -43,15 +43,15 @@ struct TokenLogprobs {
 // The `count` best tokens, best first: the first is the sample. Each score is the token's share
 // of the race (of the softmax, when greedy), computed only when count > 1. Empty if the edits
 // leave no token.
-std::vector<Scored> sample(const Kernels& kernels, std::span<const float> logits,
-                           const LogitEdits& edits, const SamplingFilters& filters, uint64_t seed,
-                           uint64_t position, int count);
+std::vector<Scored> sample(Device& device, std::span<const float> logits, const LogitEdits& edits,
+                           const SamplingFilters& filters, uint64_t seed, uint64_t position,
+                           int count);
 
 // The distribution [logits.size()] that `sample` draws from.
-void probabilities(const Kernels& kernels, std::span<const float> logits, const LogitEdits& edits,
+void probabilities(Device& device, std::span<const float> logits, const LogitEdits& edits,
                    const SamplingFilters& filters, float* out);
 
 // From the logits as they are.
-TokenLogprobs logprobs(const Kernels& kernels, std::span<const float> logits, int token, int count);
+TokenLogprobs logprobs(Device& device, std::span<const float> logits, int token, int count);
 
 }  // namespace forerun

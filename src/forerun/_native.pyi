@@ -92,6 +92,7 @@ class Activation(Enum):
 class Value:
     width: int
     stride: int
+    is_view: bool
 
 class Program:
     def __init__(self, device: Device, /) -> None: ...

@@ -61,7 +61,7 @@ def test_sizes_that_would_overflow_are_refused():
     wide = [program.concatenate([program.rotary_angles([1.0] * 2**11, 1.0)] * 2**12)]
     wide += [program.scale(wide[0], 2.0) for _ in range(130)]
     for value in wide:
-        program.slice(value, 0, 1)
+        program.slice(value, 1, 1)
     program.finish([])
     with pytest.raises(ValueError, match="too wide together"):
         program.run(1, [([0], 0, [], [], 0, StateSlots())], [], [])

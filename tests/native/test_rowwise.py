@@ -59,6 +59,17 @@ def test_select(columns):
     assert np.array_equal(run(lambda ops, x: ops.select(x, np.int32(columns))), X[:, columns])
 
 
+def test_the_parts_of_a_split_outlive_other_uses_of_the_whole():
+    def function(ops, x):
+        first, second, third = ops.split(ops.scale(x, 2), 64, 70, 88)
+        inner = ops.split(second, 32, 38)[1]
+        negated = ops.scale(ops.scale(x, 3), -1)  # would take the whole's memory if it were free
+        return ops.split(ops.concatenate(third, inner, first, negated), 200)[0]
+
+    expected = np.hstack([2 * X[:, 134:], 2 * X[:, 96:134], 2 * X[:, :64], -3 * X[:, :10]])
+    assert np.array_equal(run(function), expected)
+
+
 def test_scaling_follows_the_position_in_the_tree():
     span = Span([0] * 5, 6, [], [5, 6, 7, 6, 9], skipped=8)
     factors = 1 + 0.3 * np.log(1 + np.array([14, 15, 16, 15, 16]) // 8)

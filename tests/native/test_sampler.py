@@ -114,3 +114,17 @@ def test_the_scan_finds_the_winners_of_the_listed_tokens(isa, logits, top_p, min
             for own in (filters, filters._replace(top_k=len(logits)))
         )
         assert scanned == listed
+
+
+@pytest.mark.parametrize("scale", [0.3, 3])
+def test_threads_share_a_large_vocabulary_and_change_no_bit(isa, scale):
+    logits = np.random.default_rng(1).normal(scale=scale, size=40_001).astype(np.float32).round(1)
+    alone, shared = NativeBackend(1), NativeBackend(3)
+    filters = SamplingFilters(0.7, top_p=0.6)
+    for seed in range(4):
+        listed = SamplingMetadata(None, filters._replace(top_k=len(logits)), seed)
+        scanned = listed._replace(filters=filters)
+        assert shared.sample(logits, scanned, 3) == alone.sample(logits, listed, 3)
+    assert shared.logprobs(logits, 7, 3) == alone.logprobs(logits, 7, 3)
+    expected = special.log_softmax(logits.astype(np.float64))[7]
+    assert shared.logprobs(logits, 7, 0)[0] == pytest.approx(expected, abs=1e-5)

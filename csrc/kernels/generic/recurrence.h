@@ -14,7 +14,8 @@ namespace {
 constexpr int kStripVectors = kStrip / kLanes;
 
 void convolve(const float* const* inputs, int taps, const float* weights, size_t stride,
-              const float* bias, Activation activation, int count, float* out) {
+              const float* bias, Activation activation, int count, const float* upcoming,
+              float* out) {
   for (int i = 0; i < count; i += kStrip) {
     Floats sums[kStripVectors] = {};
     FORERUN_NO_UNROLL
@@ -29,10 +30,18 @@ void convolve(const float* const* inputs, int taps, const float* weights, size_t
     FORERUN_UNROLL
     for (int part = 0; part < kStripVectors; ++part) {
       const int column = i + part * kLanes;
+      if (upcoming && part * kLanes % kLineFloats == 0) {
+        prefetch(upcoming + column);
+        prefetch(out + stride + column);
+      }
       if (bias) sums[part] += load<Floats>(bias + column);
       store(out + column, activated(activation, sums[part]));
     }
   }
+}
+
+void copy_past_caches(const float* from, int count, float* to) {
+  for (int i = 0; i < count; i += kLanes) store_past_caches(to + i, load<Floats>(from + i));
 }
 
 void recall(const StripStep& step) {
@@ -98,7 +107,8 @@ template <int... kCases>
 FORERUN_INLINE void choose_sweep(const StripStep& step, std::integer_sequence<int, kCases...>) {
   static constexpr void (*kSweeps[])(const StripStep&) = {
       sweep<(kCases & 1) != 0, (kCases & 2) != 0, (kCases & 4) != 0, (kCases & 8) != 0>...};
-  kSweeps[!!step.to | !!step.save << 1 | !!step.query << 2 | !!step.next_key << 3](step);
+  const int writes = (step.to ? 1 : 0) + (step.save ? 2 : 0);
+  kSweeps[writes + (step.query ? 4 : 0) + (step.next_key ? 8 : 0)](step);
 }
 
 void advance(const StripStep& step) { choose_sweep(step, std::make_integer_sequence<int, 16>()); }

@@ -20,9 +20,9 @@ int next_above(const float* x, int start, int count, float threshold) {
 }
 
 // The order of the sum is fixed, so a lower rank never gets a smaller result.
-float mass_before(const float* weights, int count, int token) {
+float mass_before(const float* weights, int count, float weight, int token) {
   constexpr int kChains = 4;
-  const Floats own = splat(weights[token]);
+  const Floats own = splat(weight);
   Floats sums[kChains] = {};
   Ints tokens = lane_numbers();
   auto add = [&](Floats& sum, Floats some) {

@@ -25,6 +25,7 @@ constexpr Kernels make_kernels(const char* name) {
       .clamped_swiglu = clamped_swiglu,
       .add_scaled = add_scaled,
       .convolve = convolve,
+      .copy_past_caches = copy_past_caches,
       .recall = recall,
       .advance = advance,
       .maximum = maximum,

@@ -5,6 +5,8 @@
 // from the standard library that the linker could share between instruction sets.
 #pragma once
 
+#include <utility>
+
 #include "kernels/kernels.h"
 
 #define FORERUN_INLINE inline __attribute__((always_inline))
@@ -51,20 +53,26 @@ FORERUN_INLINE Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints);
 constexpr float kRounder = 0x1.8p23f;
 FORERUN_INLINE Floats round(Floats x) { return (x + kRounder) - kRounder; }
 
-FORERUN_INLINE float sum_lanes(Floats x) {
-  FORERUN_UNROLL
-  for (int width = kLanes / 2; width > 0; width /= 2) {
-    FORERUN_UNROLL
-    for (int lane = 0; lane < width; ++lane) x[lane] += x[lane + width];
-  }
+// Exchanges the lanes that lie kWidth apart. Compilers make one shuffle of this.
+template <int kWidth, int... kLane>
+FORERUN_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, kLane...>) {
+  return Floats{x[kLane ^ kWidth]...};
+}
+
+// Combines the two halves of the lanes, then those of the result, until one lane is left.
+template <int kWidth = kLanes / 2, class Combine>
+FORERUN_INLINE float fold_lanes(Floats x, const Combine& combine) {
+  x = combine(swap_lanes<kWidth>(x, std::make_integer_sequence<int, kLanes>()), x);
+  if constexpr (kWidth > 1) return fold_lanes<kWidth / 2>(x, combine);
   return x[0];
 }
 
+FORERUN_INLINE float sum_lanes(Floats x) {
+  return fold_lanes(x, [](Floats a, Floats b) { return a + b; });
+}
+
 FORERUN_INLINE float max_lanes(Floats x) {
-  float most = x[0];
-  FORERUN_UNROLL
-  for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
-  return most;
+  return fold_lanes(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
 // Loads up to a vector's worth of `available` floats; the other lanes hold `fill`.

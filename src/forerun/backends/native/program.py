@@ -186,7 +186,8 @@ class NativeProgram:
         self._program = _native.Program(device)
         self._inputs = [self._program.input(width) for width in input_widths]
         ops: Ops = Recorder(self._program, weights, cache)
-        self._outputs = [result.value for result in function(ops, *map(Symbol, self._inputs))]
+        results = [result.value for result in function(ops, *map(Symbol, self._inputs))]
+        self._outputs = [self._program.concatenate([x]) if x.is_view else x for x in results]
         self._program.finish(self._outputs)
 
     def __call__(self, spans: Sequence[Span], *inputs: NDArray[np.float32]) -> list[Any]:
