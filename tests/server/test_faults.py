@@ -111,6 +111,19 @@ def test_tokenizing_blocks_nobody(tiny, monkeypatch):
         assert all(future.result() for future in slow)
 
 
+def test_a_call_that_is_being_tokenized_when_the_drain_ends_gets_a_503(tiny, monkeypatch):
+    with serve_thread(tiny) as server, ThreadPoolExecutor() as pool:
+        entered, done = threading.Event(), threading.Event()
+        monkeypatch.setattr(
+            server.engine.tokenizer, "encode", lambda *_, **__: entered.set() or done.wait(PATIENCE)
+        )
+        reply = pool.submit(server.http.post, "/tokenize", json={"prompt": "a"})
+        assert entered.wait(PATIENCE)
+        server.shut_down()
+        assert reply.result().status_code == 503
+        done.set()
+
+
 def test_a_failed_pass_fails_only_the_request_at_fault(tiny, offline):
     options = {"speculative_model": tiny, "num_speculative_tokens": 3}
     with serve_thread(tiny, options) as server, ThreadPoolExecutor() as pool:

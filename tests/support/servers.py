@@ -156,12 +156,13 @@ def serve_thread(model, engine_options=None, **server_options):
     listener.bind(("127.0.0.1", 0))
     # So that a client that does not read soon blocks the server's writes.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-    server = HttpServer(ServedApp(app, lambda: None), config, listener)
+    server = HttpServer(ServedApp(app, app.state.service.fail_open_calls), config, listener)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     wait_until(lambda: server.started)
     endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}")
     endpoint.unanswered = server.server_state.tasks
+    endpoint.shut_down = lambda: setattr(server, "should_exit", True)
     endpoint.service = app.state.service
     endpoint.uploads = server._guard.uploads
     endpoint.engine = client.engine
@@ -172,5 +173,5 @@ def serve_thread(model, engine_options=None, **server_options):
     finally:
         endpoint.turnstile.allow()
         client.stop()
-        server.should_exit = True
+        endpoint.shut_down()
         thread.join()

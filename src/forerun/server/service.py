@@ -21,3 +21,7 @@ class Service:
         self.admission = Admission(config, self.engine.config.max_num_seqs, engine_client.abort)
         self.metrics = Metrics(self.engine, self.model.names[0])
         self.engine.add_observer(self.metrics)
+
+    def fail_open_calls(self) -> None:
+        self.engine_client.stop(wait=False)
+        self.workers.stop()

@@ -7,7 +7,9 @@ from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
+
+from forerun.server.http.errors import shutting_down
 
 _Result = TypeVar("_Result")
 Stage = Literal["parse", "prepare", "compile", "encode"]
@@ -43,10 +45,29 @@ class Workers:
             for stage, counts in _THREADS.items()
         }
         self._threads = ThreadPoolExecutor(sum(map(sum, _THREADS.values())), "forerun-worker")
+        self._callers: set[asyncio.Task[Any] | None] = set()
+        self._is_stopped = False
 
     async def run(self, stage: Stage, size: int, job: Callable[[], _Result]) -> _Result:
         """A job that is cancelled while it waits leaves nothing behind. One that has begun keeps
         its place in the lane until it ends."""
+        self._callers.add(asyncio.current_task())
+        try:
+            return await self._run(stage, size, job)
+        except asyncio.CancelledError:
+            if self._is_stopped:
+                raise shutting_down() from None
+            raise
+        finally:
+            self._callers.remove(asyncio.current_task())
+
+    def stop(self) -> None:
+        """Those who are waiting for a job get a 503."""
+        self._is_stopped = True
+        for caller in filter(None, self._callers):
+            caller.cancel()
+
+    async def _run(self, stage: Stage, size: int, job: Callable[[], _Result]) -> _Result:
         lane, loop = self._lanes[stage][bisect_left(_LANE_SIZES, size)], asyncio.get_running_loop()
 
         def make_way(_: object) -> None:

@@ -53,7 +53,8 @@ class ServedApp(NamedTuple):
 def _one_engine(engine_config: EngineConfig, config: ServerConfig) -> Iterator[ServedApp]:
     client = start_engine(engine_config)
     try:
-        yield ServedApp(build_app(client, config), partial(client.stop, wait=False))
+        app = build_app(client, config)
+        yield ServedApp(app, app.state.service.fail_open_calls)
     finally:
         client.stop()
 

@@ -105,7 +105,7 @@ class Replica:
         return self._number, self._app.state.service.metrics.scrape()
 
     async def stop(self) -> None:
-        self._client.stop(wait=False)
+        self._app.state.service.fail_open_calls()
 
     async def check_health(self) -> None:
         """Ray Serve calls this, and replaces the replica if it keeps failing."""
