@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 
+import jsonschema
 import numpy as np
 import pytest
 import transformers
@@ -80,6 +81,19 @@ def test_offline_tools_need_no_known_format(llm):
     template = "{{ tools[0].function.name }}<tool_call><function=>{{ messages[0].role }}"
     [output] = llm.chat(ASK, greedy(max_tokens=1), tools=TOOLS, chat_template=template)
     assert output.prompt.startswith("a/b")
+
+
+@pytest.mark.parametrize("required", [[], ["days"]])
+def test_a_required_tool_takes_the_schemas_that_a_response_format_does(llm, required):
+    days = {"properties": {"days": {"enum": [1, 2]}}, "required": required}
+    schema = {"allOf": [{"$ref": "#/$defs/City"}, days], "$defs": {"City": CITY}}
+    fields = {"tool_choice": "required", "parallel_tool_calls": False, "n": 4, "seed": 1}
+    fields["logit_bias"] = {str(llm._engine.tokenizer.vocabulary[","]): 50}  # asks for more keys
+    choices = reply(llm, tools=[{"name": "f", "parameters": schema}], **fields)["choices"]
+    made = [json.loads(c["message"]["tool_calls"][0]["function"]["arguments"]) for c in choices]
+    for arguments in made:
+        jsonschema.validate(arguments, schema)
+        assert set(arguments) == {"city", "days"}
 
 
 def test_a_tool_can_be_named_with_a_slash(llm):

@@ -121,13 +121,13 @@ class ChatModel:
             raise self._input_processor.too_long(error.count, is_exact=False) from None
         reasoning = form.reasoning if form else None
         reasoning = reasoning or self._renderer(request).reasoning_after(prompt.text, request)
+        grammars, vocabulary = self._input_processor.grammars, self._tokenizer.vocabulary
         if tools and tools.needs_grammar:
-            params.structured_outputs = tools.grammar(self._input_processor.grammars, reasoning)
+            params.structured_outputs = tools.grammar(grammars, vocabulary, reasoning)
         elif form:
             params.structured_outputs = replace(form, reasoning=reasoning)
 
         tags = [*(TAGS if tools else ()), *((THINK, END_THINK) if reasoning else ())]
-        vocabulary = self._tokenizer.vocabulary
         closers = [END_THINK, *([tools.format.closer] if tools else [])]
         scope = StopScope(partial(OutputParser, reasoning, tools), list(filter(None, closers)))
         [engine_request] = self._input_processor.requests(

@@ -1,15 +1,17 @@
 """What a request's `tools` and `tool_choice` ask for, and the grammar that holds a model to it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from forerun.chat.request import ChatRequest, Tool
 from forerun.chat.tools.formats import HERMES, TAGS, ToolFormat
 from forerun.errors import ForerunError, RequestError
-from forerun.sampling.grammars import Grammars, as_lark
-from forerun.sampling.structured import StructuredOutputsParams, literal, nested
+from forerun.sampling.grammars import Grammars
+from forerun.sampling.structured import StructuredOutputsParams
+from forerun.sampling.syntax.expressions import literal, nested
+from forerun.sampling.syntax.translate import NATIVE, as_lark
 
 _TAG = re.compile(f"({'|'.join(map(re.escape, TAGS))})")
 # The lexer never backs up, so a call that may also be the start of a JSON answer is cut as JSON is.
@@ -39,9 +41,13 @@ class ToolChoice:
         """Whether all that starts like a call is a valid one, so it can be sent as it comes."""
         return self.needs_grammar and (self.is_required or not self.answer)
 
-    def grammar(self, grammars: Grammars, reasoning: str | None) -> StructuredOutputsParams:
+    def grammar(
+        self, grammars: Grammars, vocabulary: Mapping[str, int], reasoning: str | None
+    ) -> StructuredOutputsParams:
         """The form of the whole answer, compiled here so that a refusal can name its tool."""
-        form = StructuredOutputsParams(grammar=self._lark(grammars), reasoning=reasoning)
+        form = StructuredOutputsParams(
+            grammar=self._lark(grammars, vocabulary), reasoning=reasoning
+        )
         try:
             grammars.compiled(form)
         except ForerunError:
@@ -51,7 +57,7 @@ class ToolChoice:
             raise
         return form
 
-    def _lark(self, grammars: Grammars) -> str:
+    def _lark(self, grammars: Grammars, vocabulary: Mapping[str, int]) -> str:
         format = self.format
         calls = " | ".join(self._call(function, grammars) for function in self.functions)
         more = "" if self.is_single else f"({_spelt(format.between, grammars)} call)*"
@@ -65,13 +71,13 @@ class ToolChoice:
         if self.is_required:
             other = ""
         elif self.answer:
-            other = f"| {nested(as_lark(self.answer.lark()))}"
+            other = f"| {nested(as_lark(self.answer.lark(), vocabulary))}"
         elif format.is_bare:
             other = r"| /[^{<\s](?s:.*)/"
         else:
             opening = _spelt(format.start.removeprefix(format.opener), grammars)
             start, other = f"{grammars.text_until(format.opener)} {opening} {rest}", "| /(?s:.+)/"
-        return f"start: {start} {other}\ncall: {calls}"
+        return f"{NATIVE}start: {start} {other}\ncall: {calls}"
 
     def _call(self, function: Tool, grammars: Grammars) -> str:
         format = self.format
