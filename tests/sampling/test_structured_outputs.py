@@ -275,6 +275,14 @@ def test_an_end_of_text_id_that_no_token_has_does_not_rule_out_grammars(tiny, tm
     assert answer(plain(folder), CYCLE, formed({"choice": ["7"]})).text == "7"
 
 
+def test_an_end_of_text_token_that_is_also_text_ends_no_answer_early(tiny, off, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    letter = off.get_tokenizer().convert_tokens_to_ids("x")
+    edit_json(folder / "generation_config.json", eos_token_id=[0, letter])
+    found = answer(plain(folder), CYCLE, formed({"regex": "[xy]{3}y*"}, logit_bias={letter: 100}))
+    assert (found.text, found.finish_reason) == ("yyy", "stop")
+
+
 def test_a_long_grammar_is_tried_without_the_modules_of_the_working_folder(
     tiny, tmp_path, monkeypatch
 ):

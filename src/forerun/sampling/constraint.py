@@ -70,6 +70,8 @@ class Grammar:
     def __init__(self, lark: str, index: LLTokenizer) -> None:
         self.index = index
         self._lark = lark
+        # llguidance allows these for their text, but they would end the answer before its time.
+        self.textual_eos = [t for t in index.eos_tokens if not index.is_special_token(t)]
         self._shared = Automaton(lark, index, min(max(FEWEST_STATES, len(lark)), MOST_STATES))
         self.probe_token = next(t for t in range(index.vocab_size) if t not in index.eos_tokens)
         self.start = Place(self, self._shared, self._shared.matcher_after(None), None)
@@ -124,7 +126,14 @@ class Place:
         """Whether their text can follow, be it in these tokens or in others."""
         if self.is_end or self.fault:
             return False
-        return self._ask(lambda matcher: matcher.validate_tokens(list(tokens))) == len(tokens)
+
+        def fits(matcher: LLMatcher) -> bool:
+            return matcher.validate_tokens(list(tokens)) == len(tokens)
+
+        # A broken automaton takes nothing, so only a refusal is in doubt.
+        return fits(self._matcher) or (
+            self.automaton.is_broken(self.grammar.probe_token) and self._ask(fits)
+        )
 
     def allows(self, token: int) -> bool:
         """As `mask` would say, but cheaper. The end-of-text token is not worth a guess."""
@@ -138,6 +147,11 @@ class Place:
             bits = b"" if self.fault else self._ask(LLMatcher.compute_bitmask)
             if not self.fault:
                 self._mask[:] = np.frombuffer(bits, np.uint32, len(self._mask))
+                if self.grammar.textual_eos and not (
+                    self.is_end or self._ask(LLMatcher.is_accepting)
+                ):
+                    for token in self.grammar.textual_eos:
+                        self._mask[token // 32] &= ~np.uint32(1 << token % 32)
         return self._mask
 
     def _ask(self, question: Callable[[LLMatcher], _Result]) -> _Result:

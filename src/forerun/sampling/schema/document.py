@@ -145,8 +145,12 @@ def _checked(keyword: str, value: Any) -> Any:
         fits = isinstance(value, list) and all(isinstance(part, item) for part in value)
     elif kind == _NAMED:
         fits = isinstance(value, dict) and all(isinstance(v, dict | bool) for v in value.values())
+    elif kind == _MAPPING:
+        fits = isinstance(value, dict) and all(
+            isinstance(v, dict | bool | list) for v in value.values()
+        )
     else:
-        types: Any = {_SCHEMA: dict | bool, _TEXT: str, _LIST: list, _MAPPING: dict, _FLAG: bool}
+        types: Any = {_SCHEMA: dict | bool, _TEXT: str, _LIST: list, _FLAG: bool}
         fits = isinstance(value, types[kind])
     if not fits:
         raise OptionError(

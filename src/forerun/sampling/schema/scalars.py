@@ -153,7 +153,7 @@ def _range(case: Case, kind: str) -> Iterator[NumberShape]:
         if fault := LLMatcher.validate_grammar(f"start: %json {json.dumps(keywords)}"):
             if "Unsatisfiable" in fault:
                 return
-            raise refusal("multipleOf", f"{steps[0]} has too many digits for llguidance")
+            raise refusal("multipleOf", f"{steps[0]!r:.30} has too many digits for llguidance")
     yield NumberShape(keywords)
 
 

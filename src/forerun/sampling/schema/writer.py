@@ -37,6 +37,7 @@ from forerun.sampling.syntax.recognizer import first_bytes
 _MOST_UNROLLED_ITEMS = 256  # llguidance writes out an array's items one by one
 _MOST_EXACT_NUMBER = 2**53  # and holds a constant as a double
 _MOST_OBJECT_STATES = 20_000
+_MOST_INLINED = 400  # characters of a rule that several others repeat
 _ESCAPED = '"\\\n\r\t\b\f'
 
 
@@ -207,7 +208,8 @@ class _RuleWriter:
                 if key in shape.required or without is None:
                     rests[count] = given
                 elif after == without and count:
-                    rests[count] = f"({self._comma} {item})? {after}"
+                    rest = f"({self._comma} {item})? {after}"
+                    rests[count] = rest if len(rest) < _MOST_INLINED else self._writer.rule(rest)
                 elif given:
                     rests[count] = self._writer.rule(f"{given} | {without}")
         return f'"{{" {rests[0]} "}}"'
