@@ -65,7 +65,7 @@ class Automaton:
 
 
 class Grammar:
-    """Compiled, and shared by all the requests that give it."""
+    """A compiled grammar, which all the requests that give it share."""
 
     def __init__(self, lark: str, index: LLTokenizer) -> None:
         self.index = index
@@ -178,7 +178,10 @@ def _what_is_forced(matcher: LLMatcher) -> tuple[bool, bytes, list[int]]:
 
 
 class Constraint:
-    """`tokens` is the sequence's own list: the prompt now, and the answer as it grows."""
+    """One sequence's places in a grammar.
+
+    `tokens` is the sequence's own list: the prompt now, and the answer as it grows.
+    """
 
     def __init__(self, grammar: Grammar, tokens: list[int]) -> None:
         self.index = grammar.index

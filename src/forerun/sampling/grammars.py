@@ -13,8 +13,9 @@ from forerun.errors import RequestError, refusing
 from forerun.sampling.constraint import FEWEST_STATES, Grammar
 from forerun.sampling.grammar_sandbox import check_in_isolation
 from forerun.sampling.json_schema import keyword_in
-from forerun.sampling.structured import END_THINK, THINK, StructuredOutputsParams, literal, nested
-from forerun.sampling.syntax.translate import as_lark as as_lark
+from forerun.sampling.structured import END_THINK, THINK, StructuredOutputsParams
+from forerun.sampling.syntax.expressions import literal, nested
+from forerun.sampling.syntax.translate import as_lark
 
 _MOST_KEPT = 128
 _MOST_KEPT_STATES = _MOST_KEPT * FEWEST_STATES

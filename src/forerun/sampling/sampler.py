@@ -62,7 +62,10 @@ class SamplingRules:
 
 
 class Sampler:
-    """`tokens` is the sequence's own list: the prompt now, and the answer as it grows."""
+    """One sequence's sampling state: its seed, its history and its place in a grammar.
+
+    `tokens` is the sequence's own list: the prompt now, and the answer as it grows.
+    """
 
     def __init__(self, rules: SamplingRules, tokens: list[int], seed: int) -> None:
         self.rules = rules

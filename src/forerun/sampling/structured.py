@@ -8,8 +8,7 @@ from typing import Any
 from forerun.config.fields import check_options, drop_defaults, option, options_of, unknown_name
 from forerun.errors import OptionError
 from forerun.sampling.json_schema import check_size, prepared_schema
-from forerun.sampling.syntax.expressions import literal as literal
-from forerun.sampling.syntax.expressions import nested as nested
+from forerun.sampling.syntax.expressions import literal
 from forerun.utils.textfiles import BYTE_ORDER_MARK
 
 THINK, END_THINK = "<think>", "</think>"
@@ -27,7 +26,7 @@ _ANY_WHITESPACE = r"[ \t\r\n]{1,40}"
 
 @dataclasses.dataclass(init=False)
 class StructuredOutputsParams:
-    """Give exactly one of the first five."""
+    """The form that an answer must have. Give exactly one of the first five options."""
 
     json: Any = None  # a JSON Schema: a mapping, its text or a pydantic model
     json_object: bool = option(False, bool, "any JSON object")
