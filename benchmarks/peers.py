@@ -119,7 +119,7 @@ def contest_rows(args, options):
 
 def share_outside_kernels(engine, records):
     """The share of decoding time that is spent outside the kernels, as sampling is."""
-    runners = [engine.runner, engine.speculator.drafter_set.chosen[-1].runner]
+    runners = [engine.runner, engine.drafters[-1].runner]
     inside = whole = 0.0
     for record in records:
         steps = engine.run([record.request(engine.input_processor, GREEDY)])

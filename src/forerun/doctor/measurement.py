@@ -47,7 +47,7 @@ def measure_drafter(
 ) -> None:
     """Fills in the report from answers to `timed`. The search for a cause may use any record."""
     drafter = next(
-        (d for d in engine.speculator.drafter_set.chosen if isinstance(d, AutoregressiveDrafter)),
+        (d for d in engine.drafters if isinstance(d, AutoregressiveDrafter)),
         None,
     )
     subject = describe(engine, drafter)
