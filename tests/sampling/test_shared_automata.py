@@ -97,3 +97,15 @@ def test_a_grammar_that_has_grown_takes_the_room_of_several(tiny, monkeypatch):
     assert [compilations(regex) for regex in "abab"] == [1, 1, 0, 0]
     assert compilations("[cd]{100}") == 2
     assert [compilations(regex) for regex in "ba"] == [0, 1]
+
+
+def test_a_finished_answer_keeps_no_states_of_a_broken_automaton(monkeypatch):
+    limit_states(monkeypatch, 64, 256)
+    start = start_of(regex="a|[bc]{100}")
+    finished, place = start.after([ord("a")]), start
+    assert not finished.matcher.is_error()
+    for _ in range(100):
+        place.mask()
+        place = place.after([ord("b")])
+    assert place.is_end and not place.fault and place.automaton is not finished.automaton
+    assert finished.matcher.is_error() and allowed(finished) == [BYTES.eos_token]

@@ -8,6 +8,7 @@ breaks one of its own.
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -47,9 +48,18 @@ class Automaton:
             verbose_errors=False,
         )
         self._start = LLMatcher(index, lark, log_level=0, limits=limits)
+        self.places: WeakSet[Place] = WeakSet()
+        self._index = index
+        self._is_released = False
 
     def is_broken(self, probe_token: int) -> bool:
-        return is_lexer_broken(self._start, probe_token)
+        """A broken one frees its states at once, since finished answers would keep them."""
+        if not self._is_released and is_lexer_broken(self._start, probe_token):
+            self._is_released = True
+            self._start = LLMatcher(self._index, "", log_level=0)  # takes nothing
+            for place in self.places:
+                place.matcher = self._start
+        return self._is_released
 
     def matcher_after(self, trail: _Trail) -> LLMatcher:
         steps = []
@@ -102,7 +112,8 @@ class Place:
     ) -> None:
         self.grammar = grammar
         self.automaton = automaton
-        self._matcher = matcher
+        self.matcher = matcher
+        automaton.places.add(self)
         self._trail = trail
         self._mask: NDArray[np.uint32] | None = None
         self.fault: str | None = None  # why nothing can follow
@@ -117,8 +128,8 @@ class Place:
     def after(self, tokens: Sequence[int]) -> "Place":
         if self.fault:
             return self
-        # The start outlives its automaton, and must let go of it.
-        matcher = self._matcher.deep_copy() if self._trail else self._ask(LLMatcher.deep_copy)
+        # The start is repaired itself, or every new answer would have to be.
+        matcher = self.matcher.deep_copy() if self._trail else self._ask(LLMatcher.deep_copy)
         matcher.consume_tokens(list(tokens))
         return Place(self.grammar, self.automaton, matcher, (self._trail, list(tokens)))
 
@@ -131,7 +142,7 @@ class Place:
             return matcher.validate_tokens(list(tokens)) == len(tokens)
 
         # A broken automaton takes nothing, so only a refusal is in doubt.
-        return fits(self._matcher) or (
+        return fits(self.matcher) or (
             self.automaton.is_broken(self.grammar.probe_token) and self._ask(fits)
         )
 
@@ -156,17 +167,18 @@ class Place:
 
     def _ask(self, question: Callable[[LLMatcher], _Result]) -> _Result:
         """The matcher's answer, from an automaton that is whole. It is void if `fault` is set."""
-        result = question(self._matcher)
+        result = question(self.matcher)
         if self.automaton.is_broken(self.grammar.probe_token):
             for automaton in self.grammar.replacements():
-                self.automaton, self._matcher = automaton, automaton.matcher_after(self._trail)
-                result = question(self._matcher)
+                self.automaton, self.matcher = automaton, automaton.matcher_after(self._trail)
+                automaton.places.add(self)
+                result = question(self.matcher)
                 if not automaton.is_broken(self.grammar.probe_token):
                     break
             else:
                 self.fault = "it is too complex: one step takes too many states of its lexer"
-        if self._matcher.is_error() and not self.fault:
-            reason = self._matcher.get_error()
+        if self.matcher.is_error() and not self.fault:
+            reason = self.matcher.get_error()
             self.fault = "no text can match it" if reason.startswith("NoExtension") else reason
         return result
 
