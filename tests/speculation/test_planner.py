@@ -138,6 +138,16 @@ def test_idle_time_buys_no_probes(length):
     assert sum(speedups) / len(speedups) >= 0.98
 
 
+def test_a_drafters_time_outside_a_step_is_part_of_the_whole():
+    simulation = Simulation(CURVES["flat"], 0.5, 0.05, 2)
+    simulation.learn = lambda *_: simulation.spend(1, share=10)
+    simulation.speedup(20)
+    stats = simulation.speculator.stats()
+    assert stats.seconds == pytest.approx(simulation.now)
+    assert 0.8 < stats.drafters["model"].seconds / stats.seconds < 1
+    assert 0 < stats.speedup < 1 and simulation.drafted > 0
+
+
 def test_a_few_early_misses_do_not_put_a_drafter_to_rest():
     simulation = Simulation(CURVES["knee at 3"], 0.0, 0.2)
     simulation.speedup(9)

@@ -45,7 +45,7 @@ def capabilities(service: Service) -> Json:
             "embeddings": config.task == "embed",
             "sampling_defaults": model.defaults,
         },
-        "backend": engine.runner.backend.description,
+        "backend": engine.target.backend.description,
         "speculation": {
             "num_speculative_tokens": config.num_speculative_tokens,
             "acceptance_rule": config.spec_decoding_acceptance_method,

@@ -70,6 +70,7 @@ class Speculator:
         self.monitor = DrafterMonitor(self._calibration)
         self._config = config
         self._vocab_size = vocab_size
+        self._drafter_seconds = 0.0  # since the step began
 
     def stats(self) -> SpeculationStats:
         """A snapshot, with an entry for every drafter that was loaded."""
@@ -144,6 +145,7 @@ class Speculator:
         lengths = {self._fixed_length(verified.tree.sequence) for verified in verified_drafts}
         if lengths <= {0} or not self.drafter_set.all():
             return
+        self.monitor.stats.seconds += step_seconds - self._drafter_seconds  # those count already
         for drafter, proposals in drafts.proposals.items():
             with self._guard(drafter):
                 for verified in verified_drafts:
@@ -156,7 +158,6 @@ class Speculator:
         row_seconds = extra_seconds / max(1, shape.rows - load.shape.rows)
         for verified in verified_drafts:
             self.monitor.credit(verified, token_seconds, row_seconds)
-        self.monitor.stats.seconds += step_seconds
         if load.decoding == load.shape.rows:
             tokens = sum(len(verified.accepted_path.tokens) for verified in verified_drafts)
             self.planner.record_step(load, tokens, step_seconds)
@@ -208,7 +209,7 @@ class Speculator:
         planned: list[DraftTree],
         prices: RowPrices,
     ) -> None:
-        decoded = self.monitor.stats.seconds
+        decoded, self._drafter_seconds = self.monitor.stats.seconds, 0.0
         for drafter in self.drafter_set.all():
             trees = planned.copy() if drafter in self.drafter_set.planned else []
             if fixed and drafter in self.drafter_set.fixed:
@@ -256,4 +257,7 @@ class Speculator:
                 first_line(error),
             )
             logger.debug("The drafter's failure:", exc_info=True)
-        self.monitor.stats.drafters[drafter.name].seconds += self.clock() - started
+        seconds, stats = self.clock() - started, self.monitor.stats
+        stats.drafters[drafter.name].seconds += seconds
+        stats.seconds += seconds
+        self._drafter_seconds += seconds

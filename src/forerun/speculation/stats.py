@@ -40,7 +40,7 @@ class SpeculationStats:
 
     totals: SpecDecodeMetrics = field(default_factory=SpecDecodeMetrics)
     drafters: dict[str, DrafterStats] = field(default_factory=lambda: defaultdict(DrafterStats))
-    seconds: float = 0.0  # of the steps in which a decoding sequence allowed drafts
+    seconds: float = 0.0  # of the steps that allowed drafts, and of the drafters outside them
     plain_step_seconds: float = 0.0  # estimated: a pass of one row; 0 until one has been timed
 
     def snapshot(self) -> "SpeculationStats":
