@@ -8,6 +8,7 @@ breaks one of its own.
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -47,9 +48,18 @@ class Automaton:
             verbose_errors=False,
         )
         self._start = LLMatcher(index, lark, log_level=0, limits=limits)
+        self.places: WeakSet[Place] = WeakSet()
+        self._index = index
+        self._is_released = False
 
     def is_broken(self, probe_token: int) -> bool:
-        return is_lexer_broken(self._start, probe_token)
+        """A broken one frees its states at once, since finished answers would keep them."""
+        if not self._is_released and is_lexer_broken(self._start, probe_token):
+            self._is_released = True
+            self._start = LLMatcher(self._index, "", log_level=0)  # takes nothing
+            for place in self.places:
+                place.matcher = self._start
+        return self._is_released
 
     def matcher_after(self, trail: _Trail) -> LLMatcher:
         steps = []
@@ -65,11 +75,13 @@ class Automaton:
 
 
 class Grammar:
-    """Compiled, and shared by all the requests that give it."""
+    """A compiled grammar, which all the requests that give it share."""
 
     def __init__(self, lark: str, index: LLTokenizer) -> None:
         self.index = index
         self._lark = lark
+        # llguidance allows these for their text, but they would end the answer before its time.
+        self.textual_eos = [t for t in index.eos_tokens if not index.is_special_token(t)]
         self._shared = Automaton(lark, index, min(max(FEWEST_STATES, len(lark)), MOST_STATES))
         self.probe_token = next(t for t in range(index.vocab_size) if t not in index.eos_tokens)
         self.start = Place(self, self._shared, self._shared.matcher_after(None), None)
@@ -100,7 +112,8 @@ class Place:
     ) -> None:
         self.grammar = grammar
         self.automaton = automaton
-        self._matcher = matcher
+        self.matcher = matcher
+        automaton.places.add(self)
         self._trail = trail
         self._mask: NDArray[np.uint32] | None = None
         self.fault: str | None = None  # why nothing can follow
@@ -115,8 +128,8 @@ class Place:
     def after(self, tokens: Sequence[int]) -> "Place":
         if self.fault:
             return self
-        # The start outlives its automaton, and must let go of it.
-        matcher = self._matcher.deep_copy() if self._trail else self._ask(LLMatcher.deep_copy)
+        # The start is repaired itself, or every new answer would have to be.
+        matcher = self.matcher.deep_copy() if self._trail else self._ask(LLMatcher.deep_copy)
         matcher.consume_tokens(list(tokens))
         return Place(self.grammar, self.automaton, matcher, (self._trail, list(tokens)))
 
@@ -124,7 +137,14 @@ class Place:
         """Whether their text can follow, be it in these tokens or in others."""
         if self.is_end or self.fault:
             return False
-        return self._ask(lambda matcher: matcher.validate_tokens(list(tokens))) == len(tokens)
+
+        def fits(matcher: LLMatcher) -> bool:
+            return matcher.validate_tokens(list(tokens)) == len(tokens)
+
+        # A broken automaton takes nothing, so only a refusal is in doubt.
+        return fits(self.matcher) or (
+            self.automaton.is_broken(self.grammar.probe_token) and self._ask(fits)
+        )
 
     def allows(self, token: int) -> bool:
         """As `mask` would say, but cheaper. The end-of-text token is not worth a guess."""
@@ -138,21 +158,27 @@ class Place:
             bits = b"" if self.fault else self._ask(LLMatcher.compute_bitmask)
             if not self.fault:
                 self._mask[:] = np.frombuffer(bits, np.uint32, len(self._mask))
+                if self.grammar.textual_eos and not (
+                    self.is_end or self._ask(LLMatcher.is_accepting)
+                ):
+                    for token in self.grammar.textual_eos:
+                        self._mask[token // 32] &= ~np.uint32(1 << token % 32)
         return self._mask
 
     def _ask(self, question: Callable[[LLMatcher], _Result]) -> _Result:
         """The matcher's answer, from an automaton that is whole. It is void if `fault` is set."""
-        result = question(self._matcher)
+        result = question(self.matcher)
         if self.automaton.is_broken(self.grammar.probe_token):
             for automaton in self.grammar.replacements():
-                self.automaton, self._matcher = automaton, automaton.matcher_after(self._trail)
-                result = question(self._matcher)
+                self.automaton, self.matcher = automaton, automaton.matcher_after(self._trail)
+                automaton.places.add(self)
+                result = question(self.matcher)
                 if not automaton.is_broken(self.grammar.probe_token):
                     break
             else:
                 self.fault = "it is too complex: one step takes too many states of its lexer"
-        if self._matcher.is_error() and not self.fault:
-            reason = self._matcher.get_error()
+        if self.matcher.is_error() and not self.fault:
+            reason = self.matcher.get_error()
             self.fault = "no text can match it" if reason.startswith("NoExtension") else reason
         return result
 
@@ -164,7 +190,10 @@ def _what_is_forced(matcher: LLMatcher) -> tuple[bool, bytes, list[int]]:
 
 
 class Constraint:
-    """`tokens` is the sequence's own list: the prompt now, and the answer as it grows."""
+    """One sequence's places in a grammar.
+
+    `tokens` is the sequence's own list: the prompt now, and the answer as it grows.
+    """
 
     def __init__(self, grammar: Grammar, tokens: list[int]) -> None:
         self.index = grammar.index
