@@ -132,6 +132,7 @@ class Attender:
         {"heads": 2, "kv_heads": 2, "dim": 64, "block_size": 16, "exact": True},
         {"heads": 3, "kv_heads": 1, "dim": 24, "block_size": 5, "softcap": 2.0, "window": 50},
         {"heads": 2, "kv_heads": 1, "dim": 256, "block_size": 1, "first_position": 1},
+        {"heads": 1, "kv_heads": 1, "dim": 576, "block_size": 16, "window": 70, "sinks": noise(1)},
         {"heads": 1, "kv_heads": 1, "dim": 8, "block_size": 16, "window": 7},
     ],
     ids=lambda options: f"dim {options['dim']}",

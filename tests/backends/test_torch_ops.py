@@ -20,6 +20,8 @@ from forerun.backends.ops import (
 )
 from forerun.backends.torch.backend import TorchBackend
 from forerun.backends.torch.program import PlainProgram
+from forerun.backends.torch.states import replay_plainly
+from forerun.backends.torch.walk import Action
 
 pytestmark = pytest.mark.gpu
 
@@ -222,9 +224,9 @@ def test_sinks_shared_kv_and_two_pools(path):
 
 
 class Hybrid:
-    """A convolution and then a recurrence, in each of two layers over one input."""
+    """A convolution and then a recurrence, in each of some layers over one input."""
 
-    def __init__(self, delta_rule, tiled=False, taps=4, key_dim=6, value_dim=5):
+    def __init__(self, delta_rule, tiled=False, taps=4, key_dim=6, value_dim=5, layers=(3,)):
         self.widths = [2 * key_dim, 2 * key_dim, 4 * value_dim]
         self.width = sum(self.widths) + 8
         self.layers = [
@@ -237,7 +239,7 @@ class Hybrid:
                     *(() if delta_rule else (noise(4), (0.3, 1.5))),
                 ),
             )
-            for layer in (0, 3)
+            for layer in layers
         ]
         self.spec = CacheSpec((), tuple(part.state for layer in self.layers for part in layer))
 
@@ -291,7 +293,7 @@ def span(rows, start=0, parents=(), source=NO_BLOCK, saves=(), log=NO_BLOCK):
 @pytest.mark.parametrize(
     "options",
     [
-        {"delta_rule": True},
+        {"delta_rule": True, "layers": (0, 3)},
         {"delta_rule": True, "tiled": True, "taps": 2},
         {"delta_rule": False, "taps": 3},
     ],
@@ -349,3 +351,60 @@ def test_a_bad_span_writes_no_state(bad):
     with pytest.raises(ValueError, match=r"outside the cache|must"):
         built([bad], noise(len(bad.tokens), model.width))
     assert all(tensor.isnan().all() for tensor in built.storage())
+
+
+def test_a_head_of_several_strips(kernels, monkeypatch):
+    monkeypatch.setattr("forerun.backends.torch.kernels.recurrence._STRIP_CELLS", 32)
+    model = Hybrid(delta_rule=True)
+    x = noise(2, model.width)
+    assert_close(model.build("kernels")([span(2)], x)[1], model.oracle(x))
+
+
+def test_a_row_has_the_same_bits_in_a_prompt_in_a_tree_and_after_a_save(kernels):
+    model = Hybrid(delta_rule=True)
+    built, x = model.build("kernels"), noise(4, model.width)
+    prompt = built([span(3, saves=[(1, 0)])], x[:3])
+    batch = built([span(1), span(3, 1, [0, 0, 2], source=0)], x[[3, 3, 1, 2]])
+    np.testing.assert_array_equal(batch[2:], prompt[1:])
+
+
+def test_rows_of_padding_write_nothing(kernels):
+    from forerun.backends.torch.batch import Batch
+    from forerun.backends.torch.kernels.layout import pack
+
+    model = Hybrid(delta_rule=False)
+    built, x = model.build("kernels"), noise(3, model.width)
+    device = built.program.weights.device
+    array = pack(Batch([span(1, log=5)], built.cache, device), rows=3)
+    ops = built.program.ops(torch.tensor(array, device=device), rows=3)
+    assert_close(model(ops, torch.tensor(x, device=device))[0].cpu(), model.oracle(x[:1]))
+    for slots, log in built.cache.states.groups.values():
+        assert slots.isnan().all()
+        assert log[0].isfinite().any(1).nonzero().tolist() == [[5]]
+
+
+@pytest.mark.parametrize("fault", [None, "save", "replay"])
+def test_the_start_up_checks_cover_the_states(kernels, monkeypatch, caplog, fault):
+    from forerun.backends.torch.kernels import layout, recurrence
+
+    if fault == "save":
+        pack_walk = layout.pack_walk
+
+        def without_saves(first_row, source, moves, tables):
+            return pack_walk(
+                first_row, source, [m for m in moves if m.action != Action.SAVE], tables
+            )
+
+        monkeypatch.setattr(layout, "pack_walk", without_saves)
+    elif fault == "replay":
+        monkeypatch.setattr(recurrence, "replay", lambda *arguments: None)
+    model = Hybrid(delta_rule=True)
+    built, backend = model.build("plain"), TorchBackend()
+    weights = backend.load([], EXACT, id)
+    backend.compile(lambda *given: [model(*given)], weights, built.cache, [model.width])
+    assert all(tensor.isnan().all() for tensor in built.storage())
+    assert ("Triton" in backend.description) == (fault is None)
+    assert (built.cache.states.replayer is replay_plainly) == (fault is not None)
+    assert {None: "", "save": "convolve is off", "replay": "replayed state"}[fault] in caplog.text
+    if fault:
+        caplog.clear()

@@ -69,9 +69,8 @@ class Batch:
         self.trees = list(map(Tree, spans))
         self.block_size, self.pages = (cache.block_size, cache.pages) if cache else (1, ())
         self.tables = cache.spec.tables if cache else ()
-        self.has_states = bool(cache and cache.spec.states)
         self.walks: list[Walk] = []
-        if cache and self.has_states:
+        if cache and cache.spec.states:
             for span in spans:
                 cache.states.check(span)
                 self.walks.append(Walk(span, self.walks[-1].rows.stop if self.walks else 0))

@@ -40,6 +40,7 @@ class TorchKvCache:
         other.states = StateStore(
             self.spec.states, state_slots, tokens, self._device, overlaid=True
         )
+        other.states.replayer = self.states.replayer
         return other
 
     def gather(

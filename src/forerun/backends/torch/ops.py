@@ -163,9 +163,27 @@ class PlainOps:
         recurrence: Recurrence,
     ) -> Tensor:
         assert self.cache is not None
-        state, held = recurrence.state, self.cache.states.layers[recurrence.state]
+        inputs, held = (
+            (queries, keys, values, steps, betas),
+            self.cache.states.layers[recurrence.state],
+        )
         rates, step_bias = map(self.weights.vector, (recurrence.rates, recurrence.step_bias))
-        inputs = queries, keys, values, steps, betas
+        out = self.walk(inputs, rates, step_bias, recurrence, held)
+        if recurrence.skip is None:
+            return out
+        skips = self.weights.vector(recurrence.skip).expand(len(out), -1)
+        return self.add(out, self.gate(skips, values, "identity"))
+
+    def walk(
+        self,
+        inputs: recurrent.Inputs,
+        rates: Tensor,
+        step_bias: Tensor,
+        recurrence: Recurrence,
+        held: LayerStates,
+    ) -> Tensor:
+        """The recurrence without its skip."""
+        state = recurrence.state
         queries, updates = recurrent.prepare(inputs, rates, step_bias, recurrence)
         out = updates.new_empty(len(updates), state.heads, state.value_dim)
         for walk in self.batch.walks:
@@ -183,8 +201,6 @@ class PlainOps:
                 else:
                     matrices = kept
             _log_drafts(updates, walk, held)
-        if recurrence.skip is not None:
-            out += self.weights.vector(recurrence.skip)[:, None] * values.reshape(out.shape)
         return out.flatten(1)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:

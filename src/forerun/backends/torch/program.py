@@ -9,6 +9,7 @@ from forerun.backends.backend import Span
 from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.ops import PlainOps
+from forerun.backends.torch.states import replay_plainly
 from forerun.backends.torch.weights import TorchWeights
 
 Function = Callable[..., Sequence[Tensor]]
@@ -21,6 +22,8 @@ class PlainProgram:
         self._function = function
         self._weights = weights
         self._cache = cache
+        if cache:
+            cache.states.replayer = replay_plainly
 
     @torch.inference_mode()
     def __call__(self, spans: Sequence[Span], *inputs: Tensor) -> list[Tensor]:

@@ -10,6 +10,8 @@ from forerun.backends.cache_spec import RecurrentState
 from forerun.backends.ops import Recurrence
 
 UNIT_EPSILON = 1e-6
+# The queries, keys, values, steps and betas of `Ops.recur`.
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Update(NamedTuple):
@@ -31,12 +33,12 @@ def unpack(row: Tensor, state: RecurrentState) -> Update:
 
 
 def prepare(
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None],
+    inputs: Inputs,
     rates: Tensor,
     step_bias: Tensor,
     recurrence: Recurrence,
 ) -> tuple[Tensor, Tensor]:
-    """From the inputs of `Ops.recur`: queries [rows, key heads, key_dim], and packed updates."""
+    """The queries [rows, key heads, key_dim] as `read` takes them, and the packed updates."""
     queries, keys, values, steps, betas = inputs
     state = recurrence.state
     queries, keys = (x.reshape(len(x), state.key_heads, state.key_dim) for x in (queries, keys))

@@ -73,7 +73,7 @@ class StateStore:
         overlaid: bool = False,
     ) -> None:
         self._slot_count, self._log_rows = slot_count, log_rows
-        # A replay must round as the passes do, so the kernels bring their own.
+        # A replay must round as the passes do, so a program over this cache sets its own.
         self.replayer: Replayer = replay_plainly
         alike: dict[State, list[State]] = {}
         for state in states:

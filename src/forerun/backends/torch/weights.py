@@ -121,6 +121,7 @@ class TorchWeights:
         self._vectors: dict[int, tuple[NDArray[Any], Tensor]] = {}
         self._products: dict[tuple[Linear, ...], list[Product]] = {}
         self._stacks: dict[tuple[Matrix, ...], Stack] = {}
+        self._stacked_layers: dict[tuple[Linear, ...], tuple[Stack, Tensor | None] | None] = {}
 
     @cached_property
     def input_type(self) -> torch.dtype:
@@ -163,6 +164,15 @@ class TorchWeights:
             self._stacks[matrices] = Stack(self._gather(matrices), *extras)
         return self._stacks[matrices]
 
+    def stacked_layers(self, layers: tuple[Linear, ...]) -> tuple[Stack, Tensor | None] | None:
+        """Their matrices and biases, if they are of one shape and format."""
+        if layers not in self._stacked_layers:
+            matrices = tuple(layer.matrix for layer in layers)
+            is_even = len({(one.outputs, self.matrices[one].kind) for one in matrices}) == 1
+            stacked = (self.stack(matrices), self._joined_bias(layers)) if is_even else None
+            self._stacked_layers[layers] = stacked
+        return self._stacked_layers[layers]
+
     def _gather(self, matrices: Sequence[Matrix]) -> Weight:
         """Moves the matrices into one, of which each is then a view."""
         first, *others = (self.matrices[matrix] for matrix in matrices)
@@ -178,13 +188,16 @@ class TorchWeights:
     def _join(self, layers: tuple[Linear, ...]) -> Product:
         weight = self._gather([layer.matrix for layer in layers])
         widths = [layer.matrix.outputs for layer in layers]
+        return Product(weight, self._joined_bias(layers), widths)
+
+    def _joined_bias(self, layers: Sequence[Linear]) -> Tensor | None:
         if all(layer.bias is None for layer in layers):
-            return Product(weight, None, widths)
+            return None
         biases = [
-            np.zeros(width, np.float32) if layer.bias is None else layer.bias
-            for layer, width in zip(layers, widths, strict=True)
+            np.zeros(layer.matrix.outputs, np.float32) if layer.bias is None else layer.bias
+            for layer in layers
         ]
-        return Product(weight, to_tensor(np.concatenate(biases), self.device), widths)
+        return to_tensor(np.concatenate(biases), self.device)
 
 
 def weight_bytes(matrix: Matrix, precision: Precision) -> int:

@@ -19,29 +19,35 @@ from forerun.backends.torch.kernels.layout import NEAR, TILE_FIELDS, TILE_ROWS, 
 from forerun.backends.torch.kernels.rowwise import tanh
 
 _STORE_BLOCK = 512
+# A wider head would overflow shared memory, so its far keys are taken in parts of this many lanes.
+_MOST_LANES = 256
+_LOG2_E = tl.constexpr(1.4426950408889634)
 # Stands in for the peak of no scores. It is finite, so that peaks can be subtracted.
 _NO_PEAK = tl.constexpr(-1e30)
 
 
 def attend(
-    new: tuple[Tensor, Tensor, Tensor],
+    new: tuple[Tensor, Tensor | None, Tensor | None],
     stores: tuple[Tensor, Tensor],
     layout: Layout,
     block_size: int,
     attention: Attention,
+    sinks: Tensor | None,
     to: torch.dtype,
 ) -> Tensor:
-    """`new` holds the queries, keys and values; `stores` the layer's cached keys and values."""
+    """`new` holds the queries, and any keys and values to store; `stores` the layer's own."""
     queries, keys, values = new
     rows, (_, kv_heads, dim) = len(queries), stores[0].shape
     heads = queries.shape[1] // dim
-    launch(
-        _store,
-        (rows, triton.cdiv(kv_heads * dim, _STORE_BLOCK)),
-        *(keys, keys.stride(0), values, values.stride(0), *stores, layout.near, kv_heads * dim),
-        NEAR=NEAR,
-        BLOCK=_STORE_BLOCK,
-    )
+    if keys is not None and values is not None:
+        width = kv_heads * dim
+        launch(
+            _store,
+            (rows, triton.cdiv(width, _STORE_BLOCK)),
+            *(keys, keys.stride(0), values, values.stride(0), *stores, layout.near, width),
+            NEAR=NEAR,
+            BLOCK=_STORE_BLOCK,
+        )
 
     splits = 8 if kv_heads >= 16 else 16  # enough programs for one row to fill a large GPU
     lanes = max(16, triton.next_power_of_2(dim))
@@ -55,25 +61,35 @@ def attend(
         "KV_HEADS": kv_heads,
         "GROUP": heads // kv_heads,
         "DIM": dim,
-        "LANES": lanes,
         "SPLITS": splits,
         "KEYS": 64 if lanes * stores[0].itemsize <= 256 else 32,
         "NEAR": NEAR,
     }
+    parts = triton.cdiv(dim, _MOST_LANES)
     reach = attention.window or 2**30, attention.first_position
     launch(
         _attend_far,
-        (splits, kv_heads, math.ceil(rows / 16)),
-        *(*shared, *reach, layout.tile_count, layout.tiles, layout.tables),
+        (splits, kv_heads * parts, math.ceil(rows / 16)),
+        *(*shared, *reach, layout.counts, layout.tiles, layout.tables),
         **shared_constants,
+        LANES=min(lanes, _MOST_LANES),
+        PARTS=parts,
         BLOCK_SIZE=block_size,
         TILE_ROWS=TILE_ROWS,
         TILE_FIELDS=TILE_FIELDS,
         PAIRS=64 if stores[0].itemsize == 2 else 16,
-        num_stages=2,
+        num_stages=2 if parts == 1 else 1,
+        num_warps=4 if lanes < _MOST_LANES else 8,
     )
     out = queries.new_empty(queries.shape, dtype=to)
-    launch(_attend_near, (rows, heads), *shared, *reach, layout.near, out, **shared_constants)
+    launch(
+        _attend_near,
+        (rows, heads),
+        *(*shared, *reach, layout.near, sinks, out),
+        **shared_constants,
+        LANES=lanes,
+        num_warps=max(4, lanes // 64),
+    )
     return out
 
 
@@ -101,7 +117,7 @@ def _scores(products, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):
     scores = products * SCALE
     if SOFTCAP > 0:
         scores = tanh(scores * (1 / SOFTCAP)) * SOFTCAP
-    return scores * 1.4426950408889634
+    return scores * _LOG2_E
 
 
 @triton.jit(do_not_specialize=["window", "first_position"])
@@ -111,12 +127,13 @@ def _attend_far(
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
     NEAR: tl.constexpr, BLOCK_SIZE: tl.constexpr, TILE_ROWS: tl.constexpr, PAIRS: tl.constexpr,
-    TILE_FIELDS: tl.constexpr, EARLY: tl.constexpr,
+    TILE_FIELDS: tl.constexpr, PARTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """A task is PAIRS of a tile's pairs of a row and a head, which share one KV head."""
+    """A task is PAIRS of a tile's pairs of a row and a head, which share one KV head. Of a
+    wide head, each program works out the whole scores and mixes one part of the values."""
     await_inputs(EARLY)
-    split, kv_head = tl.program_id(0), tl.program_id(1)
-    lane = tl.arange(0, LANES)
+    split, kv_head = tl.program_id(0), tl.program_id(1) // PARTS
+    lane = tl.program_id(1) % PARTS * LANES + tl.arange(0, LANES)
     count = tl.load(tile_count)
     for task in range(tl.program_id(2), count * (TILE_ROWS * GROUP // PAIRS), tl.num_programs(2)):
         tile = tiles + task % count * TILE_FIELDS
@@ -129,8 +146,9 @@ def _attend_far(
             row = (first_row + tl.minimum(pair // GROUP, rows - 1)).to(tl.int64)
             head = kv_head * GROUP + pair % GROUP
             inside = is_pair[:, None] & (lane < DIM)[None, :]
-            query = tl.load(queries + (row * stride + head * DIM)[:, None] + lane, inside, 0)
-            query = query.to(keys.dtype.element_ty)
+            query_rows = queries + (row * stride + head * DIM)[:, None]
+            if PARTS == 1:
+                query = tl.load(query_rows + lane, inside, 0).to(keys.dtype.element_ty)
             position = tl.load(positions + row)
             lowest = tl.maximum(position - window + 1, first_position)
 
@@ -145,12 +163,15 @@ def _attend_far(
                 entry = tl.where(key < fork, table + key // BLOCK_SIZE, branch + key - fork)
                 entry = tl.load(tables + entry, is_key, 0).to(tl.int64)
                 slot = tl.where(key < fork, entry * BLOCK_SIZE + key % BLOCK_SIZE, entry)
-                cells = ((slot * KV_HEADS + kv_head) * DIM)[:, None] + lane
+                cells = ((slot * KV_HEADS + kv_head) * DIM)[:, None]
                 held = is_key[:, None] & (lane < DIM)[None, :]
-                key_rows = tl.load(keys + cells, held, 0)
-                value_rows = tl.load(values + cells, held, 0)
+                if PARTS == 1:
+                    key_rows = tl.load(keys + cells + lane, held, 0)
+                    products = tl.dot(query, key_rows.T, input_precision="ieee")
+                else:
+                    products = _products_in_parts(query_rows, keys + cells, is_key, DIM, LANES)
+                value_rows = tl.load(values + cells + lane, held, 0)
 
-                products = tl.dot(query, key_rows.T, input_precision="ieee")
                 visible = (key >= lowest[:, None]) & (key <= position[:, None] - NEAR)
                 scores = tl.where(visible, _scores(products, SCALE, SOFTCAP), -float("inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
@@ -161,13 +182,27 @@ def _attend_far(
 
             part = (row * KV_HEADS * GROUP + head) * SPLITS + split
             tl.store(sums + part[:, None] * DIM + lane, mixed, inside)
-            tl.store(norms + part * 2, peak, is_pair)
-            tl.store(norms + part * 2 + 1, total, is_pair)
+            if tl.program_id(1) % PARTS == 0:
+                tl.store(norms + part * 2, peak, is_pair)
+                tl.store(norms + part * 2 + 1, total, is_pair)
+
+
+@triton.jit
+def _products_in_parts(queries, keys, is_key, DIM: tl.constexpr, LANES: tl.constexpr):
+    """[pairs, keys], from a column of pointers to each."""
+    products = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
+    for first in range(0, DIM, LANES):
+        lane = first + tl.arange(0, LANES)[None, :]
+        query = tl.load(queries + lane, lane < DIM, 0).to(keys.dtype.element_ty)
+        key_rows = tl.load(keys + lane, is_key[:, None] & (lane < DIM), 0)
+        products = tl.dot(query, key_rows.T, products, input_precision="ieee")
+    return products
 
 
 @triton.jit(do_not_specialize=["window", "first_position"])
 def _attend_near(
-    queries, stride, keys, values, positions, sums, norms, window, first_position, near, out,
+    queries, stride, keys, values, positions, sums, norms, window, first_position,
+    near, sinks, out,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
     NEAR: tl.constexpr, EARLY: tl.constexpr,
@@ -194,8 +229,13 @@ def _attend_near(
     products = tl.sum(key_rows.to(tl.float32) * query, 1)
     scores = tl.where(visible, _scores(products, SCALE, SOFTCAP), -float("inf"))
     peak = tl.maximum(tl.max(scores), tl.max(far_peaks))
+    if sinks is not None:
+        sink = tl.load(sinks + head) * _LOG2_E
+        peak = tl.maximum(peak, sink)
     weights, fades = tl.exp2(scores - peak), tl.exp2(far_peaks - peak)
     total = tl.sum(weights) + tl.sum(fades * far_totals)
+    if sinks is not None:
+        total += tl.exp2(sink - peak)
     mixed = tl.sum(weights[:, None] * value_rows.to(tl.float32), 0)
     mixed += tl.sum(fades[:, None] * far_sums, 0)
     tl.store(out + pair * DIM + lane, mixed / tl.maximum(total, 1e-30), lane < DIM)

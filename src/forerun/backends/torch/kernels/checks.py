@@ -1,24 +1,28 @@
 """Start-up checks: the kernels against the plain path, and the graphs against the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from forerun.backends.backend import Span
+from forerun.backends.backend import Span, StateSlots
 from forerun.backends.sampling import PLAIN_GREEDY, SamplingFilters, SamplingMetadata
 from forerun.backends.torch import sampling
 from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.kernels import gumbel_max, layout
 from forerun.backends.torch.kernels.program import KernelProgram
 from forerun.backends.torch.ops import PlainOps
+from forerun.backends.torch.states import StateStore
 from forerun.backends.torch.transfer import upload
 
 # Of a result's length. Rounding to 16 bits costs under half of the larger one.
 _TOLERANCE = {True: 1e-3, False: 2e-2}
 _ROWS = 44
 _GRAPH_ROWS = 3
+_REPLAYED_ROWS = 3
+# A trial starts from the first state slot, which holds noise, and saves to the second.
+_SOURCE, _TARGET = 0, 1
 _ROW_COUNTS = (144, 128, 64, 32, 16, 1)
 
 
@@ -34,19 +38,27 @@ class _ComparingOps:
         self._plain = plain
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        tolerance = _TOLERANCE[self._ours.weights.precision.exact]
+
         def compared(*arguments: Any) -> Any:
             result = getattr(self._ours, name)(*arguments)
+            ours = self._effects(name, arguments, result)
             widened = (x.float() if isinstance(x, Tensor) else x for x in arguments)
-            expected = _joined(getattr(self._plain, name)(*widened))
-            error, size = (_joined(result) - expected).norm(), expected.norm()
-            if (
-                size.isfinite()
-                and not error <= _TOLERANCE[self._ours.weights.precision.exact] * size
-            ):
-                raise CheckError(f"{name} is off by {error / size:.1%}")
+            plain = self._effects(name, arguments, getattr(self._plain, name)(*widened))
+            for own, expected in zip(ours, plain, strict=True):
+                error, size = (own - expected).norm(), expected.norm()
+                if size.isfinite() and not error <= tolerance * size:
+                    raise CheckError(f"{name} is off by {error / size:.1%}")
             return result
 
         return compared
+
+    def _effects(self, name: str, arguments: Sequence[Any], result: Any) -> list[Tensor]:
+        """An operation's result, and copies of what it has saved and logged."""
+        if name not in ("convolve", "recur"):
+            return [_joined(result)]
+        held = _store_of(self._ours).layers[arguments[-1].state]
+        return [_joined(result), held.slots[_TARGET].clone(), held.log.clone()]
 
 
 @torch.inference_mode()
@@ -54,9 +66,30 @@ def check_kernels(program: KernelProgram) -> None:
     """One pass over a chain that ends in a tree."""
     rows = min(_ROWS, program.limits.positions)
     parents = [max(0, index - 2) for index in range(max(1, rows - 6), rows)]
-    ours, batch = _trial(program, _span(program, rows)._replace(parents=parents))
+    states = StateSlots(_SOURCE, [(max(1, rows - 8), _TARGET)], log=0)
+    ours, batch = _trial(program, _span(program, rows)._replace(parents=parents, states=states))
     plain = PlainOps(program.weights, batch, ours.cache)
     program.function(_ComparingOps(ours, plain), *_inputs(program, rows))
+
+
+@torch.inference_mode()
+def check_replay(program: KernelProgram) -> None:
+    """A chain's states must be the same when they are saved and when its rows are replayed."""
+    if not program.cache or not program.cache.spec.states:
+        return
+    rows = min(1 + _REPLAYED_ROWS, program.limits.positions)
+
+    def states_after(certain: int) -> Tensor:
+        states = StateSlots(_SOURCE, [(certain, _TARGET)], log=0)
+        ops, _ = _trial(program, _span(program, rows)._replace(states=states))
+        program.function(ops, *_inputs(program, rows))
+        store = _store_of(ops)
+        if certain < rows:
+            store.replay(_TARGET, _TARGET, range(rows - certain))
+        return _joined([group.slots[:, _TARGET].flatten() for group in store.groups.values()])
+
+    if not _same_bits(states_after(rows), states_after(1)):
+        raise CheckError("a replayed state differs from a saved one")
 
 
 @torch.inference_mode()
@@ -108,11 +141,19 @@ def check_gumbel_max(device: torch.device) -> None:
 def _trial(program: KernelProgram, span: Span) -> tuple[PlainOps, Batch]:
     """The kernels' operations for the span, over a cache of its own."""
     rows, device = len(span.tokens), program.weights.device
-    cache = program.cache.scratch(rows, 0) if program.cache else None
+    cache = program.cache.scratch(rows, _TARGET + 1) if program.cache else None
+    for slots, log in cache.states.groups.values() if cache else ():
+        slots.copy_(_noise(1, slots.numel(), device).view_as(slots))
+        log.zero_()
     batch = Batch([span], cache, device)
     ops = program.ops(upload(layout.pack(batch, rows), device), rows)
     ops.cache = cache
     return ops, batch
+
+
+def _store_of(ops: PlainOps) -> StateStore:
+    assert ops.cache
+    return ops.cache.states
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
@@ -120,7 +161,8 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def _span(program: KernelProgram, rows: int) -> Span:
-    """A chain from index 0. A layer reads only what it has just written, so tables can overlap."""
+    """A chain from index 0, which saves no state. Its tables overlap, so a layer that shares
+    another's KV may read a third's. Both sides of a comparison then do."""
     tables = [range(rows)] * (len(program.cache.spec.tables) if program.cache else 0)
     return Span([(7 + 13 * row) % program.limits.tokens for row in range(rows)], 0, tables)
 

@@ -33,6 +33,7 @@ class Compiler:
         program = KernelProgram(function, weights, cache, input_widths)
         program.warm_up()
         checks.check_kernels(program)
+        checks.check_replay(program)
         # It runs even after a failure, since ranks must all make the same passes.
         if not checks.keeps_bits(program) and self._keeps_bits:
             self._keeps_bits = False

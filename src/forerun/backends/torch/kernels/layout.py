@@ -8,6 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.torch.batch import Batch, Tree
+from forerun.backends.torch.kernels.walks import (
+    LINEAGE_FIELDS,
+    WALK_FIELDS,
+    pack_lineages,
+    pack_walk,
+)
 
 NEAR = 32  # keys that are gathered for each row alone
 TILE_ROWS = 64
@@ -17,13 +23,15 @@ TILE_FIELDS = 6
 class Layout(NamedTuple):
     """Views of the array, on the host or on the device. Rows beyond the batch's are padding."""
 
-    tile_count: Any
+    counts: Any  # of the tiles, and of the walks
     tokens: Any
     positions: Any
     depths: Any  # attention's positions: see `Batch.depths`
     near: Any  # [table, rows * NEAR]: each row's slot, then its ancestors'; negative for none
     tiles: Any  # [table, rows * TILE_FIELDS]: see `AttentionTile`
-    tables: Any  # the spans' block tables, and the slots of long branches
+    lineages: Any  # [rows * LINEAGE_FIELDS], for a model with states
+    walks: Any  # [rows * WALK_FIELDS], likewise; one is used for each span
+    tables: Any  # the spans' block tables, the slots of long branches, and the walks' moves
 
     @classmethod
     def within(cls, array: Any, rows: int, table_count: int) -> "Layout":
@@ -58,15 +66,19 @@ def pack(batch: Batch, rows: int) -> NDArray[np.int32]:
     for table, tiles in enumerate(tiles_by_table):
         for tree in batch.trees:
             _add_tiles(batch, tree, _checked_blocks(batch, tree, table), tiles, tables)
+    walks = [n for w in batch.walks for n in pack_walk(w.rows.start, w.source, w.moves, tables)]
+    lineages = [n for walk in batch.walks for n in pack_lineages(walk)]
 
     array = np.zeros(_starts(rows, len(tiles_by_table))[-1] + len(tables) + 1, np.int32)
     layout = Layout.within(array, rows, len(tiles_by_table))
     layout.tokens[:used], layout.positions[:used] = batch.token_ids, batch.position_ids
     layout.depths[:used] = batch.depths
-    layout.near[:] = -1
-    if not tables:
+    layout.near[:] = layout.lineages[:] = -1
+    layout.lineages[: len(lineages)], layout.walks[: len(walks)] = lineages, walks
+    layout.counts[1], layout.tables[:-1] = len(batch.walks), tables
+    if not any(tiles_by_table):
         return array
-    layout.tile_count[0], layout.tables[:-1] = len(tiles_by_table[0]), tables
+    layout.counts[0] = len(tiles_by_table[0])
     indices = _near_indices(batch, layout.depths[:used])
     block, within = np.divmod(np.maximum(indices, 0), size)
     for table, tiles in enumerate(tiles_by_table):
@@ -111,7 +123,11 @@ def _add_tiles(
 def _starts(rows: int, table_count: int) -> list[int]:
     rows += -rows % 4  # every part starts on 16 bytes, or a kernel would be compiled for each case
     pairs = table_count * rows
-    return list(accumulate([4, rows, rows, rows, pairs * NEAR, pairs * TILE_FIELDS], initial=0))
+    attention, states = (
+        (pairs * NEAR, pairs * TILE_FIELDS),
+        (rows * LINEAGE_FIELDS, rows * WALK_FIELDS),
+    )
+    return list(accumulate([4, rows, rows, rows, *attention, *states], initial=0))
 
 
 def _near_indices(batch: Batch, positions: NDArray[np.int32]) -> NDArray[np.int64]:

@@ -51,7 +51,7 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return out
 
 
-def multiply_by_expert(x: Tensor, stacked: Weight, bounds: Tensor) -> Tensor:
+def multiply_by_expert(x: Tensor, stacked: Weight, biases: Tensor | None, bounds: Tensor) -> Tensor:
     """Rows bounds[e] to bounds[e + 1] of x go to matrix e of the stack."""
     experts = len(bounds) - 1
     outputs = len(stacked.values) // experts
@@ -59,7 +59,7 @@ def multiply_by_expert(x: Tensor, stacked: Weight, bounds: Tensor) -> Tensor:
     tile = tile_for(len(x) // experts, outputs, stacked, x.dtype)
     grid = experts, triton.cdiv(outputs, tile.outputs)
     operands = _operands(x, stacked, out)
-    launch(_multiply_by_expert, grid, *operands, bounds, **_constants(stacked, tile))
+    launch(_multiply_by_expert, grid, *operands, biases, bounds, **_constants(stacked, tile))
     return out
 
 
@@ -107,7 +107,7 @@ def _multiply(
 
 @triton.jit
 def _multiply_by_expert(
-    x, x_stride, values, stride, scales, offsets, out, outputs, inputs, bounds,
+    x, x_stride, values, stride, scales, offsets, out, outputs, inputs, biases, bounds,
     BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -122,6 +122,8 @@ def _multiply_by_expert(
             x + row * x_stride, row < end, values, stride, scales, offsets, line, inputs,
             BITS, GROUP, RUN, WHOLE, ROWS, OUTPUTS, INPUTS,
         )  # fmt: skip
+        if biases is not None:
+            sums += tl.load(biases + line)[:, None]
         inside = (output < outputs)[:, None] & (row < end)[None, :]
         tl.store(out + row[None, :] * outputs + output[:, None], sums, inside)
         first += ROWS

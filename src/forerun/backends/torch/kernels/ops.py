@@ -6,15 +6,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forerun.backends.ops import Activation, Attention, Experts, Matrix, Norm, Rotary
-from forerun.backends.torch import functional
+from forerun.backends.ops import (
+    Activation,
+    Attention,
+    ClampedSwiglu,
+    Convolution,
+    Experts,
+    Linear,
+    Matrix,
+    Norm,
+    Recurrence,
+    Rotary,
+)
 from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import attention as paged
-from forerun.backends.torch.kernels import matmul, rowwise
+from forerun.backends.torch.kernels import convolution as conv
+from forerun.backends.torch.kernels import matmul, routing, rowwise
 from forerun.backends.torch.kernels.layout import Layout
+from forerun.backends.torch.kernels.recurrence import recur
 from forerun.backends.torch.ops import PlainOps
-from forerun.backends.torch.weights import TorchWeights, Weight
+from forerun.backends.torch.recurrent import Inputs
+from forerun.backends.torch.states import LayerStates
+from forerun.backends.torch.weights import Stack, TorchWeights, Weight
 
 
 @dataclass
@@ -36,55 +50,88 @@ class KernelOps(PlainOps):
         self._limits = limits
         self._narrow = weights.input_type
 
+    @property
+    def positions(self) -> Tensor:
+        positions: Tensor = self._layout.positions
+        return positions
+
     def embed(self, table: Matrix) -> Tensor:
         self._limits.tokens = min(self._limits.tokens, table.outputs)
         return self.weights.matrices[table].look_up(self._layout.tokens)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         self._limits.positions = min(self._limits.positions, table.outputs - offset)
-        return self.weights.matrices[table].look_up(self._layout.positions + offset)
+        return self.weights.matrices[table].look_up(self.positions + offset)
 
     def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return matmul.multiply(self._input_for(weight.prepare(x), weight), weight, bias)
 
+    def head_linears(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:
+        stacked, rows, heads = self.weights.stacked_layers(tuple(layers)), len(x), len(layers)
+        if stacked is None:
+            return super().head_linears(x, layers)
+        parts = x.reshape(rows, heads, -1).transpose(0, 1).contiguous().flatten(0, 1)
+        owners = torch.arange(heads * rows, device=x.device) // rows
+        bounds = torch.arange(0, heads * rows + 1, rows, device=x.device)
+        products = self._multiply_stacked(parts, *stacked, owners, bounds)
+        return products.view(heads, rows, -1).transpose(0, 1).contiguous().flatten(1)
+
     def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        chosen, shares = functional.route(scores, experts, None, None)
+        vectors = map(self.weights.optional, (experts.selection_bias, experts.scales))
+        chosen, shares = routing.route(scores, experts, *vectors)
         # A pair is a row with one of its experts. Sorted, each expert's pairs lie together.
         owners, order = chosen.flatten().sort(stable=True)
         bounds = torch.searchsorted(owners, torch.arange(len(experts.members) + 1, device=x.device))
 
-        def multiply(pairs: Tensor, matrices: Sequence[Matrix]) -> Tensor:
-            weight, permutations, balances = self.weights.stack(tuple(matrices))
-            if permutations is not None:
-                pairs = pairs.gather(1, permutations[owners])
-            if balances is not None:
-                pairs = pairs * balances[owners]
-            return matmul.multiply_by_expert(self._input_for(pairs, weight), weight, bounds)
+        matrices = list(zip(*experts.members, strict=True))  # the gates, the ups and the downs
 
-        gates, ups, downs = zip(*experts.members, strict=True)
+        def multiply(pairs: Tensor, part: int) -> Tensor:
+            biases = self.weights.vector(experts.biases[part]) if experts.biases else None
+            stack = self.weights.stack(matrices[part])
+            return self._multiply_stacked(pairs, stack, biases, owners, bounds)
+
         pairs = x.index_select(0, order // experts.active)
-        inner = self.activate_expert(multiply(pairs, gates), multiply(pairs, ups), experts)
-        answers = multiply(inner, downs)
+        gates = multiply(pairs, 0) if experts.members[0].gate else None
+        answers = multiply(self.activate_expert(gates, multiply(pairs, 1), experts), 2)
         answers = torch.empty_like(answers).index_copy_(0, order, answers)
         weighted = (answers.view(*chosen.shape, -1) * shares[..., None]).unbind(1)
         return sum(weighted[1:], weighted[0])  # torch's own sum picks its order by the shape
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        bias = None if norm.bias is None else self.weights.vector(norm.bias)
+        bias = self.weights.optional(norm.bias)
         return rowwise.normalize(x, norm, self.weights.vector(norm.gain), bias, self._narrow)
 
     def rotate(self, x: Tensor, rotary: Rotary) -> Tensor:
         frequencies = self.weights.vector(rotary.frequencies)
-        return rowwise.rotate(x, self._layout.positions, frequencies, rotary)
+        return rowwise.rotate(x, self.positions, frequencies, rotary)
 
     def attend(
         self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
     ) -> Tensor:
         assert self.cache is not None
-        assert keys is not None and values is not None
         new, stores = (queries, keys, values), self.cache.layers[attention.layer]
         layout = self._layout.for_table(self.cache.spec.places[attention.layer].table)
-        return paged.attend(new, stores, layout, self.cache.block_size, attention, self._narrow)
+        size, sinks = self.cache.block_size, self.weights.optional(attention.sinks)
+        return paged.attend(new, stores, layout, size, attention, sinks, self._narrow)
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        assert self.cache is not None
+        weights, bias = (
+            self.weights.vector(convolution.weights),
+            self.weights.optional(convolution.bias),
+        )
+        held = self.cache.states.layers[convolution.state]
+        return conv.convolve(x, weights, bias, convolution.activation, held, self._layout)
+
+    def walk(
+        self,
+        inputs: Inputs,
+        rates: Tensor,
+        step_bias: Tensor,
+        recurrence: Recurrence,
+        held: LayerStates,
+    ) -> Tensor:
+        return recur(inputs, rates, step_bias, recurrence, held, self._layout)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return rowwise.combine(x, None, activation, torch.float32)
@@ -92,11 +139,25 @@ class KernelOps(PlainOps):
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
         return rowwise.combine(gates, x, activation, self._narrow)
 
+    def clamped_swiglu(self, gates: Tensor, x: Tensor, form: ClampedSwiglu) -> Tensor:
+        return rowwise.clamped_swiglu(gates, x, form, self._narrow)
+
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return rowwise.combine(a, b, None, torch.float32)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.float() * factor
+
+    def _multiply_stacked(
+        self, x: Tensor, stack: Stack, biases: Tensor | None, owners: Tensor, bounds: Tensor
+    ) -> Tensor:
+        """Row i goes to matrix owners[i], whose rows are those between its two `bounds`."""
+        weight, permutations, balances = stack
+        if permutations is not None:
+            x = x.gather(1, permutations[owners])
+        if balances is not None:
+            x = x * balances[owners]
+        return matmul.multiply_by_expert(self._input_for(x, weight), weight, biases, bounds)
 
     def _input_for(self, x: Tensor, weight: Weight) -> Tensor:
         return x.to(self._narrow if weight.bits else weight.values.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 from forerun.backends.backend import Span
 from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
-from forerun.backends.torch.kernels import layout
+from forerun.backends.torch.kernels import layout, recurrence
 from forerun.backends.torch.kernels.layout import Layout
 from forerun.backends.torch.kernels.ops import KernelOps, TableSizes
 from forerun.backends.torch.program import Function
@@ -44,10 +44,12 @@ class KernelProgram:
         self.limits = TableSizes()
         self._buckets = [rows for rows in BUCKETS if cache or rows <= _MOST_ROWS_WITHOUT_CACHE]
         self._graphs: dict[int, _Graph] = {}
+        if cache:
+            cache.states.replayer = recurrence.replay
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Compiles the kernels and learns the limits. Rows of padding write no KV."""
+        """Compiles the kernels and learns the limits. Rows of padding write no KV and no state."""
         for rows in (1, 32, 64, 128, 256) if self.weights.device.type == "cuda" else (1,):
             array = layout.pack(self._batch(()), rows)
             self._run(upload(array, self.weights.device), rows, self._blank_inputs(rows))

@@ -5,19 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.backends.ops import Activation, Norm, Rotary
+from forerun.backends.ops import Activation, ClampedSwiglu, Norm, Rotary
 from forerun.backends.torch.kernels.launch import await_inputs, launch
 
 _BLOCK = 512
 
 
 def normalize(x: Tensor, norm: Norm, gain: Tensor, bias: Tensor | None, to: torch.dtype) -> Tensor:
-    out, size = x.new_empty(x.shape, dtype=to), len(gain)
+    out, size = x.new_empty(x.shape, dtype=to), norm.group or len(gain)
     block = triton.next_power_of_2(size)
     launch(
         _normalize,
         (len(x), x.shape[1] // size),
-        *(x, x.stride(0), gain, bias, out, size, norm.epsilon),
+        *(x, x.stride(0), gain, bias, out, size, len(gain), norm.epsilon),
         CENTRED=norm.centred,
         BLOCK=block,
         num_warps=min(16, max(1, block // 256)),
@@ -39,13 +39,26 @@ def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, rotary: Rotary) ->
 
 
 def combine(a: Tensor, b: Tensor | None, how: Activation | None, to: torch.dtype) -> Tensor:
-    """a + b or, with an activation, activation(a) * b."""
-    out, width = a.new_empty(a.shape, dtype=to), a.shape[1]
+    """a + b or, with an activation, activation(a) * b. Each of a may serve a run of b."""
+    width = (a if b is None else b).shape[1]
+    out = a.new_empty(len(a), width, dtype=to)
     launch(
         _combine,
         (len(a), triton.cdiv(width, _BLOCK)),
         *(a, a.stride(0), b, 0 if b is None else b.stride(0), out, width),
         ACTIVATION=how,
+        RUN=width // a.shape[1],
+        BLOCK=_BLOCK,
+    )
+    return out
+
+
+def clamped_swiglu(gates: Tensor, x: Tensor, form: ClampedSwiglu, to: torch.dtype) -> Tensor:
+    out, width = x.new_empty(x.shape, dtype=to), x.shape[1]
+    launch(
+        _clamped_swiglu,
+        (len(x), triton.cdiv(width, _BLOCK)),
+        *(gates, gates.stride(0), x, x.stride(0), out, width, *map(float, form)),
         BLOCK=_BLOCK,
     )
     return out
@@ -61,7 +74,7 @@ def tanh(x):
 
 @triton.jit
 def _normalize(
-    x, stride, gain, bias, out, size, epsilon,
+    x, stride, gain, bias, out, size, period, epsilon,
     CENTRED: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
@@ -69,12 +82,13 @@ def _normalize(
     at = tl.arange(0, BLOCK)
     inside = at < size
     values = tl.load(x + row * stride + run * size + at, inside, 0).to(tl.float32)
-    gains = tl.load(gain + at, inside)
+    own = run * size % period + at
+    gains = tl.load(gain + own, inside)
     if CENTRED:
         values = tl.where(inside, values - tl.sum(values) / size, 0)
     values = values * tl.rsqrt(tl.sum(values * values) / size + epsilon) * gains
     if bias is not None:
-        values += tl.load(bias + at, inside)
+        values += tl.load(bias + own, inside)
     tl.store(out + (row * tl.num_programs(1) + run) * size + at, values, inside)
 
 
@@ -97,25 +111,47 @@ def _rotate(
 
 
 @triton.jit
-def _combine(
-    a, a_stride, b, b_stride, out, width,
-    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    await_inputs(EARLY)
-    row = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(a + row * a_stride + at, at < width, 0).to(tl.float32)
+def activated(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "relu":
         x = tl.maximum(x, 0)
+    elif ACTIVATION == "relu_squared":
+        x *= tl.maximum(x, 0)
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif ACTIVATION == "gelu_tanh":
         x *= 0.5 + 0.5 * tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "tanh":
         x = tanh(x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    return x
+
+
+@triton.jit
+def _combine(
+    a, a_stride, b, b_stride, out, width,
+    ACTIVATION: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = activated(tl.load(a + row * a_stride + at // RUN, at < width, 0).to(tl.float32), ACTIVATION)
     if b is not None:
         other = tl.load(b + row * b_stride + at, at < width, 0).to(tl.float32)
         x = x + other if ACTIVATION is None else x * other
     tl.store(out + row * width + at, x, at < width)
+
+
+@triton.jit
+def _clamped_swiglu(
+    gates, gate_stride, x, stride, out, width, limit, slope,
+    BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.minimum(tl.load(gates + row * gate_stride + at, at < width, 0).to(tl.float32), limit)
+    up = tl.clamp(tl.load(x + row * stride + at, at < width, 0).to(tl.float32), -limit, limit)
+    tl.store(out + row * width + at, gate * tl.sigmoid(gate * slope) * (up + 1), at < width)
