@@ -13,7 +13,7 @@ from forerun.config.engine import EngineConfig
 from forerun.distributed.rank import ProgramSpec
 from forerun.distributed.rank_shard import RankShard
 from forerun.distributed.ranks import Ranks
-from forerun.distributed.sharding_plan import ShardingPlan, plan_for
+from forerun.distributed.sharding_plan import ShardingPlan, kv_heads_of_a_rank, plan_for
 from forerun.models.source import ModelSource
 from forerun.utils.log import logger
 
@@ -163,6 +163,6 @@ class ShardedBackend:
         return [RankShard(self._plan, matrices, rank, count) for rank in range(count)]
 
     def _own_heads(self, shape: Heads) -> Heads:
-        if not self._plan.cuts_heads:
+        if (shape.heads, shape.head_dim) not in self._plan.cut_pools:
             return shape
-        return dataclasses.replace(shape, heads=max(1, shape.heads // self._ranks.count))
+        return dataclasses.replace(shape, heads=kv_heads_of_a_rank(shape.heads, self._ranks.count))

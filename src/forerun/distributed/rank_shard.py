@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.graph import Graph, Step, Value
-from forerun.backends.ops import Expert, Linear, Matrix
+from forerun.backends.ops import Attention, Expert, ExpertBiases, Experts, Linear, Matrix
 from forerun.distributed import matrix_shard
-from forerun.distributed.sharding_plan import Block, Feed, ShardingPlan
+from forerun.distributed.sharding_plan import Block, Feed, ShardingPlan, kv_heads_of_a_rank
+from forerun.errors import OptionError
 
 # Kernels like their rows in multiples of this.
 _TILE = 16
@@ -48,6 +49,7 @@ class RankShard:
         self, plan: ShardingPlan, matrices: Sequence[Matrix], rank: int, ranks: int
     ) -> None:
         self._rank, self._ranks = rank, ranks
+        self._cut_layers = plan.cut_layers
         self._cuts: dict[Matrix, _Cut] = {}
         by_name = {matrix.name: matrix for matrix in matrices}
         for block in plan.blocks:
@@ -146,13 +148,56 @@ class RankShard:
             yield Step(operation, (self._cuts[first].piece, *rest), results)
         elif operation == "experts":
             scores, experts = rest
-            members = [Expert(*(self._cuts[m].piece for m in one)) for one in experts.members]
-            own = dataclasses.replace(experts, members=members)
-            yield Step(operation, (first, scores, own), results)
+            yield Step(operation, (first, scores, self._experts_of(experts)), results)
             if self._cuts[experts.members[0].down].kind == "last":
                 yield Step("sum_parts", results, results)
+        elif operation == "head_linears":
+            layers = [Linear(self._planned(layer.matrix).piece, layer.bias) for layer in rest[0]]
+            yield Step(operation, (first, layers), results)
+        elif operation == "attend":
+            yield Step(operation, (first, *rest[:-1], self._attention_of(rest[-1])), results)
         else:
             yield step
+
+    def _attention_of(self, attention: Attention) -> Attention:
+        sinks, heads = attention.sinks, attention.heads
+        if attention.layer not in self._cut_layers:
+            return attention
+        return dataclasses.replace(
+            attention,
+            sinks=None if sinks is None else sinks[self._heads_of(len(sinks), 1)],
+            heads=heads and (kv_heads_of_a_rank(heads[0], self._ranks), heads[1]),
+        )
+
+    def _experts_of(self, experts: Experts) -> Experts:
+        members = [
+            Expert(
+                gate and self._planned(gate).piece,
+                self._planned(up).piece,
+                self._planned(down).piece,
+            )
+            for gate, up, down in experts.members
+        ]
+
+        def own_biases(matrices: Sequence[Matrix | None], biases: NDArray[np.float32]) -> Any:
+            own = [
+                self._layer_of(Linear(matrix, bias), self._cuts[matrix]).bias if matrix else None
+                for matrix, bias in zip(matrices, biases, strict=True)
+            ]
+            return np.zeros_like(biases) if own[0] is None else np.array(own)
+
+        by_part = zip(*experts.members, strict=True)
+        biases = experts.biases and ExpertBiases(*map(own_biases, by_part, experts.biases))
+        return dataclasses.replace(experts, members=members, biases=biases)
+
+    def _planned(self, matrix: Matrix) -> _Cut:
+        """The cut of a matrix whose products cannot be joined. Draft heads have no plan for one."""
+        if self._cuts[matrix].kind == "outputs":
+            raise OptionError(
+                f"The drafter's {matrix.name} cannot be shared among ranks; set "
+                "speculative_draft_tensor_parallel_size to 1."
+            )
+        return self._cuts[matrix]
 
     def _rewrite_linears(self, step: Step, fused: dict[Value, tuple[int, ...]]) -> Iterator[Step]:
         x, *layers = step.arguments
