@@ -226,7 +226,7 @@ def test_each_rank_holds_its_share(target, spread, tmp_path):
         assert held(first[runner.weights.key]) == pytest.approx(
             held(whole.weights) / count, rel=0.1
         )
-        assert first[runner.cache.key].slots.nbytes == whole.cache.slots.nbytes / count
+        assert first[runner.cache.key].pools[0].nbytes == whole.cache.pools[0].nbytes / count
 
 
 @pytest.mark.parametrize("executor", ["mp", "ray"])
