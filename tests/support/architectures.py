@@ -22,6 +22,10 @@ SIZES = {
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 136}
 WINDOW = {"sliding_window": 32}
 GEMMA = {**GROUPED, **WINDOW, "head_dim": 32, "query_pre_attn_scalar": 20}
+GEMMA4 = {**GROUPED, **WINDOW, "head_dim": 16, "global_head_dim": 32, "num_hidden_layers": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+MINISTRAL_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0}
+MINISTRAL_YARN |= {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.1}
 SETTINGS = {
     "llama": GROUPED,
     "mistral": GROUPED | WINDOW,
@@ -35,12 +39,22 @@ SETTINGS = {
     "gemma3_text": GEMMA | {"sliding_window_pattern": 3},
     "opt": {"ffn_dim": 136},
     "gpt2": {},
+    "gpt_oss": GROUPED | WINDOW | {"num_local_experts": 5, "head_dim": 32, "swiglu_limit": 1.0},
+    "smollm3": GROUPED | {"no_rope_layer_interval": 2},
+    "granite": GROUPED
+    | {"attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.5},
 }
 # Those that tensor parallelism refuses.
 ONE_RANK = {
     # Gated DeltaNet.
     # Short convolutions.
     # Shared KV, sinks.
+    "gemma4_text": GEMMA4
+    | {"hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": VOCAB_SIZE}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "ministral3": GROUPED | {"head_dim": 32, "rope_parameters": MINISTRAL_YARN},
     # Mamba-2, latent attention.
 }
 EVERY_ARCHITECTURE = SETTINGS | ONE_RANK

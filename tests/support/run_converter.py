@@ -8,13 +8,13 @@ from pathlib import Path
 def main(source, model, output, options):
     sys.path[0] = source
     from conversion import get_model_class
-    from conversion.base import ModelBase, ModelType, get_model_architecture, gguf
+    from conversion.base import ModelBase, ModelType, TextModel, get_model_architecture, gguf
 
     options = json.loads(options)
     config = ModelBase.load_hparams(Path(model), False)
     converter = get_model_class(get_model_architecture(config, ModelType.TEXT))
     # It knows published tokenizers by their hashes, and would refuse the tests' own.
-    converter.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    TextModel.get_vocab_base_pre = converter.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     converter.set_vocab = converter._set_vocab_gpt2
     converter.no_mtp = options.pop("no_mtp", False)
     kind = gguf.LlamaFileType.MOSTLY_F16

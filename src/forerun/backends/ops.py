@@ -35,6 +35,8 @@ class Matrix:
     quant_spec: QuantSpec | None = None
     # An earlier matrix over the same input, whose weights show better which inputs are large.
     guide: "Matrix | None" = None
+    # Set for a table that only `embed` reads, and that a backend may leave in its file.
+    read_rows: Callable[[list[int]], NDArray[Any]] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,7 @@ class StoredTensor:
     dtype: str  # numpy's name
     read: Callable[[], NDArray[Any]]
     quant_spec: QuantSpec | None = None  # of a quantized matrix, which `read` expands to float32
+    read_rows: Callable[[list[int]], NDArray[Any]] | None = None  # expands only these rows of it
 
     def mapped(self, change: Callable[[NDArray[np.float32]], NDArray[Any]]) -> "StoredTensor":
         """The tensor with other values, in float32. It is for small tensors."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,16 @@ class WeightReader:
         self.tables.add(table)
         return table
 
+    def lookup_table(self, name: str, rows: int, width: int) -> Matrix:
+        """A table that is only looked up by token, and so need not be in memory."""
+        table = self.table(name, rows, width)
+        stored, mapped = self._tensors.get(f"{name}.weight"), cache(table.read)
+        expand_rows = stored.read_rows if stored else None
+        read_rows = expand_rows if table.quant_spec else lambda ids: mapped()[ids]
+        self.matrices[-1] = replace(table, read_rows=read_rows)
+        self.tables ^= {table, self.matrices[-1]}
+        return self.matrices[-1]
+
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         """Lists a matrix. `transposed` is for floats that are stored as [inputs, outputs]."""
         if max(outputs, inputs) > _LONGEST_SIDE:
@@ -216,7 +227,8 @@ class ShapeReader(WeightReader):
             raise ModelError(
                 f"{self._name} is too large to be a model; check the sizes in its config.json."
             )
-        return StoredTensor(shape, self._dtype, lambda: np.zeros(shape, np.float32))
+        zeros = StoredTensor(shape, self._dtype, lambda: np.zeros(shape, np.float32))
+        return self._tensors.get(name, zeros)  # one that was provided may be quantized
 
     def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         self._vector_values += math.prod(shape)

@@ -112,7 +112,7 @@ class SelfAttention:
         weights: WeightReader,
         name: str,
         layer: int,
-        rotary: Rotary,
+        rotary: Rotary | None,
         *,
         attention: Attention | None = None,
         input_bias: bool = False,
@@ -139,9 +139,13 @@ class SelfAttention:
         queries, keys, values = parts if len(parts) == 3 else ops.split(parts[0], *self.widths)
         if self.head_norms:
             queries, keys = map(ops.norm, (queries, keys), self.head_norms)
-        queries = ops.rotate(queries, self.rotary)
-        keys = ops.rotate(keys, self.rotary)
+        queries, keys = self.with_positions(ops, queries, keys)
         return ops.linear(ops.attend(queries, keys, values, self.attention), self.output)
+
+    def with_positions(self, ops: Ops, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        if self.rotary is None:
+            return queries, keys
+        return ops.rotate(queries, self.rotary), ops.rotate(keys, self.rotary)
 
 
 class GatedMlp:

@@ -56,8 +56,13 @@ class Recorder:
         self._weights = weights
         self._cache = cache
         self._angles: dict[Rotary, _native.Value] = {}
+        # For each table that stayed in its file: how to read it, and the input that takes the rows.
+        self.lookups: list[tuple[Callable[[list[int]], NDArray[Any]], _native.Value]] = []
 
     def embed(self, table: Matrix) -> Symbol:
+        if table.read_rows:
+            self.lookups.append((table.read_rows, self._program.input(table.inputs)))
+            return Symbol(self.lookups[-1][1])
         return Symbol(self._program.embed(self._weights.matrices[table]))
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Symbol:
@@ -185,13 +190,18 @@ class NativeProgram:
     ) -> None:
         self._program = _native.Program(device)
         self._inputs = [self._program.input(width) for width in input_widths]
-        ops: Ops = Recorder(self._program, weights, cache)
+        recorder = Recorder(self._program, weights, cache)
+        ops: Ops = recorder
         results = [result.value for result in function(ops, *map(Symbol, self._inputs))]
         self._outputs = [self._program.concatenate([x]) if x.is_view else x for x in results]
+        self._lookups = [read_rows for read_rows, _ in recorder.lookups]
+        self._inputs += [value for _, value in recorder.lookups]
         self._program.finish(self._outputs)
 
     def __call__(self, spans: Sequence[Span], *inputs: NDArray[np.float32]) -> list[Any]:
         rows = len(inputs[0]) if inputs else sum(len(span.tokens) for span in spans)
+        for read_rows in self._lookups:
+            inputs += (read_rows([token for span in spans for token in span.tokens]),)
         padded_inputs = [np.zeros((rows, value.stride), np.float32) for value in self._inputs]
         for padded, value, given in zip(padded_inputs, self._inputs, inputs, strict=True):
             padded[:, : value.width] = given

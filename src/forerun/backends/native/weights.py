@@ -31,6 +31,8 @@ class PackedWeights:
 
 def packed_bytes(matrix: Matrix, precision: Precision) -> int:
     """A matrix is followed by its permutation, if it has one."""
+    if matrix.read_rows:
+        return 0
     permutation_bytes = 4 * matrix.inputs if _is_permuted(matrix) else 0
     lines = -(-permutation_bytes // _CACHE_LINE)
     return _layout_of(matrix, precision).bytes + lines * _CACHE_LINE
@@ -44,6 +46,11 @@ def pack(
     origin: str | None = None,
 ) -> PackedWeights:
     """Reads one matrix at a time, so that loading needs little more memory than the result."""
+    for table in matrices:
+        if table.read_rows:  # it stays in its file, which this opens for good
+            table.read_rows([0])
+            on_loaded(table)
+    matrices = [matrix for matrix in matrices if not matrix.read_rows]
     memory = allocate(sum(packed_bytes(matrix, precision) for matrix in matrices))
     # Floats pack nearly as fast as a copy of them would be read.
     is_slow = any(precision.format_of(matrix).startswith("int") for matrix in matrices)

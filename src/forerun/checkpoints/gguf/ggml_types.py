@@ -1,6 +1,7 @@
 """GGML's block formats as codes, scales and offsets. Five and six-bit codes take eight bits."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import gguf
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
 from forerun.checkpoints.gguf.header import GgufTensor
+from forerun.checkpoints.quantized import mxfp4
 from forerun.checkpoints.stored import StoredTensor
 from forerun.errors import ModelError
 
@@ -94,6 +96,13 @@ def _q6_k(blocks: _Bytes) -> QuantizedWeight:
     return QuantizedWeight(np.asarray(codes + (128 - 32), np.uint8), scales)
 
 
+def _mxfp4(blocks: _Bytes) -> QuantizedWeight:
+    pairs = mxfp4.codes_of(blocks[:, 1:])  # here the high nibbles are the second half
+    return QuantizedWeight(
+        np.hstack([pairs[:, ::2], pairs[:, 1::2]]), mxfp4.scales_of(blocks[:, :1])
+    )
+
+
 class _Format(NamedTuple):
     split: Callable[[_Bytes], QuantizedWeight]
     bits: int
@@ -111,6 +120,7 @@ _FORMATS = {
     Type.Q4_K: _Format(_q4_k, 4, wide_scales=True, has_offsets=True),
     Type.Q5_K: _Format(_q5_k, 8, wide_scales=True, has_offsets=True),
     Type.Q6_K: _Format(_q6_k, 8, group=16, wide_scales=True),
+    Type.MXFP4: _Format(_mxfp4, 8, wide_scales=True),
 }
 
 
@@ -143,8 +153,13 @@ def stored_tensor(tensor: GgufTensor, row_order: NDArray[np.intp] | None = None)
         )
 
     quant_spec = QuantSpec(bits, group, read_codes, wide_scales, has_offsets)
+    mapped = cache(tensor.read_bytes)
     return StoredTensor(
-        tensor.shape, "float32", lambda: quant_spec.read_floats().reshape(tensor.shape), quant_spec
+        tensor.shape,
+        "float32",
+        lambda: quant_spec.read_floats().reshape(tensor.shape),
+        quant_spec,
+        (lambda ids: gguf.dequantize(mapped()[ids], tensor.type)) if row_order is None else None,
     )
 
 

@@ -41,7 +41,7 @@ _GPT4O = "|".join(
 # GGUF only names the patterns that cut a text into words before byte-level BPE.
 _PATTERNS = {
     "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
+    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact")},
     **{name: [_LLAMA3] for name in ("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe")},
     **{name: [_QWEN] for name in ("qwen2", "deepseek-r1-qwen")},
     "qwen35": [_QWEN35],
@@ -94,7 +94,7 @@ def read_tokenizer(
     """The tokenizer, its encoder if it needs one, and what its tokenizer_config.json would say."""
     own = metadata.under("tokenizer.ggml.")
     kind, words = own.values.get("model"), own.values.get("pre")
-    if kind != "llama" and (kind != "gpt2" or str(words) not in _PATTERNS):
+    if kind not in ("llama", "gemma4") and (kind != "gpt2" or str(words) not in _PATTERNS):
         raise ModelError(
             f"{own.name} has an unsupported tokenizer ({kind}, {words}); name the original model "
             "with --tokenizer."
@@ -106,7 +106,8 @@ def read_tokenizer(
             if tokens[index] in _END_TOKENS:  # some converters leave these as ordinary tokens
                 types[index] = TokenType.CONTROL
         vocabulary = {token: index for index, token in enumerate(tokens)}
-        core = (_sentencepiece if kind == "llama" else _byte_level)(own, vocabulary)
+        build = {"llama": _sentencepiece, "gemma4": _listed_merges, "gpt2": _byte_level}[str(kind)]
+        core = build(own, vocabulary)
         # Phi-3's marks swallow the spaces after them, which GGUF does not record.
         strips = kind == "llama" and metadata.values.get("general.architecture") == "phi3"
         _add_whole_tokens(core, tokens, types, strips)
@@ -116,6 +117,7 @@ def read_tokenizer(
             role: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)
         }
     config["add_bos_token"] = own.flag("add_bos_token", kind == "llama" or words in _WHOLE_WORDS)
+    config["add_bos_token"] |= kind == "gemma4"  # it needs one, which early files deny
     config["add_eos_token"] = own.flag("add_eos_token", False)
     config["chat_template"] = {
         "default": metadata.values.get("tokenizer.chat_template"),
@@ -153,6 +155,13 @@ def _byte_level(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokeniz
     core.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     core.decoder = decoders.ByteLevel()
     return core
+
+
+def _listed_merges(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    """Gemma 4 has SentencePiece's pieces, and a list of merges in place of their scores."""
+    merges = [tuple(merge.split(" ")) for merge in own.values["merges"]]
+    model = models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    return sentencepiece_core(model, has_prefix=False, prefix_every_part=False)
 
 
 def _sentencepiece(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:

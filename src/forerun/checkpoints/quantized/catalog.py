@@ -6,13 +6,14 @@ from collections.abc import Callable
 from forerun.checkpoints.quantized.awq import Awq
 from forerun.checkpoints.quantized.compressed_tensors import CompressedTensors
 from forerun.checkpoints.quantized.gptq import Gptq
+from forerun.checkpoints.quantized.mxfp4 import Mxfp4
 from forerun.checkpoints.quantized.scheme import Scheme
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.settings import Settings
 from forerun.errors import ModelError
 
 _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
-    scheme.method: scheme for scheme in (Gptq, Awq, CompressedTensors)
+    scheme.method: scheme for scheme in (Gptq, Awq, CompressedTensors, Mxfp4)
 }
 # Older tools left config.json alone and wrote one of these beside it.
 _SIDE_FILES = ("quantize_config.json", "quant_config.json")

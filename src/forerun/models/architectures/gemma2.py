@@ -26,7 +26,7 @@ class Gemma2(Llama):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
-    idle_keys = ("hidden_act", "sliding_window", "sliding_window_size")
+    idle_keys: ClassVar[tuple[str, ...]] = ("hidden_act", "sliding_window", "sliding_window_size")
     has_layer_types = True
 
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
