@@ -8,8 +8,6 @@ from forerun import LLM
 from forerun.errors import ModelError, OptionError
 from forerun.models.architectures import architectures
 from support.architectures import (
-    EVERY_ARCHITECTURE,
-    ONE_RANK,
     SETTINGS,
     SIZES,
     eager_oracle,
@@ -37,7 +35,7 @@ LONGROPE = {
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 1}
 VARIANTS = [
-    *((model_type, {}) for model_type in EVERY_ARCHITECTURE),
+    *((model_type, {}) for model_type in SETTINGS),
     ("llama", {"rope_scaling": YARN}),
     ("llama", {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False}}),
     ("llama", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
@@ -69,19 +67,10 @@ def assert_matches(model, oracle, **options):
 
 
 def test_every_architecture_is_tested():
-    untested = set(architectures()) - set(EVERY_ARCHITECTURE)
+    untested = set(architectures()) - set(SETTINGS)
     # The others wrap a text model, and their families' own tests load them.
     assert all("text_config" in transformers.CONFIG_MAPPING[name].sub_configs for name in untested)
-    assert set(EVERY_ARCHITECTURE) <= set(architectures())
-
-
-@pytest.mark.parametrize("model_type", ONE_RANK)
-def test_tensor_parallelism_is_refused_at_the_start(tmp_path, model_type):
-    model = write_model(tmp_path, model_type)
-    (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(OptionError, match="one rank") as refusal:
-        plain(model, backend="torch", tensor_parallel_size=2)
-    assert model in str(refusal.value)
+    assert set(SETTINGS) <= set(architectures())
 
 
 @pytest.mark.parametrize(
@@ -149,7 +138,7 @@ def test_longrope_takes_its_long_factors_when_a_long_context_is_asked_for(tmp_pa
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
-@pytest.mark.parametrize("model_type", EVERY_ARCHITECTURE)
+@pytest.mark.parametrize("model_type", SETTINGS)
 def test_drafts_and_batches_change_nothing(backend, tmp_path, model_type, quantization):
     model = write_model(tmp_path / "target", model_type)
     bad = write_model(tmp_path / "bad", model_type, seed=1)

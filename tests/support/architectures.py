@@ -26,14 +26,23 @@ GEMMA4 = {**GROUPED, **WINDOW, "head_dim": 16, "global_head_dim": 32, "num_hidde
 GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 MINISTRAL_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0}
 MINISTRAL_YARN |= {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.1}
+EXPERTS = {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+DELTA_NET = GROUPED | {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+SHORT_CONV = GROUPED | {"layer_types": ["conv", "full_attention", "conv"]}
 SETTINGS = {
     "llama": GROUPED,
     "mistral": GROUPED | WINDOW,
     "mixtral": GROUPED | {"num_local_experts": 5, "num_experts_per_tok": 2},
     "qwen2": GROUPED,
     "qwen3": GROUPED | {"head_dim": 32},
-    "qwen3_moe": GROUPED
-    | {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "qwen3_moe": GROUPED | EXPERTS,
     "phi3": GROUPED | WINDOW,
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA | {"sliding_window_pattern": 3},
@@ -43,11 +52,16 @@ SETTINGS = {
     "smollm3": GROUPED | {"no_rope_layer_interval": 2},
     "granite": GROUPED
     | {"attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.5},
-}
-# Those that tensor parallelism refuses.
-ONE_RANK = {
     # Gated DeltaNet.
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 48},
+    "qwen3_next": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 48},
     # Short convolutions.
+    "lfm2": SHORT_CONV | {"block_multiple_of": 8},
+    "lfm2_moe": SHORT_CONV | EXPERTS | {"num_dense_layers": 1},
+    "lfm3": GROUPED
+    | WINDOW
+    | {"head_dim": 32, "layer_types": ["full_attention", "conv", "sliding_attention"]},
     # Shared KV, sinks.
     "gemma4_text": GEMMA4
     | {"hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": VOCAB_SIZE}
@@ -57,7 +71,6 @@ ONE_RANK = {
     "ministral3": GROUPED | {"head_dim": 32, "rope_parameters": MINISTRAL_YARN},
     # Mamba-2, latent attention.
 }
-EVERY_ARCHITECTURE = SETTINGS | ONE_RANK
 
 
 def save_randomised(model, folder) -> str:
@@ -76,7 +89,7 @@ def save_randomised(model, folder) -> str:
 
 
 def write_model(folder, model_type, seed=0, **overrides) -> str:
-    settings = SIZES | EVERY_ARCHITECTURE[model_type] | overrides
+    settings = SIZES | SETTINGS[model_type] | overrides
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     return save_randomised(transformers.AutoModelForCausalLM.from_config(config), folder)

@@ -6,6 +6,7 @@ To write them again, run their tests with LLAMA_CPP set to the folder of its sou
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zlib
@@ -21,6 +22,7 @@ from support.runs import plain, random_prompt, shared_path
 
 TOKENS = random_prompt(48)["prompt_token_ids"]
 _GGUF_FOLDER = Path(__file__).parents[1] / "data" / "gguf"
+_BLOCK_OUTPUT = re.compile(r"\.(o_proj|out_proj|down_proj|w2)(\.weight)?$")
 _SIZES = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
@@ -71,15 +73,26 @@ def write_random(folder, config):
         dtype=torch.float32,
         attn_implementation="eager",
     )
+    layers = model.config.get_text_config().num_hidden_layers
     seen = set()
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point() and tensor.data_ptr() not in seen:  # once for a tied pair
             seen.add(tensor.data_ptr())
-            tensor.copy_(torch.tensor(np.round(_random_values(name, tensor) * 256) / 256))
+            values = _random_values(name, tensor) * _damping(name, layers)
+            tensor.copy_(torch.tensor(np.round(values * 256) / 256))
     model.save_pretrained(folder)
     write_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps(config))  # not as transformers writes it
     return model.eval()
+
+
+def _damping(name, layers):
+    """A deep random network magnifies rounding errors, unless each block adds little to it."""
+    if layers <= 16:
+        return 1
+    if name.endswith("embed_tokens.weight"):
+        return 4
+    return (2 * layers) ** -0.5 if _BLOCK_OUTPUT.search(name) else 1
 
 
 def _random_values(name, usual):

@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import transformers
+
 
 def main(source, model, output, options):
     sys.path[0] = source
@@ -15,6 +17,7 @@ def main(source, model, output, options):
     converter = get_model_class(get_model_architecture(config, ModelType.TEXT))
     # It knows published tokenizers by their hashes, and would refuse the tests' own.
     TextModel.get_vocab_base_pre = converter.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    transformers.AutoTokenizer.from_pretrained = transformers.TokenizersBackend.from_pretrained
     converter.set_vocab = converter._set_vocab_gpt2
     converter.no_mtp = options.pop("no_mtp", False)
     kind = gguf.LlamaFileType.MOSTLY_F16

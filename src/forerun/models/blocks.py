@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,12 +99,23 @@ def convolution_taps(
     return np.ascontiguousarray(weights.vector(f"{name}.weight", width, 1, taps)[:, 0].T)
 
 
+def runs_by_group(groups: int, **widths: int) -> dict[str, NDArray[np.intp]]:
+    """The rows of each part of a matrix that holds, for one group after another, a run of each."""
+    rows = np.arange(groups * sum(widths.values())).reshape(groups, -1)
+    runs = np.split(rows, np.cumsum(list(widths.values()))[:-1], axis=1)
+    return {name: run.ravel() for name, run in zip(widths, runs, strict=True)}
+
+
 def then_norm(block: Block, norm: Norm) -> Block:
     return lambda ops, x: ops.norm(block(ops, x), norm)
 
 
 class SelfAttention:
-    """Grouped-query attention with rotary positions."""
+    """Grouped-query attention with rotary positions.
+
+    A `gate` scales the result by a sigmoid. It is "in_queries" where q_proj gives each head's query
+    and then a gate for each of its values, and "by_head" where a matrix gives one for each head.
+    """
 
     def __init__(
         self,
@@ -119,15 +130,27 @@ class SelfAttention:
         fused: bool = False,
         head_norm: Callable[[str, int], Norm] | None = None,
         input_width: int | None = None,  # if it is not the hidden size
+        output_name: str = "o_proj",
+        gate: Literal["in_queries", "by_head"] | None = None,
     ) -> None:
         hidden, shape = config.size("hidden_size"), kv_shape_from(config)
-        query_width = config.size("num_attention_heads") * shape.head_dim
+        heads = config.size("num_attention_heads")
+        query_width = heads * shape.head_dim
         self.widths = query_width, shape.heads * shape.head_dim, shape.heads * shape.head_dim
         bias = config.flag("attention_bias", False)
         parts = {"qkv": sum(self.widths)} if fused else dict(zip("qkv", self.widths, strict=True))
+        parts |= {"q": 2 * query_width} if gate == "in_queries" else {}
         outputs = {f"{name}.{part}_proj": width for part, width in parts.items()}
         self.inputs = weights.linears(outputs, input_width or hidden, bias or input_bias)
-        self.output = weights.linear(f"{name}.o_proj", hidden, query_width, bias and not input_bias)
+        if gate == "in_queries":
+            rows = runs_by_group(heads, queries=shape.head_dim, gates=shape.head_dim)
+            queries, gates = weights.split(self.inputs[0], rows)
+            self.inputs = [queries, *self.inputs[1:], gates]
+        elif gate == "by_head":
+            part = "g_proj" if weights.has_matrix(f"{name}.g_proj") else "gate_proj"
+            self.inputs.append(Linear(weights.table(f"{name}.{part}", heads, hidden)))
+        output_bias = bias and not input_bias
+        self.output = weights.linear(f"{name}.{output_name}", hidden, query_width, output_bias)
         self.head_norms = head_norm and [
             head_norm(f"{name}.{part}_norm", shape.head_dim) for part in "qk"
         ]
@@ -136,11 +159,12 @@ class SelfAttention:
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         parts = ops.linears(x, *self.inputs)
-        queries, keys, values = parts if len(parts) == 3 else ops.split(parts[0], *self.widths)
+        queries, keys, values, *gates = parts if parts[1:] else ops.split(parts[0], *self.widths)
         if self.head_norms:
             queries, keys = map(ops.norm, (queries, keys), self.head_norms)
         queries, keys = self.with_positions(ops, queries, keys)
-        return ops.linear(ops.attend(queries, keys, values, self.attention), self.output)
+        x = ops.attend(queries, keys, values, self.attention)
+        return ops.linear(ops.gate(gates[0], x, "sigmoid") if gates else x, self.output)
 
     def with_positions(self, ops: Ops, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         if self.rotary is None:

@@ -20,7 +20,7 @@ _BOOKKEEPING = re.compile(
     # What the model is, and what wrote it.
       model_type | architectures | auto_map | custom_pipelines | (torch_)?dtype | .*_version
     | (.*_)?name(_or_path)? | (.*_)?path | license | unsloth_.* | is_llama_config | tokenizer_.*
-    | transformers\.js_config | (neuron|onnx|openvino)(_config)? | exported_with
+    | transformers\.js_config | (neuron|onnx|openvino)(_config)? | exported_with | .*_notice
     # Training.
     | .*(dropout|pdrop|layerdrop) | initializer_(range|factor) | init_std | pretraining_tp
     | gradient_checkpointing | router_(aux_loss_coef|z_loss_coef|jitter_noise)

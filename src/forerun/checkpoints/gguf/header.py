@@ -42,7 +42,7 @@ class GgufTensor:
 
     def part(self, start: int, count: int) -> "GgufTensor":
         """So many rows from `start` on, or of a stack so many matrices."""
-        one = replace(self, shape=self.shape[1:]).bytes
+        one = self.bytes // max(self.shape[0], 1)
         return replace(self, start=self.start + start * one, shape=(count, *self.shape[1:]))
 
     def unstacked(self) -> list["GgufTensor"]:

@@ -1,7 +1,8 @@
 """Undoes what llama.cpp's converter does to a model's settings, names and values."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from forerun.checkpoints.gguf.ggml_types import stored_tensor
 from forerun.checkpoints.gguf.header import GgufModel, GgufTensor
 from forerun.checkpoints.gguf.settings import ROTARY_TENSORS, rotary_scaling
-from forerun.checkpoints.stored import StoredTensor
+from forerun.checkpoints.stored import StoredTensor, damaged
 from forerun.errors import ModelError
 
 NamedTensors = Iterator[tuple[str, StoredTensor]]
@@ -59,7 +60,6 @@ class Translation:
         "attn_q": "self_attn.q_proj",
         "attn_k": "self_attn.k_proj",
         "attn_v": "self_attn.v_proj",
-        "attn_qkv": "self_attn.qkv_proj",
         "attn_output": "self_attn.o_proj",
         "attn_q_norm": "self_attn.q_norm",
         "attn_k_norm": "self_attn.k_norm",
@@ -155,11 +155,10 @@ class Translation:
         if part == "ffn_gate_up_exps" and part not in names and len(tensor.shape) == 3:
             half = tensor.shape[1] // 2
             for index, both in enumerate(tensor.unstacked()):
-                yield from self.translate(
-                    f"blk.{layer}.ffn_gate.{index}.weight", both.part(0, half)
-                )
-                up = both.part(half, tensor.shape[1] - half)
-                yield from self.translate(f"blk.{layer}.ffn_up.{index}.weight", up)
+                widths = {f"ffn_gate.{index}": half, f"ffn_up.{index}": half}
+                yield from self.translate_parts(layer, suffix, both, widths)
+        elif part == "attn_qkv" and part not in names:
+            yield from self.translate_qkv(layer, suffix, tensor)
         elif new_name := names.get(part + suffix) or (part in names and names[part] + suffix):
             members = [(expert, tensor)]
             if "{}" in new_name and not expert and len(tensor.shape) > 1:
@@ -168,6 +167,20 @@ class Translation:
                 yield from self.restore(part, prefix + new_name.format(number), member)
         else:  # it is then found to be unread
             yield re.sub(r"^blk\.", self.layer_prefix, name), stored_tensor(tensor)
+
+    def translate_parts(
+        self, layer: str, suffix: str, fused: GgufTensor, widths: Mapping[str, int]
+    ) -> NamedTensors:
+        """For a tensor in which the converter has joined these parts' rows."""
+        if sum(widths.values()) != fused.shape[0] or min(widths.values()) < 1:
+            raise damaged(fused.path, f"{' and '.join(widths)} of layer {layer} have odd sizes")
+        for (part, width), end in zip(widths.items(), accumulate(widths.values()), strict=True):
+            yield from self.translate(f"blk.{layer}.{part}{suffix}", fused.part(end - width, width))
+
+    def translate_qkv(self, layer: str, suffix: str, fused: GgufTensor) -> NamedTensors:
+        width = self.config["num_key_value_heads"] * self.config["head_dim"]
+        widths = {"attn_q": fused.shape[0] - 2 * width, "attn_k": width, "attn_v": width}
+        return self.translate_parts(layer, suffix, fused, widths)
 
     def restore(self, part: str, name: str, tensor: GgufTensor) -> NamedTensors:
         """The original's tensors for one of the file's, such as the part `attn_q` of a layer.

@@ -23,7 +23,10 @@ class MixtralTranslation(LlamaTranslation):
 
 class Phi3Translation(Translation):
     model_type = "phi3"
-    layer_names: ClassVar[dict[str, str]] = Translation.layer_names | {"ffn_up": "mlp.gate_up_proj"}
+    layer_names: ClassVar[dict[str, str]] = Translation.layer_names | {
+        "attn_qkv": "self_attn.qkv_proj",
+        "ffn_up": "mlp.gate_up_proj",
+    }
 
 
 def llama_or_mixtral(model: GgufModel, architecture: str) -> Translation:
