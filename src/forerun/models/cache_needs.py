@@ -1,7 +1,7 @@
 """What a model keeps between passes, as its layers declare it in their calls of `Ops`."""
 
 from forerun.backends.cache_spec import CacheSpec, ConvState, PagedKv, RecurrentState
-from forerun.backends.graph import trace
+from forerun.backends.graph import Step, trace
 from forerun.backends.ops import Ops, Tensor
 from forerun.models.model import Model
 
@@ -9,18 +9,11 @@ from forerun.models.model import Model
 def cache_spec_of(model: Model, max_length: int | None = None) -> CacheSpec:
     """Only a layer that stores KV gets pages, and keeps them for the longest window among those
     that read it. A window as long as the context frees nothing, so it counts as none."""
-
-    def body(ops: Ops) -> list[Tensor]:
-        x = model.embed(ops)
-        for layer in model.layers:
-            x = layer(ops, x)
-        return [x]
-
     longest = max_length or model.max_length
     heads: dict[int, tuple[int, int]] = {}  # by `Attention.layer`
     reach: dict[int, int] = {}  # likewise: the most positions that are read
     states: list[ConvState | RecurrentState] = []
-    for operation, arguments, _ in trace(body, 0).steps:
+    for operation, arguments, _ in _steps_of(model):
         if operation == "attend":
             _, keys, _, attention = arguments
             layer = attention.layer
@@ -31,3 +24,19 @@ def cache_spec_of(model: Model, max_length: int | None = None) -> CacheSpec:
             states.append(arguments[-1].state)
     kv = (PagedKv(at, *heads[at], reach[at] if reach[at] < longest else 0) for at in heads)
     return CacheSpec(tuple(kv), tuple(states))
+
+
+def shared_kv_layers(model: Model) -> set[int]:
+    """The layers whose KV later layers read."""
+    attends = (step.arguments for step in _steps_of(model) if step.operation == "attend")
+    return {attention.layer for _, keys, _, attention in attends if keys is None}
+
+
+def _steps_of(model: Model) -> list[Step]:
+    def body(ops: Ops) -> list[Tensor]:
+        x = model.embed(ops)
+        for layer in model.layers:
+            x = layer(ops, x)
+        return [x]
+
+    return trace(body, 0).steps

@@ -8,6 +8,8 @@ from forerun.backends.sampling import PLAIN_GREEDY
 from forerun.cache.scratch import ScratchSequence
 from forerun.core.target import TargetModel
 from forerun.errors import OptionError
+from forerun.models.cache_needs import shared_kv_layers
+from forerun.models.model import Model
 from forerun.models.runner import Runner
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
 from forerun.speculation.drafters.model.base import SelfDrafter
@@ -25,7 +27,7 @@ _SHARES_TO_SKIP = (0.125, 0.25, 0.375, 0.5)
 
 
 def layer_skip(target: TargetModel) -> DrafterSpec:
-    if len(target.source.outline.layers) < 3:
+    if not _skippable(target.source.outline):
         raise OptionError("[layerskip] needs a model of at least 3 layers; use another drafter.")
     if target.config.speculative_model_quantization not in (None, "none"):
         raise OptionError("[layerskip] uses the target's own weights; set quantization instead.")
@@ -40,6 +42,11 @@ def layer_skip(target: TargetModel) -> DrafterSpec:
         return drafter
 
     return DrafterSpec("the target with layers skipped", build)
+
+
+def _skippable(model: Model) -> list[int]:
+    """The inner layers, but for those whose KV others need."""
+    return sorted(set(range(1, len(model.layers) - 1)) - shared_kv_layers(model))
 
 
 def _calibrate(target: TargetModel, full: Runner) -> list[int]:
@@ -64,7 +71,7 @@ def _calibrate(target: TargetModel, full: Runner) -> list[int]:
     wanted, streams = run([], range(1, layers))
     directions = [stream / np.linalg.norm(stream, axis=1, keepdims=True) for stream in streams]
     likeness = [float(np.sum(before * after)) for before, after in pairwise(directions)]
-    ranked = sorted(range(1, layers - 1), key=lambda layer: -likeness[layer - 1])
+    ranked = sorted(_skippable(model), key=lambda layer: -likeness[layer - 1])
 
     agreements = {}
     for count in {min(len(ranked), max(1, round(share * layers))) for share in _SHARES_TO_SKIP}:
