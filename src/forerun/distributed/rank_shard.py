@@ -60,6 +60,7 @@ class RankShard:
             cut = self._cuts.get(matrix) or self._cut_outputs("outputs", matrix)
             guide = self._cuts[matrix.guide].piece if matrix.guide in self._cuts else None
             fields: dict[str, Any] = vars(cut.piece) | {"guide": guide, "place": place}
+            fields["read_rows"] = None  # it would give rows of the whole
             self._cuts[matrix] = cut._replace(piece=matrix_shard.MatrixShard(**fields))
         self.pieces = [self._cuts[matrix].piece for matrix in matrices]
 
