@@ -1,4 +1,4 @@
-"""Turns the rows of --data into scripts for the target to answer."""
+"""Turns the rows of --data into prompts for the target to answer."""
 
 import json
 from collections.abc import Iterable
@@ -16,7 +16,10 @@ _FEWEST_ROWS = 8
 
 
 def read_data(paths: Iterable[Path], template: ChatTemplate) -> list[Script]:
-    """Every row is checked. Repeats are dropped, since one could be both held out and learnt."""
+    """Reads and checks the prompts of the --data files.
+
+    Repeats are dropped, since one could be both held out and learnt.
+    """
     scripts: dict[str, Script] = {}
     for path in paths:
         for place, row in read_rows(str(path), plain_text=True):
@@ -51,7 +54,10 @@ def _script(fields: dict[str, Any], template: ChatTemplate) -> Script:
 
 
 def _prompt_of(row: dict[str, Any]) -> str | list[Message]:
-    """Without its last answer: the drafter must learn the target's, not another writer's."""
+    """A row's text, or its conversation without the last answer.
+
+    The drafter must learn the target's answers, not another writer's.
+    """
     prompt: str | list[Message]
     if "messages" in row:
         prompt = unanswered(row, "messages")

@@ -1,4 +1,4 @@
-"""Has the engine act out scripts, many at once, and keeps the states that it shows a drafter."""
+"""Generates training data: the engine answers prompts, and their hidden states are kept."""
 
 import dataclasses
 from collections.abc import Generator, Iterator
@@ -54,13 +54,16 @@ class _Recorder(StepObserver):
             self._pieces[sequence] = [copy]
 
     def take(self, sequence: Sequence) -> torch.Tensor:
-        """[tokens, parts, width]: the states of all its tokens but the last."""
+        """Removes and returns the states of all its tokens but the last: [tokens, parts, width]."""
         del self._lengths[sequence]
         return torch.as_tensor(self._backend.concatenate(self._pieces.pop(sequence))).cpu()
 
 
 class DataGenerator:
-    """A conversation comes out the same in any batch, since the engine's tokens do."""
+    """Runs many conversations at once on one engine, and yields a `TrainingSample` for each.
+
+    A conversation comes out the same in any batch, since the engine's tokens do.
+    """
 
     def __init__(
         self, config: EngineConfig, aux_layers: tuple[int, ...], scripts: PromptSource
@@ -75,7 +78,7 @@ class DataGenerator:
         self._running: dict[Request, tuple[int, _Turns]] = {}
 
     def __len__(self) -> int:
-        """The conversations in progress."""
+        """The number of conversations in progress."""
         return len(self._running)
 
     def start(self, index: int) -> None:
@@ -83,25 +86,25 @@ class DataGenerator:
         self._ask(next(turns), index, turns)
 
     def step(self) -> Iterator[tuple[int, TrainingSample]]:
-        """Yields the conversations that end, with their indices."""
+        """Runs one engine step, and yields the conversations that end, with their indices."""
         for request in self._engine.step():
             if request.error:
                 raise request.error
             if request.finished:
                 index, turns = self._running.pop(request)
-                transcript = self._transcript(request)
+                sample = self._sample(request)
                 if following := next(turns, None):
                     self._ask(following, index, turns)
                 else:
-                    yield index, transcript
+                    yield index, sample
 
     def cut_short(self) -> Iterator[tuple[int, TrainingSample]]:
-        """What there is of the conversations in progress."""
+        """Yields the conversations in progress as far as they have got, where that is of use."""
         for request, (index, _) in self._running.items():
             sequence = request.choices[0].sequence
             can_measure = request.params.temperature == 0
             if sequence.is_decoding and (can_measure or index not in self._scripts.held_out):
-                yield index, self._transcript(request)
+                yield index, self._sample(request)
 
     def _ask(self, request: Request, index: int, turns: _Turns) -> None:
         self._running[request] = index, turns
@@ -140,7 +143,7 @@ class DataGenerator:
             {"prompt_token_ids": tokens}, SamplingParams(**options, seed=seed)
         )
 
-    def _transcript(self, request: Request) -> TrainingSample:
+    def _sample(self, request: Request) -> TrainingSample:
         sequence = request.choices[0].sequence
         start = _shared_length(self._opening, sequence.tokens)
         states = self._recorder.take(sequence)

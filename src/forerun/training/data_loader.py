@@ -14,6 +14,8 @@ _ROWS_ON_A_GPU = 2048
 
 
 class DataLoader:
+    """Shuffles the stored samples, epoch by epoch, into batches of about equal rows."""
+
     def __init__(
         self,
         features: Features,
@@ -47,7 +49,7 @@ class DataLoader:
         )
 
     def sample(self, rows: int) -> Iterator[TrainingBatch]:
-        """At least so many rows, if there are as many."""
+        """The first batches, with at least so many rows if there are as many."""
         return map(self.batch, range(min(self.steps_an_epoch, 1 + rows // self._rows)))
 
     def _add_epoch(self) -> None:

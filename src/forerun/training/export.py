@@ -38,19 +38,19 @@ They derive from the model's weights, so its licence applies to them.
 """
 
 
-def blueprint_of(checkpoint: HeadsCheckpoint) -> InitialHeads:
+def in_memory(checkpoint: HeadsCheckpoint) -> InitialHeads:
     """The checkpoint's config and tensors, in memory."""
     cpu = torch.device("cpu")
     tensors = {name: to_tensor(t.read(), cpu) for name, t in checkpoint.tensors.items()}
     return InitialHeads(checkpoint.config, tensors)
 
 
-def write_heads(folder: Path, blueprint: InitialHeads, method: str, target: TargetModel) -> None:
+def write_heads(folder: Path, heads: InitialHeads, method: str, target: TargetModel) -> None:
     source = target.source
     # A folder's name must lead to it from wherever the drafter is used.
     is_local = source.repository.folder and Path(source.name).exists()
     name = str(Path(source.name).absolute()) if is_local else source.name
-    config = blueprint.config | {"base_model_name_or_path": name}
+    config = heads.config | {"base_model_name_or_path": name}
     if method == "eagle3":
         config = OUTER_SETTINGS | config | _speculators_keys(name, target)
     config["forerun"] = {"format_version": FORMAT_VERSION, "base_fingerprint": source.fingerprint}
@@ -58,7 +58,7 @@ def write_heads(folder: Path, blueprint: InitialHeads, method: str, target: Targ
     dtype = torch.float32 if target.precision.exact else torch.bfloat16
     tensors = {
         key: tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
-        for key, tensor in blueprint.tensors.items()
+        for key, tensor in heads.tensors.items()
     }
     is_original = method == "medusa" and not is_for_vllm(tensors)
     folder.mkdir(exist_ok=True)

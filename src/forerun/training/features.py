@@ -14,8 +14,10 @@ _HEADER_BYTES = 512
 
 
 class TrainingSample(NamedTuple):
+    """One conversation's tokens, with the target's hidden states."""
+
     tokens: torch.Tensor  # [length]
-    states: torch.Tensor  # [length - 1, 1 + taps, width]: the last state, then the taps
+    states: torch.Tensor  # [length - 1, 1 + aux layers, width]: the last state, then the aux
     start: int  # tokens before this are the chat template's opening, which is always the same
     answer_start: int  # of the last answer
 
@@ -25,6 +27,8 @@ def most_bytes(length: int, parts: int, width: int) -> int:
 
 
 class Features:
+    """A folder of `TrainingSample`s, by index."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
@@ -39,8 +43,8 @@ class Features:
     def total_bytes(self) -> int:
         return sum(self._sizes.values())
 
-    def save(self, index: int, transcript: TrainingSample) -> None:
-        tokens, states, start, answer_start = transcript
+    def save(self, index: int, sample: TrainingSample) -> None:
+        tokens, states, start, answer_start = sample
         tensors = {"tokens": tokens, "states": states.to(STATE_TYPE)}
         save_tensors(self._path(index), tensors, start=str(start), answer_start=str(answer_start))
         self._sizes[index] = self._path(index).stat().st_size

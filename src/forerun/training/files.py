@@ -14,7 +14,7 @@ from forerun.utils.atomic import atomic_write
 
 @contextmanager
 def _saving(path: Path) -> Iterator[Path]:
-    """Yields the path to write to."""
+    """`atomic_write`, with a failure turned into an error that says how to resume."""
     try:
         with atomic_write(path) as partial:
             yield partial

@@ -19,7 +19,7 @@ from forerun.models.heads.network import Heads
 from forerun.training.data import read_data
 from forerun.training.features import most_bytes
 from forerun.training.methods.catalog import METHODS
-from forerun.training.methods.eagle3 import taps_of
+from forerun.training.methods.eagle3 import default_aux_layers
 from forerun.training.prompt_source import PromptSource
 
 _LONGEST_TEXT = 1024
@@ -30,12 +30,14 @@ _FEWEST_ON_DISK = 8  # conversations
 # From about 24 rows a CPU's matrix products run at their full rate.
 _AT_ONCE_ON_A_CPU = 32
 _AT_ONCE_ON_A_GPU = 128
-# A GPU learns far faster than the engine writes.
-_WRITING_SHARE_ON_A_GPU = 0.85
+# A GPU trains far faster than the engine generates.
+_GENERATION_SHARE_ON_A_GPU = 0.85
 _RATE_FACTOR_FOR_INIT = 0.3
 
 
 class TrainingPlan:
+    """A run's checked settings: the target, method, prompts, limits and learning rate."""
+
     def __init__(self, config: EngineConfig, options: TrainingConfig) -> None:
         if config.speculative_model or config.num_speculative_tokens is not None:
             raise OptionError(
@@ -52,7 +54,7 @@ class TrainingPlan:
         self._rows = read_data(paths, template) if paths else []
 
         self.method = "mlp_speculator" if options.method == "mlp" else options.method or "eagle3"
-        self.aux_layers = taps_of(len(base.layers)) if self.method == "eagle3" else ()
+        self.aux_layers = default_aux_layers(len(base.layers)) if self.method == "eagle3" else ()
         self.init = self._read_init(options.init) if options.init else None
         if self.aux_layers and base.hidden_size != getattr(base, "width", base.hidden_size):
             raise ModelError(
@@ -77,7 +79,7 @@ class TrainingPlan:
         is_cpu = self.device.type == "cpu"
         method = METHODS[self.method]
         self.at_once = _AT_ONCE_ON_A_CPU if is_cpu else _AT_ONCE_ON_A_GPU
-        self.writing_share = method.writing_share if is_cpu else _WRITING_SHARE_ON_A_GPU
+        self.generation_share = method.generation_share if is_cpu else _GENERATION_SHARE_ON_A_GPU
         rate = method.rate * (1024 / base.hidden_size) ** 0.5
         self.rate = options.learning_rate or rate * (_RATE_FACTOR_FOR_INIT if self.init else 1)
 
@@ -98,7 +100,7 @@ class TrainingPlan:
             "--max-model-len": self._length,
         }
 
-    def writing_config(self) -> EngineConfig:
+    def generation_engine_config(self) -> EngineConfig:
         target, config = self.target, self.target.config
         changes: dict[str, Any] = {"max_model_len": self._length}
         if not (config.kv_cache_memory_bytes or config.num_gpu_blocks_override):

@@ -1,4 +1,4 @@
-"""What the target is asked while it writes its training text: the user's rows, then its own."""
+"""The prompts from which the target generates training text: the user's rows, then its own."""
 
 import random
 from collections.abc import Sequence
@@ -64,7 +64,10 @@ _FOLLOW_UP_SHARE = 0.6
 
 
 class Script(NamedTuple):
-    """The target answers `prompt`, and then the follow-up if there is one."""
+    """The plan of one training conversation.
+
+    The target answers `prompt`, and then the follow-up if there is one.
+    """
 
     prompt: str | Sequence[Message]  # text is continued, without the chat template
     is_unfinished: bool = False  # the target first finishes the last message
@@ -73,7 +76,7 @@ class Script(NamedTuple):
 
 
 class PromptSource:
-    """An endless list, in which each entry depends only on its index and the seed."""
+    """An endless list of `Script`s, each of which depends only on its index and the seed."""
 
     def __init__(
         self, rows: Sequence[Script], tokenizer: Tokenizer, seed: int, most_held_out: int
@@ -91,11 +94,11 @@ class PromptSource:
     def __getitem__(self, index: int) -> Script:
         if index < len(self.given):
             return self.given[index]
-        chance = random.Random(self.seed_of(index))
-        opening = chance.choice(_OPENINGS).format(chance.choice(self._words))
+        rng = random.Random(self.seed_of(index))
+        opening = rng.choice(_OPENINGS).format(rng.choice(self._words))
         if not self._has_template:
             return Script(opening)
-        follow_up = chance.choice(_FOLLOW_UPS) if chance.random() < _FOLLOW_UP_SHARE else None
+        follow_up = rng.choice(_FOLLOW_UPS) if rng.random() < _FOLLOW_UP_SHARE else None
         return Script([{"role": "user", "content": opening}], True, follow_up)
 
     def seed_of(self, index: int) -> int:

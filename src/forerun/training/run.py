@@ -1,4 +1,4 @@
-"""One run: the target writes, the heads learn, and the engine tries them."""
+"""One run: the target generates data, the heads train on it, and the engine evaluates them."""
 
 import gc
 from collections.abc import Callable
@@ -61,7 +61,7 @@ class _Run:
         self._progress, self._saved_weights = workspace.load()
         earlier = self._progress.seconds
         self._clock: Clock = lambda: earlier + clock()
-        self._learner: Trainer | None = None
+        self._trainer: Trainer | None = None
         if earlier:
             logger.info("Resuming after %s and %d steps.", _span(earlier), self._progress.steps)
 
@@ -69,15 +69,15 @@ class _Run:
         progress, plan, workspace = self._progress, self._plan, self._workspace
         while progress.done < 1:
             if progress.goal is None:
-                self._write()
+                self._generate()
                 gc.collect()  # the engine has cycles
-            self._learn()
+            self._train()
 
-        student = self._open_learner().student
-        blueprint = export.blueprint_of(_heads_in(workspace.start))
-        blueprint.tensors.update(student.learnt())
-        export.write_heads(workspace.finished, blueprint, plan.method, plan.target)
-        results = self._judge(student)
+        student = self._open_trainer().student
+        heads = export.in_memory(_heads_in(workspace.start))
+        heads.tensors.update(student.learnt())
+        export.write_heads(workspace.finished, heads, plan.method, plan.target)
+        results = self._evaluate(student)
         export.write_card(workspace.finished, plan.method, student.network, plan.target, results)
         workspace.publish()
         return results
@@ -89,13 +89,13 @@ class _Run:
         # Kept for the export, the last measurements, and loading the model once more.
         reserve = min(max(0.05 * options.seconds, 10), 60) + 2 * self._progress.loading_seconds
         end = max(1.0, options.seconds - reserve)
-        return ByTime(self._clock, end, self._plan.writing_share)
+        return ByTime(self._clock, end, self._plan.generation_share)
 
-    def _write(self) -> None:
+    def _generate(self) -> None:
         plan, progress, features = self._plan, self._progress, self._features
         features.drop([i for i in self._learnt_from() if i < progress.first_index])
         started = self._clock()
-        generator = DataGenerator(plan.writing_config(), plan.aux_layers, plan.scripts)
+        generator = DataGenerator(plan.generation_engine_config(), plan.aux_layers, plan.scripts)
         progress.loading_seconds = self._clock() - started
         if not self._learnt_from():
             progress.first_second = self._clock()
@@ -106,7 +106,7 @@ class _Run:
             return features.total_bytes() + promised <= plan.most_bytes
 
         self._save()
-        while not schedule.writing_is_over(progress):
+        while not schedule.generation_is_over(progress):
             while len(generator) < plan.at_once and schedule.may_start(index) and has_room():
                 if index not in features:
                     generator.start(index)
@@ -123,7 +123,7 @@ class _Run:
         for unfinished in generator.cut_short():
             features.save(*unfinished)
         if not progress.tokens:
-            self._check_enough(is_out_of_time=schedule.writing_is_over(progress))
+            self._check_enough(is_out_of_time=schedule.generation_is_over(progress))
         progress.goal = schedule.goal(progress, index)
         self._save()
 
@@ -141,7 +141,7 @@ class _Run:
                 "is kept."
             )
 
-    def _learn(self) -> None:
+    def _train(self) -> None:
         plan, progress, schedule = self._plan, self._progress, self._schedule()
         indices = self._learnt_from()
         if not indices:  # time ran out while the model was loading for a further round
@@ -151,8 +151,8 @@ class _Run:
         data_loader = DataLoader(self._features, indices, vocab_size, plan.device, plan.seed)
         logger.info("%s Learning from %s tokens.", self._time(), f"{data_loader.tokens:,}")
         if not (self._workspace.start / "config.json").exists():
-            self._write_start(data_loader)
-        trainer = self._open_learner()
+            self._write_initial_heads(data_loader)
+        trainer = self._open_trainer()
 
         losses: list[float] = []
         due = self._clock() + _REPORT_SECONDS
@@ -177,28 +177,28 @@ class _Run:
         progress.goal = None
         self._save(trainer)
 
-    def _write_start(self, data_loader: DataLoader) -> None:
+    def _write_initial_heads(self, data_loader: DataLoader) -> None:
         plan, method = self._plan, METHODS[self._plan.method]
         if plan.init:
             checkpoint, network = plan.init
-            blueprint = method.convert(export.blueprint_of(checkpoint), network)
+            heads = method.convert(export.in_memory(checkpoint), network)
         else:
             assert method.start
             base = plan.target.source.open()
             material = Material(
                 base, plan.aux_layers, data_loader, plan.draft_vocab_size, plan.seed
             )
-            blueprint = method.start(material)
-        export.write_heads(self._workspace.start, blueprint, plan.method, plan.target)
+            heads = method.start(material)
+        export.write_heads(self._workspace.start, heads, plan.method, plan.target)
 
-    def _open_learner(self) -> Trainer:
-        if self._learner is None:
+    def _open_trainer(self) -> Trainer:
+        if self._trainer is None:
             plan = self._plan
             student = Student(_heads_in(self._workspace.start), plan.target, plan.device)
-            self._learner = Trainer(student, plan.rate, plan.seed)
-            self._learner.restore(self._saved_weights)
+            self._trainer = Trainer(student, plan.rate, plan.seed)
+            self._trainer.restore(self._saved_weights)
             self._saved_weights = {}
-        return self._learner
+        return self._trainer
 
     def _report(self, student: Student, losses: list[float]) -> None:
         agreement = self._agreement(student, self._held_out()[:_HELD_OUT_A_REPORT])
@@ -210,7 +210,7 @@ class _Run:
             _percentages(agreement),
         )
 
-    def _judge(self, student: Student) -> list[str]:
+    def _evaluate(self, student: Student) -> list[str]:
         plan, progress, options = self._plan, self._progress, self._plan.options
 
         def seconds_left() -> float:

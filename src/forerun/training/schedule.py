@@ -1,7 +1,7 @@
-"""Divides a run between writing and learning.
+"""Divides a run between generating data and training.
 
-A run is a series of rounds. Each writes until its share is used or the disk cap is reached, learns
-from that text, and deletes it. Most runs have one round.
+A run is a series of rounds. Each generates until its share is used or the disk cap is reached,
+trains on that text, and deletes it. Most runs have one round.
 """
 
 from collections.abc import Callable
@@ -25,14 +25,16 @@ class TrainingState:
     first_index: int = 0
     first_step: int = 0
     first_second: float = 0.0
-    goal: float | None = None  # what `done` will be at its end; None while it is writing
+    goal: float | None = None  # what `done` will be at its end; None while it generates
 
 
 class Schedule(Protocol):
+    """Decides when a round stops generating, and how far its training goes."""
+
     def may_start(self, index: int) -> bool:
         """Whether the run has a conversation of this number."""
 
-    def writing_is_over(self, progress: TrainingState) -> bool: ...
+    def generation_is_over(self, progress: TrainingState) -> bool: ...
 
     def goal(self, progress: TrainingState, next_index: int) -> float: ...
 
@@ -42,7 +44,10 @@ class Schedule(Protocol):
 
 @dataclass(frozen=True)
 class ByCounts:
-    """No clock has a say, so the result is always the same."""
+    """A schedule of fixed numbers of conversations and steps.
+
+    No clock has a say, so the result is always the same.
+    """
 
     conversations: int
     steps: int
@@ -50,7 +55,7 @@ class ByCounts:
     def may_start(self, index: int) -> bool:
         return index < self.conversations
 
-    def writing_is_over(self, progress: TrainingState) -> bool:
+    def generation_is_over(self, progress: TrainingState) -> bool:
         return False
 
     def goal(self, progress: TrainingState, next_index: int) -> float:
@@ -62,14 +67,16 @@ class ByCounts:
 
 @dataclass(frozen=True)
 class ByTime:
+    """A schedule that fits the run into a time budget."""
+
     clock: Callable[[], float]  # seconds since the run began, over all its sittings
     end: float
-    writing_share: float
+    generation_share: float
 
     def may_start(self, index: int) -> bool:
         return True
 
-    def writing_is_over(self, progress: TrainingState) -> bool:
+    def generation_is_over(self, progress: TrainingState) -> bool:
         return self._round_end(progress) >= self.end
 
     def goal(self, progress: TrainingState, next_index: int) -> float:
@@ -88,4 +95,6 @@ class ByTime:
 
     def _round_end(self, progress: TrainingState) -> float:
         """The time at which the round would end if its writing stopped now."""
-        return progress.first_second + (self.clock() - progress.first_second) / self.writing_share
+        return (
+            progress.first_second + (self.clock() - progress.first_second) / self.generation_share
+        )

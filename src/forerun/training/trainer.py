@@ -25,6 +25,8 @@ _WEIGHT_DECAY = 0.1
 
 
 class Trainer:
+    """Distills the target into a `Student`, one optimizer step for each batch."""
+
     def __init__(self, student: Student, rate: float, seed: int) -> None:
         self.student = student
         self._seed = seed
@@ -45,18 +47,21 @@ class Trainer:
     def step(
         self, batch: TrainingBatch, commonest: Tensor, number: int, progress: float
     ) -> float | None:
-        """Returns the first draft's divergence from the target, in nats. `commonest` are the
-        target's ids in that order, and `progress` is the share of the run that is done."""
+        """Takes one gradient step.
+
+        Returns the first draft's divergence from the target, in nats. `commonest` are the target's
+        ids in that order, and `progress` is the share of the run that is done.
+        """
         student = self.student
-        chance = torch.Generator().manual_seed(self._seed + number)
-        lots = torch.rand(len(batch.rows), generator=chance).to(student.device)
+        rng = torch.Generator().manual_seed(self._seed + number)
+        lots = torch.rand(len(batch.rows), generator=rng).to(student.device)
         roots = [
             batch.roots(batch.is_past_opening & (lots < _DEEPER_SHARE**depth), depth)
             for depth in range(student.depth)
         ]
         if not (roots := [own for own in roots if len(own)]):
             return None
-        columns, log_weights = self._shortlist(batch, commonest, chance)
+        columns, log_weights = self._shortlist(batch, commonest, rng)
         wanted = (student.teacher_logits(batch, columns) + log_weights).log_softmax(1)
         divergences, overlaps = [], []
         for depth, logits in enumerate(student.logits(batch, roots, columns)):
@@ -70,15 +75,15 @@ class Trainer:
             raise ForerunError("Training has diverged; start again with a lower --learning-rate.")
 
         factor = min(0.05 + progress / _WARM_UP, 1.0, max(0.02, 1 - progress))
-        for optimiser, rate in self._rates.items():
-            for group in optimiser.param_groups:
+        for optimizer, rate in self._rates.items():
+            for group in optimizer.param_groups:
                 group["lr"] = rate * factor
-            optimiser.step()
-            optimiser.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
         return divergences[0].item() / len(roots[0])
 
     def _shortlist(
-        self, batch: TrainingBatch, commonest: Tensor, chance: torch.Generator
+        self, batch: TrainingBatch, commonest: Tensor, rng: torch.Generator
     ) -> tuple[Tensor, Tensor]:
         """Columns of the logits, and the log of how many tokens each stands for."""
         ids = self.student.token_ids
@@ -86,7 +91,7 @@ class Trainer:
         is_certain = torch.isin(ids, torch.cat([batch.tokens, commonest[:_COMMON_TOKENS]]))
         certain, rest = is_certain.nonzero()[:, 0], (is_known & ~is_certain).nonzero()[:, 0]
         count = _SAMPLED_TOKENS + -len(certain) % _COLUMN_MULTIPLE
-        sampled = rest[torch.randperm(len(rest), generator=chance)[:count]]
+        sampled = rest[torch.randperm(len(rest), generator=rng)[:count]]
         weights = torch.ones(len(certain) + len(sampled), device=ids.device)
         weights[len(certain) :] = len(rest) / max(1, len(sampled))
         return torch.cat([certain, sampled]), weights.log()
@@ -94,8 +99,8 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         state = dict(self.student.learnt())
         for name, tensor in self.student.learnt().items():
-            for optimiser in self._rates:
-                for key, value in optimiser.state.get(tensor, {}).items():
+            for optimizer in self._rates:
+                for key, value in optimizer.state.get(tensor, {}).items():
                     state[f"{name}/{key}"] = torch.as_tensor(value)
         return state
 
@@ -109,5 +114,5 @@ class Trainer:
             elif name in self.student.tables and key == "step":
                 sparse[0].state[tensor][key] = int(value)
             else:
-                optimiser = sparse[0] if name in self.student.tables else dense
-                optimiser.state[tensor][key] = value.to(tensor.device, copy=True)
+                optimizer = sparse[0] if name in self.student.tables else dense
+                optimizer.state[tensor][key] = value.to(tensor.device, copy=True)

@@ -24,6 +24,8 @@ _DRAFTER_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "README.md"
 
 
 class Workspace:
+    """The paths and saved state of a run, under OUTPUT/.training."""
+
     def __init__(self, output: Path) -> None:
         self.output = output
         self.folder = output / ".training"
@@ -54,7 +56,10 @@ class Workspace:
 
     @contextmanager
     def opened(self, settings: dict[str, Any], force: bool) -> Iterator[None]:
-        """An unfinished run is kept if its settings are the same."""
+        """Locks the workspace for one run.
+
+        An unfinished run is kept if its settings are the same.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "lock").open("w") as lock:
             try:

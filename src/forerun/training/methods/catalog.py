@@ -9,9 +9,11 @@ from forerun.training.methods.material import InitialHeads, Material
 
 
 class Method(NamedTuple):
+    """How one kind of heads is initialized and trained."""
+
     start: Callable[[Material], InitialHeads] | None  # None if it can only continue from --init
     rate: float  # the peak learning rate, for states of size 1,024
-    writing_share: float  # of a CPU's time. Smaller heads learn faster, and so want more text.
+    generation_share: float  # of a CPU's time. Smaller heads learn faster, and so want more text.
     # Puts the heads that --init names into the layout that is written.
     convert: Callable[[InitialHeads, Heads], InitialHeads] = lambda stored, network: stored
     learns_embeddings: bool = False

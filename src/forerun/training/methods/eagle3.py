@@ -45,7 +45,7 @@ OUTER_SETTINGS = {
 }
 
 
-def taps_of(layers: int) -> tuple[int, ...]:
+def default_aux_layers(layers: int) -> tuple[int, ...]:
     """The layers whose inputs new heads read. The embedding says which token a row is at, and the
     last layer knows most of the next."""
     return tuple(sorted({0, layers * 3 // 4, layers}))
@@ -68,7 +68,7 @@ def eagle3(material: Material) -> InitialHeads:
         layer[f"{name}.weight"] = material.zeros(width) + 1
     tensors = {
         "embed_tokens.weight": start.embedding,
-        **{f"fc_norm.{tap}.weight": gain for tap, gain in enumerate(start.tap_gains)},
+        **{f"fc_norm.{index}.weight": gain for index, gain in enumerate(start.aux_gains)},
         "fc.weight": start.fc,
         **{f"layers.0.{name}": tensor for name, tensor in layer.items()},
         "norm.weight": start.final_gain,
@@ -106,11 +106,11 @@ def to_speculators_layout(stored: InitialHeads, network: Heads) -> InitialHeads:
         for name, tensor in stored.tensors.items()
     }
     given, outer = stored.config, (*OUTER_SETTINGS, "eagle_config")
-    taps = "eagle_aux_hidden_state_layer_ids"
-    flat = {k: v for k, v in given.items() if k not in (*outer, taps, "architectures")}
+    aux_key = "eagle_aux_hidden_state_layer_ids"
+    flat = {k: v for k, v in given.items() if k not in (*outer, aux_key, "architectures")}
     config = {
         "transformer_layer_config": given.get("transformer_layer_config", flat),
-        taps: list(network.aux_layers) or None,
+        aux_key: list(network.aux_layers) or None,
         **{key: given[key] for key in outer if key in given},
     }
     return InitialHeads(config, tensors)
@@ -132,8 +132,8 @@ class _Start:
 
         first = next(material.batches())
         rows = first.rows[first.positions > 1]  # a first token's states can be huge
-        self.tap_gains = [
-            1 / _size(normed(tap[rows]), 0).clamp(min=0.1) for tap in first.aux_hidden_states
+        self.aux_gains = [
+            1 / _size(normed(aux[rows]), 0).clamp(min=0.1) for aux in first.aux_hidden_states
         ]
         # The axes along which the target's states vary least are given up to the code.
         states = torch.cat([batch.hidden for batch in material.batches()]) @ self._to_state
@@ -149,7 +149,10 @@ class _Start:
         self._first_states = self._states(first)[rows]
 
     def attention(self) -> dict[str, Tensor]:
-        """Queries, keys and values read the token's embedding, and then the state."""
+        """The attention layer's initial weights.
+
+        Queries, keys and values read the token's embedding, and then the state.
+        """
         material, head_dim, code = self._material, self._head_dim, self._code
         width, half = self.head.shape[1], head_dim // 2
         heads = width // head_dim
@@ -200,8 +203,8 @@ class _Start:
         return right[:rank], left[:, :rank] * vote / sizes[:rank].sum()
 
     def _fusion(self) -> Tensor:
-        """The map from the taps to a state near the target's last one, bent so that the next
-        state follows from it almost as well as from all the taps."""
+        """The map from the aux hidden states to one near the target's last state, bent so that
+        the next state follows from it almost as well as from all of them."""
         width = self.head.shape[1]
 
         def present(batch: TrainingBatch) -> tuple[Tensor, Tensor]:
@@ -226,8 +229,8 @@ class _Start:
         return fit(map(pairs, self._material.batches()))
 
     def _read(self, batch: TrainingBatch) -> Tensor:
-        aux_hidden_states = zip(batch.aux_hidden_states, self.tap_gains, strict=True)
-        return torch.cat([normed(tap) * gain for tap, gain in aux_hidden_states], 1)
+        aux_hidden_states = zip(batch.aux_hidden_states, self.aux_gains, strict=True)
+        return torch.cat([normed(aux) * gain for aux, gain in aux_hidden_states], 1)
 
     def _states(self, batch: TrainingBatch) -> Tensor:
         return normed(self._read(batch) @ self.fc.T)
@@ -238,7 +241,7 @@ class _Start:
 
     def _current(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
         roots = batch.roots(batch.is_past_opening, 0)
-        inputs = normed(batch.aux_hidden_states[0][roots + 1]) * self.tap_gains[0]
+        inputs = normed(batch.aux_hidden_states[0][roots + 1]) * self.aux_gains[0]
         return inputs, self.embedding[batch.tokens[roots], : self._code]
 
 

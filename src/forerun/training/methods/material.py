@@ -19,11 +19,15 @@ _ROWS_A_DIMENSION = 64
 
 
 class InitialHeads(NamedTuple):
+    """The config and tensors of heads, in memory and in a published layout."""
+
     config: dict[str, Any]
     tensors: dict[str, Tensor]
 
 
 class Material:
+    """The inputs for initializing heads: the target's tables, its states and seeded noise."""
+
     def __init__(
         self,
         base: Model,
@@ -40,16 +44,16 @@ class Material:
         self.token_ids = data_loader.commonest[:draft_vocab_size].sort().values
         self.aux_layers = aux_layers
         self.max_length = base.max_length
-        self._lessons = data_loader
-        self._chance = torch.Generator().manual_seed(seed)
+        self._data_loader = data_loader
+        self._rng = torch.Generator().manual_seed(seed)
 
     def batches(self) -> Iterator[TrainingBatch]:
         """A sample of the features, always the same."""
-        return self._lessons.sample(_ROWS_A_DIMENSION * self.head.shape[1])
+        return self._data_loader.sample(_ROWS_A_DIMENSION * self.head.shape[1])
 
     def noise(self, *shape: int) -> Tensor:
-        """A matrix that keeps the size of its inputs."""
-        return torch.randn(shape, generator=self._chance).to(self.head.device) / sqrt(shape[-1])
+        """A random matrix that keeps the size of its inputs."""
+        return torch.randn(shape, generator=self._rng).to(self.head.device) / sqrt(shape[-1])
 
     def zeros(self, *shape: int) -> Tensor:
         return self.head.new_zeros(shape)

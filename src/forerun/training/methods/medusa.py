@@ -13,8 +13,11 @@ _HEADS = 3
 
 
 def medusa(material: Material) -> InitialHeads:
-    """Each projection is the target's LM head, after a linear fit of the state that many tokens
-    on. The blocks start at nothing, and learn what the fit misses."""
+    """Initializes Medusa heads.
+
+    Each projection is the target's LM head, after a linear fit of the state that many tokens on.
+    The blocks start at nothing, and learn what the fit misses.
+    """
     ids, width = material.token_ids, material.head.shape[1]
 
     def ahead(depth: int, batch: TrainingBatch) -> tuple[Tensor, Tensor]:

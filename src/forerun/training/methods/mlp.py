@@ -14,7 +14,10 @@ _GAIN = 0.8
 
 
 def mlp(material: Material) -> InitialHeads:
-    """Each stage starts as a linear fit of the target's next state."""
+    """Initializes an MLP speculator.
+
+    Each stage starts as a linear fit of the target's next state.
+    """
     vocabulary, width = material.head.shape
     embedding = normed(whiten(material.embedding, material.token_ids).rows)
     head, to_state = whiten(material.head, material.token_ids)
@@ -53,5 +56,5 @@ def mlp(material: Material) -> InitialHeads:
 
 
 def _blind_to_the_lift(matrix: Tensor) -> Tensor:
-    """Rows that sum to zero do not see what is added to all inputs."""
+    """The matrix with rows that sum to zero, which ignore what is added to all inputs."""
     return matrix - matrix.mean(1, keepdim=True)
