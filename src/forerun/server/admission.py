@@ -37,8 +37,11 @@ class Ticket:
 
 
 class Admission:
-    """It looks at the requests themselves, so what it knows does not depend on how fast a client
-    reads. Only the event loop calls it."""
+    """Admission control: gives each call a `Ticket`, and aborts those that grow too large.
+
+    It looks at the requests themselves, so what it knows does not depend on how fast a client
+    reads. Only the event loop calls it.
+    """
 
     def __init__(
         self, config: ServerConfig, max_num_seqs: int, abort: Callable[[list[Request]], None]
@@ -72,7 +75,10 @@ class Admission:
                 self._running.discard(ticket)
 
     def start(self, ticket: Ticket, requests: list[Request], repeats_prompt: bool) -> None:
-        """Call it before the requests go to the engine."""
+        """Reserves memory for a call's reply, and starts to watch its growth.
+
+        Call it before the requests go to the engine.
+        """
         ticket.sizes = [ReplySize.of(request, repeats_prompt) for request in requests]
         if (asked := sum(size.asked for size in ticket.sizes)) > self._config.max_reply_size:
             raise self._too_large(f"could reach {asked:,}")

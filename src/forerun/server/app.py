@@ -19,7 +19,7 @@ _ERRORS = (ApiError, ForerunError, EngineError, RequestValidationError, HTTPExce
 
 
 def start_engine(config: EngineConfig) -> AsyncEngineClient:
-    """The caller must stop it."""
+    """Loads an engine and starts its step loop. The caller must stop it."""
     engine = load_engine(config)
     engine.input_processor.grammars.prepare()
     return AsyncEngineClient(engine)

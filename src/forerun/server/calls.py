@@ -22,7 +22,7 @@ from forerun.server.service import Service
 from forerun.server.workers import Stage
 from forerun.utils.log import logger
 
-# A stream's news of up to this size is encoded on the event loop, in a few milliseconds at most.
+# A stream's update of up to this size is encoded on the event loop, in a few milliseconds at most.
 _INLINE_SIZE = 2**11
 # Making a sequence takes about as long as tokenizing so many bytes.
 _BYTES_A_SEQUENCE = 64
@@ -40,7 +40,7 @@ class CallRunner:
         return CancellableResponse(partial(self._answer, call))
 
     def compute(self, reply: Callable[[], Json]) -> Response:
-        """For a call that needs the tokenizer but not the engine."""
+        """Answers a call that needs the tokenizer but not the engine."""
         return CancellableResponse(partial(self._compute, reply))
 
     async def _compute(self, reply: Callable[[], Json], writer: ReplyWriter) -> None:
@@ -89,18 +89,21 @@ class CallRunner:
         )
 
     async def _stream(self, call: Call, ticket: Ticket) -> AsyncGenerator[bytes, None]:
-        """Large news is encoded a piece at a time, as the client takes it."""
+        """Yields the reply's server-sent events.
+
+        A large update is encoded a piece at a time, as the client takes it.
+        """
         service, sent = self.service, [0] * len(ticket.sizes)
         updates = service.engine_client.stream(ticket.requests, service.config.min_chunk_interval)
         async with aclosing(updates):
-            async for news in updates:
+            async for update in updates:
                 ticket.check()
-                self._log(news.values())
+                self._log(update.values())
                 size = 0
-                for place, output in news.items():
+                for place, output in update.items():
                     before, sent[place] = sent[place], ticket.sizes[place].in_output(output)
                     size += sent[place] - before
-                take = partial(next, event_pieces(call.chunks(news)), b"")
+                take = partial(next, event_pieces(call.chunks(update)), b"")
                 while piece := (
                     take()
                     if size <= _INLINE_SIZE

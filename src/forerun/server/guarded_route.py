@@ -17,7 +17,10 @@ _INLINE_BYTES = 2**14
 
 
 class GuardedRoute(APIRoute):
-    """Leaves `key_label` and `body_bytes` in the request's state."""
+    """A route that checks the API key and parses the body first.
+
+    It leaves `key_label` and `body_bytes` in the request's state.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

@@ -23,7 +23,10 @@ class ReplySize:
 
     @classmethod
     def of(cls, request: Request, repeats_prompt: bool) -> "ReplySize":
-        """With `repeats_prompt`, each choice of the reply holds the prompt's text and logprobs."""
+        """Sizes one request's part of a reply.
+
+        With `repeats_prompt`, each choice of the reply holds the prompt's text and logprobs.
+        """
         params, prompt = request.params, len(request.prompt_token_ids)
         fixed = len(request.choices) * (_CHOICE + prompt)  # each sequence has its own copy
         if request.pooler:
@@ -36,7 +39,7 @@ class ReplySize:
 
     @property
     def asked(self) -> int:
-        """If each choice uses its `max_tokens`. Without that option, the least."""
+        """The size if each choice uses its `max_tokens`. Without that option, `least`."""
         return self.least if self.request.params.max_tokens is None else self._with(self._room)
 
     @property
@@ -62,5 +65,5 @@ class ReplySize:
 
 
 def _logprobs_size(top: int | None) -> int:
-    """Of one position, which has the chosen token's logprob beside the top ones."""
+    """The size of one position's logprobs: the chosen token's, and the top ones."""
     return 0 if top is None else LOGPROB * (top + 1)

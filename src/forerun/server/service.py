@@ -11,6 +11,8 @@ from forerun.server.workers import Workers
 
 
 class Service:
+    """The state of one served engine, which routes find in `app.state.service`."""
+
     def __init__(self, engine_client: AsyncEngineClient, config: ServerConfig) -> None:
         self.config = config
         self.engine_client = engine_client

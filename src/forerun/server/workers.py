@@ -26,7 +26,7 @@ _THREADS: dict[Stage, tuple[int, ...]] = {
 
 
 def shorten_pauses() -> None:
-    """For a process that serves, once it has loaded its model.
+    """Tunes the GIL and the garbage collector for serving. Call it once the model has loaded.
 
     The engine's thread gives up the GIL at every kernel, and beside a busy worker it waits one
     switch interval to get it back. And a collection stops every thread for as long as it takes.
@@ -37,7 +37,10 @@ def shorten_pauses() -> None:
 
 
 class Workers:
-    """A job waits only for jobs of its own stage and of about its own size."""
+    """A thread pool in which a job waits only for jobs of its own stage and of about its size.
+
+    Each such lane has a limit on its threads.
+    """
 
     def __init__(self) -> None:
         self._lanes = {
@@ -49,8 +52,11 @@ class Workers:
         self._is_stopped = False
 
     async def run(self, stage: Stage, size: int, job: Callable[[], _Result]) -> _Result:
-        """A job that is cancelled while it waits leaves nothing behind. One that has begun keeps
-        its place in the lane until it ends."""
+        """Runs a job on a thread of its lane.
+
+        A job that is cancelled while it waits leaves nothing behind. One that has begun keeps its
+        place in the lane until it ends.
+        """
         self._callers.add(asyncio.current_task())
         try:
             return await self._run(stage, size, job)
@@ -62,7 +68,7 @@ class Workers:
             self._callers.remove(asyncio.current_task())
 
     def stop(self) -> None:
-        """Those who are waiting for a job get a 503."""
+        """Cancels the callers that wait for a job, which then get a 503."""
         self._is_stopped = True
         for caller in filter(None, self._callers):
             caller.cancel()

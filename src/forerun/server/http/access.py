@@ -16,7 +16,10 @@ _HOST = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[\w.-]+?)\.?)(?::\d*)?"
 
 
 def check_key(headers: Headers, keys: list[str] | None) -> str:
-    """Returns a label that is the same for all requests with this key, and for no others."""
+    """Refuses a request without a valid API key.
+
+    Returns a label that is the same for all requests with this key, and for no others.
+    """
     if not keys:
         return "no key"
     scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -32,9 +35,12 @@ def check_key(headers: Headers, keys: list[str] | None) -> str:
 
 
 def check_host(headers: Headers, allowed: list[str]) -> None:
-    """A web page can reach a private server by pointing its own name at the server's address
-    (DNS rebinding). Its requests then carry that name. An address cannot be rebound, so every
-    address passes, and so does every port, since tunnels change it."""
+    """Refuses a request whose Host header is not allowed.
+
+    A web page can reach a private server by pointing its own name at the server's address (DNS
+    rebinding). Its requests then carry that name. An address cannot be rebound, so every address
+    passes, and so does every port, since tunnels change it.
+    """
     host = headers.get("host") or "localhost"  # only clients that are not browsers send none
     if parts := _HOST.fullmatch(host.lower()):
         name = parts["name"] or parts["address"]

@@ -32,7 +32,8 @@ _MOST_SPARE = 64
 
 
 def affordable_connections(wanted: int) -> int:
-    """As many as the limit on open files allows, once it has been raised as far as it may be."""
+    """How many of the wanted connections the limit on open files allows, once that has been raised
+    as far as it may be."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     in_use = psutil.Process().num_fds()
     needed = in_use + _OTHER_FILES + wanted
@@ -64,7 +65,7 @@ class Connections:
     async def accept(
         self, listener: socket.socket, settings: uvicorn.Config, state: ServerState
     ) -> None:
-        """Runs until it is cancelled."""
+        """Accepts connections until it is cancelled."""
         loop = asyncio.get_running_loop()
         while True:
             try:

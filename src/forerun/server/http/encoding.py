@@ -25,7 +25,7 @@ def json_pieces(value: Json) -> list[bytes]:
 
 
 def event_pieces(events: Iterable[Json]) -> Iterator[bytes]:
-    """A piece may end inside an event."""
+    """Encodes server-sent events in pieces of bounded size. A piece may end inside an event."""
     return _pieces(fragment for event in events for fragment in _event_fragments(event))
 
 

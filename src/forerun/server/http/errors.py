@@ -1,4 +1,4 @@
-"""Every failure leaves in OpenAI's shape."""
+"""Turns every failure into an HTTP error with a body in OpenAI's shape."""
 
 import json
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_
 
 
 class ApiError(Exception):
+    """An HTTP error: its status, and the fields of OpenAI's error body."""
+
     def __init__(
         self,
         status: int,

@@ -13,7 +13,7 @@ _PROMPT_FIELDS = ("prompt", "input", "tokens")
 
 
 def parse_json(data: bytes, max_items: int) -> Any:
-    """Python's own parser would let NaN and lone surrogates through."""
+    """Parses a body, and refuses the NaN and lone surrogates that Python's parser takes."""
     _check_structure(data, max_items)
     try:
         value = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
@@ -28,8 +28,11 @@ def parse_json(data: bytes, max_items: int) -> Any:
 
 
 def _check_structure(data: bytes, limit: int) -> None:
-    """Parsing millions of empty lists would hold up the event loop too. This looks only at
-    quotes and brackets, and refuses nothing that could pass `_check_items`."""
+    """Refuses a body with too many values before it is parsed.
+
+    Parsing millions of empty lists would hold up the event loop. This looks only at quotes and
+    brackets, and refuses nothing that could pass `_check_items`.
+    """
     most = limit + len(_PROMPT_FIELDS) + 1  # the body and its lists of prompts are not counted
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     parts = unescaped.split(b'"', 4 * (most + 1))  # a string with its key has four quotes
@@ -44,7 +47,10 @@ def _too_many(subject: str, limit: int) -> str:
 
 
 def _check_items(body: Any, limit: int) -> None:
-    """Validating a few megabytes of tiny values would hold up the event loop for seconds."""
+    """Refuses a parsed body with over `limit` values.
+
+    Validating a few megabytes of tiny values would hold up the event loop for seconds.
+    """
     count = 0
     for field, value in body.items() if isinstance(body, dict) else ():
         is_prompts = field in _PROMPT_FIELDS and isinstance(value, list)

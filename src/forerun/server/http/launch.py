@@ -45,6 +45,8 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
 
 
 class ServedApp(NamedTuple):
+    """The ASGI app to serve, and how to fail its open requests when the drain ends."""
+
     app: ASGIApp
     fail_open_requests: Callable[[], None]
 
@@ -69,7 +71,7 @@ def _replicas(engine_config: EngineConfig, config: ServerConfig) -> Iterator[Ser
 
 
 class HttpServer(uvicorn.Server):
-    """uvicorn speaks HTTP and handles signals, on connections that `Connections` accepts."""
+    """A uvicorn server that speaks HTTP on the connections that `Connections` accepts."""
 
     def __init__(self, served: ServedApp, options: ServerConfig, listener: socket.socket) -> None:
         self._served = served
@@ -114,7 +116,10 @@ class HttpServer(uvicorn.Server):
         await super().startup([])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Requests that outlast the drain get an error, rather than a cut connection."""
+        """Stops accepting, and drains the open requests.
+
+        Requests that outlast the drain get an error, rather than a cut connection.
+        """
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
         seconds, loop = self._options.shutdown_timeout, asyncio.get_running_loop()

@@ -15,7 +15,7 @@ from forerun.utils.log import logger
 
 @contextmanager
 def reserve(config: ServerConfig) -> Iterator[socket.socket]:
-    """It does not listen yet, so probes see "not ready"."""
+    """Binds the server's socket. It does not listen yet, so probes see "not ready"."""
     _check_tls(config)
     path = Path(config.uds) if config.uds else None
     with _bind_path(path) if path else _bind_port(config.host, config.port) as listener:

@@ -34,8 +34,11 @@ _HISTOGRAMS = {
 
 
 class Metrics(StepObserver):
-    """Counters and gauges are read from the engine at each scrape. Histograms are fed by its
-    loop. Neither waits for the other."""
+    """One engine's Prometheus collector.
+
+    Counters and gauges are read from the engine at each scrape. Histograms are fed by its loop.
+    Neither waits for the other.
+    """
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         self._engine = engine

@@ -6,9 +6,12 @@ from contextlib import contextmanager
 
 
 class Quota:
-    """An owner's claims of at most `small` may go past the capacity until they hold `reserve`
+    """A capacity that requests share through claims.
+
+    An owner's claims of at most `small` may go past the capacity until they hold `reserve`
     together, so that neither large claims nor other owners can shut them out. Only the event loop
-    touches a quota."""
+    touches a quota.
+    """
 
     def __init__(self, capacity: int, small: int = 0, reserve: int = 0) -> None:
         self.capacity = capacity
@@ -19,7 +22,7 @@ class Quota:
 
     @contextmanager
     def claim(self, owner: str = "") -> Iterator["Claim"]:
-        """It starts empty."""
+        """Yields a claim of size 0, which is released when the block ends."""
         claim = Claim(self, owner)
         try:
             yield claim
@@ -38,13 +41,18 @@ class Quota:
 
 
 class Claim:
+    """The part of a `Quota` that one request holds."""
+
     def __init__(self, quota: Quota, owner: str) -> None:
         self.size = 0
         self._quota = quota
         self._owner = owner
 
     def try_resize(self, size: int) -> bool:
-        """Whether there was room. There always is for a claim that is alone."""
+        """Resizes the claim if there is room, and says whether there was.
+
+        A lone claim always fits.
+        """
         if has_room := self._quota._admits(self._owner, self.size, size):
             self.resize(size)
         return has_room

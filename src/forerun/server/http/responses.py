@@ -30,7 +30,7 @@ class ReplyWriter:
         self._tail = b"\n\n"  # of what has been written; each event ends so
 
     async def send_json(self, pieces: list[bytes]) -> None:
-        """Empties the list as it goes."""
+        """Sends a JSON body in pieces, and empties the list as it goes."""
         length = b"%d" % sum(map(len, pieces))
         await self._start([(b"content-type", b"application/json"), (b"content-length", length)])
         while pieces:
@@ -38,8 +38,11 @@ class ReplyWriter:
             await asyncio.sleep(0)  # a write to a fast reader does not yield
 
     async def send_events(self, pieces: AsyncGenerator[bytes, None], keep_alive: float) -> None:
-        """Once the status has been sent, a failure can only be an event. A comment line is sent
-        after each `keep_alive` seconds of silence, unless that is 0."""
+        """Sends a stream of server-sent events.
+
+        Once the status has been sent, a failure can only be an event. A comment line is sent after
+        each `keep_alive` seconds of silence, unless that is 0.
+        """
         await self._start(_EVENT_HEADERS)
         commenting = asyncio.ensure_future(self._keep_alive(keep_alive))
         ending = _DONE
@@ -71,7 +74,10 @@ class ReplyWriter:
 
 
 def last_events(error: ApiError, tail: bytes) -> bytes:
-    """Ends a stream that has failed. `tail` is the end of what it has sent."""
+    """The error event and [DONE] that end a failed stream.
+
+    `tail` is the end of what it has sent.
+    """
     separator = b"" if tail.endswith(b"\n\n") else b"\n\n"
     return b"".join([separator, *event_pieces([error.body()]), _DONE])
 

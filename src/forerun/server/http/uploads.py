@@ -34,6 +34,8 @@ class _Upload:
 
 
 class Uploads:
+    """The request bodies that the server holds, and their shared budget of bytes."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
         total = config.max_total_body_bytes
@@ -47,7 +49,7 @@ class Uploads:
 
     @asynccontextmanager
     async def body(self, headers: Headers, receive: Receive) -> AsyncIterator[bytes]:
-        """Its bytes count towards the total until the block ends."""
+        """Reads one request's body. Its bytes count towards the total until the block ends."""
         declared = headers.get("content-length", "")
         if declared.isdecimal():
             self._check_size(int(declared))

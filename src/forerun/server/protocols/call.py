@@ -25,6 +25,6 @@ class Call(ABC):
     def reply(self, outputs: list[RequestOutput]) -> Json:
         """The whole reply, from the last output of each request."""
 
-    def chunks(self, news: dict[int, RequestOutput]) -> Iterator[Json]:
-        """A stream's next chunks, from the latest outputs by their request's place."""
+    def chunks(self, update: dict[int, RequestOutput]) -> Iterator[Json]:
+        """A stream's next chunks, from the latest outputs by their request's index."""
         raise NotImplementedError

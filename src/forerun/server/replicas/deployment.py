@@ -32,7 +32,7 @@ _PATH_OPTIONS = ("model", "tokenizer", "speculative_model", "datastore", "downlo
 
 @contextmanager
 def deploy(engine_config: EngineConfig, config: ServerConfig) -> Iterator[Front]:
-    """Yields once every replica has loaded its model."""
+    """Deploys the replicas on Ray Serve, and yields their front once all have loaded."""
     with ExitStack() as cleanup:
         is_local = cluster.connect()
         cleanup.callback(ray.shutdown)
@@ -96,13 +96,16 @@ def _share(config: EngineConfig, is_local: bool) -> tuple[int, dict[str, float]]
 
 
 def _paths(config: EngineConfig) -> dict[str, Any]:
-    """A cluster's processes have another working directory."""
+    """The options that are local paths, made absolute for processes in another directory."""
     given = {name: Path(value) for name in _PATH_OPTIONS if (value := getattr(config, name))}
     return {name: str(path.absolute()) for name, path in given.items() if path.exists()}
 
 
 def _await_replicas(name: str, logbook: Any, config: EngineConfig) -> None:
-    """Loading may take any time, but getting a place on the cluster may not."""
+    """Waits until every replica runs, and passes on their logs.
+
+    Loading may take any time, but getting a place on the cluster may not.
+    """
     unstarted = set(range(config.data_parallel_size))
     deadline = time.monotonic() + config.distributed_timeout_seconds
     while True:

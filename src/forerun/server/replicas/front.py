@@ -34,6 +34,8 @@ _Backlog = asyncio.Queue[Message | ApiError | None]
 
 
 class Front:
+    """The ASGI app that relays each request to a replica, and merges their /metrics."""
+
     def __init__(self, handle: Any, config: ServerConfig) -> None:
         self._handle = handle
         self._answer = handle.options(method_name="answer", stream=True)
@@ -86,7 +88,7 @@ class Front:
                 raise
 
     async def _ask_all(self, method: str) -> list[Any]:
-        """The answers that come in time."""
+        """Calls a method on every replica, and returns the answers that come in time."""
         # `results_async` would drop them all if one were late.
         results = self._handle.broadcast(method).results
         try:
@@ -103,8 +105,11 @@ class Front:
 
 
 async def _fetch(batches: Any, backlog: _Backlog, claim: Claim) -> None:
-    """Ray would keep, without limit, what a replica has sent and a client has not read. So it is
-    taken at once, and counted here."""
+    """Moves a replica's reply into the backlog.
+
+    Ray would keep, without limit, what a replica has sent and a client has not read. So it is taken
+    at once, and counted here.
+    """
     try:
         async for batch in batches:
             for message in batch:
@@ -122,8 +127,11 @@ async def _fetch(batches: Any, backlog: _Backlog, claim: Claim) -> None:
 
 
 async def _pass_on(backlog: _Backlog, claim: Claim, send: Send) -> None:
-    """A reply that fails after its start ends with an event if it is a stream. Any other is cut
-    short, which its client sees from its length."""
+    """Sends the backlog to the client.
+
+    A reply that fails after its start ends with an event if it is a stream. Any other is cut short,
+    which its client sees from its length.
+    """
     headers, tail = None, b"\n\n"
     while isinstance(message := await backlog.get(), MutableMapping):
         if message["type"] == "http.response.start":

@@ -21,6 +21,8 @@ from forerun.utils.log import Relay, logger
 
 
 class Entry(NamedTuple):
+    """One log record of a replica. `stage` says if it marks its start or a failed load."""
+
     replica: int
     level: int
     text: str
@@ -28,7 +30,7 @@ class Entry(NamedTuple):
 
 
 class Logbook:
-    """An actor that carries the replicas' news to the command, and that dies with the command."""
+    """An actor that carries the replicas' logs to the command, and that dies with the command."""
 
     def __init__(self) -> None:
         self._entries: asyncio.Queue[Entry] = asyncio.Queue()
@@ -47,6 +49,8 @@ class Logbook:
 
 
 class Replica:
+    """One data-parallel replica: an engine and the server's app, as a Ray Serve deployment."""
+
     def __init__(
         self,
         engine_config: EngineConfig,
@@ -123,8 +127,11 @@ class Replica:
 
 
 def _keep_serve_on(address: str) -> None:
-    """Once a replica is built, Serve opens a port for it on every interface, with no option to
-    choose one."""
+    """Makes Serve's gRPC port listen on this address alone.
+
+    Once a replica is built, Serve opens a port for it on every interface, with no option to choose
+    one.
+    """
     internals: Any = serve._private.replica
     add_port = internals.add_port_to_grpc_server
     host = f"[{address}]" if ":" in address else address

@@ -43,6 +43,8 @@ def chat_request(messages: list[Json], body: ConversationFields) -> ChatRequest:
 
 
 class ChatCall(GenerationCall):
+    """One call of /v1/chat/completions."""
+
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -122,7 +124,10 @@ class ChatCall(GenerationCall):
 
 
 def _deltas(events: list[Event]) -> list[Json]:
-    """Clients count on a chunk for each call, and on the finish reason coming after the last."""
+    """The events as the `delta`s of stream chunks.
+
+    Clients count on a chunk for each call, and on the finish reason coming after the last.
+    """
     deltas: list[Json] = []
     for event in events:
         calls = deltas[-1].get("tool_calls") if deltas else None
@@ -143,7 +148,7 @@ def _deltas(events: list[Event]) -> list[Json]:
 
 
 def _reasoning(text: str) -> Json:
-    """Clients read one name for it or the other."""
+    """The reasoning under both of the names that clients read."""
     return {"reasoning": text, "reasoning_content": text}
 
 

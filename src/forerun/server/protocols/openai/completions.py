@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""/v1/completions: continues or scores text and token ids."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -25,6 +25,8 @@ class _Echo(NamedTuple):
 
 
 class CompletionCall(GenerationCall):
+    """One call of /v1/completions, with one or more prompts."""
+
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
 

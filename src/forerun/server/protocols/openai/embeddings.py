@@ -1,4 +1,4 @@
-"""/v1/embeddings"""
+"""/v1/embeddings: pooled hidden states, as floats or in base64."""
 
 import base64
 import time
@@ -16,6 +16,8 @@ from forerun.server.protocols.served_model import ServedModel
 
 
 class EmbeddingCall(Call):
+    """One call of /v1/embeddings, with one or more inputs."""
+
     def __init__(self, model: ServedModel, body: EmbeddingBody) -> None:
         check_body(model, body)
         self._model = model

@@ -32,7 +32,10 @@ def check_body(model: ServedModel, body: Body) -> None:
 
 
 def cache_salt_of(body: PromptBody) -> str | None:
-    """A request that wants no cached prefix gets a salt that no other has."""
+    """The request's salt for the prefix cache.
+
+    A request that wants no cached prefix gets a salt that no other has.
+    """
     return uuid.uuid4().hex if body.cache_prompt is False else body.cache_salt
 
 

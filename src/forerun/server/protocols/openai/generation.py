@@ -81,11 +81,14 @@ class GenerationCall(Call):
         """The piece as a choice; in a stream, as one or more, which become a chunk each."""
 
     def reasoning_tokens(self) -> int | None:
-        """So far, in all choices. None if the route does not tell reasoning from text."""
+        """The reasoning tokens so far, in all choices.
+
+        None if the route does not tell reasoning from text.
+        """
         return None
 
     def prompt_fields(self, output: RequestOutput) -> Json:
-        """For the top of the reply, or of its first chunk."""
+        """The fields about the prompt that go at the top of the reply, or of its first chunk."""
         return {}
 
     def common_fields(self, piece: ChoiceDelta) -> Json:
@@ -121,11 +124,11 @@ class GenerationCall(Call):
         totals = {"usage": self._usage(outputs), **self._metrics(outputs)}
         return self._head | {"choices": choices} | self.prompt_fields(outputs[0]) | totals
 
-    def chunks(self, news: dict[int, RequestOutput]) -> Iterator[Json]:
-        self._latest |= news
-        self._unfinished -= sum(output.finished for output in news.values())
+    def chunks(self, update: dict[int, RequestOutput]) -> Iterator[Json]:
+        self._latest |= update
+        self._unfinished -= sum(output.finished for output in update.values())
         held = None  # the last chunk is the one that carries the metrics
-        for chunk in self._chunks(news):
+        for chunk in self._chunks(update):
             if held:
                 yield held
             held = chunk
@@ -133,13 +136,13 @@ class GenerationCall(Call):
             has_metrics = not self._unfinished or self.body.return_drafters
             yield held | (self._metrics(self._latest.values()) if has_metrics else {})
 
-    def _chunks(self, news: dict[int, RequestOutput]) -> Iterator[Json]:
+    def _chunks(self, update: dict[int, RequestOutput]) -> Iterator[Json]:
         options, outputs = self.body.stream_options or StreamOptions(), self._latest.values()
         if self.model.config.enable_force_include_usage:
             options = StreamOptions(include_usage=True, continuous_usage_stats=True)
-        opening = {} if self._sent else self.prompt_fields(next(iter(news.values())))
+        opening = {} if self._sent else self.prompt_fields(next(iter(update.values())))
         so_far: Json = {}
-        for choice in self._new_choices(news):
+        for choice in self._new_choices(update):
             if options.include_usage and not so_far:
                 so_far = {"usage": self._usage(outputs) if options.continuous_usage_stats else None}
             yield self._head | {"choices": [choice]} | opening | so_far
@@ -150,11 +153,11 @@ class GenerationCall(Call):
     def _usage(self, outputs: Collection[RequestOutput]) -> Json:
         return usage(outputs, self.params, self.reasoning_tokens())
 
-    def _new_choices(self, news: dict[int, RequestOutput]) -> Iterator[Json]:
-        return (choice for piece in self._pieces(news) for choice in self.choices(piece))
+    def _new_choices(self, update: dict[int, RequestOutput]) -> Iterator[Json]:
+        return (choice for piece in self._pieces(update) for choice in self.choices(piece))
 
-    def _pieces(self, news: dict[int, RequestOutput]) -> Iterator[ChoiceDelta]:
-        for place, output in news.items():
+    def _pieces(self, update: dict[int, RequestOutput]) -> Iterator[ChoiceDelta]:
+        for place, output in update.items():
             for answer in output.outputs:
                 index = place * self.params.n + answer.index
                 before = self._sent.get(index)

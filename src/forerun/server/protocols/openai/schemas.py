@@ -30,6 +30,8 @@ Prompts: TypeAlias = str | Texts | TokenIds | Annotated[list[TokenIds], _FAIL_FA
 
 
 class Body(BaseModel):
+    """The base of all request bodies. It keeps undeclared fields, to be judged later."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
@@ -49,23 +51,32 @@ Objects: TypeAlias = Annotated[list[dict[str, Any]], _FAIL_FAST]
 
 
 class PredictedOutput(BaseModel):
+    """The `prediction` field: the expected answer, which is used as a draft."""
+
     type: Literal["content"] = "content"
     content: str | list[Any]
 
 
 class NamedSchema(BaseModel):
-    """`name`, `description` and `strict` change nothing: a schema is always enforced."""
+    """The `json_schema` of a response format.
+
+    `name`, `description` and `strict` change nothing: a schema is always enforced.
+    """
 
     schema_: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(BaseModel):
+    """The `response_format` field."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp's place for it
 
 
 class StreamOptions(BaseModel):
+    """The `stream_options` field."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -94,6 +105,8 @@ _SamplingBody: Any = create_model("SamplingBody", __base__=PromptBody, **_sampli
 
 
 class GenerationBody(_SamplingBody):  # type: ignore[misc]
+    """The fields that completions and chat share."""
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
@@ -119,6 +132,8 @@ class GenerationBody(_SamplingBody):  # type: ignore[misc]
 
 
 class CompletionBody(GenerationBody):
+    """The body of /v1/completions."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "A robot may not", "max_tokens": 16}]}
     )
@@ -143,6 +158,8 @@ class ConversationFields(BaseModel):
 
 
 class ChatBody(GenerationBody, ConversationFields):
+    """The body of /v1/chat/completions."""
+
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}]
@@ -157,6 +174,8 @@ class ChatBody(GenerationBody, ConversationFields):
 
 
 class EmbeddingBody(PromptBody):
+    """The body of /v1/embeddings."""
+
     input: Prompts
     dimensions: int | None = Field(None, ge=1)
     encoding_format: Literal["float", "base64"] | None = None
@@ -165,6 +184,8 @@ class EmbeddingBody(PromptBody):
 
 
 class TokenizeBody(Body, ConversationFields):
+    """The body of /tokenize: a prompt, or a conversation."""
+
     prompt: str | None = None
     messages: Objects | None = None
     return_token_strs: bool | None = None
@@ -173,10 +194,14 @@ class TokenizeBody(Body, ConversationFields):
 
 
 class DetokenizeBody(Body):
+    """The body of /detokenize."""
+
     tokens: TokenIds
 
 
 class ErrorDetail(BaseModel):
+    """What went wrong, and the request field at fault."""
+
     message: str
     type: str
     param: str | None
@@ -184,6 +209,8 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorReply(BaseModel):
+    """The body of an error, in OpenAI's shape."""
+
     error: ErrorDetail
 
 

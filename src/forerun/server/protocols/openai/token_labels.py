@@ -10,7 +10,7 @@ class TokenLabels:
         self._tokenizer = tokenizer
 
     def bytes_of(self, token: int, text: str) -> bytes:
-        """`text` is the token decoded alone."""
+        """The token's bytes, given its `text` when it is decoded alone."""
         return self._tokenizer.token_bytes(token) if "\ufffd" in text else text.encode()
 
     def label(self, token: int, text: str, as_id: bool) -> str:

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize"""
+"""/tokenize and /detokenize, in vLLM's shape."""
 
 from forerun.chat.request import Json
 from forerun.errors import RequestError
@@ -9,7 +9,7 @@ from forerun.server.protocols.served_model import ServedModel
 
 
 def tokenize(model: ServedModel, body: TokenizeBody, limit: int | None = None) -> Json:
-    """A text of more than `limit` tokens is refused."""
+    """The reply of /tokenize. A text of more than `limit` tokens is refused."""
     check_body(model, body)
     tokenizer = model.tokenizer
     if body.messages is not None and body.prompt is None:

@@ -74,7 +74,10 @@ def _letters(name: str) -> str:
 
 
 def _is_within(one: str, other: str, slips: int) -> bool:
-    """A slip is a letter that is missing, extra, wrong, or swapped with the next."""
+    """Whether the edit distance is at most `slips`.
+
+    A slip is a letter that is missing, extra, wrong, or swapped with the next.
+    """
     if one == other or not slips or abs(len(one) - len(other)) > slips:
         return one == other
     return any(_is_within(a, b, slips - 1) for a, b in _after_a_slip(one, other))

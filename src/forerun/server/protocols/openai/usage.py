@@ -13,7 +13,7 @@ from forerun.sampling.params import SamplingParams
 def usage(
     outputs: Collection[RequestOutput], params: SamplingParams, reasoning_tokens: int | None
 ) -> dict[str, Any]:
-    """A prompt counts once, however many choices it has."""
+    """A reply's `usage`. A prompt counts once, however many choices it has."""
     prompt = sum(len(output.prompt_token_ids) for output in outputs)
     completion = sum(len(answer.token_ids) for output in outputs for answer in output.outputs)
     counts = {
@@ -35,7 +35,10 @@ def usage(
 
 
 def speculation_figures(outputs: Collection[RequestOutput], length: int | None) -> dict[str, Any]:
-    """`length` is the fixed draft length, or None where it is automatic."""
+    """A reply's `metrics.speculative_decoding`.
+
+    `length` is the fixed draft length, or None where it is automatic.
+    """
     total = _total(outputs)
     return asdict(total) | {
         "mean_acceptance_length": total.mean_acceptance_length,
