@@ -1,1 +1,1 @@
-"""What a request asks of sampling, and how that becomes a draw for each row."""
+"""What a request asks of sampling, and how that becomes each row's `SamplingMetadata`."""

@@ -53,7 +53,10 @@ class Automaton:
         self._is_released = False
 
     def is_broken(self, probe_token: int) -> bool:
-        """A broken one frees its states at once, since finished answers would keep them."""
+        """Whether the lexer has outgrown its limits.
+
+        A broken one frees its states at once, since finished answers would keep them.
+        """
         if not self._is_released and is_lexer_broken(self._start, probe_token):
             self._is_released = True
             self._start = LLMatcher(self._index, "", log_level=0)  # takes nothing
@@ -134,7 +137,7 @@ class Place:
         return Place(self.grammar, self.automaton, matcher, (self._trail, list(tokens)))
 
     def can_spell(self, tokens: Sequence[int]) -> bool:
-        """Whether their text can follow, be it in these tokens or in others."""
+        """Whether the tokens' text can follow, be it in these tokens or in others."""
         if self.is_end or self.fault:
             return False
 
@@ -147,7 +150,10 @@ class Place:
         )
 
     def allows(self, token: int) -> bool:
-        """As `mask` would say, but cheaper. The end-of-text token is not worth a guess."""
+        """Whether the token can follow, as `mask` would say but cheaper.
+
+        The end-of-text token is not worth a guess.
+        """
         if self.forced_tokens:
             return token == self.forced_tokens[0]
         return self.can_spell([token])
@@ -209,7 +215,10 @@ class Constraint:
         return self._reach(tuple(path))
 
     def _reach(self, path: tuple[int, ...]) -> Place:
-        """One token at a time, so that a place is the same however the answer got there."""
+        """The place after a path of tokens.
+
+        It moves one token at a time, so that a place is the same however the answer got there.
+        """
         if path not in self._places:
             before = self._reach(path[:-1])
             self._places[path] = before if before.is_end else before.after(path[-1:])

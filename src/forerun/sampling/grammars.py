@@ -34,7 +34,7 @@ class Grammars:
         self._lock = threading.Lock()
 
     def prepare(self) -> None:
-        """Indexing the vocabulary does hold the GIL, so a server does it before it has requests."""
+        """Indexes the vocabulary. That holds the GIL, so a server does it before it serves."""
         with suppress(RequestError):
             self._vocabulary_index()
 
@@ -89,7 +89,7 @@ def _unfit_tokenizer(reason: str) -> RequestError:
 
 
 def _refusal(name: str, fault: str) -> RequestError:
-    """The compiler also quotes the grammar and draws arrows, which are left out."""
+    """The error for a compiler's fault, without its quotes of the grammar and its arrows."""
     lines = fault.splitlines()
     reason = " ".join([lines[0][:300], *(line for line in lines if line.startswith("error: "))])
     if _SCHEMA_FAULT in reason:

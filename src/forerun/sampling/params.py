@@ -167,7 +167,7 @@ def _output_kind(kind: Any) -> RequestOutputKind:
 
 
 def _structured_outputs(options: dict[str, Any]) -> StructuredOutputsParams | None:
-    """Takes it out of the options, under its present name or its older one."""
+    """Pops and checks `structured_outputs`, or its older name `guided_decoding`."""
     present, older = options.pop("structured_outputs", None), options.pop("guided_decoding", None)
     if present is not None and older is not None:
         raise OptionError("Give structured_outputs or guided_decoding, not both.")

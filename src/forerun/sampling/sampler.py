@@ -1,4 +1,4 @@
-"""Says how to draw a sequence's next token after any path of draft tokens.
+"""Builds the sampling metadata for a sequence's next token after any path of draft tokens.
 
 The target and the drafters ask the same sampler, so they see the same penalties, bans and noise.
 """
@@ -87,7 +87,7 @@ class Sampler:
         return not self.constraint or self.constraint.place(path).allows(token)
 
     def dead_end(self, path: Sequence[int]) -> RequestError:
-        """For a draw that left no token."""
+        """The error for a position at which no token can be sampled."""
         if self.constraint and (fault := self.constraint.place(path).fault):
             reason = fault.splitlines()[0][:300]
             return RequestError(f"The schema or grammar cannot be followed ({reason}); change it.")
@@ -97,7 +97,10 @@ class Sampler:
         )
 
     def _within_grammar(self, place: Place, edits: LogitEdits | None) -> LogitEdits:
-        """A finished grammar ends the answer, whatever min_tokens and allowed_token_ids say."""
+        """The edits with the grammar's bitmask applied.
+
+        A finished grammar ends the answer, whatever min_tokens and allowed_token_ids say.
+        """
         mask = place.mask()
         if edits is None or place.is_end:
             return self.rules.fixed_edits._replace(allowed=mask)
@@ -114,8 +117,8 @@ class Sampler:
         edits = rules.fixed_edits._replace(banned=np.array(banned, np.int32))
         if not rules.penalizes:
             return edits
-        if news := self._tokens[len(self._history) :]:
-            self._history = np.concatenate([self._history, np.array(news, np.int32)])
+        if new_tokens := self._tokens[len(self._history) :]:
+            self._history = np.concatenate([self._history, np.array(new_tokens, np.int32)])
         history = np.concatenate([self._history, np.array(path, np.int32)])
         return edits._replace(history=history, prompt_length=self._prompt_length)
 
@@ -132,7 +135,7 @@ class Sampler:
 
 
 def _spellings(words: list[str], tokenizer: Tokenizer) -> list[list[int]]:
-    """A word has other tokens at the start of a text than after a space."""
+    """Each bad word's token ids, both at the start of a text and after a space."""
     texts = [space + word.lstrip() for word in words for space in ("", " ")]
     return [ids for ids in tokenizer.encode_all(texts, False) if ids] if texts else []
 

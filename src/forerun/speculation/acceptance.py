@@ -17,7 +17,10 @@ Samples = Callable[[Node], int]
 
 
 class AcceptedPath(NamedTuple):
-    """tokens[i] follows path[i]. The path starts at the root; the last token is the target's."""
+    """The draft nodes that the target accepted, and the tokens that they give.
+
+    tokens[i] follows path[i]. The path starts at the root; the last token is the target's.
+    """
 
     path: list[Node]
     tokens: list[int]
@@ -44,7 +47,10 @@ class Exact:
         self._backend = backend
 
     def sample(self, trees: Sequence[DraftTree], logits: Rows) -> Samples:
-        """`logits` holds the trees' rows one after another."""
+        """Returns a function that samples the target's token after any verified node.
+
+        `logits` holds the trees' rows one after another.
+        """
         places = [(tree, node) for tree in trees for node in tree.rows]
         rows = {node: row for row, (_, node) in enumerate(places)}
 
@@ -62,7 +68,10 @@ class Exact:
         return winner
 
     def verify(self, tree: DraftTree, logits: Rows, samples: Samples | None = None) -> AcceptedPath:
-        """`samples` may come from a call of `sample` for the whole batch."""
+        """Finds one tree's accepted path.
+
+        `samples` may come from a call of `sample` for the whole batch.
+        """
         return self._verify(tree, logits, samples or self.sample([tree], logits))
 
     def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> AcceptedPath:
@@ -81,7 +90,7 @@ class Exact:
 
 
 class Rejection(Exact):
-    """Accepts x with probability p(x) / q(x), or else draws from what p has beyond q.
+    """Rejection sampling: accepts x with probability p(x) / q(x), or else samples max(p - q, 0).
 
     Only for fixed chains: pruning a sampled draft by its confidence would bias it.
     """
@@ -114,7 +123,10 @@ class Rejection(Exact):
 
 
 class Typical(Exact):
-    """Also accepts any draft that the target finds likely enough. This changes the distribution."""
+    """Typical acceptance: also accepts any draft that the target finds likely enough.
+
+    This changes the distribution.
+    """
 
     description = "typical acceptance (lossy: sampled answers differ from plain decoding)"
 
@@ -141,7 +153,7 @@ class Typical(Exact):
 
 
 def typical_bar(probabilities: NDArray[np.float32], threshold: float, alpha: float) -> float:
-    """Typical acceptance takes any token that is more likely than this."""
+    """The probability above which typical acceptance takes a token."""
     entropy = -float(np.sum(probabilities * np.log(probabilities + 1e-5)))
     return min(threshold, alpha * float(np.exp(-entropy)))
 

@@ -44,7 +44,10 @@ class DraftTree:
         return node is self.root or node.token not in self.sequence.sampler.rules.ending_tokens
 
     def add(self, drafter: str, parent: Node, token: int, confidence: float) -> Node | None:
-        """The node that now holds the token, or None if it has no place or is forbidden."""
+        """Offers a token after `parent`.
+
+        Returns its node, or None if it has no place or is forbidden.
+        """
         if not 0 <= token < self._vocab_size:
             raise ValueError(f"it offered the token id {token}, outside the vocabulary")
         node = parent.children.get(token)
@@ -71,7 +74,7 @@ class DraftTree:
         return node
 
     def best_candidates(self) -> list[Node]:
-        """As many as there is room for, likeliest first, so parents still come first."""
+        """The likeliest candidates that fit the row limit, in an order with parents first."""
         return sorted(self.candidates, key=lambda node: -node.path_prob)[: self.limits.rows]
 
     def keep(self, nodes: Iterable[Node]) -> None:

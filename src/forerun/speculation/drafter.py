@@ -48,7 +48,7 @@ class VerifiedDraft(NamedTuple):
 
 
 class BatchDrafter(Generic[Proposal]):
-    """The engine's own form of a drafter: a whole batch at once, and word of the outcome.
+    """The engine's drafter interface: it proposes for a whole batch, and is told the outcome.
 
     It keeps nothing about a step in itself: `propose` returns what `learn` needs. What it knows
     of a sequence lies in a `DrafterState`, and its KV in a group of the cache.
@@ -68,7 +68,7 @@ class BatchDrafter(Generic[Proposal]):
         return {tree: self.propose_for(tree) for tree in batch.trees}
 
     def propose_for(self, tree: DraftTree) -> Proposal:
-        """The same for one tree, for a drafter that gains nothing from a batch."""
+        """Adds candidates to one tree, for a drafter that gains nothing from a batch."""
         raise NotImplementedError
 
     def observe(self, sequence: Sequence, start: int, states: HiddenStates) -> None:

@@ -1,4 +1,4 @@
-"""After each step: credits the drafters, and speaks up about one that does not pay."""
+"""Credits the drafters after each step, and warns of one that does not pay."""
 
 from collections import defaultdict
 
@@ -15,6 +15,8 @@ _POOR_AGREEMENT = 0.3
 
 
 class DrafterMonitor:
+    """Keeps each drafter's statistics and circuit breaker, and feeds the calibration."""
+
     def __init__(self, calibration: Calibration) -> None:
         self.stats = SpeculationStats()
         self.breakers: dict[str, CircuitBreaker] = defaultdict(CircuitBreaker)
@@ -22,7 +24,10 @@ class DrafterMonitor:
         self._warned: set[str] = set()
 
     def credit(self, verified: VerifiedDraft, token_seconds: float, row_seconds: float) -> None:
-        """An accepted token saved `token_seconds`, and each draft row cost `row_seconds`."""
+        """Records a verified draft in the calibration and the statistics.
+
+        An accepted token saved `token_seconds`, and each draft row cost `row_seconds`.
+        """
         tree, accepted_path, _ = verified
         # The token after each accepted node also judges the candidates that were pruned there.
         for node, token in zip(accepted_path.path, accepted_path.tokens, strict=True):

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One token in a draft tree."""
+
     token: int
     parent: "Node | None" = None
     drafter: str | None = None  # the first that offered it
     path: tuple[int, ...] = ()  # the tokens from below the root down to this one
     accept_prob: float = 1.0  # of being accepted if its parent is
-    path_prob: float = 1.0  # of being accepted: the product of the chances along its path
+    path_prob: float = 1.0  # of being accepted: the product of `accept_prob` along its path
     children: dict[int, "Node"] = field(default_factory=dict)
     claims: list[Any] = field(default_factory=list)  # what each drafter said, for calibration
     row: int | None = None  # among the rows that the target verifies, if it is one
@@ -36,7 +38,10 @@ class Node:
         return child
 
     def set_accept_prob(self, accept_prob: float) -> None:
-        """Only one child can be accepted, so siblings give way if the chances would exceed 1."""
+        """Sets this node's `accept_prob`, and updates the `path_prob`s that follow from it.
+
+        Only one child can be accepted, so siblings give way if their sum would exceed 1.
+        """
         assert self.parent is not None
         siblings = [node for node in self.parent.children.values() if node is not self]
         taken = sum(sibling.accept_prob for sibling in siblings)

@@ -47,7 +47,10 @@ _STRING = {"type": "string"}
 
 
 class ShapeBuilder:
-    """If `closed`, an object whose parts list properties takes no others, unless one says so."""
+    """Builds the `Shape` of one schema.
+
+    If `closed`, an object whose parts list properties takes no others, unless one says so.
+    """
 
     def __init__(self, root: Keywords, closed: bool) -> None:
         self._root = root

@@ -50,7 +50,10 @@ def too_complex(reason: str) -> OptionError:
 
 
 class CaseFinder:
-    """A part may hold `not`, with just an `enum` or just a `pattern` in it."""
+    """Expands schemas into their cases, within a budget of steps.
+
+    A part may hold `not`, with just an `enum` or just a `pattern` in it.
+    """
 
     def __init__(self, root: Keywords) -> None:
         self._document = SchemaDocument(root)
@@ -94,7 +97,10 @@ class CaseFinder:
         return self._cases[key]
 
     def _factors(self, keywords: Keywords, loosely: bool, is_derived: bool) -> Iterator[list[Case]]:
-        """In the keywords' order, which is that of the properties in the answer."""
+        """One list of cases for each keyword with logic; their product is the schema's.
+
+        They come in the keywords' order, which is that of the properties in the answer.
+        """
         own = {k: v for k, v in keywords.items() if k not in _LOGIC}
         own_place = "properties" if "properties" in own else next(iter(own), None)
         for keyword, value in keywords.items():
@@ -276,7 +282,10 @@ def _without(name: str) -> Schema:
 
 
 def _with_rest(case: Case, rest: Schema) -> Case:
-    """`unevaluatedProperties` is `additionalProperties` to all the parts together."""
+    """The case with `unevaluatedProperties` applied.
+
+    That keyword is `additionalProperties` to all the parts together.
+    """
     if held(declared(case), "additionalProperties"):
         return case
     keywords = ("properties", "patternProperties")

@@ -43,7 +43,10 @@ def refusal(keyword: str, reason: str) -> OptionError:
 
 
 class SchemaDocument:
-    """Schemas are known by identity, so the caches keep alive those that they are asked about."""
+    """A root schema with its references resolved.
+
+    Schemas are known by identity, so the caches keep alive those that they are asked about.
+    """
 
     def __init__(self, root: Keywords) -> None:
         self._bases: dict[int, str] = {}
@@ -53,8 +56,10 @@ class SchemaDocument:
         self._base = self._bases[id(root)]
 
     def keywords(self, schema: Keywords) -> Keywords:
-        """Those that can forbid something, as the latest draft spells them, in their order.
-        `type` is a list, `const` is an `enum`, and `$ref` holds the schema that it refers to."""
+        """A schema's constraining keywords, in their order and as the latest draft spells them.
+
+        `type` is a list, `const` is an `enum`, and `$ref` holds the schema that it refers to.
+        """
         if id(schema) not in self._keywords:
             found = {k: _checked(k, v) for k, v in _respelt(schema).items() if k in _HOLDS}
             if "$ref" in found:
@@ -183,7 +188,7 @@ def type_of(value: Any) -> str:
 
 
 def identity(value: Any) -> Any:
-    """Equal for values that are equal in JSON, where 1 is 1.0 but is not true."""
+    """A hashable key, equal for values that are equal in JSON, where 1 is 1.0 but is not true."""
     if isinstance(value, dict):
         return frozenset((key, identity(item)) for key, item in value.items())
     return type_of(value), tuple(map(identity, value)) if isinstance(value, list) else value

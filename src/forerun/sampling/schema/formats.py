@@ -37,7 +37,7 @@ _IPV6_INTERFACE = f"{_IPV6}(?:/(?:12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"
 
 
 def _ipv4_network(bits: int) -> str:
-    """The bits after the prefix are 0."""
+    """The regex of IPv4 networks with a prefix of so many bits, after which all bits are 0."""
     whole, partial = divmod(bits, 8)
     edge = [f"(?:{'|'.join(map(str, range(0, 256, 256 >> partial)))})"] if partial else []
     return r"\.".join([*[_BYTE] * whole, *edge, *"0000"][:4]) + f"/{bits}"
@@ -122,7 +122,7 @@ _HTTP_URL = f"https?://{_LOGIN}{_HOST}{_PATH}{_QUERY}"
 
 
 def format_regex(name: str, has_pattern: bool, most_length: float) -> str | None:
-    """None for a format that only describes, such as `path` or `password`."""
+    """A format's regex, or None for one that only describes, such as `path` or `password`."""
     if has_pattern and name in _BESIDE_A_PATTERN:
         return _BESIDE_A_PATTERN[name]
     return _HTTP_URL if (name, most_length) == ("uri", _HTTP_URL_LENGTH) else _FORMATS.get(name)

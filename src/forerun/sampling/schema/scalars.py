@@ -122,7 +122,7 @@ def number_shape(case: Case, kind: str) -> Shape:
 
 
 def _range(case: Case, kind: str) -> Iterator[NumberShape]:
-    """One shape, or none if the range is empty."""
+    """Yields the shape of the numbers within a case's bounds, unless there are none."""
     low, is_low_open = _least(held(case, "minimum"), held(case, "exclusiveMinimum"), kind)
     negated = ([-n for n in held(case, keyword)] for keyword in ("maximum", "exclusiveMaximum"))
     high, is_high_open = _least(next(negated), next(negated), kind)

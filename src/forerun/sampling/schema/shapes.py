@@ -12,16 +12,22 @@ class Shape:
 
 @dataclass(eq=False)
 class ValuesShape(Shape):
+    """A finite list of values, as from `enum` or `const`."""
+
     values: list[Any]  # no array and no object
 
 
 @dataclass(eq=False)
 class NumberShape(Shape):
+    """A range of numbers or integers."""
+
     keywords: dict[str, Any]  # a schema that llguidance takes
 
 
 @dataclass(eq=False)
 class StringShape(Shape):
+    """Strings within bounds on their length, that match some patterns."""
+
     least: int
     most: int | None
     texts: Expr  # all that it can be, lengths included
@@ -30,6 +36,8 @@ class StringShape(Shape):
 
 @dataclass(eq=False)
 class ArrayShape(Shape):
+    """Arrays with a shape for each of the `first` items, and one for the `rest`."""
+
     first: list[Shape]
     rest: Shape | None
     least: int
@@ -47,6 +55,8 @@ class SetShape(Shape):
 
 @dataclass(eq=False)
 class ObjectShape(Shape):
+    """Objects with listed properties, perhaps other keys, and bounds on their count."""
+
     properties: dict[str, Shape | None]  # None forbids the key
     required: set[str]
     # The keys that may follow those, with their values. None is any key.
@@ -57,7 +67,10 @@ class ObjectShape(Shape):
 
 @dataclass(eq=False)
 class UnionShape(Shape):
-    """Shapes can form cycles, and each cycle passes through a union."""
+    """The values of any of the options.
+
+    Shapes can form cycles, and each cycle passes through a union.
+    """
 
     options: list[Shape] = field(default_factory=list)
 

@@ -17,7 +17,10 @@ _MOST_WRITTEN_CHARACTERS = 2**21
 # A client sends the same tools with each message.
 @lru_cache(maxsize=128)
 def schema_rule(schema: str, closed: bool, layout: str) -> str:
-    """`schema` is JSON, and so is `layout`, which has llguidance's options for blanks."""
+    """The Lark expression for a schema's values.
+
+    `schema` is JSON, and so is `layout`, which has llguidance's options for blanks.
+    """
     try:
         rule = write_shape(ShapeBuilder(json.loads(schema), closed).build(), json.loads(layout))
     except UnsatisfiableError as error:

@@ -46,7 +46,10 @@ class _BeyondCompilerError(Exception):
 
 
 def write_shape(shape: Shape, layout: dict[str, Any]) -> str:
-    """`layout` has llguidance's options for blanks and separators."""
+    """The Lark expression for a shape.
+
+    `layout` has llguidance's options for blanks and separators.
+    """
     try:
         return _native(shape, layout)
     except _BeyondCompilerError:
@@ -123,7 +126,10 @@ def _within_quotes(chars: Chars) -> str:
 
 
 class _RuleWriter:
-    """Cuts lexemes as llguidance's compiler does, so that the two can stand side by side."""
+    """Writes a shape as Lark rules.
+
+    It cuts lexemes as llguidance's compiler does, so that the two can stand side by side.
+    """
 
     def __init__(self, layout: dict[str, Any]) -> None:
         self._layout = layout
@@ -166,7 +172,10 @@ class _RuleWriter:
         return self._writer.lexeme(f'"\\"" {self._writer.terminal(texts)} "\\""')
 
     def _set(self, shape: SetShape) -> str:
-        """The rule's parameter has a bit for each value that has been written."""
+        """The rule for an array of unique values.
+
+        The rule's parameter has a bit for each value that has been written.
+        """
         more = f"more_{self._names[shape]}"
         steps = [f"{_spelt(value)} {more}::set_bit({at})" for at, value in enumerate(shape.values)]
         options = [f'"" %if bit_count_ge(_, {shape.least})' if shape.least else '""']
@@ -194,7 +203,10 @@ class _RuleWriter:
         return f'"[" {rest} "]"'
 
     def _object(self, shape: ObjectShape) -> str:
-        """Works from the last property. `rests` has what can follow so many keys, if anything."""
+        """The rule for an object, built from its last property back.
+
+        `rests` has what can follow so many keys, if anything.
+        """
         items = [(key, value) for key, value in shape.properties.items() if value]
         top = min(len(items), max(shape.least, 1) if shape.most is None else shape.most + 1)
         if len(items) * top > _MOST_OBJECT_STATES:

@@ -27,16 +27,22 @@ class Chars(Expr):
 
 @dataclass(eq=False)
 class Concat(Expr):
+    """The parts, one after another."""
+
     parts: tuple[Expr, ...]
 
 
 @dataclass(eq=False)
 class AnyOf(Expr):
+    """Any one of the parts."""
+
     parts: tuple[Expr, ...]
 
 
 @dataclass(eq=False)
 class Repeat(Expr):
+    """The part, from `least` to `most` times. None is no limit."""
+
     parts: tuple[Expr]
     least: int
     most: int | None
@@ -52,6 +58,8 @@ class Intersection(Expr):
 
 @dataclass(eq=False)
 class RuleRef(Expr):
+    """A reference to a rule by name."""
+
     parts = ()
     name: str
 

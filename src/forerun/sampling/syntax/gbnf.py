@@ -33,7 +33,10 @@ def is_gbnf(text: str) -> bool:
 
 
 class GbnfParser(Scanner):
-    """A rule runs to the head of the next, so a line may begin with a bar or anything else."""
+    """Parses GBNF into expression trees by rule name.
+
+    A rule runs to the head of the next, so a line may begin with a bar or anything else.
+    """
 
     def __init__(self, text: str, vocabulary: Mapping[str, int]) -> None:
         super().__init__(text, _BLANKS)

@@ -63,7 +63,10 @@ _COMMON = {
 
 
 class LarkParser(Scanner):
-    """Text that is ignored may stand before each terminal of a rule, and at the very end."""
+    """Parses Lark into expression trees by rule name.
+
+    Text that is ignored may stand before each terminal of a rule, and at the very end.
+    """
 
     def __init__(self, text: str) -> None:
         super().__init__(text, rf"(?:[^\S\n]|\\[^\S\n]*\n|{_COMMENT})*")

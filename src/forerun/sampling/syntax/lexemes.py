@@ -126,7 +126,10 @@ class _Rules:
 
 
 def _as_loop(body: Expr, name: str) -> Expr:
-    """`a ::= x a | y` as `x* y`. A parser's work at each step grows with such a recursion."""
+    """Rewrites the tail recursion `a ::= x a | y` as `x* y`.
+
+    A parser's work at each step grows with such a recursion.
+    """
     again, last = _split_tail(body, name)
     return body if again is NOTHING else concat([repeat(again, 0, None), last])
 

@@ -61,8 +61,11 @@ class Recognizer:
 
 
 def is_lexer_broken(matcher: LLMatcher, token: int = 0) -> bool:
-    """Whether it has passed its limits. Most calls then just give wrong answers, but taking a token
-    tells, even one that cannot follow. It must not be the end-of-text token."""
+    """Whether a matcher's lexer has passed its limits.
+
+    Most calls then just give wrong answers, but taking a token tells, even one that cannot follow.
+    It must not be the end-of-text token.
+    """
     probe = matcher.deep_copy()
     probe.consume_token(token)
     return probe.get_error().startswith("lexer error")

@@ -40,20 +40,27 @@ _DISPUTED = {
 
 @dataclass(eq=False)
 class Anchor(Expr):
+    """The start or the end of the text."""
+
     parts = ()
     is_end: bool
 
 
 @dataclass(eq=False)
 class LookAround(Expr):
+    """A look-ahead or a look-behind."""
+
     parts: tuple[Expr]
     is_behind: bool
     negated: bool
 
 
 class RegexParser:
-    """If `portable`, what matches the expression matches the regex in every common engine.
-    Otherwise classes such as `\\w` are Unicode's, as in Python."""
+    """Parses one regex into an expression tree.
+
+    If `portable`, what matches the expression matches the regex in every common engine. Otherwise
+    classes such as `\\w` are Unicode's, as in Python.
+    """
 
     def __init__(self, regex: str, flags: str = "", portable: bool = False) -> None:
         self.has_lazy_repeat = False
@@ -181,7 +188,7 @@ def _sequence(items: list[Expr]) -> Expr:
 
 
 def is_plain(expr: Expr) -> bool:
-    """Whether it has no anchor and no look-around."""
+    """Whether the expression has no anchor and no look-around."""
     return not any(isinstance(part, Anchor | LookAround) for part in walk(expr))
 
 
@@ -221,7 +228,10 @@ def texts_containing(expr: Expr) -> Expr:
 
 
 class _Resolver:
-    """Works from the right: a look-ahead is an intersection with all that follows it."""
+    """Rewrites anchors and look-arounds as plain expressions.
+
+    It works from the right: a look-ahead is an intersection with all that follows it.
+    """
 
     def __init__(self) -> None:
         self._steps = 0

@@ -36,7 +36,7 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
         self._pacer = Pacer(name, costs)
 
     def begin(self, batch: DraftBatch, tree: DraftTree) -> OwnExpansion:
-        """Sizes up the work on a tree. It may yet be turned down, so this changes nothing."""
+        """Makes a tree's `Expansion`. It may yet be turned down, so this changes nothing."""
         raise NotImplementedError
 
     def uncomputed(self, expansion: OwnExpansion) -> range:

@@ -26,7 +26,10 @@ _BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator", "grammar"}
 
 
 class DrafterSelection:
-    """Everything that can be refused is refused here, before any weights are read."""
+    """The drafters that the options choose, checked but not yet built.
+
+    Everything that can be refused is refused here, before any weights are read.
+    """
 
     def __init__(self, target: TargetModel) -> None:
         self._target = target
@@ -103,7 +106,7 @@ class DrafterSelection:
         return heads_spec(self._target, heads) if heads else draft_model(self._target, repository)
 
     def _own_heads(self) -> DrafterSpec | None:
-        """A full Medusa model drafts with its own heads."""
+        """The spec of a full Medusa model's own heads, or None for any other model."""
         repository = self._target.source.repository
         if not is_full_medusa(repository.json("config.json")):
             return None

@@ -24,7 +24,7 @@ _ANSWERS_REMEMBERED = 32
 
 
 class Kind(NamedTuple):
-    """Offers of one kind are alike in how far their confidence can be trusted."""
+    """A class of offers that are alike in how far their confidence can be trusted."""
 
     drafter: str
     greedy: bool
@@ -33,6 +33,8 @@ class Kind(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """One drafter's confidence in one candidate."""
+
     kind: Kind
     confidence: float
 
@@ -53,7 +55,10 @@ class _Tally:
 
 
 class Calibration:
-    """Holds counts, never tokens, so it is safe to share between requests."""
+    """Online estimates of acceptance probabilities and of answers' lengths.
+
+    It holds counts, never tokens, so it is safe to share between requests.
+    """
 
     def __init__(self) -> None:
         self._buckets: dict[tuple[Kind, int], _Tally] = defaultdict(_Tally)
@@ -77,7 +82,10 @@ class Calibration:
         return rate if tally.trials >= _TRIAL_OUTCOMES else max(rate, _TRIAL_RATE)
 
     def tokens_to_come(self, sequence: Sequence) -> float:
-        """Judged by the recent answers that went on beyond this one's length."""
+        """The expected number of tokens that a sequence has yet to generate.
+
+        It is judged by the recent answers that went on beyond this one's length.
+        """
         so_far = sequence.generated
         rests = [length - so_far for length in self._answer_lengths if length > so_far]
         rests.append(max(_USUAL_TOKENS_TO_COME, so_far))

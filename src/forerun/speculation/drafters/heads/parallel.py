@@ -27,7 +27,10 @@ class _LevelExpansion(Expansion):
 
 
 class ParallelDrafter(LastStateDrafter[_LevelExpansion]):
-    """Heads that share an LM head run together, so that it is read once."""
+    """The drafter for Medusa-style heads.
+
+    Heads that share an LM head run together, so that it is read once.
+    """
 
     def __init__(self, backend: Backend, network: Heads, weights: Weights, base: Model) -> None:
         super().__init__(backend, network, base)

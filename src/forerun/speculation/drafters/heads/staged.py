@@ -17,7 +17,7 @@ from forerun.speculation.tree import Node
 
 
 class StagedDrafter(LastStateDrafter[StateExpansion]):
-    """One program for each depth."""
+    """The drafter for MLP-speculator heads, with one program for each depth."""
 
     def __init__(self, backend: Backend, network: Heads, weights: Weights, base: Model) -> None:
         super().__init__(backend, network, base)

@@ -25,7 +25,10 @@ from forerun.speculation.tree import Node
 
 
 class KvHeadsDrafter(HeadsDrafter[StateExpansion]):
-    """One stage serves every depth. `store` keeps the target's states until they are prefilled."""
+    """The drafter for EAGLE-style heads.
+
+    One stage serves every depth. `store` keeps the target's states until they are prefilled.
+    """
 
     def __init__(
         self,

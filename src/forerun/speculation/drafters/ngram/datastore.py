@@ -37,7 +37,10 @@ def _checksum(tokens: NDArray[Any], suffixes: NDArray[Any]) -> str:
 
 
 def write_datastore(folder: Path, documents: Iterable[NDArray[Any]], tokenizer: Tokenizer) -> int:
-    """Returns the number of tokens. An earlier datastore stays whole until the new one is."""
+    """Indexes the documents into a datastore in `folder`.
+
+    Returns the number of tokens. An earlier datastore stays whole until the new one is.
+    """
     from pydivsufsort import divsufsort
 
     width = 2 if max(tokenizer.vocabulary.values()) < 0xFFFF else 4
@@ -70,7 +73,10 @@ def write_datastore(folder: Path, documents: Iterable[NDArray[Any]], tokenizer: 
 
 
 def _save(path: Path, tokens: NDArray[Any], suffixes: NDArray[Any], metadata: Any) -> None:
-    """The library would go through a hidden file, which a kill leaves, or a copy in memory."""
+    """Writes the safetensors file directly.
+
+    The library would go through a hidden file, which a kill leaves, or a copy in memory.
+    """
     middle, end = suffixes.nbytes, suffixes.nbytes + tokens.nbytes
     header = {
         "__metadata__": metadata,

@@ -23,12 +23,17 @@ _BYTES_A_TOKEN = 3
 
 
 class Document(NamedTuple):
+    """One file to index."""
+
     path: Path
     named: bool  # by the user, rather than found in a folder
 
 
 def find_files(paths: Iterable[Path]) -> list[Document]:
-    """Folders are searched to any depth, without their hidden files and folders."""
+    """The files to index.
+
+    Folders are searched to any depth, without their hidden files and folders.
+    """
     documents = []
     for path in paths:
         if not path.exists():
@@ -47,7 +52,7 @@ def tokenize_files(documents: list[Document], tokenizer: Tokenizer) -> Iterator[
     stopped = threading.Event()
 
     def ids_of(document: Document) -> NDArray[np.int32] | None:
-        """None for a file that was found in a folder and is not text."""
+        """One file's ids, or None if it was found in a folder and is not text."""
         arrays, left = [np.zeros(0, np.int32)], document.path.stat().st_size
         try:
             for ids in tokenizer.encode_in_chunks(read_text(document.path)):

@@ -23,7 +23,7 @@ class Corpus:
         self._indexed = 0
 
     def places(self, token: int, before: int) -> list[int]:
-        """`before` must never decrease."""
+        """The token's latest positions below `before`, which must never decrease."""
         for place in range(self._indexed, before):
             self._places[self.tokens[place]].append(place)
         self._indexed = max(self._indexed, before)
@@ -53,6 +53,8 @@ class Matcher:
 
 
 class Match(NamedTuple):
+    """An n-gram match's length, and the tokens that followed it."""
+
     length: int
     continuation: Sequence[int]
 

@@ -34,7 +34,7 @@ class _Follower:
             self.strayed += 1
 
     def ranked(self, count: int) -> list[tuple[int, int]]:
-        """(weighted length, place). Among equals the nearest wins."""
+        """The best matches, as (weighted length, place). Among equals the nearest wins."""
         entries = (
             (length + _NEARBY_BONUS * (0 <= place - self.place <= _NEARBY), place)
             for place, length in self.matcher.lengths.items()
