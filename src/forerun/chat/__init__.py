@@ -1,1 +1,1 @@
-"""The conversation layer: a neutral request in, ordered events out. `ChatModel` is its door."""
+"""The conversation layer: a neutral request in, ordered events out, through `ChatModel`."""

@@ -30,8 +30,11 @@ class Conversation:
         self._turns = []
 
     def ask(self, question: str) -> tuple[PreparedChat, int]:
-        """The request, and how many of the oldest turns were dropped to make it fit. A question
-        that is too long by itself is refused, and then none is dropped."""
+        """Prepares the next turn's request, and says how many of the oldest turns were dropped to
+        fit.
+
+        A question that is too long by itself is refused, and then none is dropped.
+        """
         turns = self._turns
         for dropped in range(len(turns) + 1):
             kept = turns[dropped:]
@@ -50,7 +53,10 @@ class Conversation:
         return prepared, dropped
 
     def record(self, question: str, prepared: PreparedChat, output: CompletionOutput) -> None:
-        """The template decides whether later prompts show the answer's reasoning."""
+        """Adds a finished turn to the history.
+
+        The template decides whether later prompts show the answer's reasoning.
+        """
         answer = fold(prepared.events().read(output))
         said = Message("assistant", [answer.text], answer.reasoning)
         self._turns.append((Message("user", [question]), said))

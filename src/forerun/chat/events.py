@@ -7,16 +7,22 @@ from typing import TypeAlias
 
 @dataclass(frozen=True)
 class ReasoningDelta:
+    """More of the answer's reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class TextDelta:
+    """More of the answer's content."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class CallStart:
+    """The start of a tool call, whose arguments follow as `ArgumentsDelta` events."""
+
     index: int  # among the answer's calls
     id: str = field(compare=False)
     name: str
@@ -32,6 +38,8 @@ class ArgumentsDelta:
 
 @dataclass(frozen=True)
 class Finish:
+    """The answer's last event, with its finish reason."""
+
     reason: str  # "stop", "length", "tool_calls" or "abort"
     stop: int | str | None = None  # the stop token or string
 
@@ -41,6 +49,8 @@ Event: TypeAlias = ReasoningDelta | TextDelta | CallStart | ArgumentsDelta | Fin
 
 @dataclass
 class ToolCall:
+    """A tool call that the model made. `arguments` is JSON text."""
+
     id: str = field(compare=False)
     name: str
     arguments: str = ""
@@ -48,7 +58,7 @@ class ToolCall:
 
 @dataclass
 class Answer:
-    """An answer's events, folded."""
+    """A whole answer, accumulated from its events by `fold`."""
 
     reasoning: str = ""
     text: str = ""

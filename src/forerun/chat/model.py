@@ -62,7 +62,7 @@ class PreparedChat:
     tools: ToolChoice | None
 
     def events(self) -> EventStream:
-        """A new stream, for one choice."""
+        """A new event stream, for one choice."""
         return EventStream(OutputParser(self.reasoning, self.tools))
 
 
@@ -104,7 +104,7 @@ class ChatModel:
             raise RequestError("The conversation holds JSON that is nested too deeply.") from None
 
     def needs_grammar(self, request: ChatRequest, params: SamplingParams) -> bool:
-        """Whether `prepare` may have to compile one, which can be slow."""
+        """Whether `prepare` may have to compile a grammar, which can be slow."""
         tools = tool_choice(request, self.tool_format, params.structured_outputs)
         return bool(params.structured_outputs or (tools and tools.needs_grammar))
 
@@ -145,8 +145,11 @@ class ChatModel:
 
     @cached_property
     def _guard(self) -> MarkerGuard:
-        """An answer's text shows the tags that are parsed, and markers that are not flagged as
-        special. Of those, the ones that divide turns cannot have been the model's own."""
+        """The guard that keeps untrusted text from becoming markers.
+
+        An answer's text shows the tags that are parsed, and markers that are not flagged as
+        special. Of those, the ones that divide turns cannot have been the model's own.
+        """
         tokenizer, sample = self._tokenizer, self._plain.sample()
         special = {tokenizer.piece(token) for token in tokenizer.special_ids}
         of_turns = {sample[start:end] for start, end in tokenizer.find_markers(sample)}

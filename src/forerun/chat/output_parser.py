@@ -28,7 +28,7 @@ _CALL_ID_LENGTH = 9
 
 
 class _TextScanner:
-    """A place in a text that is still growing."""
+    """A cursor in a text that is still growing."""
 
     def __init__(self) -> None:
         self.text = ""
@@ -98,8 +98,10 @@ class _TextScanner:
 
 
 class OutputParser:
-    """One answer's parser. `reasoning` is None, "optional", or "started" if the prompt has opened
-    the tag."""
+    """The streaming reasoning and tool-call parser of one answer.
+
+    `reasoning` is None, "optional", or "started" if the prompt has opened the tag.
+    """
 
     def __init__(self, reasoning: str | None, tools: ToolChoice | None) -> None:
         self.calls = 0
@@ -127,7 +129,7 @@ class OutputParser:
 
     @property
     def settled(self) -> int:
-        """Nothing before this position can still turn out to be text."""
+        """The position in the text before which all is decided to be content, or not to be."""
         return self._cursor.at if self._undecided is None else self._undecided
 
     def _read(self, reasoning: str | None, tools: ToolChoice | None) -> _Parsing[None]:
@@ -198,7 +200,7 @@ class OutputParser:
         yield from cursor.rest(self._send_content)
 
     def _stream_calls(self, tools: ToolChoice) -> _Parsing[None]:
-        """A grammar has seen to it that the rest is calls, written exactly as the format says."""
+        """Streams tool calls that a grammar has held to the exact format."""
         cursor, format = self._cursor, tools.format
         while (yield from cursor.take(format.before_name)):
             name: list[str] = []
@@ -257,7 +259,7 @@ class OutputParser:
         self._send(TextDelta(text))
 
     def _note_text(self, text: str) -> None:
-        """The text has just been passed."""
+        """Records the range of the content that the cursor has just passed."""
         self._text_ranges.append((self._cursor.at - len(text), self._cursor.at))
 
     def _send(self, delta: ReasoningDelta | TextDelta | ArgumentsDelta) -> None:

@@ -80,7 +80,7 @@ class Renderer:
         return variables | dict(request.variables) | {"tools": tools or None}
 
     def _nearest_effort(self, effort: str) -> str:
-        """Some templates know only a few of the levels. Of two that are as near, the higher."""
+        """The nearest reasoning effort that the template accepts; of two, the higher."""
         if effort not in _EFFORTS or not self._efforts:
             return effort
         return min(self._efforts, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(effort)))
@@ -100,7 +100,7 @@ class Renderer:
         return messages
 
     def _with_reasoning_closed(self, prompt: str) -> str:
-        """For a template that has no switch, or opens the reasoning regardless."""
+        """Appends an empty reasoning, for a template that has no switch or opens one regardless."""
         ending = prompt.rstrip()
         if ending.endswith(THINK):
             return ending.removesuffix(THINK) + _NO_REASONING
@@ -109,7 +109,10 @@ class Renderer:
 
     @cached_property
     def _lists_parts(self) -> bool:
-        """Under "auto", content is a list of parts only for a template that cannot show text."""
+        """Whether the template gets content as a list of parts.
+
+        Under "auto", only one that cannot show plain text does.
+        """
         format, asked = self._config.chat_template_content_format, [Message("user", [_PROBE])]
         if format != "auto":
             return format == "openai"
@@ -137,7 +140,10 @@ class Renderer:
 
 
 def _with_one_reasoning(prompt: str, prefill: str) -> str:
-    """Some templates put an empty reasoning before an answer, even one that opens its own."""
+    """Removes the empty reasoning in front of a continued answer that opens its own.
+
+    Some templates put one before every answer.
+    """
     if not (prefill.lstrip().startswith(THINK) and prompt.endswith(prefill)):
         return prompt
     return _ENDS_WITH_NO_REASONING.sub("", prompt.removesuffix(prefill)) + prefill

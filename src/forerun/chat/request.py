@@ -9,13 +9,15 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: Json | None = None  # a JSON Schema
     strict: bool = False  # calls are held to the schema even if they are optional
 
     def for_template(self) -> Json:
-        """A template may take each of these keys for granted."""
+        """The tool as a chat template takes it. Every key is there, since templates assume so."""
         function = {
             "name": self.name,
             "description": self.description,
@@ -39,6 +41,8 @@ class PastCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a conversation."""
+
     role: str
     parts: Sequence[str] = ()  # the content
     reasoning: str = ""
@@ -51,7 +55,10 @@ class Message:
         return "\n".join(self.parts)
 
     def for_template(self, lists_parts: bool = False) -> Json:
-        """Templates test whether a key is there, so an empty one is left out."""
+        """The message as a chat template takes it.
+
+        Templates test whether a key is there, so an empty one is left out.
+        """
         parts = [{"type": "text", "text": part} for part in self.parts or [""]]
         shown = {"role": self.role, "content": parts if lists_parts else self.text, **self.extras}
         if self.reasoning:

@@ -40,7 +40,10 @@ class MarkerGuard:
     def prompt(
         self, request: ChatRequest, render: Callable[[ChatRequest], str], limit: int | None
     ) -> TextPrompt:
-        """A prompt that is far over `limit` tokens raises TooManyTokens before it is searched."""
+        """Renders the prompt, and finds the markers in it that must be tokenized as text.
+
+        A prompt that is far over `limit` tokens raises TooManyTokens before it is searched.
+        """
         refusal = None
         try:
             plain = render(request)
@@ -123,7 +126,10 @@ class _Mask:
         return value
 
     def unescaped(self, text: str) -> str:
-        """Where a template wrote JSON in ASCII, a stand-in is escaped only if its original is."""
+        """Undoes the JSON escapes of stand-ins.
+
+        Where a template wrote JSON in ASCII, a stand-in is escaped only if its original is.
+        """
         for original, stand_in in self._stand_ins.items():
             spelling = stand_in if original.isascii() else _escaped(original)
             text = text.replace(_escaped(stand_in), spelling)
@@ -136,7 +142,7 @@ class _Mask:
 
 
 def _edges_of(markers: Iterable[str]) -> set[str]:
-    """The punctuation at their ends, but for what JSON escapes."""
+    """The punctuation at the markers' ends, but for what JSON escapes."""
     ends = {end for marker in markers for end in (marker[0], marker[-1])}
     return {c for c in ends if c.isprintable() and not c.isalnum() and c not in " \"'\\/_"}
 

@@ -42,7 +42,7 @@ def find_chat_template(repository: Repository, tokenizer_config: Mapping[str, An
 
 
 def read_template(given: str) -> str:
-    """--chat-template: a file, or the template itself."""
+    """The checked source for --chat-template, which is a file or the template itself."""
     is_literal = "{{" in given or "{%" in given
     source = given if is_literal else read_text(Path(given).expanduser())
     name = "--chat-template" if is_literal else given
@@ -89,7 +89,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The messages reach the template as they are."""
+        """Renders the prompt's text. The messages reach the template as they are."""
         if add_generation_prompt and continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt set to false.")
         context = {"tools": None, "documents": None, **self._special_tokens, **(variables or {})}
@@ -143,7 +143,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape HTML."""
+    """The `tojson` filter, without the HTML escaping of Jinja's own."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -37,6 +37,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class HeadsCheckpoint:
+    """The method, config and unread tensors of a checkpoint of draft heads."""
+
     repository: Repository
     method: str  # medusa, eagle, eagle3 or mlp_speculator
     config: dict[str, Any]  # empty if there is no config.json

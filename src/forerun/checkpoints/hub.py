@@ -164,5 +164,5 @@ class HubModel:
 
 
 def _is_plain_404(error: BaseException | None) -> bool:
-    """Mirrors say that a file is absent without the hub's error code."""
+    """Whether this is a 404 without the hub's error code, as mirrors send for an absent file."""
     return type(error) is errors.HfHubHTTPError and error.response.status_code == 404

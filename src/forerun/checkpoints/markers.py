@@ -18,7 +18,10 @@ _HTML = re.compile(
 
 
 def is_marker(token: AddedToken) -> bool:
-    """Files often leave a tag such as <tool_call> unflagged, so that decoding shows it."""
+    """Whether an added token is special, or looks like a tag.
+
+    Files often leave a tag such as <tool_call> unflagged, so that decoding shows it.
+    """
     text = token.content.strip()
     looks_like_one = _BRACKETED.fullmatch(text) and not _HTML.fullmatch(text)
     return bool(text and (token.special or looks_like_one))

@@ -34,7 +34,7 @@ _STORAGE_TYPES: dict[str, type] = {
     "BoolStorage": np.bool_,
 }
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
-# Training scripts save the weights under one of these keys, beside the optimiser's state.
+# Training scripts save the weights under one of these keys, beside the optimizer's state.
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
@@ -70,8 +70,11 @@ class _Unpickler(pickle.Unpickler):
         self.storages: dict[str, _Storage] = {}
 
     def load(self) -> Any:
-        """The library sets memory aside for whatever lengths and places a pickle names, so those
-        are checked first."""
+        """Loads the next pickle.
+
+        The library sets memory aside for whatever lengths and places a pickle names, so those are
+        checked first.
+        """
         start = self._file.tell()
         for count, (opcode, argument, _) in enumerate(pickletools.genops(self._file)):
             if opcode.name.endswith("PUT") and int(argument or 0) > count:
@@ -102,7 +105,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def open_pickle(path: Path) -> dict[str, StoredTensor]:
-    """Names in nested dictionaries are joined with dots. Anything but tensors is left out."""
+    """The tensors of a torch.save file, by name.
+
+    Names in nested dictionaries are joined with dots. Anything but tensors is left out.
+    """
     read_index = _read_zip if leading_bytes(path).startswith(b"PK") else _read_old_format
     with refusing(partial(damaged, path)):
         contents, data = read_index(path)
@@ -131,7 +137,10 @@ def _unzipped(path: Path, entry: zipfile.ZipInfo) -> NDArray[np.uint8]:
 
 
 def _read_zip(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
-    """One folder holds data.pkl, and each storage as data/KEY."""
+    """Reads the index of torch's zip format.
+
+    One folder holds data.pkl, and each storage as data/KEY.
+    """
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         folder = archive.namelist()[0].partition("/")[0]
         order = f"{folder}/byteorder"
@@ -154,7 +163,10 @@ def _read_zip(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
 
 
 def _read_old_format(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
-    """Five pickles, then each storage as its 8-byte count and its elements."""
+    """Reads the index of torch's legacy format.
+
+    It is five pickles, then each storage as its 8-byte count and its elements.
+    """
     with path.open("rb") as file:
         if _Unpickler(file, path).load() != _OLD_FORMAT_MAGIC:
             raise ValueError("torch.save did not write it")
@@ -174,7 +186,10 @@ def _read_old_format(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
 def _views(
     contents: Mapping[str, Any], seen: set[int], prefix: str = ""
 ) -> Iterator[tuple[str, _View]]:
-    """A dictionary that is held in several places is read at the first."""
+    """Yields each tensor in nested dictionaries, with its dotted name.
+
+    A dictionary that is held in several places is read at the first.
+    """
     seen.add(id(contents))
     for name, value in contents.items():
         if isinstance(value, _View):

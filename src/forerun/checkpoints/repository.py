@@ -28,8 +28,11 @@ class Repository:
         *,
         for_tokenizer: bool = False,
     ) -> None:
-        """With `for_tokenizer`, a tokenizer's own files count for more than a GGUF file beside
-        them, unless the name picks that file."""
+        """Locates a model by its folder, file or hub name.
+
+        With `for_tokenizer`, a tokenizer's own files count for more than a GGUF file beside them,
+        unless the name picks that file.
+        """
         self.name = name
         self._revision = revision
         self._download_dir = download_dir
@@ -173,6 +176,9 @@ def _split_name(name: str) -> tuple[str, str | None]:
 
 
 def _names_under(folder: Path) -> list[str]:
-    """Large GGUF models have a subfolder for each quantization; nothing lies deeper."""
+    """The files in a folder, and the GGUF files one level down.
+
+    Large GGUF models have a subfolder for each quantization; nothing lies deeper.
+    """
     paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())

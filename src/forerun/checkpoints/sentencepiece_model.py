@@ -31,7 +31,9 @@ class SentencePieceEncoder:
         inline: Collection[int],
         prefix_every_part: bool,
     ) -> None:
-        """`model` is a ModelProto, which is changed, and `ids` are our ids for its pieces.
+        """Builds the processor.
+
+        `model` is a ModelProto, which is changed, and `ids` are our ids for its pieces.
 
         The `inline` tokens are user-defined pieces: the text around them is one sentence. After
         any other added token a new one starts, with the dummy prefix if `prefix_every_part`.
@@ -79,7 +81,7 @@ class SentencePieceEncoder:
     def _added_tokens(
         self, text: str, literal: TextRanges, swallow: bool = True
     ) -> Iterator[tuple[int, int, int]]:
-        """Each one's id and range, which takes in the blanks that it is set to `swallow`."""
+        """Each added token's id and range, with the blanks that it strips if `swallow`."""
         at = 0
         while match := self._any_added.search(text, at):
             token, added = self._added[match[0]]
@@ -112,7 +114,10 @@ class SentencePieceEncoder:
 def sentencepiece_core(
     model: tokenizers.models.Model, has_prefix: bool, prefix_every_part: bool
 ) -> tokenizers.Tokenizer:
-    """The nearest that the tokenizers library has. It decodes, and grammars are built on it."""
+    """The tokenizers library's nearest equivalent of a SentencePiece model.
+
+    It decodes, and grammars are built on it.
+    """
     core = tokenizers.Tokenizer(model)
     encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -128,7 +133,7 @@ def sentencepiece_core(
 
 
 def _keep_whole(core: tokenizers.Tokenizer, pieces: list[str]) -> None:
-    """User-defined pieces are matched first, and merge with nothing."""
+    """Makes the user-defined pieces match first, and merge with nothing."""
     split = pre_tokenizers.Split(tokenizers.Regex(any_of(pieces).pattern), "isolated")
     before = [] if core.pre_tokenizer is None else [core.pre_tokenizer]
     core.pre_tokenizer = pre_tokenizers.Sequence([*before, split])
@@ -139,7 +144,7 @@ def _keep_whole(core: tokenizers.Tokenizer, pieces: list[str]) -> None:
 def read_sentencepiece(
     data: bytes, converted: tokenizers.Tokenizer, config: Mapping[str, Any]
 ) -> tuple[tokenizers.Tokenizer, SentencePieceEncoder]:
-    """A tokenizer.model, with the ids and the added tokens that transformers has `converted`."""
+    """Reads a tokenizer.model, with the ids and added tokens that transformers has `converted`."""
     model = ModelProto.FromString(data)
     if config.get("add_prefix_space") is False:
         model.normalizer_spec.add_dummy_prefix = False

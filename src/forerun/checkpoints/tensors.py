@@ -77,13 +77,16 @@ def _other_name(repository: Repository) -> str | None:
 
 
 def open_file(path: Path) -> dict[str, StoredTensor]:
-    """A .safetensors file, or a pickle (.bin, .pt) in either of torch's formats."""
+    """The tensors of a .safetensors file, or of a pickle (.bin, .pt) in either torch format."""
     return open_safetensors(path) if path.suffix == ".safetensors" else open_pickle(path)
 
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The library checks the file. Each tensor is then mapped alone, and unmapped after use:
-    reading through the library would copy it and keep the whole file resident."""
+    """The tensors of a .safetensors file, by name.
+
+    The library checks the file. Each tensor is then mapped alone, and unmapped after use: reading
+    through the library would copy it and keep the whole file resident.
+    """
     leading_bytes(path)
     try:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:

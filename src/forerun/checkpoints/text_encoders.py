@@ -26,7 +26,7 @@ class TextEncoder(Protocol):
     anchor: re.Pattern[str]  # text at which two windows of a long text can be joined
 
     def encode(self, text: str, literal: TextRanges) -> list[int]:
-        """Adds no BOS or EOS. No marker comes from text that overlaps `literal`."""
+        """The text's ids, without BOS or EOS. Text that overlaps `literal` makes no marker."""
 
     def find_markers(self, text: str) -> list[TextRange]:
         """The text that becomes a marker, as it stands or once it is normalized."""

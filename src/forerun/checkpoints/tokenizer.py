@@ -81,7 +81,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers whose ids mean the same."""
+        """A hash of the vocabulary, equal for tokenizers whose ids mean the same."""
         return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()
 
     def encode(
@@ -172,14 +172,18 @@ class Tokenizer:
         return list(range(max(self.vocabulary.values()) + 1))
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Ids that only pad the model's vocabulary decode to nothing."""
+        """The ids' text. Ids that only pad the model's vocabulary decode to nothing."""
         with refusing(self._damaged):
             if len(token_ids) <= _DECODED_AT_ONCE:
                 return str(self._core.decode(token_ids, skip_special_tokens=False))
             return "".join(self._decode_in_chunks(token_ids))
 
     def _decode_in_chunks(self, ids: Sequence[int]) -> Iterator[str]:
-        """Neighbouring chunks share a token of whole characters, as a text's first is special."""
+        """Decodes a long list of ids piece by piece.
+
+        Neighbouring chunks share a token of whole characters, since decoders treat a
+        text's first token specially.
+        """
         start, given = 0, 0
         for near in range(_DECODED_AT_ONCE, len(ids), _DECODED_AT_ONCE):
             for cut in range(near, min(near + 64, len(ids))):
@@ -225,7 +229,7 @@ class Tokenizer:
             return self._indexes[key]
 
     def as_json(self) -> str:
-        """In the form of tokenizer.json."""
+        """The tokenizer in the form of tokenizer.json."""
         return str(self._core.to_str())
 
     def as_transformers(self) -> Any:

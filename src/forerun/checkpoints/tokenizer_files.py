@@ -103,7 +103,10 @@ def _read_json(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
 
 
 def _convert(repository: Repository, path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """How these files are read depends on the tokenizer's class, which transformers knows."""
+    """Converts an older tokenizer through transformers, and gives its special tokens by role.
+
+    How these files are read depends on the tokenizer's class, which transformers knows.
+    """
     if path.name == "vocab.json":
         repository.require("merges.txt")
     for name in ("config.json", "added_tokens.json"):

@@ -11,6 +11,8 @@ _ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 class Awq:
+    """The `Scheme` of 4-bit AWQ checkpoints."""
+
     method = "awq"
     marker = "qweight"
 

@@ -10,6 +10,8 @@ from forerun.errors import ModelError
 
 
 class CompressedTensors:
+    """The `Scheme` of compressed-tensors checkpoints, with a grid for each config group."""
+
     method = "compressed-tensors"
     marker = "weight_packed"
 
@@ -62,7 +64,7 @@ class CompressedTensors:
         return grid.quant_spec(parts.name, inputs, scales.dtype, read, group_ids)
 
     def _grid_for(self, module: str) -> Grid | None:
-        """A module's name counts for more than its class."""
+        """The grid that targets a module. A match by name wins over one by class."""
         named = (grid for pattern, grid in self._grids if pattern.match(module))
         return next(named, self._linear_grid)
 
@@ -80,7 +82,10 @@ def _grid_of(group: Settings) -> Grid:
 
 
 def _patterns(settings: Settings, key: str) -> list[re.Pattern[str]]:
-    """Each entry is a module's whole name, or re: and a regular expression."""
+    """Compiles a list of modules.
+
+    Each entry is a module's whole name, or re: and a regular expression.
+    """
     patterns = [
         entry[3:] if entry.startswith("re:") else re.escape(entry) + "$"
         for entry in settings.items(key, str)

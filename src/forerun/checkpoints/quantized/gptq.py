@@ -9,6 +9,8 @@ from forerun.checkpoints.settings import Settings
 
 
 class Gptq:
+    """The `Scheme` of GPTQ checkpoints, with or without activation order."""
+
     method = "gptq"
     marker = "qweight"
 

@@ -26,6 +26,8 @@ class Parts(Protocol):
 
 
 class Scheme(Protocol):
+    """A quantized checkpoint format: which modules it covers, and how to unpack them."""
+
     method: str  # as --quantization spells it
     marker: str  # the part that only a quantized module has
 
@@ -46,7 +48,10 @@ def compile_patterns(settings: Settings, key: str, patterns: list[str]) -> list[
 
 @dataclass(frozen=True)
 class Grid:
-    """value = scale * (code - zero), with one scale and zero for each group of inputs."""
+    """A group-wise integer quantization.
+
+    value = scale * (code - zero), with one scale and zero for each group of inputs.
+    """
 
     bits: int
     group_size: int  # -1 for one group
@@ -78,7 +83,7 @@ class Grid:
         return -(-count * self.bits // 32)
 
     def unpack_columns(self, words: NDArray[Any], count: int) -> NDArray[np.uint8]:
-        """[rows, words] to [rows, count], each word's low bits first."""
+        """Unpacks [rows, words] to [rows, count], each word's low bits first."""
         codes = np.ascontiguousarray(words).view(np.uint8)
         if self.bits == 4:
             pairs = codes.astype("<u2")
@@ -88,7 +93,7 @@ class Grid:
     def unpack_rows(
         self, words: NDArray[Any], count: int, order: Sequence[int] = ()
     ) -> NDArray[np.uint8]:
-        """[words, columns] to [count, columns]. `order` is the row that each field goes to."""
+        """Unpacks [words, columns] to [count, columns]. Field i goes to row `order[i]`."""
         words = np.ascontiguousarray(words)
         codes = np.empty((len(words), 32 // self.bits, words.shape[1]), np.uint8)
         for field, row in enumerate(order or range(32 // self.bits)):
