@@ -39,7 +39,10 @@ class AsyncLLM:
     def from_engine_args(
         cls, engine_args: Any, start_engine_loop: bool = True, usage_context: Any = None
     ) -> "AsyncLLM":
-        """Takes an `AsyncEngineArgs`. The loop always starts, and no usage is reported."""
+        """Builds an `AsyncLLM` from an `AsyncEngineArgs`.
+
+        The loop always starts, and no usage is reported.
+        """
         return cls(**vars(engine_args))
 
     async def generate(
@@ -69,8 +72,8 @@ class AsyncLLM:
         interval = math.inf if kind is RequestOutputKind.FINAL_ONLY else 0.0
         try:
             async with aclosing(self.engine_client.stream([request], interval)) as updates:
-                async for news in updates:
-                    output = news[0]
+                async for update in updates:
+                    output = update[0]
                     if output.finished:  # a caller that stops here may reuse the id at once
                         self._forget(request)
                     yield (
@@ -85,13 +88,16 @@ class AsyncLLM:
             del self._running[request.id]
 
     async def embed(self, prompt: Prompt) -> EmbeddingRequestOutput:
-        """Needs `task="embed"`."""
+        """Computes one prompt's embedding. Needs `task="embed"`."""
         (request,) = await asyncio.to_thread(self._input_processor.embedding_requests, [prompt])
         await self.engine_client.complete([request])
         return request.embedding_output()
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """The request's last output has the finish reason "abort". An unknown id is ignored."""
+        """Aborts requests by id.
+
+        Each one's last output has the finish reason "abort". An unknown id is ignored.
+        """
         ids = [request_id] if isinstance(request_id, str) else request_id
         self.engine_client.abort([self._running[each] for each in ids if each in self._running])
 
@@ -108,5 +114,5 @@ class AsyncLLM:
         return read_metrics(self._engine)
 
     def shutdown(self) -> None:
-        """Waits for the step in progress. Unfinished requests raise `EngineError`."""
+        """Stops the engine after the step in progress. Unfinished requests raise `EngineError`."""
         self.engine_client.stop()

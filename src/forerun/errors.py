@@ -50,7 +50,10 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def refusing(refusal: Callable[[str], ForerunError]) -> Iterator[None]:
-    """For calls that may raise anything on bad input. `refusal` is given the reason."""
+    """Turns whatever a library raises on bad input into a `ForerunError`.
+
+    `refusal` is given the reason.
+    """
     try:
         yield
     except ForerunError:

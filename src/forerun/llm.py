@@ -135,7 +135,7 @@ class LLM:
         tokenization_kwargs: _Options = None,
         lora_request: None = None,
     ) -> list[EmbeddingRequestOutput]:
-        """Needs `task="embed"`."""
+        """Computes an embedding of each prompt. Needs `task="embed"`."""
         _refuse(lora_request=lora_request)
         keep, adds_special = _tokenizing(tokenization_kwargs)
         keep = keep if truncate_prompt_tokens is None else truncate_prompt_tokens
@@ -178,7 +178,7 @@ class LLM:
     def _run(self, requests: list[Request], label: str, shows_progress: bool) -> None:
         with progress_bar(label, len(requests), bool(shows_progress)) as advance:
             self._engine_client.run(
-                requests, lambda news: advance(sum(each.finished for each in news))
+                requests, lambda changed: advance(sum(each.finished for each in changed))
             )
 
 

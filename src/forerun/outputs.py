@@ -29,7 +29,7 @@ class SpecDecodeMetrics:
 
     @property
     def mean_acceptance_length(self) -> float:
-        """Tokens a speculative step, the target's own included."""
+        """The mean number of tokens that a speculative step gives, the bonus token included."""
         return 1 + self.num_accepted_draft_tokens / max(1, self.num_spec_steps)
 
     @property
@@ -92,7 +92,7 @@ class RequestOutput:
 
 
 def delta_since(earlier: RequestOutput | None, output: RequestOutput) -> RequestOutput:
-    """What `output` adds to an earlier output of its request. Answers without news are left out.
+    """What `output` adds to an earlier output of its request. Unchanged answers are left out.
 
     `cumulative_logprob`, `spec_decode_metrics` and `text_offsets` still refer to the whole answer.
     """
@@ -117,11 +117,15 @@ def delta_since(earlier: RequestOutput | None, output: RequestOutput) -> Request
 
 @dataclass
 class EmbeddingOutput:
+    """One prompt's embedding."""
+
     embedding: list[float]  # of unit length
 
 
 @dataclass
 class EmbeddingRequestOutput:
+    """A prompt with its embedding."""
+
     request_id: str
     prompt_token_ids: list[int]
     outputs: EmbeddingOutput

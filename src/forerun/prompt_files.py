@@ -45,7 +45,10 @@ class PromptRecord:
     def request(
         self, input_processor: InputProcessor, defaults: dict[str, Any], raw: bool = False
     ) -> Request:
-        """Text is wrapped in the chat template, if there is one, unless `raw`."""
+        """The engine's request for this prompt.
+
+        Text is wrapped in the chat template, if there is one, unless `raw`.
+        """
         try:
             return self._request(input_processor, self.params(defaults), raw)
         except ForerunError as error:
@@ -66,12 +69,12 @@ class PromptRecord:
 
 @lru_cache(1)
 def _chat_model(input_processor: InputProcessor) -> ChatModel:
-    """Kept, since making one probes the template."""
+    """The model's `ChatModel`, cached because making one probes the template."""
     return ChatModel(input_processor, ChatConfig())
 
 
 def read_prompts(path: str) -> list[PromptRecord]:
-    """Every record is checked. The path "-" is standard input."""
+    """Reads and checks all the prompts of a file. The path "-" is standard input."""
     records = []
     for place, fields in read_rows(path):
         try:
@@ -97,12 +100,12 @@ def read_rows(path: str, plain_text: bool = False) -> Iterator[tuple[str, dict[s
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """A record that is not an object is its prompt alone."""
+    """A record's fields. A record that is not an object is its prompt alone."""
     return value if isinstance(value, dict) else {"prompt": value}
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """Exported tables give every row every column, so a null counts as absent."""
+    """The fields that are not null. Exported tables give every row every column."""
     return {name: value for name, value in fields.items() if value is not None}
 
 

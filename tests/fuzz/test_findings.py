@@ -1,4 +1,4 @@
-"""Inputs that once crashed a parser, or took it too long."""
+"""Inputs of the kinds that can crash a parser, or take it too long."""
 
 import json
 import pickle

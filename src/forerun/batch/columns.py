@@ -31,7 +31,7 @@ _SHORTEST_MISSPELT = 8
 
 
 def options_in(row: dict[str, Any]) -> dict[str, Any]:
-    """Raises for a column that is a misspelt option."""
+    """The row's sampling and chat options. Raises for a column that is a misspelt option."""
     options = {}
     for name, value in without_nulls(row).items():
         if name in PROMPT_KEYS:

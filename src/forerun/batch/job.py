@@ -32,6 +32,8 @@ _MOST_FAILURES_LOGGED = 10
 
 
 class JobResult(NamedTuple):
+    """The counts of a finished job, and the engine that ran it."""
+
     rows: int
     failures: int
     engine: Engine | None  # loaded only if a row was missing
@@ -62,7 +64,10 @@ class BatchJob:
         return JobResult(len(keys), failures, engine)
 
     def _read_keys(self) -> NDArray[np.uint64]:
-        """A file without one readable row is refused before a model is loaded."""
+        """Each input row's key.
+
+        A file without one readable row is refused before a model is loaded.
+        """
         keys, first_fault, is_readable = array("Q"), None, False
         for record in self.records:
             keys.append(self.form.key_of_row(record.value))
@@ -75,7 +80,10 @@ class BatchJob:
     def _fill(
         self, file: OutputFile, keys: NDArray[np.uint64], on_output: Callable[[RequestOutput], None]
     ) -> JobResult:
-        """The file is left as it is until the model has loaded."""
+        """Answers the rows that the output file lacks.
+
+        The file is left as it is until the model has loaded.
+        """
         target = open_target(self.config)
         settings = job_settings(target, self.options)
         file.survey(keys, self.form, settings, self.force)
@@ -103,7 +111,7 @@ class BatchJob:
         output: OutputFile | OutputStream,
         on_output: Callable[[RequestOutput], None],
     ) -> int:
-        """Returns the count of rows that failed."""
+        """Runs and writes the rows that are not `done`. Returns the count of those that failed."""
         shown, rows, failures = not output.is_terminal, len(keys), 0
         with (
             _deferred_signals() as stopped,
@@ -122,7 +130,10 @@ class BatchJob:
     def _missing(
         self, keys: NDArray[np.uint64], done: NDArray[np.bool_]
     ) -> Iterator[tuple[int, Record]]:
-        """Rows that were appended to the input since the keys were read wait for the next run."""
+        """Yields each unanswered row with its index.
+
+        Rows that were appended to the input since the keys were read wait for the next run.
+        """
         records = iter(self.records)
         for row, key in enumerate(keys):
             record = next(records, None)

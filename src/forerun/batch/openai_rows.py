@@ -17,7 +17,7 @@ _REQUEST_KEYS = ("custom_id", "method", "url", "body")
 
 
 class OpenAIRows:
-    """A line's `id` holds its row's key."""
+    """The `RowFormat` of OpenAI's batch files. An output line's `id` holds its row's key."""
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed

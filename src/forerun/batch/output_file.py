@@ -34,7 +34,10 @@ class _OtherJobError(Exception):
 
 
 class OutputFile:
-    """Call `survey`, which changes nothing; then `start`, `add` for each missing row, `finish`."""
+    """A job's resumable output file.
+
+    Call `survey`, which changes nothing; then `start`, `add` for each missing row, `finish`.
+    """
 
     is_terminal = False
 
@@ -80,7 +83,10 @@ class OutputFile:
         self._kept_end, self._is_tidy = 0, True
 
     def start(self, settings: dict[str, Any]) -> None:
-        """Removes all that is not kept. The settings change only while the file is empty."""
+        """Opens the file for appending, and removes the lines that `survey` did not keep.
+
+        The settings change only while the file is empty.
+        """
         self._open()
         self._path.with_name(f"{self._path.name}.partial").unlink(missing_ok=True)
         if not self._is_tidy:
@@ -178,7 +184,10 @@ class OutputFile:
 
 @contextmanager
 def open_output_file(given: Path) -> Iterator[OutputFile]:
-    """Holds the job's lock. A link is followed, so that it stays a link."""
+    """Opens a job's output file, and holds the job's lock meanwhile.
+
+    A link is followed, so that it stays a link.
+    """
     path = given.resolve()
     job_path = path.with_name(f"{path.name}.job")
     with ExitStack() as stack:
@@ -198,7 +207,8 @@ def open_output_file(given: Path) -> Iterator[OutputFile]:
 
 
 def _is_debris(text: bytes) -> bool:
-    """A line that a kill cut short, that a power cut left unwritten, or that is blank."""
+    """Whether this is a line that a kill cut short, that a power cut left unwritten, or that is
+    blank."""
     is_cut = text.startswith(b"{") and not text.endswith(b"\n")
     return is_cut or b"\0" * 4 in text or text.isspace()
 

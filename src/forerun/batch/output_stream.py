@@ -51,7 +51,10 @@ class OutputStream:
 
 
 def is_stream(path: Path | None) -> bool:
-    """A name for an open descriptor is one, even if the shell has redirected that to a file."""
+    """Whether the output is a stream, which cannot be resumed.
+
+    A name for an open descriptor is one, even if the shell has redirected that to a file.
+    """
     if path is None or _is_standard_output(path):
         return True
     names_descriptor = os.path.abspath(path).startswith(("/dev/fd/", "/dev/std", "/proc/"))

@@ -22,7 +22,11 @@ _CHAT_OPTIONS = ChatBody.model_fields.keys() - CompletionBody.model_fields.keys(
 
 
 class PromptRows:
-    """A line is its row, followed by our keys. The first of those is `text`, or `error`."""
+    """The `RowFormat` of `forerun generate`.
+
+    An output line is its input row, followed by the result's keys. The first of those is `text`, or
+    `error`.
+    """
 
     def __init__(self, raw: bool) -> None:
         self._raw = raw
@@ -40,7 +44,10 @@ class PromptRows:
         return digest(dict(list(line.items())[:columns]))
 
     def decode(self, model: ServedModel, value: Any) -> Call:
-        """Text is wrapped in the chat template, if there is one, unless the job is raw."""
+        """Turns a row into a chat or completion call.
+
+        Text is wrapped in the chat template, if there is one, unless the job is raw.
+        """
         fields = fields_of(value)
         (key, prompt), body = prompt_of(fields), options_in(fields)
         logprobs = body.get("logprobs")

@@ -23,7 +23,10 @@ class RowFormat(Protocol):
     def key_of_row(self, value: Any) -> int: ...
 
     def key_of_line(self, line: Line) -> int | None:
-        """None for a failure's line. Raises ValueError for a line that is not of this format."""
+        """The key of the row that an output line answers.
+
+        None for a failure's line. Raises ValueError for a line that is not of this format.
+        """
 
     def decode(self, model: ServedModel, value: Any) -> Call: ...
 
@@ -33,7 +36,7 @@ class RowFormat(Protocol):
 
 
 def digest(value: Any) -> int:
-    """64 bits, whatever the spacing and escapes of the JSON that the value came from."""
+    """A 64-bit hash of a JSON value, whatever the spacing and escapes of its source."""
     return xxhash.xxh3_64_intdigest(json.dumps(value).encode())
 
 

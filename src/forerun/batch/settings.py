@@ -20,7 +20,10 @@ _FREE_PREFIXES = ("speculative_", "ngram_", "distributed_")
 
 
 def job_settings(target: TargetModel, own: dict[str, Any]) -> dict[str, Any]:
-    """As JSON values. Defaults are left out, so that a version with more options finds the same."""
+    """The settings that decide a job's answers, as JSON values.
+
+    Defaults are left out, so that a version with more options finds the same.
+    """
     config = target.config
     settings = {
         name: getattr(config, name)

@@ -16,6 +16,8 @@ from forerun.utils.records import Record
 
 
 class FinishedRow(NamedTuple):
+    """An input row's output line, with the engine's outputs or the reason why it failed."""
+
     row: int  # its index in the input
     line: Line
     outputs: list[RequestOutput]
@@ -32,7 +34,7 @@ class _RunningRow:
 
 
 class RowWindow:
-    """Keeps the engine full, with no more rows than that takes. A row fails alone."""
+    """Feeds rows to the engine until it has `max_num_seqs` sequences. A row fails alone."""
 
     def __init__(self, engine: Engine, model: ServedModel, form: RowFormat) -> None:
         self._engine = engine
@@ -71,14 +73,14 @@ class RowWindow:
 
     def _step(self) -> Iterator[FinishedRow]:
         try:
-            news = self._engine.step()
+            changed = self._engine.step()
         except EngineError:
             raise
         except Exception as error:
             logger.warning("A step failed (%s); its rows run again.", first_line(error))
             self._engine.recover(error)
-            news = list(self._rows)
-        for request in news:
+            changed = list(self._rows)
+        for request in changed:
             if request.finished and (row := self._rows.get(request)):
                 row.unfinished.discard(request)
                 if request.error or not row.unfinished:

@@ -23,7 +23,7 @@ _MOST_METRICS_BYTES = 2**24
 
 @dataclass
 class Trace:
-    """One request. Times are in seconds since it was sent."""
+    """The timings and text of one streamed request. Times are in seconds since it was sent."""
 
     arrivals: list[float] = field(default_factory=list)  # of the chunks that held tokens
     text: str = ""
@@ -50,7 +50,10 @@ class Remote:
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def first_model(self, patience: float = 0.0) -> tuple[str, str]:
-        """Its name in requests, and where it was loaded from. Tries for `patience` seconds."""
+        """The first listed model's name in requests, and where it was loaded from.
+
+        Tries for `patience` seconds.
+        """
         deadline = time.monotonic() + patience
         while True:
             try:

@@ -49,6 +49,8 @@ class Dataset:
 
 
 class BenchRequest(NamedTuple):
+    """One benchmark prompt, and the length of its answer in tokens."""
+
     text: str
     token_ids: list[int] | None  # where the text would not give exactly the tokens that are meant
     output_len: int
@@ -60,7 +62,7 @@ class BenchRequest(NamedTuple):
 
 
 def sample_requests(dataset: Dataset, tokenizer: Tokenizer | None) -> list[BenchRequest]:
-    """Without a tokenizer, random prompts are made of words."""
+    """Draws the dataset's requests. Without a tokenizer, random prompts are made of words."""
     if dataset.is_random:
         return list(_random_requests(dataset, tokenizer))
     if tokenizer is None:
@@ -83,16 +85,16 @@ def sample_requests(dataset: Dataset, tokenizer: Tokenizer | None) -> list[Bench
 
 
 def _random_requests(dataset: Dataset, tokenizer: Tokenizer | None) -> Iterator[BenchRequest]:
-    chance = random.Random(dataset.seed)
-    pool: list[Any] = _word_ids(tokenizer, chance) if tokenizer else _WORDS.split()
-    prefixes = [chance.choices(pool, k=dataset.prefix_len) for _ in range(dataset.prefixes)]
+    rng = random.Random(dataset.seed)
+    pool: list[Any] = _word_ids(tokenizer, rng) if tokenizer else _WORDS.split()
+    prefixes = [rng.choices(pool, k=dataset.prefix_len) for _ in range(dataset.prefixes)]
 
     def near(length: int) -> int:
         spread = length * dataset.range_ratio
-        return chance.randint(max(1, math.floor(length - spread)), math.ceil(length + spread))
+        return rng.randint(max(1, math.floor(length - spread)), math.ceil(length + spread))
 
     for prefix in islice(cycle(prefixes), dataset.count):
-        items = prefix + chance.choices(pool, k=near(dataset.input_len))
+        items = prefix + rng.choices(pool, k=near(dataset.input_len))
         output_len = near(dataset.output_len or 1)
         if tokenizer is None:
             yield BenchRequest(" ".join(items), None, output_len)
@@ -101,17 +103,20 @@ def _random_requests(dataset: Dataset, tokenizer: Tokenizer | None) -> Iterator[
             yield BenchRequest(tokenizer.decode(again), items, output_len)
 
 
-def _word_ids(tokenizer: Tokenizer, chance: random.Random) -> list[int]:
+def _word_ids(tokenizer: Tokenizer, rng: random.Random) -> list[int]:
     """Tokens of letters and digits: none is special, or a part of a character."""
     ids = sorted(set(tokenizer.vocabulary.values()) - tokenizer.added_ids)
-    ids = chance.sample(ids, min(len(ids), _TOKEN_POOL))
+    ids = rng.sample(ids, min(len(ids), _TOKEN_POOL))
     return [token for token in ids if tokenizer.decode([token]).strip().isalnum()] or ids
 
 
 def _from_sharegpt(
     fields: dict[str, Any], dataset: Dataset, tokenizer: Tokenizer
 ) -> list[BenchRequest]:
-    """A conversation's first turn is the prompt, and its second sets the answer's length."""
+    """A ShareGPT row's request, or none if its lengths are out of bounds.
+
+    A conversation's first turn is the prompt, and its second sets the answer's length.
+    """
     turns = fields.get("conversations")
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ForerunError("A ShareGPT row needs `conversations`, a list of turns.")
@@ -143,6 +148,6 @@ def _from_prompt(
 
 
 def random_records(count: int, words: int, seed: int) -> list[PromptRecord]:
-    """Prompts of so many words, for any tokenizer."""
+    """Random prompts of `words` words each, made without a tokenizer."""
     requests = _random_requests(Dataset("random", count, 1, seed, words), None)
     return [PromptRecord("", {"prompt": request.text}) for request in requests]

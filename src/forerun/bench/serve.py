@@ -16,7 +16,10 @@ from forerun.utils.progress import progress_bar
 
 
 def request_bodies(records: list[PromptRecord], count: int, chat: bool, shared: Json) -> list[Json]:
-    """The records repeat if there are too few. A record's own sampling options win."""
+    """Makes `count` request bodies from the records.
+
+    The records repeat if there are too few. A record's own sampling options win.
+    """
     bodies = []
     for record in islice(cycle(records), count):
         fields = record.fields
@@ -44,7 +47,8 @@ def send_all(
     burstiness: float = 1.0,
     shows_progress: bool = True,
 ) -> list[Trace]:
-    """A request's clock starts when it gets one of the places.
+    """Sends the requests at `rate` a second, and returns their traces. A request's clock starts
+    when it gets one of the `concurrency` places.
 
     The gaps between arrivals are gamma-distributed with the shape `burstiness`: 1 is a Poisson
     process, and infinity an even pace.

@@ -40,7 +40,9 @@ def summarize(
     goodput_ms: Mapping[str, float] | None = None,
     drafts: Mapping[str, float] | None = None,
 ) -> Report:
-    """A request is good if none of its latencies is above its bound in `goodput_ms`.
+    """Builds a load test's report: throughput, latency percentiles, goodput and acceptance.
+
+    A request is good if none of its latencies is above its bound in `goodput_ms`.
 
     `drafts` is what `Remote.draft_counters` gained during the run.
     """
@@ -118,7 +120,10 @@ def _latencies(trace: Trace) -> dict[str, list[float]]:
 
 
 def _peaks(done: list[Trace]) -> Json:
-    """A chunk's count of tokens is unknown, so a request's are spread evenly over its chunks."""
+    """The peak token rate and concurrency.
+
+    A chunk's count of tokens is unknown, so a request's are spread evenly over its chunks.
+    """
     start = min(trace.sent for trace in done)
     tokens_by_second: dict[int, float] = defaultdict(float)
     for trace in done:

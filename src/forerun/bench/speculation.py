@@ -70,7 +70,10 @@ def bench_speculation(
     concurrency: int = 1,
     raw: bool = False,
 ) -> Report:
-    """`lengths` are the draft lengths to try; None is the engine's own setting."""
+    """Times the prompts with and without speculation, by draft length and category.
+
+    `lengths` are the draft lengths to try; None is the engine's own setting.
+    """
     defaults = {"temperature": 0.0, "max_tokens": 96, "seed": 0} | sampling
     for record in records:
         record.request(engine.input_processor, defaults, raw)

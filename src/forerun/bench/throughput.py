@@ -19,7 +19,10 @@ def bench_throughput(
     as_chat: bool = False,
     warmups: int = 0,
 ) -> Report:
-    """Every answer has its full length, unless `sampling` turns ignore_eos off."""
+    """Times all samples as one offline batch.
+
+    Every answer has its full length, unless `sampling` turns ignore_eos off.
+    """
     defaults = {"ignore_eos": True} | sampling
     context = engine.input_processor.max_model_len
 

@@ -43,7 +43,10 @@ def names_a_dataset(args: argparse.Namespace) -> bool:
 
 
 def dataset_from(args: argparse.Namespace, as_chat: bool = False) -> "Dataset":
-    """`as_chat` says that the prompts will go through the chat template later."""
+    """The `Dataset` that the flags describe.
+
+    `as_chat` says that the prompts will go through the chat template later.
+    """
     from forerun.bench.datasets import Dataset
 
     name = args.dataset_name or ("sharegpt" if args.dataset_path else "random")

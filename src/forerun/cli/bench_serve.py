@@ -193,7 +193,10 @@ def _tokenizer(args: argparse.Namespace, model: str, optional: bool) -> "Tokeniz
 
 
 def _result_file(args: argparse.Namespace, model: str, date: str) -> Path | None:
-    """Checked before the load is sent. A server may have chosen the model's name."""
+    """The path for --save-result, checked before the load is sent.
+
+    The model's name is cleaned, since a server may have chosen it.
+    """
     if not (args.save_result or args.append_result):
         return None
     limit = f"-concurrency{args.max_concurrency}" if args.max_concurrency else ""
@@ -206,7 +209,7 @@ def _result_file(args: argparse.Namespace, model: str, date: str) -> Path | None
 
 
 def _finite(number: float) -> float | str:
-    """JSON has no infinity."""
+    """The number, or "inf", since JSON has no infinity."""
     return number if number < math.inf else "inf"
 
 

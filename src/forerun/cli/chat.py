@@ -89,7 +89,10 @@ def _say(text: str) -> None:
 
 
 def _messages() -> Iterator[str]:
-    """From a pipe, each line is a message. In a terminal, so are lines that are pasted together."""
+    """Yields the user's messages from standard input.
+
+    From a pipe, each line is a message. In a terminal, so are lines that are pasted together.
+    """
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         with suppress(ImportError):
@@ -118,7 +121,10 @@ def _messages() -> Iterator[str]:
 
 @contextmanager
 def _interrupt_as_event() -> Iterator[threading.Event]:
-    """Lets the step in progress end, so that the conversation's cached prefix survives Ctrl-C."""
+    """Turns Ctrl-C into an event.
+
+    The step in progress then ends, so that the conversation's cached prefix survives Ctrl-C.
+    """
     interrupted = threading.Event()
     previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
     try:

@@ -34,7 +34,7 @@ _SHORT_FLAGS = {
 
 
 def _sampling_options() -> dict[str, Option]:
-    """Where the engine has an option of the same name, its flag serves."""
+    """The sampling options that get flags: those that no engine option has the name of."""
     taken = engine_options()
     return {
         name: spec for name, (spec, _) in options_of(SamplingParams).items() if name not in taken
@@ -42,7 +42,10 @@ def _sampling_options() -> dict[str, Option]:
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """Call it after the command has added its own flags, which win where a name is the same."""
+    """Adds MODEL and a flag for each engine option.
+
+    Call it after the command has added its own flags, which win where a name is the same.
+    """
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="a hub name or a folder")
     servers = SERVER_SIDE.options()
     options = {name: spec for name, spec in engine_options().items() if name not in servers}

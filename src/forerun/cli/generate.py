@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _with_schema(options: Any, path: Path) -> dict[str, Any]:
-    """`options` are those of --structured-outputs, which may set the layout."""
+    """The `options` of --structured-outputs, which may set the layout, plus the file's schema."""
     text = read_text(path)
     try:
         schema = prepared_schema(text)

@@ -29,7 +29,10 @@ def add_job_flags(parser: argparse.ArgumentParser, *server_options: str) -> None
 
 
 def server_options_from(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given. A template's file is read, since its text decides the answers."""
+    """The chat and server options that were given.
+
+    A template's file is read, since its text decides the answers.
+    """
     from forerun.checkpoints.chat_template import read_template
 
     given = given_options(args, args.server_flags)
@@ -39,7 +42,10 @@ def server_options_from(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def server_config(options: dict[str, Any]) -> ServerConfig:
-    """Nothing listens, so the key only stands in for the environment's."""
+    """The `ServerConfig` of a batch job, with the limits on requests lifted.
+
+    Nothing listens, so the key only stands in for the environment's.
+    """
     limits: dict[str, Any] = dict.fromkeys(_NO_LIMITS, 2**31)
     return ServerConfig(api_key=["unused"], **limits, **options)
 
@@ -51,7 +57,7 @@ def check_output(output: Path | None, *inputs: str | Path | None) -> None:
 
 
 def run_job(job: "BatchJob") -> None:
-    """Sums up on standard error, and raises if a row failed."""
+    """Runs a job, prints its summary on standard error, and raises if a row failed."""
     from forerun.cli.terminal import Summary
 
     summary = Summary()

@@ -30,11 +30,11 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         return super().parse_known_args(self._tidy(words) if is_command else words, namespace)
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
-        """argparse's search by prefix. `allow_abbrev=False` leaves it on for short flags."""
+        """Turns off argparse's search by prefix, which `allow_abbrev=False` leaves on for -x."""
         return []
 
     def _on_unknown(self, flag: str) -> None:
-        """argparse deals with it."""
+        """Called for an unknown flag, which by default is left to argparse."""
 
     def _on_keys_alone(self, action: argparse.Action) -> None:
         """Called for a JSON flag that was given only key by key."""
@@ -85,7 +85,7 @@ class Parser(FlexibleArgumentParser):
     the flag that was probably meant."""
 
     def _on_keys_alone(self, action: argparse.Action) -> None:
-        """Such keys add to the mapping in a --config file, where whole JSON replaces it."""
+        """Notes that the keys add to a --config file's mapping, which whole JSON replaces."""
         self.set_defaults(**{f"{action.dest}_is_partial": True})
 
     def error(self, message: str) -> NoReturn:
@@ -109,7 +109,10 @@ def _switch(
 
 
 def _set_nested(mapping: dict[str, Any], keys: str, text: str) -> None:
-    """`keys` has dots between the levels. With a + at its end, the text's items join a list."""
+    """Sets one value in nested dictionaries.
+
+    `keys` has dots between the levels. With a + at its end, the text's items join a list.
+    """
     *parents, last = keys.removesuffix("+").split(".")
     for key in parents:
         if not isinstance(mapping.get(key), dict):

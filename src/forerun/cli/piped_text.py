@@ -18,7 +18,7 @@ def read_standard_input() -> str:
 
 
 def piped_text() -> str:
-    """Empty unless standard input is meant for this command."""
+    """The text on standard input, or nothing if that is not meant for this command."""
     if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.buffer.readable():
         return ""
     if sys.stdin.buffer.seekable():

@@ -70,7 +70,11 @@ def run(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _local_copy(source: str) -> Iterator[tuple[str, str | None]]:
-    """A path to read, and a name for messages. A URL's query may be a secret, and is left out."""
+    """Downloads the input if it is a URL.
+
+    Yields a path to read, and a name for messages. A URL's query may be a secret, and is left
+    out.
+    """
     if not source.startswith(_URL_STARTS):
         yield source, None
         return

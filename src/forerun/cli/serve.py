@@ -33,14 +33,17 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def server_options_from(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given. Also fills in `args` from the --config file."""
+    """The server options that were given. Also fills in `args` from the --config file."""
     if args.config:
         _fill_from_file(args)
     return given_options(args, _OWN)
 
 
 def idle_server_options(args: argparse.Namespace) -> list[str]:
-    """The names of those that were given. Refuses the ones that the server cannot honour."""
+    """The names of the given vLLM server options that do nothing here.
+
+    Refuses the ones that the server cannot honour.
+    """
     return VLLM_OPTIONS.take_from(given_options(args, VLLM_OPTIONS.options()))
 
 

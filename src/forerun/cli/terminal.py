@@ -17,7 +17,10 @@ _COLOURS = (32, 36, 35, 33, 34, 31)
 
 
 def command_defaults(engine: Engine) -> dict[str, Any]:
-    """Commands run to the end of the answer, and sample only if the model's makers say to."""
+    """The default sampling options of `generate` and `chat`.
+
+    Commands run to the end of the answer, and sample only if the model's makers say to.
+    """
     defaults = {"max_tokens": None} | engine.input_processor.model_defaults()
     if not engine.input_processor.generation_config.get("do_sample"):
         defaults["temperature"] = 0.0
@@ -35,7 +38,10 @@ class AnswerPrinter:
     def stream(
         self, request: Request, stopped: Callable[[], bool] = lambda: False
     ) -> RequestOutput:
-        """The first choice streams; any others follow when they are whole."""
+        """Runs a request and prints its answers.
+
+        The first choice streams; any others follow when they are whole.
+        """
         printed = 0
         with closing(self._engine.run([request])) as updates:
             for _ in updates:

@@ -9,6 +9,8 @@ from forerun.config.fields import check_options, option
 
 @dataclass
 class ChatConfig:
+    """The options of chat templates and of the tool-call and reasoning parsers, checked."""
+
     chat_template: str | None = option(None, str, "a Jinja file, or the template itself")
     default_chat_template_kwargs: dict[str, Any] | None = option(
         None, dict, "variables for the chat template; a request's own take precedence"

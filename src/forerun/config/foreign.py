@@ -13,7 +13,9 @@ from forerun.utils.log import logger
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ForeignOptions:
-    """An idle option cannot change what the user asked for, so it is accepted at any value.
+    """Options of another program that forerun accepts with no effect ("idle"), or refuses.
+
+    An idle option cannot change what the user asked for, so it is accepted at any value.
 
     The idle ones are listed by what their flags take, as names with spaces between. An option in
     `only_at` is idle at the values given, the first of which shows its type, and refused at others.
@@ -27,7 +29,7 @@ class ForeignOptions:
     remedies: Mapping[str, str] = dataclasses.field(default_factory=dict)  # or "leave it out"
 
     def options(self) -> dict[str, Option]:
-        """For flags and YAML keys that --help does not show."""
+        """The table as `Option`s, for flags and YAML keys that --help does not show."""
         idle = {bool: self.switches, str: self.values, list: self.lists, dict: self.mappings}
         kinds = {name: kind for kind, names in idle.items() for name in names.split()}
         kinds |= {name: type(values[0]) if values else str for name, values in self.only_at.items()}

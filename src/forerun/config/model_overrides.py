@@ -5,8 +5,11 @@ from typing import Any
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A key replaces the config's own. Only the text model is ever run, so a key is meant for that,
-    whether or not the config or the overrides keep it under `text_config`."""
+    """The config with `hf_overrides` applied.
+
+    A key replaces the config's own. Only the text model is ever run, so a key is meant for that,
+    whether or not the config or the overrides keep it under `text_config`.
+    """
     nested = overrides.get("text_config")
     changes = dict(overrides)
     if isinstance(nested, Mapping):
@@ -23,8 +26,11 @@ _OF_THE_WRAPPER = ("architectures", "model_type")
 
 
 def _replaced(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Configs spell the rotary settings in two ways: as `rope_theta` and `rope_scaling`, or in
-    `rope_parameters`, perhaps by kind of layer. A change in one spelling beats both."""
+    """One level of a config with the changes applied.
+
+    Configs spell the rotary settings in two ways: as `rope_theta` and `rope_scaling`, or in
+    `rope_parameters`, perhaps by kind of layer. A change in one spelling beats both.
+    """
     merged = {**config, **changes}
     own = config.get("rope_parameters")
     own = own if isinstance(own, Mapping) else {}

@@ -64,6 +64,8 @@ _HOST_PATTERN = re.compile(r"([\w*.-]+?)\.?(?::\d+)?", re.ASCII)
 
 @dataclass
 class ServerConfig(ChatConfig):
+    """The server's options, checked."""
+
     host: str = option("127.0.0.1", str, "the address to listen on (default: 127.0.0.1)")
     port: int = option(8000, int, "0 picks a free one (default: 8000)", low=0, high=65535)
     uds: str | None = option(None, str, "listen on this Unix socket instead")
@@ -173,7 +175,10 @@ class ServerConfig(ChatConfig):
 
 
 def _checked_keys(keys: list[str] | None) -> list[str] | None:
-    """A key whose value was lost on the way must not leave the server open."""
+    """The API keys, from the option or else the environment.
+
+    A key whose value was lost on the way must not leave the server open.
+    """
     remedy = "give one, or leave api_key out"
     variable = next((name for name in KEY_VARIABLES if name in os.environ), None)
     if keys is None and variable:
@@ -187,7 +192,7 @@ def _checked_keys(keys: list[str] | None) -> list[str] | None:
 
 
 def _host_patterns(values: list[str]) -> list[str]:
-    """In lower case and without ports. Commas separate them too."""
+    """The allowed hosts, in lower case and without ports. Commas separate them too."""
     patterns = []
     for host in (host.strip() for value in values for host in value.split(",")):
         if not (parts := _HOST_PATTERN.fullmatch(host.lower())):
@@ -200,7 +205,7 @@ def _host_patterns(values: list[str]) -> list[str]:
 
 
 def _without_json(name: str, values: list[str] | None) -> list[str] | None:
-    """vLLM takes these lists as one word of JSON."""
+    """The list, parsed if it is one word of JSON, which is how vLLM takes it."""
     if not values or not values[0].startswith("["):
         return values
     try:

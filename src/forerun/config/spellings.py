@@ -75,7 +75,10 @@ def engine_options() -> dict[str, Option]:
 
 
 def engine_config(options: Mapping[str, Any], also_idle: Iterable[str] = ()) -> EngineConfig:
-    """`also_idle` are the caller's own idle options, which join the engine's in its log line."""
+    """Builds an `EngineConfig` from options in any known spelling.
+
+    `also_idle` are the caller's own idle options, which join the engine's in its log line.
+    """
     known = [*engine_options(), "drafters"]
     given: dict[str, Any] = {}
     for name, value in options.items():

@@ -85,7 +85,10 @@ def _nested_entry(
     loader: yaml.SafeLoader,
     known: Mapping[str, Option],
 ) -> tuple[str, Any]:
-    """`speculative-config.method: ngram` stands for `speculative-config: {method: ngram}`."""
+    """Reads an entry whose key has dots.
+
+    `speculative-config.method: ngram` stands for `speculative-config: {method: ngram}`.
+    """
     for key in reversed(keys):
         key_node = yaml.ScalarNode("tag:yaml.org,2002:str", key)
         node = yaml.MappingNode("tag:yaml.org,2002:map", [(key_node, node)])
@@ -107,7 +110,10 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 def _value(node: yaml.Node, kind: type, loader: yaml.SafeLoader) -> Any:
-    """A scalar is read as its flag would be. YAML itself would turn the key 0123 into 83."""
+    """A node's value, with a scalar read as its flag would be.
+
+    YAML itself would turn the key 0123 into 83.
+    """
     if isinstance(node, yaml.ScalarNode) and kind is not bool:
         if kind is dict:
             return json.loads(node.value)

@@ -94,11 +94,12 @@ class Communicator:
         return total
 
     def join_parts(self, part: Tensor, width: int) -> Tensor:
-        """[rows, width]: all ranks' columns side by side, without their padding."""
+        """All-gathers the ranks' columns into [rows, width], without their padding."""
         each = -(-width // self._ranks)
         return self._gather(part[:, :each]).transpose(0, 1).flatten(1)[:, :width].contiguous()
 
     def from_first_rank(self, rows: Tensor) -> Tensor:
+        """Broadcasts rank 0's rows."""
         rows = rows.to(self._device, torch.float32).contiguous()
         self._exchange(self._group.broadcast, rows, 0)
         return rows
@@ -115,7 +116,7 @@ class Communicator:
             self._group.abort()
 
     def _gather(self, part: Tensor) -> Tensor:
-        """Every rank's part: [ranks, rows, width]."""
+        """All-gathers the ranks' parts into [ranks, rows, width]."""
         if self._is_muted:
             self._progress.steps += 1
             return torch.stack([part] * self._ranks)

@@ -33,7 +33,10 @@ class Invitation(NamedTuple):
 
 @dataclass
 class RankProgress:
-    """A rank's place in the orders. All obey the same ones, so the furthest behind holds up all."""
+    """How far a rank has come through rank 0's orders, which the watchdog compares.
+
+    All ranks obey the same orders, so the furthest behind holds up all.
+    """
 
     marks: int = 0  # one for the start of each order, and one for its end
     steps: int = 0  # since the last mark

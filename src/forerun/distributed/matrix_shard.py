@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from forerun.backends.ops import Matrix
 from forerun.backends.quantized_weight import QuantizedWeight
 
-# Quantizing at load makes groups of this many inputs, and coded groups are 16 or a multiple of it.
+# Quantizing at load makes groups of this many inputs, and stored groups are 16 or a multiple of it.
 GROUP = 32
 
 # Called only when the weights are read, since finding the rows may take reading too.
@@ -20,7 +20,10 @@ RowFinder = Callable[[], NDArray[np.integer[Any]]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MatrixShard(Matrix):
-    """Weights and programs travel to a rank apart, so copies of a piece must equal each other."""
+    """One rank's part of a matrix.
+
+    Weights and programs travel to a rank apart, so copies of a piece must equal each other.
+    """
 
     place: int = 0  # among those that are loaded together
 
@@ -32,13 +35,17 @@ class MatrixShard(Matrix):
 
 
 def take(array: NDArray[Any], rows: NDArray[np.integer[Any]], count: int) -> NDArray[Any]:
-    """Those rows, and then zeros up to `count`. Of a mapped file, only those rows are read."""
+    """The array's `rows`, padded with zero rows up to `count`.
+
+    Of a mapped file, only those rows are read.
+    """
     taken = np.zeros((count, *array.shape[1:]), array.dtype)
     taken[: len(rows)] = array[rows]
     return taken
 
 
 def by_outputs(matrix: Matrix, find_rows: RowFinder, count: int) -> Matrix:
+    """A column-parallel shard: the outputs that `find_rows` gives, padded to `count`."""
     read, quant_spec = matrix.read, matrix.quant_spec
     if quant_spec is None:
         return dataclasses.replace(
@@ -57,7 +64,7 @@ def by_outputs(matrix: Matrix, find_rows: RowFinder, count: int) -> Matrix:
 
 
 def group_from(matrix: Matrix, start: int) -> int | None:
-    """The size of the coded groups of a piece that starts at this input, if it can have any.
+    """The quantization group size of a shard that starts at this input, if it can have one.
     A cut inside a group makes smaller ones, which repeat its scale."""
     assert matrix.quant_spec
     group = math.gcd(matrix.quant_spec.group, start)
@@ -65,7 +72,11 @@ def group_from(matrix: Matrix, start: int) -> int | None:
 
 
 def by_inputs(matrix: Matrix, columns: range) -> Matrix:
-    """Of reordered codes these are the stored columns, so the piece is no longer reordered."""
+    """A row-parallel shard: the inputs in `columns`.
+
+    For a reordered quantized matrix these are the stored columns, so the shard is no longer
+    reordered.
+    """
     read, quant_spec, cut = matrix.read, matrix.quant_spec, slice(columns.start, columns.stop)
     if quant_spec is None:
         return dataclasses.replace(matrix, inputs=len(columns), read=lambda: read()[:, cut])

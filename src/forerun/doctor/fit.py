@@ -1,4 +1,4 @@
-"""What a drafter is, and how it fits the model. Whatever does not fit was refused at load."""
+"""Describes a drafter, and how it fits the model. Whatever does not fit was refused at load."""
 
 from dataclasses import dataclass, field
 

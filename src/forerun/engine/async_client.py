@@ -21,8 +21,11 @@ from forerun.utils.log import logger
 
 
 class _Mailbox:
-    """One caller's news. Only each request's latest snapshot is kept, so a slow reader costs no
-    memory and holds nothing up. Only its event loop changes it."""
+    """The outputs that wait for one caller.
+
+    Only each request's latest snapshot is kept, so a slow reader costs no memory and holds nothing
+    up. Only its event loop changes it.
+    """
 
     def __init__(self) -> None:
         self.event_loop = asyncio.get_running_loop()
@@ -33,7 +36,7 @@ class _Mailbox:
 
 @dataclass
 class _Reader:
-    """Where one request's news goes, and how often."""
+    """Where one request's outputs go, and how often."""
 
     mailbox: _Mailbox
     index: int  # the request's place in its caller's list
@@ -41,21 +44,24 @@ class _Reader:
     due: float  # before this moment only its end is reported
 
 
-_Letter = tuple[_Reader, RequestOutput | Exception]
+_Delivery = tuple[_Reader, RequestOutput | Exception]
 
 
-def _deliver(letters: list[_Letter]) -> None:
-    for reader, news in letters:
+def _deliver(deliveries: list[_Delivery]) -> None:
+    for reader, update in deliveries:
         mailbox = reader.mailbox
-        if isinstance(news, Exception):
-            mailbox.error = mailbox.error or news
+        if isinstance(update, Exception):
+            mailbox.error = mailbox.error or update
         else:
-            mailbox.outputs[reader.index] = news
+            mailbox.outputs[reader.index] = update
         mailbox.filled.set()
 
 
 class AsyncEngineClient:
-    """Other threads may read the engine's counters, but change it only through this."""
+    """Runs an engine's step loop on a thread, and streams its outputs to asyncio callers.
+
+    Other threads may read the engine's counters, but change it only through this.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -99,12 +105,12 @@ class AsyncEngineClient:
     async def complete(self, requests: list[Request]) -> list[RequestOutput]:
         outputs: dict[int, RequestOutput] = {}
         async with aclosing(self.stream(requests, interval=math.inf)) as updates:
-            async for news in updates:
-                outputs |= news
+            async for update in updates:
+                outputs |= update
         return [outputs[index] for index in range(len(requests))]
 
     def abort(self, requests: list[Request]) -> None:
-        """Takes effect before the next step."""
+        """Aborts the requests before the next step."""
         self._orders.put(partial(self._abort, requests))
 
     def check_health(self, stall_seconds: float) -> None:
@@ -118,7 +124,7 @@ class AsyncEngineClient:
             raise EngineError(f"The engine has stalled: one step has taken {seconds:.0f} s.")
 
     def stop(self, wait: bool = True) -> None:
-        """Unfinished requests fail with `EngineError`."""
+        """Ends the step loop. Unfinished requests fail with `EngineError`."""
         if self._process != os.getpid():  # a fork has no thread to stop
             return
         self._end("The engine has been shut down.")
@@ -157,7 +163,7 @@ class AsyncEngineClient:
         if self._ending or not self.engine.busy:
             return
         try:
-            news = self.engine.step()
+            changed = self.engine.step()
         except EngineError as error:  # a rank has gone
             self._end(str(error))
         except Exception as error:
@@ -165,7 +171,7 @@ class AsyncEngineClient:
             self.engine.recover(error)
             self._report_ended([request for request in self._readers if request.finished])
         else:
-            self._report(news)
+            self._report(changed)
 
     def _add(self, requests: list[Request], mailbox: _Mailbox, interval: float) -> None:
         caller = object()  # the scheduler has the calls of `stream` take turns
@@ -200,7 +206,7 @@ class AsyncEngineClient:
         self.engine.notify(requests)
         self._report(requests)
 
-    def _news_of(self, request: Request) -> RequestOutput | Exception:
+    def _output_of(self, request: Request) -> RequestOutput | Exception:
         try:
             return request.error or request.output()
         except Exception as error:
@@ -209,19 +215,19 @@ class AsyncEngineClient:
             return error
 
     def _report(self, requests: list[Request]) -> None:
-        """Wakes each event loop once, however many of its requests have news."""
-        post: dict[asyncio.AbstractEventLoop, list[_Letter]] = defaultdict(list)
+        """Wakes each event loop once, however many of its requests have new outputs."""
+        post: dict[asyncio.AbstractEventLoop, list[_Delivery]] = defaultdict(list)
         now = time.monotonic()
         for request in requests:
             reader = self._readers[request]
             if request.finished or now >= reader.due:
                 reader.due = now + reader.interval
-                post[reader.mailbox.event_loop].append((reader, self._news_of(request)))
+                post[reader.mailbox.event_loop].append((reader, self._output_of(request)))
             if request.finished:
                 del self._readers[request]
-        for event_loop, letters in post.items():
+        for event_loop, deliveries in post.items():
             try:
-                event_loop.call_soon_threadsafe(_deliver, letters)
+                event_loop.call_soon_threadsafe(_deliver, deliveries)
             except RuntimeError:  # it is closed, so nobody is left to read
                 readers = self._readers.items()
                 self.abort([r for r, reader in readers if reader.mailbox.event_loop is event_loop])

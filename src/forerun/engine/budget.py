@@ -12,7 +12,11 @@ MOST_PROMPT_ROWS = _CHUNK_ROWS[0]
 
 
 def token_budget(fixed: int | None, scheduler: Scheduler, costs: CostModel) -> int:
-    """Unless it is fixed: a row for each decoding sequence, and prompt rows that fit in time."""
+    """The next step's `max_num_batched_tokens`.
+
+    Unless it is fixed, it is a row for each decoding sequence and a prefill chunk that fits in
+    `_STEP_SECONDS`.
+    """
     if fixed:
         return fixed
     prefilling = [sequence for sequence in scheduler.running if not sequence.is_decoding]

@@ -13,6 +13,8 @@ _LONGEST_WINDOW = 64
 
 
 class Detokenizer:
+    """One sequence's incremental detokenizer. Special tokens in `shown` are never skipped."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -55,7 +57,10 @@ class Detokenizer:
         return self._skips_special and is_hidden
 
     def _restart(self, lead: list[int]) -> None:
-        """Some decoders spoil a whole run of byte tokens if it starts inside a character."""
+        """Starts a new window from the last few tokens of `lead`.
+
+        Some decoders spoil a whole run of byte tokens if it starts inside a character.
+        """
         starts = range(max(0, len(lead) - _LEAD_TOKENS), len(lead))
         for start in starts:
             text = self._tokenizer.decode(lead[start:])

@@ -7,34 +7,44 @@ from forerun.engine.engine import Engine
 
 @dataclass
 class Metric:
+    """A named figure, with Prometheus labels."""
+
     name: str
     labels: dict[str, str]
 
 
 @dataclass
 class Counter(Metric):
+    """A total that only grows."""
+
     value: int
 
 
 @dataclass
 class Gauge(Metric):
+    """A value at this moment."""
+
     value: float
 
 
 @dataclass
 class Vector(Metric):
+    """A list of counters."""
+
     values: list[int]  # a counter for each position
 
 
 @dataclass
 class Histogram(Metric):
+    """Cumulative counts of observations by bucket."""
+
     count: int
     sum: float
     buckets: dict[str, int]  # by upper bound, each including those before it; the last is "+Inf"
 
 
 def read_metrics(engine: Engine) -> list[Metric]:
-    """Totals since the engine started."""
+    """The engine's gauges, and its totals since it started."""
     stats, labels = engine.stats(), {"model_name": engine.config.model, "engine": "0"}
     drafts = stats.speculation.totals
     gauges = {

@@ -6,7 +6,10 @@ from forerun.models.runner import HiddenStates
 
 
 class StepObserver:
-    """Give a subclass to `Engine.add_observer`. Its methods run on the thread that steps."""
+    """The base class of what `Engine.add_observer` takes.
+
+    Its methods run on the thread that steps.
+    """
 
     # The layers whose inputs `on_hidden_states` gets beside the final states, or None if it is
     # not to be called. They replace the drafter's own, so they must begin with those.

@@ -57,7 +57,10 @@ class CompletionState:
             self._check_stop_strings(self._stops, token)
 
     def _check_stop_strings(self, stops: StopStrings, token: int) -> None:
-        """Of those that the newest token completes, the one that ends first wins."""
+        """Ends the answer if its text now holds a stop string.
+
+        Of those that the newest token completes, the one that ends first wins.
+        """
         is_end = token in self._rules.ending_tokens
         hidden = "" if is_end else self._stop_tokens.get(token, "")
         found = stops.find(self._text, self._offsets[-1], hidden, self.finish_reason is not None)
@@ -67,7 +70,7 @@ class CompletionState:
             self._text = self._text[: found.start] + kept
 
     def _settled_text(self) -> str:
-        """Without an ending that a stop string may yet cut off."""
+        """The text, without an ending that a stop string may yet cut off."""
         if self.finish_reason or not self._stops:
             return self._text
         return self._text[: self._stops.settled(len(self._text))]

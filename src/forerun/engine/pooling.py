@@ -15,13 +15,16 @@ class Pooler:
         self._sum = np.zeros(1, np.float64)  # takes its width from the first row
 
     def add(self, hidden: Rows, start: int) -> None:
-        """Row by row, so that chunk borders change nothing. A preempted prompt repeats rows."""
+        """Adds the states of the prompt's rows from `start` on to the sum.
+
+        It goes row by row, so that chunk borders change nothing. A preempted prompt repeats rows.
+        """
         for row in hidden[self._next - start :]:
             self._sum = self._sum + np.asarray(row, np.float64)
             self._next += 1
 
     def embedding(self) -> list[float]:
-        """Of unit length, which also makes a sum into a mean."""
+        """The pooled vector, scaled to unit length, which also makes a sum into a mean."""
         width = len(self._sum)
         if self._dimensions is not None and not 0 < self._dimensions <= width:
             raise RequestError(

@@ -19,6 +19,8 @@ from forerun.sampling.params import SamplingParams
 
 @dataclass(eq=False)
 class Request:
+    """One tokenized prompt in the engine, with a choice for each of `n` (or `best_of`)."""
+
     id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -53,7 +55,10 @@ class Request:
         return EmbeddingRequestOutput(self.id, self.prompt_token_ids, embedding)
 
     def output(self) -> RequestOutput:
-        """Everything so far. With `best_of`, no choice is shown before the end."""
+        """A snapshot of everything generated so far.
+
+        With `best_of`, no choice is shown before the end.
+        """
         choices = self.choices
         if self.picks_best:
             ranked = sorted(choices, key=lambda choice: -choice.cumulative_logprob)

@@ -13,7 +13,10 @@ _LOG_SECONDS = 10.0
 
 @dataclasses.dataclass
 class TokenCounts:
-    """Since the engine started. A prompt counts in the step that finishes its prefill."""
+    """Token totals since the engine started.
+
+    A prompt counts in the step that finishes its prefill.
+    """
 
     prompt: int = 0
     cached_prompt: int = 0
@@ -22,7 +25,10 @@ class TokenCounts:
 
 @dataclasses.dataclass(frozen=True)
 class EngineStats:
-    """What `Engine.stats` returns. Later steps do not change it."""
+    """The snapshot of counters and KV use that `Engine.stats` returns.
+
+    Later steps do not change it.
+    """
 
     tokens: TokenCounts
     running: int  # sequences
@@ -39,7 +45,7 @@ class EngineStats:
 
 
 def emitted_tokens(drafts: SpecDecodeMetrics) -> int:
-    """Each verified draft gives its accepted tokens, and one of the target's own."""
+    """The tokens that verified drafts gave: those accepted, and a bonus token for each draft."""
     return drafts.num_accepted_draft_tokens + drafts.num_spec_steps
 
 

@@ -9,7 +9,7 @@ class AnswerScanner(Protocol):
 
     @property
     def settled(self) -> int:
-        """No range that is yet to come starts before this."""
+        """The position before which no later range can start."""
 
     def text_ranges(self, text: str, is_last: bool) -> list[tuple[int, int]]:
         """Takes more text. Returns the ranges that are now known to be the answer's own."""
@@ -24,6 +24,8 @@ class StopScope(NamedTuple):
 
 
 class StopMatch(NamedTuple):
+    """A stop string that was found, with its range in the answer's text."""
+
     end: int  # first, so that the least match is the one that ends first
     start: int
     stop: str
@@ -77,7 +79,10 @@ class StopStrings:
         self._scanner = scope.scanner() if scope and scoped else None
 
     def find(self, text: str, start: int, hidden: str, is_last: bool) -> StopMatch | None:
-        """The newest token added text[start:], or was left out and reads `hidden`."""
+        """The stop string that the newest token completes, if any.
+
+        That token added text[start:], or was left out and reads `hidden`.
+        """
         found = self._anywhere.add(hidden, start, is_hidden=True)
         found += self._anywhere.add(text[start:], start)
         if self._scanner:

@@ -17,6 +17,8 @@ STOP_SECONDS = 10.0
 
 
 class SyncEngineClient:
+    """Steps an engine on the caller's own thread. A lock makes callers take turns."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
@@ -25,15 +27,15 @@ class SyncEngineClient:
         _ALL.add(self)
 
     def run(self, requests: list[Request], report: Callable[[list[Request]], None]) -> None:
-        """`report` is given what each step returns."""
+        """Runs the requests to their end, and gives `report` what each step returns."""
         if self._is_forked and not isinstance(self._engine.runner.backend, NativeBackend):
             raise EngineError(
                 "The torch backend does not survive a fork; load the model in each process."
             )
         with self._lock, closing(self._engine.run(requests)) as updates:
             self._leave_if_exiting()
-            for news in updates:
-                report(news)
+            for changed in updates:
+                report(changed)
                 self._leave_if_exiting()
 
     def reset(self) -> None:
@@ -45,7 +47,7 @@ class SyncEngineClient:
             raise SystemExit  # ends the thread without a word
 
     def _before_exit(self) -> None:
-        """A thread that is inside a kernel must not outlive the interpreter."""
+        """Waits for the step in progress: a thread in a kernel must not outlive Python."""
         self._is_exiting = True
         if self._lock.acquire(timeout=STOP_SECONDS):
             self._lock.release()
@@ -61,8 +63,8 @@ _ALL: WeakSet[SyncEngineClient] = WeakSet()
 
 
 def _for_all(method: Callable[[SyncEngineClient], None]) -> None:
-    for turns in list(_ALL):
-        method(turns)
+    for client in list(_ALL):
+        method(client)
 
 
 atexit.register(_for_all, SyncEngineClient._before_exit)

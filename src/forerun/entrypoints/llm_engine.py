@@ -39,7 +39,7 @@ class LLMEngine:
         self._running[request_id] = request
 
     def abort_request(self, request_ids: str | list[str]) -> None:
-        """An unknown id is ignored."""
+        """Aborts requests by id. An unknown id is ignored."""
         for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
             if request := self._running.pop(request_id, None):
                 self._engine.abort(request)
@@ -52,8 +52,11 @@ class LLMEngine:
         return len(self._running)
 
     def step(self) -> list[RequestOutput]:
-        """The outputs that have news. A request that fails raises its error, once; the others'
-        outputs then come from the next call."""
+        """Runs one step, and returns the outputs of the requests that it advanced.
+
+        A request that fails raises its error, once; the others' outputs then come from the next
+        call.
+        """
         changed = self._unreported or self._engine.step()
         changed = [request for request in changed if self._running.get(request.id) is request]
         self._unreported = changed

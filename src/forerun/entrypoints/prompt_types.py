@@ -8,10 +8,14 @@ class _PromptOptions(TypedDict, total=False):
 
 
 class TextPrompt(_PromptOptions):
+    """A prompt given as text."""
+
     prompt: str
 
 
 class TokensPrompt(_PromptOptions):
+    """A prompt given as token ids."""
+
     prompt_token_ids: list[int]
 
 

@@ -21,7 +21,10 @@ def require_extra(extra: str, user: str) -> None:
 
 
 def install_command(extra: str) -> str:
-    """Installs from where this copy came from, since no index has the package."""
+    """The pip command that installs an extra.
+
+    It installs from where this copy came from, since no index has the package.
+    """
     return shlex.join([sys.executable, "-m", "pip", "install", *_source_with(extra)])
 
 

@@ -32,6 +32,8 @@ _DEEPEST = 500
 
 
 class Record(NamedTuple):
+    """One value of a file, or the fault that kept it from being read."""
+
     place: str  # for messages: the file and line
     value: Any  # with a fault, the text that could not be read
     fault: ForerunError | None = None
@@ -75,7 +77,10 @@ class RecordFile:
             yield Record(f"{self.name}, line {number}", line.strip(), fault)
 
     def _values(self, number: int, text: str) -> list[Record]:
-        """A block has several values where files without a last newline were joined."""
+        """The records of one block of lines.
+
+        A block has several values where files without a last newline were joined.
+        """
         place, records, position = f"{self.name}, line {number}", [], 0
         if NOT_TEXT in text:
             return [Record(place, text.strip(), not_text(self.name, number))]
@@ -113,7 +118,10 @@ class RecordFile:
 def open_records(
     path: str, plain_text: bool = False, name: str | None = None
 ) -> Iterator[RecordFile]:
-    """The path "-" is standard input. With `plain_text`, a file need not be JSON."""
+    """Opens a file of records.
+
+    The path "-" is standard input. With `plain_text`, a file need not be JSON.
+    """
     name = name or ("Standard input" if path == "-" else path)
     suffix = PurePath(path).suffix.lower()
     if suffix in _TABLE_SUFFIXES:
@@ -134,8 +142,12 @@ def open_records(
 
 
 def _blocks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Each line alone, unless it is incomplete: then with the indented lines and the closing
-    bracket that follow it, as `jq` prints an object."""
+    """Groups numbered lines into the texts of whole values.
+
+    A line stands alone, unless it is incomplete: then it takes the indented lines
+    and the closing bracket
+    that follow it, as `jq` prints an object.
+    """
     first, indent = 0, 0
     block: list[str] = []
     for number, line in lines:
