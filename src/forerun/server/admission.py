@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from forerun.config.server import ServerConfig
 from forerun.engine.request import Request
 from forerun.server.http.errors import ApiError, busy
-from forerun.server.http.quota import Claim, Quota
+from forerun.server.http.quota import Quota, QuotaClaim
 from forerun.server.reply_size import LOGPROB, ReplySize
 
 # Calls of at most so many sequences, and replies of at most this size, have room kept for them.
@@ -22,8 +22,8 @@ _MEMORY_IS_FULL = "The server holds all the replies that --max-total-reply-size 
 class Ticket:
     """What one admitted call holds."""
 
-    seats: Claim  # one for each unfinished sequence
-    memory: Claim
+    seats: QuotaClaim  # one for each unfinished sequence
+    memory: QuotaClaim
     sizes: list[ReplySize] = field(default_factory=list)  # by the request's place
     error: ApiError | None = None  # why its requests were aborted
 

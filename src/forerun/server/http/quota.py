@@ -21,9 +21,9 @@ class Quota:
         self._held_by_small: Counter[str] = Counter()  # by owner
 
     @contextmanager
-    def claim(self, owner: str = "") -> Iterator["Claim"]:
+    def claim(self, owner: str = "") -> Iterator["QuotaClaim"]:
         """Yields a claim of size 0, which is released when the block ends."""
-        claim = Claim(self, owner)
+        claim = QuotaClaim(self, owner)
         try:
             yield claim
         finally:
@@ -40,7 +40,7 @@ class Quota:
         self._held_by_small[owner] += new * (new <= self._small) - old * (old <= self._small)
 
 
-class Claim:
+class QuotaClaim:
     """The part of a `Quota` that one request holds."""
 
     def __init__(self, quota: Quota, owner: str) -> None:

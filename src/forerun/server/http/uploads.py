@@ -13,7 +13,7 @@ from starlette.types import Receive
 from forerun.config.server import ServerConfig
 from forerun.server.http.deadlines import LEAST_BYTES_A_SECOND, TimeAllowance
 from forerun.server.http.errors import ApiError, busy, shutting_down
-from forerun.server.http.quota import Claim, Quota
+from forerun.server.http.quota import Quota, QuotaClaim
 
 _SMALL_BODY = 256 * 1024
 # An upload that has been silent for so long gives way to other bodies, and to a shutdown.
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.25
 
 @dataclass(eq=False)
 class _Upload:
-    claim: Claim
+    claim: QuotaClaim
     chunks: list[bytes] = field(default_factory=list)
     last_heard: float = field(default_factory=time.monotonic)
     was_dropped: bool = False

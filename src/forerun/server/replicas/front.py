@@ -19,7 +19,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from forerun.config.server import ServerConfig
 from forerun.server.http.errors import ApiError, as_api_error, busy
-from forerun.server.http.quota import Claim, Quota
+from forerun.server.http.quota import Quota, QuotaClaim
 from forerun.server.http.responses import last_events, until_disconnect
 from forerun.server.reply_size import TOKEN_BYTES
 from forerun.utils.log import logger
@@ -104,7 +104,7 @@ class Front:
         return Response(generate_latest(merged), media_type="text/plain; version=0.0.4")
 
 
-async def _fetch(batches: Any, backlog: _Backlog, claim: Claim) -> None:
+async def _fetch(batches: Any, backlog: _Backlog, claim: QuotaClaim) -> None:
     """Moves a replica's reply into the backlog.
 
     Ray would keep, without limit, what a replica has sent and a client has not read. So it is taken
@@ -126,7 +126,7 @@ async def _fetch(batches: Any, backlog: _Backlog, claim: Claim) -> None:
         backlog.put_nowait(as_api_error(error))
 
 
-async def _pass_on(backlog: _Backlog, claim: Claim, send: Send) -> None:
+async def _pass_on(backlog: _Backlog, claim: QuotaClaim, send: Send) -> None:
     """Sends the backlog to the client.
 
     A reply that fails after its start ends with an event if it is a stream. Any other is cut short,
