@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from forerun.chat.chat_model import ChatModel
+from forerun.chat.chat_request import ChatRequest
 from forerun.chat.messages import read_messages, read_tools
-from forerun.chat.model import ChatModel
-from forerun.chat.request import ChatRequest
 from forerun.checkpoints.chat_template import Message
 from forerun.config.chat import ChatConfig
 from forerun.config.fields import options_of

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forerun.chat.chat_request import Tool
 from forerun.chat.events import ReasoningDelta, TextDelta, fold
 from forerun.chat.output_parser import OutputParser
-from forerun.chat.request import Tool
-from forerun.chat.tools.formats import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, TAGS
 from forerun.chat.tools.tool_choice import ToolChoice
+from forerun.chat.tools.tool_formats import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, TAGS
 
 A = json.dumps({"text": 'a "}" \\ </tool_call> é', "n": [1, {}]}, ensure_ascii=False)
 SAY, NOW = f'{{"name": "say", "arguments": {A}}}', '{"name": "now", "arguments": {}}'

@@ -14,7 +14,7 @@ from forerun.config.server import ServerConfig
 from forerun.errors import ContextLengthError
 from forerun.sampling.params import PoolingParams
 from forerun.server.protocols.openai import unknown_fields
-from forerun.server.protocols.openai.calls import decode
+from forerun.server.protocols.openai.dispatch import decode
 from forerun.server.protocols.openai.schemas import TokenizeBody, parse_body
 from forerun.server.protocols.openai.tokenize import tokenize
 from forerun.server.protocols.served_model import ServedModel

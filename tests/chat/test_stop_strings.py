@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import LLM, SamplingParams
+from forerun.chat.chat_model import ChatModel
+from forerun.chat.chat_request import ChatRequest, Message
 from forerun.chat.events import Finish, fold
 from forerun.chat.messages import read_tools
-from forerun.chat.model import ChatModel
 from forerun.chat.output_parser import OutputParser
-from forerun.chat.request import ChatRequest, Message
-from forerun.chat.tools.formats import HERMES, LLAMA
 from forerun.chat.tools.tool_choice import ToolChoice
+from forerun.chat.tools.tool_formats import HERMES, LLAMA
 from forerun.config.chat import ChatConfig
 from forerun.engine.stop_strings import StopScope, StopStrings
 from support.runs import answer, essence, use_free_rows

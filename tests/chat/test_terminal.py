@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from forerun.chat.chat_model import ChatModel
 from forerun.chat.conversation import Conversation
-from forerun.chat.model import ChatModel
 from forerun.config.chat import ChatConfig
 from forerun.errors import ContextLengthError
 from support.runs import greedy, plain

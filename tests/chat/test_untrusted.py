@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import SamplingParams
+from forerun.chat.chat_model import ChatModel
+from forerun.chat.chat_request import ChatRequest
 from forerun.chat.messages import read_messages, read_tools
-from forerun.chat.model import ChatModel
-from forerun.chat.request import ChatRequest
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.chat import ChatConfig

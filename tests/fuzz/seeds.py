@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.numpy import load_file
 
-from forerun.chat.request import PastCall
+from forerun.chat.chat_request import PastCall
 from forerun.chat.tools.prompting import _written
 from forerun.checkpoints.gguf.header import open_gguf
 from forerun.checkpoints.repository import Repository

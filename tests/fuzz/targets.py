@@ -11,10 +11,10 @@ import numpy as np
 import safetensors.numpy
 
 from forerun import LLM, SamplingParams
+from forerun.chat.chat_request import Tool
 from forerun.chat.events import fold
 from forerun.chat.output_parser import OutputParser
-from forerun.chat.request import Tool
-from forerun.chat.tools import formats
+from forerun.chat.tools import tool_formats
 from forerun.chat.tools.tool_choice import ToolChoice
 from forerun.checkpoints.chat_template import read_template
 from forerun.checkpoints.repository import Repository
@@ -36,7 +36,7 @@ NAMES = (
     *("tool_calls", "model", "heads", "tokenizer", "gguf_layout", "gguf_bytes", "pickle"),
     *("datastore", "prompts", "training_data", "yaml_config", "chat_template"),
 )
-FORMATS = (formats.HERMES, formats.LLAMA, formats.MISTRAL, formats.MISTRAL_ARGS)
+FORMATS = (tool_formats.HERMES, tool_formats.LLAMA, tool_formats.MISTRAL, tool_formats.MISTRAL_ARGS)
 GGUF_BYTES = 2**19  # a header is followed by zeros up to this size
 _SMALL = {"threads": 1, "num_gpu_blocks_override": 32, "backend": "native"}
 

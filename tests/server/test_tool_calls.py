@@ -13,7 +13,7 @@ from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
-from forerun.chat.model import ChatModel
+from forerun.chat.chat_model import ChatModel
 from forerun.config.chat import ChatConfig
 from forerun.sampling import grammars
 from support.models import CHAT_TEMPLATE

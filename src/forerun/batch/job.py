@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.batch.job_settings import job_settings
 from forerun.batch.output_file import OutputFile, open_output_file
 from forerun.batch.output_stream import OutputStream, is_stream, open_stream
 from forerun.batch.row_format import RowFormat
-from forerun.batch.settings import job_settings
 from forerun.batch.window import RowWindow
 from forerun.config.engine import EngineConfig
 from forerun.engine.engine import Engine

@@ -6,9 +6,9 @@ from typing import Any
 from forerun.batch.row_format import Line, digest, free_name
 from forerun.errors import ForerunError, RequestError
 from forerun.outputs import RequestOutput
-from forerun.server.http.errors import as_api_error
+from forerun.server.http.api_error import as_api_error
 from forerun.server.protocols.call import Call
-from forerun.server.protocols.openai.calls import ROUTES, decode
+from forerun.server.protocols.openai.dispatch import ROUTES, decode
 from forerun.server.protocols.served_model import ServedModel
 from forerun.utils.records import Record
 

@@ -1,8 +1,8 @@
 """A conversation that goes on for as long as its user likes."""
 
+from forerun.chat.chat_model import ChatModel, PreparedChat
+from forerun.chat.chat_request import ChatRequest, Message
 from forerun.chat.events import fold
-from forerun.chat.model import ChatModel, PreparedChat
-from forerun.chat.request import ChatRequest, Message
 from forerun.errors import ContextLengthError
 from forerun.outputs import CompletionOutput
 from forerun.sampling.params import SamplingParams

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from forerun.chat.request import Json, Message, PastCall, Tool
+from forerun.chat.chat_request import Json, Message, PastCall, Tool
 from forerun.errors import RequestError
 
 # Each type of content part, with the key that holds its text.

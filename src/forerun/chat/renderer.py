@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 from functools import cached_property
 
-from forerun.chat.request import ChatRequest, Json, Message
+from forerun.chat.chat_request import ChatRequest, Json, Message
 from forerun.chat.tools import prompting
-from forerun.chat.tools.formats import HERMES, LLAMA, shows_calls, shows_tools, tool_format
+from forerun.chat.tools.tool_formats import HERMES, LLAMA, shows_calls, shows_tools, tool_format
 from forerun.checkpoints.chat_template import ChatTemplate
 from forerun.config.chat import ChatConfig
 from forerun.errors import RequestError

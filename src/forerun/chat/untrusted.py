@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from forerun.chat.request import ChatRequest, Message, PastCall, Tool
+from forerun.chat.chat_request import ChatRequest, Message, PastCall, Tool
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.engine.input_processor import TextPrompt
 from forerun.errors import RequestError

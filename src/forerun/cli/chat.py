@@ -40,8 +40,8 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from forerun.chat.chat_model import ChatModel
     from forerun.chat.conversation import Conversation
-    from forerun.chat.model import ChatModel
     from forerun.checkpoints.chat_template import read_template
     from forerun.cli.terminal import AnswerPrinter, command_defaults, print_summary
     from forerun.engine.loader import load_engine, open_target

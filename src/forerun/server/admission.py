@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from forerun.config.server import ServerConfig
 from forerun.engine.request import Request
-from forerun.server.http.errors import ApiError, busy
+from forerun.server.http.api_error import ApiError, busy
 from forerun.server.http.quota import Quota, QuotaClaim
 from forerun.server.reply_size import LOGPROB, ReplySize
 

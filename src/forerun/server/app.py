@@ -11,7 +11,7 @@ from forerun.engine.async_client import AsyncEngineClient
 from forerun.engine.loader import load_engine
 from forerun.errors import EngineError, ForerunError
 from forerun.server import playground, routes
-from forerun.server.http.errors import ApiError, handle_error
+from forerun.server.http.api_error import ApiError, handle_error
 from forerun.server.service import Service
 
 # Only what falls through to `Exception` is logged with its traceback.

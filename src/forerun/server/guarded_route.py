@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
 from forerun.server.http.access import check_key
-from forerun.server.http.errors import ApiError
+from forerun.server.http.api_error import ApiError
 from forerun.server.http.json_body import parse_json
 from forerun.server.service import Service
 

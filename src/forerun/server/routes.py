@@ -7,11 +7,11 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.security import HTTPBearer
 
 from forerun import __version__
-from forerun.server.calls import CallRunner
+from forerun.server.call_runner import CallRunner
 from forerun.server.capabilities import capabilities
 from forerun.server.guarded_route import GuardedRoute
+from forerun.server.http.api_error import ApiError
 from forerun.server.http.encoding import Json
-from forerun.server.http.errors import ApiError
 from forerun.server.protocols.openai import tokenize as tokens
 from forerun.server.protocols.openai.chat import ChatCall
 from forerun.server.protocols.openai.completions import CompletionCall

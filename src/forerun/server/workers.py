@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
-from forerun.server.http.errors import shutting_down
+from forerun.server.http.api_error import shutting_down
 
 _Result = TypeVar("_Result")
 Stage = Literal["parse", "prepare", "compile", "encode"]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from forerun.chat.request import Message, PastCall, Tool
-from forerun.chat.tools.formats import ToolFormat
+from forerun.chat.chat_request import Message, PastCall, Tool
+from forerun.chat.tools.tool_formats import ToolFormat
 
 _INSTRUCTIONS = """\
 You can call these functions:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from forerun.chat.request import ChatRequest, Tool
-from forerun.chat.tools.formats import HERMES, TAGS, ToolFormat
+from forerun.chat.chat_request import ChatRequest, Tool
+from forerun.chat.tools.tool_formats import HERMES, TAGS, ToolFormat
 from forerun.errors import ForerunError, RequestError
 from forerun.sampling.grammars import Grammars
 from forerun.sampling.structured import StructuredOutputsParams

@@ -12,7 +12,6 @@ from llguidance import LLMatcher
 
 from forerun.sampling.schema.cases import Case, bounds, held
 from forerun.sampling.schema.document import identity, refusal, type_of
-from forerun.sampling.schema.formats import format_regex
 from forerun.sampling.schema.shapes import (
     NumberShape,
     Shape,
@@ -21,6 +20,7 @@ from forerun.sampling.schema.shapes import (
     UnsatisfiableError,
     ValuesShape,
 )
+from forerun.sampling.schema.string_formats import format_regex
 from forerun.sampling.syntax.expressions import (
     ANY_CHAR,
     ANY_TEXT,

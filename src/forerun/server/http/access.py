@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from starlette.datastructures import Headers
 
-from forerun.server.http.errors import ApiError
+from forerun.server.http.api_error import ApiError
 
 # Browsers never ask DNS for these.
 _LOCAL_NAMES = ("localhost", "*.localhost")

@@ -19,8 +19,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 from forerun.config.server import ServerConfig
+from forerun.server.http.api_error import busy
 from forerun.server.http.deadlines import TimeAllowance
-from forerun.server.http.errors import busy
 from forerun.utils.log import logger
 
 # A new connection has this long to show its request before it can be closed to make room.

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic_core
 
 from forerun.errors import first_line
-from forerun.server.http.errors import ApiError
+from forerun.server.http.api_error import ApiError
 
 # Token ids in these are cheap to check, so only their prompts are counted.
 _PROMPT_FIELDS = ("prompt", "input", "tokens")

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.config.server import ServerConfig
 from forerun.server.http.access import check_host, check_key
-from forerun.server.http.errors import ApiError
+from forerun.server.http.api_error import ApiError
 from forerun.server.http.uploads import Uploads
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")

@@ -8,8 +8,8 @@ from contextlib import aclosing
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from forerun.server.http.api_error import ApiError, as_api_error
 from forerun.server.http.encoding import event_pieces
-from forerun.server.http.errors import ApiError, as_api_error
 from forerun.utils.log import logger
 
 _EVENT_HEADERS = [

@@ -11,8 +11,8 @@ from starlette.datastructures import Headers
 from starlette.types import Receive
 
 from forerun.config.server import ServerConfig
+from forerun.server.http.api_error import ApiError, busy, shutting_down
 from forerun.server.http.deadlines import LEAST_BYTES_A_SECOND, TimeAllowance
-from forerun.server.http.errors import ApiError, busy, shutting_down
 from forerun.server.http.quota import Quota, QuotaClaim
 
 _SMALL_BODY = 256 * 1024

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from forerun.chat.request import Json
+from forerun.chat.chat_request import Json
 from forerun.engine.request import Request
 from forerun.outputs import RequestOutput
 

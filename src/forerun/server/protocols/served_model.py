@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.chat.model import ChatModel
+from forerun.chat.chat_model import ChatModel
 from forerun.config.server import ServerConfig
 from forerun.engine.engine import Engine
 from forerun.errors import UnknownModelError

@@ -18,7 +18,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from forerun.config.server import ServerConfig
-from forerun.server.http.errors import ApiError, as_api_error, busy
+from forerun.server.http.api_error import ApiError, as_api_error, busy
 from forerun.server.http.quota import Quota, QuotaClaim
 from forerun.server.http.responses import last_events, until_disconnect
 from forerun.server.reply_size import TOKEN_BYTES

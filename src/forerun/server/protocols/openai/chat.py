@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from forerun.chat.chat_model import EventStream, PreparedChat
+from forerun.chat.chat_request import ChatRequest, Json
 from forerun.chat.events import (
     ArgumentsDelta,
     CallStart,
@@ -13,13 +15,15 @@ from forerun.chat.events import (
     fold,
 )
 from forerun.chat.messages import read_messages, read_tool_choice, read_tools
-from forerun.chat.model import EventStream, PreparedChat
-from forerun.chat.request import ChatRequest, Json
 from forerun.engine.request import Request
 from forerun.errors import RequestError
 from forerun.outputs import Logprob, RequestOutput
-from forerun.server.protocols.openai.fields import cache_salt_of, check_body, sampling_params
 from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall, finite
+from forerun.server.protocols.openai.request_params import (
+    cache_salt_of,
+    check_body,
+    sampling_params,
+)
 from forerun.server.protocols.openai.schemas import ChatBody, ConversationFields
 from forerun.server.protocols.served_model import ServedModel
 

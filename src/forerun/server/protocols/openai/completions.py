@@ -3,18 +3,18 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from forerun.chat.request import Json
+from forerun.chat.chat_request import Json
 from forerun.engine.detokenizer import Detokenizer
 from forerun.engine.request import Request
 from forerun.outputs import Logprob
 from forerun.sampling.params import SamplingParams
-from forerun.server.protocols.openai.fields import (
+from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall, finite
+from forerun.server.protocols.openai.request_params import (
     cache_salt_of,
     check_body,
     prompts_of,
     sampling_params,
 )
-from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall, finite
 from forerun.server.protocols.openai.schemas import CompletionBody
 from forerun.server.protocols.served_model import ServedModel
 

@@ -6,11 +6,11 @@ import uuid
 
 import numpy as np
 
-from forerun.chat.request import Json
+from forerun.chat.chat_request import Json
 from forerun.engine.request import Request
 from forerun.outputs import RequestOutput
 from forerun.server.protocols.call import Call
-from forerun.server.protocols.openai.fields import cache_salt_of, check_body, prompts_of
+from forerun.server.protocols.openai.request_params import cache_salt_of, check_body, prompts_of
 from forerun.server.protocols.openai.schemas import EmbeddingBody
 from forerun.server.protocols.served_model import ServedModel
 

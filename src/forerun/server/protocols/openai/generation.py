@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from forerun.chat.request import Json
+from forerun.chat.chat_request import Json
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput, drafted_runs
 from forerun.sampling.params import SamplingParams
 from forerun.server.protocols.call import Call

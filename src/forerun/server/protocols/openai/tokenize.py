@@ -1,9 +1,9 @@
 """/tokenize and /detokenize, in vLLM's shape."""
 
-from forerun.chat.request import Json
+from forerun.chat.chat_request import Json
 from forerun.errors import RequestError
 from forerun.server.protocols.openai.chat import chat_request
-from forerun.server.protocols.openai.fields import check_body
+from forerun.server.protocols.openai.request_params import check_body
 from forerun.server.protocols.openai.schemas import DetokenizeBody, TokenizeBody
 from forerun.server.protocols.served_model import ServedModel
 

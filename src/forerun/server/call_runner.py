@@ -13,8 +13,8 @@ from forerun.engine.request import Request
 from forerun.errors import first_line
 from forerun.outputs import RequestOutput
 from forerun.server.admission import Ticket
+from forerun.server.http.api_error import ApiError
 from forerun.server.http.encoding import PIECE_BYTES, Json, event_pieces, json_pieces
-from forerun.server.http.errors import ApiError
 from forerun.server.http.responses import CancellableResponse, ReplyWriter
 from forerun.server.protocols.call import Call
 from forerun.server.reply_size import TOKEN_BYTES

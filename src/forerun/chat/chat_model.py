@@ -4,12 +4,12 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from forerun.chat.chat_request import ChatRequest
 from forerun.chat.events import Event, Finish
 from forerun.chat.output_parser import OutputParser
 from forerun.chat.renderer import Renderer
-from forerun.chat.request import ChatRequest
-from forerun.chat.tools.formats import TAGS
 from forerun.chat.tools.tool_choice import ToolChoice, tool_choice
+from forerun.chat.tools.tool_formats import TAGS
 from forerun.chat.untrusted import MarkerGuard
 from forerun.checkpoints.chat_template import read_template
 from forerun.checkpoints.tokenizer import TooManyTokens
