@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from forerun.config.server import ServerConfig
 from forerun.engine.request import Request
-from forerun.server.http.errors import ApiError, busy
-from forerun.server.http.quota import Claim, Quota
+from forerun.server.http.api_error import ApiError, busy
+from forerun.server.http.quota import Quota, QuotaClaim
 from forerun.server.reply_size import LOGPROB, ReplySize
 
 # Calls of at most so many sequences, and replies of at most this size, have room kept for them.
@@ -22,8 +22,8 @@ _MEMORY_IS_FULL = "The server holds all the replies that --max-total-reply-size 
 class Ticket:
     """What one admitted call holds."""
 
-    seats: Claim  # one for each unfinished sequence
-    memory: Claim
+    seats: QuotaClaim  # one for each unfinished sequence
+    memory: QuotaClaim
     sizes: list[ReplySize] = field(default_factory=list)  # by the request's place
     error: ApiError | None = None  # why its requests were aborted
 
@@ -37,8 +37,11 @@ class Ticket:
 
 
 class Admission:
-    """It looks at the requests themselves, so what it knows does not depend on how fast a client
-    reads. Only the event loop calls it."""
+    """Admission control: gives each call a `Ticket`, and aborts those that grow too large.
+
+    It looks at the requests themselves, so what it knows does not depend on how fast a client
+    reads. Only the event loop calls it.
+    """
 
     def __init__(
         self, config: ServerConfig, max_num_seqs: int, abort: Callable[[list[Request]], None]
@@ -72,7 +75,10 @@ class Admission:
                 self._running.discard(ticket)
 
     def start(self, ticket: Ticket, requests: list[Request], repeats_prompt: bool) -> None:
-        """Call it before the requests go to the engine."""
+        """Reserves memory for a call's reply, and starts to watch its growth.
+
+        Call it before the requests go to the engine.
+        """
         ticket.sizes = [ReplySize.of(request, repeats_prompt) for request in requests]
         if (asked := sum(size.asked for size in ticket.sizes)) > self._config.max_reply_size:
             raise self._too_large(f"could reach {asked:,}")

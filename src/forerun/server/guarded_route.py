@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
 from forerun.server.http.access import check_key
-from forerun.server.http.errors import ApiError
+from forerun.server.http.api_error import ApiError
 from forerun.server.http.json_body import parse_json
 from forerun.server.service import Service
 
@@ -17,7 +17,10 @@ _INLINE_BYTES = 2**14
 
 
 class GuardedRoute(APIRoute):
-    """Leaves `key_label` and `body_bytes` in the request's state."""
+    """A route that checks the API key and parses the body first.
+
+    It leaves `key_label` and `body_bytes` in the request's state.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

@@ -12,7 +12,6 @@ from llguidance import LLMatcher
 
 from forerun.sampling.schema.cases import Case, bounds, held
 from forerun.sampling.schema.document import identity, refusal, type_of
-from forerun.sampling.schema.formats import format_regex
 from forerun.sampling.schema.shapes import (
     NumberShape,
     Shape,
@@ -21,6 +20,7 @@ from forerun.sampling.schema.shapes import (
     UnsatisfiableError,
     ValuesShape,
 )
+from forerun.sampling.schema.string_formats import format_regex
 from forerun.sampling.syntax.expressions import (
     ANY_CHAR,
     ANY_TEXT,
@@ -122,7 +122,7 @@ def number_shape(case: Case, kind: str) -> Shape:
 
 
 def _range(case: Case, kind: str) -> Iterator[NumberShape]:
-    """One shape, or none if the range is empty."""
+    """Yields the shape of the numbers within a case's bounds, unless there are none."""
     low, is_low_open = _least(held(case, "minimum"), held(case, "exclusiveMinimum"), kind)
     negated = ([-n for n in held(case, keyword)] for keyword in ("maximum", "exclusiveMaximum"))
     high, is_high_open = _least(next(negated), next(negated), kind)

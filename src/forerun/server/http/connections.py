@@ -19,8 +19,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 from forerun.config.server import ServerConfig
+from forerun.server.http.api_error import busy
 from forerun.server.http.deadlines import TimeAllowance
-from forerun.server.http.errors import busy
 from forerun.utils.log import logger
 
 # A new connection has this long to show its request before it can be closed to make room.
@@ -32,7 +32,8 @@ _MOST_SPARE = 64
 
 
 def affordable_connections(wanted: int) -> int:
-    """As many as the limit on open files allows, once it has been raised as far as it may be."""
+    """How many of the wanted connections the limit on open files allows, once that has been raised
+    as far as it may be."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     in_use = psutil.Process().num_fds()
     needed = in_use + _OTHER_FILES + wanted
@@ -64,7 +65,7 @@ class Connections:
     async def accept(
         self, listener: socket.socket, settings: uvicorn.Config, state: ServerState
     ) -> None:
-        """Runs until it is cancelled."""
+        """Accepts connections until it is cancelled."""
         loop = asyncio.get_running_loop()
         while True:
             try:

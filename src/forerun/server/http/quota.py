@@ -6,9 +6,12 @@ from contextlib import contextmanager
 
 
 class Quota:
-    """An owner's claims of at most `small` may go past the capacity until they hold `reserve`
+    """A capacity that requests share through claims.
+
+    An owner's claims of at most `small` may go past the capacity until they hold `reserve`
     together, so that neither large claims nor other owners can shut them out. Only the event loop
-    touches a quota."""
+    touches a quota.
+    """
 
     def __init__(self, capacity: int, small: int = 0, reserve: int = 0) -> None:
         self.capacity = capacity
@@ -18,9 +21,9 @@ class Quota:
         self._held_by_small: Counter[str] = Counter()  # by owner
 
     @contextmanager
-    def claim(self, owner: str = "") -> Iterator["Claim"]:
-        """It starts empty."""
-        claim = Claim(self, owner)
+    def claim(self, owner: str = "") -> Iterator["QuotaClaim"]:
+        """Yields a claim of size 0, which is released when the block ends."""
+        claim = QuotaClaim(self, owner)
         try:
             yield claim
         finally:
@@ -37,14 +40,19 @@ class Quota:
         self._held_by_small[owner] += new * (new <= self._small) - old * (old <= self._small)
 
 
-class Claim:
+class QuotaClaim:
+    """The part of a `Quota` that one request holds."""
+
     def __init__(self, quota: Quota, owner: str) -> None:
         self.size = 0
         self._quota = quota
         self._owner = owner
 
     def try_resize(self, size: int) -> bool:
-        """Whether there was room. There always is for a claim that is alone."""
+        """Resizes the claim if there is room, and says whether there was.
+
+        A lone claim always fits.
+        """
         if has_room := self._quota._admits(self._owner, self.size, size):
             self.resize(size)
         return has_room

@@ -11,9 +11,9 @@ from starlette.datastructures import Headers
 from starlette.types import Receive
 
 from forerun.config.server import ServerConfig
+from forerun.server.http.api_error import ApiError, busy, shutting_down
 from forerun.server.http.deadlines import LEAST_BYTES_A_SECOND, TimeAllowance
-from forerun.server.http.errors import ApiError, busy, shutting_down
-from forerun.server.http.quota import Claim, Quota
+from forerun.server.http.quota import Quota, QuotaClaim
 
 _SMALL_BODY = 256 * 1024
 # An upload that has been silent for so long gives way to other bodies, and to a shutdown.
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.25
 
 @dataclass(eq=False)
 class _Upload:
-    claim: Claim
+    claim: QuotaClaim
     chunks: list[bytes] = field(default_factory=list)
     last_heard: float = field(default_factory=time.monotonic)
     was_dropped: bool = False
@@ -34,6 +34,8 @@ class _Upload:
 
 
 class Uploads:
+    """The request bodies that the server holds, and their shared budget of bytes."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
         total = config.max_total_body_bytes
@@ -47,7 +49,7 @@ class Uploads:
 
     @asynccontextmanager
     async def body(self, headers: Headers, receive: Receive) -> AsyncIterator[bytes]:
-        """Its bytes count towards the total until the block ends."""
+        """Reads one request's body. Its bytes count towards the total until the block ends."""
         declared = headers.get("content-length", "")
         if declared.isdecimal():
             self._check_size(int(declared))

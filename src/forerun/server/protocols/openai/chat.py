@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from forerun.chat.chat_model import EventStream, PreparedChat
+from forerun.chat.chat_request import ChatRequest, Json
 from forerun.chat.events import (
     ArgumentsDelta,
     CallStart,
@@ -13,13 +15,15 @@ from forerun.chat.events import (
     fold,
 )
 from forerun.chat.messages import read_messages, read_tool_choice, read_tools
-from forerun.chat.model import EventStream, PreparedChat
-from forerun.chat.request import ChatRequest, Json
 from forerun.engine.request import Request
 from forerun.errors import RequestError
 from forerun.outputs import Logprob, RequestOutput
-from forerun.server.protocols.openai.fields import cache_salt_of, check_body, sampling_params
 from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall, finite
+from forerun.server.protocols.openai.request_params import (
+    cache_salt_of,
+    check_body,
+    sampling_params,
+)
 from forerun.server.protocols.openai.schemas import ChatBody, ConversationFields
 from forerun.server.protocols.served_model import ServedModel
 
@@ -43,6 +47,8 @@ def chat_request(messages: list[Json], body: ConversationFields) -> ChatRequest:
 
 
 class ChatCall(GenerationCall):
+    """One call of /v1/chat/completions."""
+
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -122,7 +128,10 @@ class ChatCall(GenerationCall):
 
 
 def _deltas(events: list[Event]) -> list[Json]:
-    """Clients count on a chunk for each call, and on the finish reason coming after the last."""
+    """The events as the `delta`s of stream chunks.
+
+    Clients count on a chunk for each call, and on the finish reason coming after the last.
+    """
     deltas: list[Json] = []
     for event in events:
         calls = deltas[-1].get("tool_calls") if deltas else None
@@ -143,7 +152,7 @@ def _deltas(events: list[Event]) -> list[Json]:
 
 
 def _reasoning(text: str) -> Json:
-    """Clients read one name for it or the other."""
+    """The reasoning under both of the names that clients read."""
     return {"reasoning": text, "reasoning_content": text}
 
 

@@ -1,4 +1,4 @@
-"""/v1/embeddings"""
+"""/v1/embeddings: pooled hidden states, as floats or in base64."""
 
 import base64
 import time
@@ -6,16 +6,18 @@ import uuid
 
 import numpy as np
 
-from forerun.chat.request import Json
+from forerun.chat.chat_request import Json
 from forerun.engine.request import Request
 from forerun.outputs import RequestOutput
 from forerun.server.protocols.call import Call
-from forerun.server.protocols.openai.fields import cache_salt_of, check_body, prompts_of
+from forerun.server.protocols.openai.request_params import cache_salt_of, check_body, prompts_of
 from forerun.server.protocols.openai.schemas import EmbeddingBody
 from forerun.server.protocols.served_model import ServedModel
 
 
 class EmbeddingCall(Call):
+    """One call of /v1/embeddings, with one or more inputs."""
+
     def __init__(self, model: ServedModel, body: EmbeddingBody) -> None:
         check_body(model, body)
         self._model = model

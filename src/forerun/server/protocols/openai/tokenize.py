@@ -1,15 +1,15 @@
-"""/tokenize and /detokenize"""
+"""/tokenize and /detokenize, in vLLM's shape."""
 
-from forerun.chat.request import Json
+from forerun.chat.chat_request import Json
 from forerun.errors import RequestError
 from forerun.server.protocols.openai.chat import chat_request
-from forerun.server.protocols.openai.fields import check_body
+from forerun.server.protocols.openai.request_params import check_body
 from forerun.server.protocols.openai.schemas import DetokenizeBody, TokenizeBody
 from forerun.server.protocols.served_model import ServedModel
 
 
 def tokenize(model: ServedModel, body: TokenizeBody, limit: int | None = None) -> Json:
-    """A text of more than `limit` tokens is refused."""
+    """The reply of /tokenize. A text of more than `limit` tokens is refused."""
     check_body(model, body)
     tokenizer = model.tokenizer
     if body.messages is not None and body.prompt is None:
