@@ -1,14 +1,24 @@
 """Qwen3-Next and Qwen3.5 against transformers, from safetensors and from llama.cpp's files."""
 
+import numpy as np
 import pytest
 import torch
 
 from forerun.backends.backend import Precision
 from forerun.checkpoints.repository import Repository
 from forerun.models.source import ModelSource
-from support.architectures import edit_tensors
-from support.families import assert_same_logprobs, converted_gguf, shrunk_config, write_random
-from support.runs import shared_path
+from support.architectures import eager_oracle, edit_tensors, write_model
+from support.families import (
+    TOKENS,
+    assert_same_logprobs,
+    converted_gguf,
+    shrunk_config,
+    write_random,
+)
+from support.logits import our_logits
+from support.models import oracle_logits
+from support.quantizers import write_quantized
+from support.runs import plain, shared_path
 
 HEADS = {
     "linear_num_key_heads": 2,
@@ -107,6 +117,15 @@ def test_experts_stored_in_stacks(tmp_path, caplog):
 def test_other_settings(tmp_path, caplog, changes):
     oracle = write_random(tmp_path, CONFIGS["qwen3next"] | changes)
     assert_same_logprobs(tmp_path, oracle, caplog)
+
+
+def test_quantized_matrices_are_parted_with_their_values(backend, tmp_path):
+    source = write_model(tmp_path / "source", "qwen3_next")
+    quantized, twin = write_quantized(
+        source, tmp_path, "gptq", reordered=True, covers=lambda name: "_proj" in name
+    )
+    ours = our_logits(plain(str(quantized), dtype="float32"), TOKENS, prefill=40)
+    np.testing.assert_allclose(ours, oracle_logits(eager_oracle(twin), TOKENS), atol=3e-4)
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "qwen3next"])
