@@ -19,6 +19,7 @@ class KvShape:
     layers: int
     heads: int
     head_dim: int
+    has_values: bool = True  # or else the pages hold keys alone
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class PagedKv:
     heads: int
     head_dim: int
     window: int = 0  # in tokens; 0 keeps every one
+    has_values: bool = True
+
+    @property
+    def slot(self) -> tuple[int, int, bool]:
+        """What layers that share a pool have in common."""
+        return self.heads, self.head_dim, self.has_values
 
 
 @dataclass(frozen=True)
@@ -119,18 +126,18 @@ class CacheSpec:
         """By `Attention.layer`."""
         pools, placed, places = list(self._pools), Counter[TableSpec](), {}
         for own in self.kv:
-            group = TableSpec(pools.index((own.heads, own.head_dim)), own.window)
+            group = TableSpec(pools.index(own.slot), own.window)
             table, layer = divmod(placed[group], self.pages[group.pool].layers)
             places[own.layer] = LayerPlace(group.pool, self.tables.index(group) + table, layer)
             placed[group] += 1
         return places
 
     @cached_property
-    def _pools(self) -> dict[tuple[int, int], Counter[int]]:
-        """By heads and their size: how many layers have each window."""
-        pools: dict[tuple[int, int], Counter[int]] = {}
+    def _pools(self) -> dict[tuple[int, int, bool], Counter[int]]:
+        """By `PagedKv.slot`: how many layers have each window."""
+        pools: dict[tuple[int, int, bool], Counter[int]] = {}
         for own in self.kv:
-            pools.setdefault((own.heads, own.head_dim), Counter())[own.window] += 1
+            pools.setdefault(own.slot, Counter())[own.window] += 1
         return pools
 
 

@@ -6,6 +6,7 @@ model's Python only once, to record it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -77,6 +78,41 @@ class Attention:
     # [query heads]: a score that joins each head's softmax, after scale and cap, with no value.
     sinks: NDArray[np.float32] | None = None
     heads: tuple[int, int] | None = None  # KV heads and their size, if not those of the model
+
+
+@dataclass(frozen=True, eq=False)
+class Indexer:
+    """Chooses the groups of tokens that a row attends to. Each row stores an index key, and that
+    of a group's last token stands for the group.
+
+    A row scores each whole group among its ancestors and itself, by the sum over its index heads of
+    relu(query . key). It sees the best of them, the earlier if two tie, and the unfinished group.
+    """
+
+    layer: int  # names its paged index keys, as `Attention.layer` does, and differs from all those
+    head_dim: int
+    group: int  # tokens
+    groups: int  # how many are chosen
+
+
+@dataclass(frozen=True, eq=False)
+class NgramTable:
+    """An embedding of each row's last few tokens, which the host looks up."""
+
+    layer: int  # names its state, as `Convolution.layer` does, and differs from all those
+    size: int  # tokens, the row's own included
+    width: int
+    # From ids [rows, size], the row's own last and -1 before the start, to [rows, width].
+    read: Callable[[NDArray[np.int64]], NDArray[np.float32]]
+
+    @cached_property
+    def history(self) -> "Convolution":
+        """Turns `size` copies of each row's id + 1 into its last ids + 1. It needs fp32."""
+        return Convolution(self.layer, np.eye(self.size, dtype=np.float32))
+
+    @property
+    def state(self) -> ConvState:
+        return self.history.state
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +201,8 @@ class Ops(Protocol):
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         """The table's row for each row's position plus the offset."""
 
+    def embed_ngrams(self, table: NgramTable) -> Tensor: ...
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
 
     def head_linears(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:
@@ -187,7 +225,20 @@ class Ops(Protocol):
         self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
     ) -> Tensor:
         """Stores the keys and values, and attends to each row's ancestors and itself. Without
-        them it reads what an earlier call of this pass has stored for `attention.layer`."""
+        them it reads what an earlier call of this pass has stored for `attention.layer`. With keys
+        alone, as in latent attention, the keys are the values too, and are stored once."""
+
+    def attend_sparsely(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        index_queries: Tensor,
+        index_keys: Tensor,
+        attention: Attention,
+        indexer: Indexer,
+    ) -> Tensor:
+        """`attend`, without a window, to the tokens that the indexer chooses."""
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor: ...
 
@@ -207,6 +258,12 @@ class Ops(Protocol):
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
         """activation(gates) * x. If there are fewer gates, each serves an equal run of x."""
+
+    def dots(self, a: Tensor, b: Tensor, runs: int) -> Tensor:
+        """[rows, runs]: the dot product of each of so many equal runs."""
+
+    def signed_sqrt(self, x: Tensor) -> Tensor:
+        """sign(x) * sqrt(max(|x|, 1e-6))"""
 
     def add(self, a: Tensor, b: Tensor) -> Tensor: ...
 
