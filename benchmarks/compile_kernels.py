@@ -24,6 +24,7 @@ from forerun.backends.ops import (
     Expert,
     ExpertBiases,
     Experts,
+    Indexer,
     Linear,
     Matrix,
     Norm,
@@ -62,6 +63,9 @@ def build(precision):
         for layer, (heads, kv_heads, dim) in enumerate(HEADS):
             attention = Attention(layer, 1.0, sinks=ones(heads) if dim == 64 else None)
             ops.attend(rows(heads * dim), rows(kv_heads * dim), rows(kv_heads * dim), attention)
+        sparse = Attention(1, 1.0), Indexer(len(HEADS), 128, 4, 512)
+        ops.attend_sparsely(rows(6144), rows(1024), rows(1024), rows(512), rows(128), *sparse)
+        ops.dots(rows(8192), rows(8192), 4)
         for state in RECURRENT:
             keys, steps = rows(state.key_heads * state.key_dim), rows(state.heads)
             values, betas = rows(state.heads * state.value_dim), steps if state.delta_rule else None
@@ -78,8 +82,9 @@ def build(precision):
 
     backend = TorchBackend("cpu")
     kv = tuple(PagedKv(layer, *shape[1:]) for layer, shape in enumerate(HEADS))
+    kv += (PagedKv(len(HEADS), 1, 128, has_values=False),)
     spec = CacheSpec(kv, (convolution.state, *RECURRENT))
-    cache = backend.new_cache(spec, 16, precision, CacheSize((1,) * len(HEADS), 2, 4))
+    cache = backend.new_cache(spec, 16, precision, CacheSize((1,) * len(kv), 2, 4))
     return KernelProgram(function, backend.load(matrices, precision, id), cache, ()), cache
 
 
@@ -114,7 +119,7 @@ def main():
 
     triton.JITFunction.run = compile_only
     program, cache = build(Precision(options.dtype, exact=options.dtype == "float32"))
-    program([Span([0] * 4, 0, [[0]] * len(HEADS))])
+    program([Span([0] * 4, 0, [[0]] * len(cache.spec.tables))])
     count = len(kernels)
     cache.replay(0, 1, [0, 1])
     if len(kernels) > count:

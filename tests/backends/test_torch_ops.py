@@ -13,8 +13,10 @@ from forerun.backends.ops import (
     Expert,
     ExpertBiases,
     Experts,
+    Indexer,
     Linear,
     Matrix,
+    NgramTable,
     Norm,
     Recurrence,
 )
@@ -97,6 +99,11 @@ ROWWISE = {
         lambda ops, x: ops.gate(*ops.split(x, 3, 9), "identity"),
         lambda x: x[:, :3].repeat(3, 1) * x[:, 3:],
     ),
+    "dots": (
+        lambda ops, x: ops.dots(*ops.split(x, 6, 6), 2),
+        lambda x: (x[:, :6] * x[:, 6:]).reshape(3, 2, 3).sum(-1),
+    ),
+    "signed sqrt": (lambda ops, x: ops.signed_sqrt(x), lambda x: np.sign(x) * np.abs(x) ** 0.5),
     "select": (lambda ops, x: ops.select(x, COLUMNS), lambda x: x[:, COLUMNS]),
     "grouped norm": (
         lambda ops, x: ops.norm(x, Norm(GAIN, 0.1, group=3)),
@@ -185,13 +192,13 @@ def test_experts(path, name):
 
 
 def test_sinks_shared_kv_and_two_pools(path):
-    """Layer 5 has two KV heads of 4, and layer 2 one of 8, which is read a second time."""
+    """Layer 5 has two KV heads of 4, and layer 2 one key of 8, which is read a second time."""
     sinks, rows = noise(4) + 1, 5
     first = Attention(5, 0.5, softcap=2.0, sinks=sinks, heads=(2, 4))
     second = Attention(2, 0.3, heads=(1, 8))
 
     def function(ops, queries, keys, values):
-        ops.attend(queries, values, keys, second)
+        ops.attend(queries, values, None, second)
         sunk = ops.attend(queries, keys, values, first)
         return ops.concatenate(sunk, ops.attend(sunk, None, None, second))
 
@@ -206,11 +213,11 @@ def test_sinks_shared_kv_and_two_pools(path):
             out[row, head] = weights @ values[: row + 1, own] / total
         return out.reshape(rows, -1)
 
-    spec = CacheSpec((PagedKv(5, 2, 4), PagedKv(2, 1, 8)))
+    spec = CacheSpec((PagedKv(5, 2, 4), PagedKv(2, 1, 8, has_values=False)))
     built = Built(path, function, [16, 8, 8], spec=spec)
     queries, keys, values = inputs = noise(rows, 16), noise(rows, 8), noise(rows, 8)
     sunk = attended(queries, keys, values, first)
-    expected = np.hstack([sunk, attended(sunk, values, keys, second)])
+    expected = np.hstack([sunk, attended(sunk, values, values, second)])
 
     def run(order, start, parents=()):
         return built(
@@ -221,6 +228,54 @@ def test_sinks_shared_kv_and_two_pools(path):
     built.cache.gather(0, [3], [3, 4], 2)
     built.cache.gather(1, [6], [3, 4], 2)
     assert_close(run([4], 4), expected[4:])
+
+
+def test_sparse_attention(path):
+    """Two of the groups of three, after a prefix and on a branch that reaches into the far keys."""
+    attention, indexer = Attention(0, 0.5, sinks=noise(4)), Indexer(1, 5, 3, 2)
+    spec, widths = (
+        CacheSpec((PagedKv(0, 2, 4), PagedKv(1, 1, 5, has_values=False))),
+        [16, 8, 8, 10, 5],
+    )
+    inputs, tables = [noise(80, width) for width in widths], [[5, 1, 7, 0, 2], [3, 4, 0, 6, 1]]
+
+    def function(ops, *given):
+        return ops.attend_sparsely(*given, attention, indexer)
+
+    def oracle(chain):
+        queries, keys, values, index_queries, index_keys = (x[chain].astype(float) for x in inputs)
+        scores = (index_keys[2::3] @ index_queries[-1].reshape(2, 5).T).clip(0).sum(1)
+        best = sorted(range(len(scores)), key=lambda group: -scores[group])[:2]
+        seen = [at for at in range(len(chain)) if at // 3 in (*best, len(scores))]
+        out = []
+        for head, query in enumerate(queries[-1].reshape(4, 4)):
+            own = slice(head // 2 * 4, head // 2 * 4 + 4)
+            weights = np.exp(keys[seen, own] @ query * 0.5)
+            out += list(
+                weights @ values[seen, own] / (weights.sum() + np.exp(attention.sinks[head]))
+            )
+        return out
+
+    built = Built(path, function, widths, spec=spec)
+    prefill = PlainProgram(
+        lambda *given: [function(*given)], TorchBackend().load([], EXACT, id), built.cache
+    )
+    parents = [35, 35, *range(37, 79)]  # index 36 is a dead end
+    prefill([Span([0] * 76, 0, tables, parents[:-4])], *(x[:76] for x in inputs))
+    spans = [Span([0] * 4, 76, tables, parents), Span([0] * 2, 0, [[3], [2]])]
+    chains = [[*range(36), *range(37, end)] for end in range(77, 81)] + [[0], [0, 1]]
+    ours = built(spans, *(x[[76, 77, 78, 79, 0, 1]] for x in inputs))
+    assert_close(ours, list(map(oracle, chains)))
+
+
+def test_ngrams_follow_each_rows_ancestors(path):
+    table = NgramTable(0, 3, 3, lambda ids: ids.astype(np.float32))
+    built = Built(path, lambda ops: ops.embed_ngrams(table), [], spec=CacheSpec((), (table.state,)))
+    first = Span([0, 250_001], 0, [], states=StateSlots(saves=[(2, 0)]))
+    assert built([first]).tolist() == [[-1, -1, 0], [-1, 0, 250_001]]
+    tree = Span([5, 6, 7], 2, [], [1, 1, 3], states=StateSlots(0))
+    assert built([tree]).tolist() == [[0, 250_001, 5], [0, 250_001, 6], [250_001, 6, 7]]
+    assert path == "plain" or built.program.facts.waits
 
 
 class Hybrid:

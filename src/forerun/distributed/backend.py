@@ -163,6 +163,6 @@ class ShardedBackend:
         return [RankShard(self._plan, matrices, rank, count) for rank in range(count)]
 
     def _own_heads(self, shape: Heads) -> Heads:
-        if (shape.heads, shape.head_dim) not in self._plan.cut_pools:
+        if (shape.heads, shape.head_dim, shape.has_values) not in self._plan.cut_pools:
             return shape
         return dataclasses.replace(shape, heads=kv_heads_of_a_rank(shape.heads, self._ranks.count))

@@ -16,15 +16,16 @@ from typing import NamedTuple
 from forerun.backends.graph import Step, Value, trace
 from forerun.backends.ops import Attention, Matrix, Ops, Tensor
 from forerun.errors import OptionError
+from forerun.models.cache_needs import cache_spec_of
 from forerun.models.model import Model
 
 # These take no matrix, so they are right wherever every rank has their whole inputs.
 _WITHOUT_MATRICES = {
     *("activate", "add", "attend", "concatenate", "convolve", "gate", "norm", "recur"),
-    *("rotate", "scale", "scale_by_position", "select", "split"),
+    *("rotate", "scale", "scale_by_position", "select", "split", "dots", "signed_sqrt"),
 }
-# KV heads and their size. Layers that agree in them draw on one pool of pages.
-Pool = tuple[int, int]
+# `PagedKv.slot`. Layers that agree in it draw on one pool of pages.
+Pool = tuple[int, int, bool]
 
 
 class Feed(NamedTuple):
@@ -69,7 +70,8 @@ def plan_for(name: str, model: Model, ranks: int) -> ShardingPlan:
 
     steps = trace(forward, 0).steps
     _check_operations(name, steps)
-    flow, plan = _Flow(steps, (model.kv_shape.heads, model.kv_shape.head_dim)), ShardingPlan()
+    pools = {own.layer: own.slot for own in cache_spec_of(model).kv}
+    flow, plan = _Flow(steps, pools), ShardingPlan()
     for step in steps:
         if step.operation in ("embed_positions", "head_linears"):
             plan.whole.update(matrix.name for matrix in _matrices_of(step))
@@ -117,15 +119,18 @@ def _plan_attention(name: str, flow: "_Flow", ranks: int, plan: ShardingPlan) ->
             pools.setdefault(flow.pool_of(step.arguments[-1]), []).append(step)
     blocks = {pool: list(map(flow.attention_around, steps)) for pool, steps in pools.items()}
     cut = {pool for pool in pools if all(blocks[pool])}
-    own = {(kv_heads_of_a_rank(n, ranks) if (n, dim) in cut else n, dim) for n, dim in pools}
+    own = {
+        (kv_heads_of_a_rank(pool[0], ranks), *pool[1:]) if pool in cut else pool for pool in pools
+    }
     if len(own) < len(pools):  # a rank would merge two pools that the engine keeps apart
         return
-    for kv_heads, dim in sorted(cut):
-        for block in filter(None, blocks[kv_heads, dim]):
-            _check_heads(name, block.feeds[0].width // dim, kv_heads, ranks)
+    for pool in sorted(cut):
+        kv_heads, head_dim, _ = pool
+        for block in filter(None, blocks[pool]):
+            _check_heads(name, block.feeds[0].width // head_dim, kv_heads, ranks)
             plan.blocks.append(block)
-        plan.cut_pools.add((kv_heads, dim))
-        plan.cut_layers.update(step.arguments[-1].layer for step in pools[kv_heads, dim])
+        plan.cut_pools.add(pool)
+        plan.cut_layers.update(step.arguments[-1].layer for step in pools[pool])
 
 
 def _check_heads(name: str, query_heads: int, kv_heads: int, ranks: int) -> None:
@@ -160,9 +165,9 @@ def _values_of(step: Step) -> Iterator[Value]:
 class _Flow:
     """Which step makes each value of a model's graph, and which steps read it."""
 
-    def __init__(self, steps: list[Step], usual_pool: Pool) -> None:
+    def __init__(self, steps: list[Step], pools: dict[int, Pool]) -> None:
         self.steps = steps
-        self._usual_pool = usual_pool
+        self._pools = pools
         self._makers = {value: step for step in steps for value in step.results}
         self._readers = {value: step for step in steps for value in _values_of(step)}
         self._uses = Counter(value for step in steps for value in _values_of(step))
@@ -171,7 +176,7 @@ class _Flow:
         self._matrices = {matrix.name: matrix for matrix in matrices}
 
     def pool_of(self, attention: Attention) -> Pool:
-        return attention.heads or self._usual_pool
+        return self._pools[attention.layer]
 
     def mlp_before(self, step: Step) -> Block | None:
         """The MLP that ends in this linear step, if one does."""

@@ -90,8 +90,8 @@ class TrainingOps(PlainOps):
     ) -> Tensor:
         """A row sees its text up to its root, at depth 0, and then its own chain of drafts."""
         seen = self._seen[attention.layer]
-        if keys is not None and values is not None:
-            seen.append((self._roots, keys, values))
+        if keys is not None:
+            seen.append((self._roots, keys, keys if values is None else values))
         all_roots, all_keys, all_values = map(torch.cat, zip(*seen, strict=True))
         own, text = self._roots[:, None], seen[0][0]
         visible = all_roots == own

@@ -130,7 +130,7 @@ class TorchBackend:
         return weights
 
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int:
-        values = 2 * shape.layers * shape.heads * shape.head_dim * block_size
+        values = (1 + shape.has_values) * shape.layers * shape.heads * shape.head_dim * block_size
         return values * kv_type(precision).itemsize
 
     def state_bytes(self, spec: CacheSpec) -> tuple[int, int]:

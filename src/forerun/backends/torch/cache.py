@@ -61,17 +61,24 @@ class TorchKvCache:
 
     def _allocate(self, pages: Sequence[int]) -> None:
         self.pages = pages
-        # Keys, then values. No slot is read before it is written, so none need be cleared.
+        # Keys, then any values. No slot is read before it is written, so none need be cleared.
         self.pools = [
             torch.empty(
-                (shape.layers, 2, count * self.block_size, shape.heads, shape.head_dim),
+                (
+                    shape.layers,
+                    1 + shape.has_values,
+                    count * self.block_size,
+                    shape.heads,
+                    shape.head_dim,
+                ),
                 dtype=self._dtype,
                 device=self._device,
             )
             for shape, count in zip(self.spec.pages, pages, strict=True)
         ]
         # By the model's layer. Layers of different tables share memory, but never a block.
+        # Where the pages hold keys alone, those are the values too.
         self.layers = {
-            layer: (self.pools[pool][at, 0], self.pools[pool][at, 1])
+            layer: (self.pools[pool][at, 0], self.pools[pool][at, -1])
             for layer, (pool, _, at) in self.spec.places.items()
         }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.backends.ops import Activation, Attention, ClampedSwiglu, Experts, Norm
+from forerun.backends.ops import Activation, Attention, ClampedSwiglu, Experts, Indexer, Norm
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -91,6 +91,21 @@ def attend(
     shares = (shares if visible is None else shares * visible[:, None]).flatten(1, 2)
     mixed = shares @ values.transpose(0, 1)
     return mixed.view(kv_heads, rows, -1, head_dim).transpose(0, 1).flatten(1)
+
+
+def chosen_keys(
+    queries: Tensor, keys: Tensor, positions: Tensor, visible: Tensor, indexer: Indexer
+) -> Tensor:
+    """Narrows `visible`, [rows, keys], to what the indexer chooses. It takes the index queries,
+    the index keys as [keys, dim], and each key's position."""
+    heads = queries.reshape(len(queries), -1, indexer.head_dim).unbind(1)
+    scores = torch.stack([(head @ keys.T).relu() for head in heads]).sum(0)
+    ends_a_group = visible & (positions % indexer.group == indexer.group - 1)
+    groups = (positions // indexer.group).expand_as(visible)
+    by_group = scores.new_full((len(scores), int(groups.max()) + 1), -1.0)  # -1 if unfinished
+    by_group.scatter_reduce_(1, groups, scores.where(ends_a_group, -1.0), "amax")
+    is_seen = (by_group < 0).scatter_(1, _best(by_group, indexer.groups), True)
+    return visible & is_seen.gather(1, groups)
 
 
 def route(

@@ -14,19 +14,21 @@ from forerun.backends.ops import (
     ClampedSwiglu,
     Convolution,
     Experts,
+    Indexer,
     Linear,
     Matrix,
+    NgramTable,
     Norm,
     Recurrence,
     Rotary,
 )
 from forerun.backends.torch import functional, recurrent
-from forerun.backends.torch.batch import Batch
+from forerun.backends.torch.batch import Batch, View
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.states import LayerStates
 from forerun.backends.torch.transfer import upload
 from forerun.backends.torch.walk import Action, Walk
-from forerun.backends.torch.weights import TorchWeights, Weight
+from forerun.backends.torch.weights import TorchWeights, Weight, to_tensor
 
 
 class PlainOps:
@@ -39,16 +41,26 @@ class PlainOps:
         self._angles: dict[Rotary, tuple[Tensor, Tensor]] = {}
 
     @property
+    def tokens(self) -> Tensor:
+        return self.batch.tokens
+
+    @property
     def positions(self) -> Tensor:
         return self.batch.positions
 
     def embed(self, table: Matrix) -> Tensor:
         self.batch.check_tokens(table.outputs)
-        return self.weights.matrices[table].look_up(self.batch.tokens)
+        return self.weights.matrices[table].look_up(self.tokens)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         self.batch.check_positions(table.outputs - offset)
         return self.weights.matrices[table].look_up(self.positions + offset)
+
+    def embed_ngrams(self, table: NgramTable) -> Tensor:
+        copies = (self.tokens + 1).float()[:, None].repeat(1, table.size)
+        # The start-up checks' states hold noise, and no id may lie below -1.
+        ids = self.convolve(copies, table.history).round().long().clamp(min=0) - 1
+        return to_tensor(table.read(ids.cpu().numpy()), copies.device).float()
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self.linears(x, layer)[0]
@@ -120,9 +132,39 @@ class PlainOps:
     def attend(
         self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
     ) -> Tensor:
+        stores, table = self._store(attention.layer, keys, values)
+        views = self.batch.views(table, attention)
+        return self._attend_to(views, queries, stores, attention)
+
+    def attend_sparsely(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        index_queries: Tensor,
+        index_keys: Tensor,
+        attention: Attention,
+        indexer: Indexer,
+    ) -> Tensor:
+        stores, table = self._store(attention.layer, keys, values)
+        (index_store, _), index_table = self._store(indexer.layer, index_keys, None)
+        views, index_views = (self.batch.views(own, attention) for own in (table, index_table))
+        narrowed = []
+        for tree, view, index_view in zip(self.batch.trees, views, index_views, strict=True):
+            held = index_store.index_select(0, index_view.slots)[:, 0].float()
+            positions = upload(torch.tensor(tree.positions(tree.end - len(held))), held.device)
+            visible = (positions >= 0)[None] if view.visible is None else view.visible
+            own = index_queries[view.rows]
+            visible = functional.chosen_keys(own, held, positions, visible, indexer)
+            narrowed.append(view._replace(visible=visible))
+        return self._attend_to(narrowed, queries, stores, attention)
+
+    def _store(
+        self, layer: int, keys: Tensor | None, values: Tensor | None
+    ) -> tuple[tuple[Tensor, Tensor], int]:
+        """Stores whichever are given. Returns all the layer's KV, and its block table."""
         assert self.cache is not None
-        stores = self.cache.layers[attention.layer]
-        table = self.cache.spec.places[attention.layer].table
+        stores, table = self.cache.layers[layer], self.cache.spec.places[layer].table
         for store, new in zip(stores, (keys, values), strict=True):
             if new is None:
                 continue
@@ -130,8 +172,13 @@ class PlainOps:
                 new = new.clamp(torch.finfo(store.dtype).min, torch.finfo(store.dtype).max)
             new = new.to(store.dtype).view(-1, *store.shape[1:])
             store.index_copy_(0, self.batch.slots(table), new)
+        return stores, table
+
+    def _attend_to(
+        self, views: list[View], queries: Tensor, stores: Sequence[Tensor], attention: Attention
+    ) -> Tensor:
         results, sinks = [], self.weights.optional(attention.sinks)
-        for rows, slots, visible in self.batch.views(table, attention):
+        for rows, slots, visible in views:
             keys, values = (store.index_select(0, slots).float() for store in stores)
             results.append(
                 functional.attend(queries[rows], keys, values, visible, attention, sinks)
@@ -211,6 +258,12 @@ class PlainOps:
         if factors.shape == x.shape:
             return factors * x
         return (factors[..., None] * x.reshape(*factors.shape, -1)).flatten(-2)
+
+    def dots(self, a: Tensor, b: Tensor, runs: int) -> Tensor:
+        return (a * b).reshape(len(a), runs, -1).sum(-1)
+
+    def signed_sqrt(self, x: Tensor) -> Tensor:
+        return x.sign() * x.float().abs().clamp(min=1e-6).sqrt()
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b

@@ -21,13 +21,27 @@ from forerun.backends.torch.kernels.rowwise import tanh
 _STORE_BLOCK = 512
 # A wider head would overflow shared memory, so its far keys are taken in parts of this many lanes.
 _MOST_LANES = 256
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 # Stands in for the peak of no scores. It is finite, so that peaks can be subtracted.
-_NO_PEAK = tl.constexpr(-1e30)
+NO_PEAK = tl.constexpr(-1e30)
+
+
+def store(
+    keys: Tensor, values: Tensor | None, stores: tuple[Tensor, Tensor], layout: Layout
+) -> None:
+    """Writes each row's key, and its value if it has one, to the layer's `stores`."""
+    width, value_stride = keys.shape[1], 0 if values is None else values.stride(0)
+    launch(
+        _store,
+        (len(keys), triton.cdiv(width, _STORE_BLOCK)),
+        *(keys, keys.stride(0), values, value_stride, *stores, layout.near, width),
+        NEAR=NEAR,
+        BLOCK=_STORE_BLOCK,
+    )
 
 
 def attend(
-    new: tuple[Tensor, Tensor | None, Tensor | None],
+    queries: Tensor,
     stores: tuple[Tensor, Tensor],
     layout: Layout,
     block_size: int,
@@ -35,20 +49,9 @@ def attend(
     sinks: Tensor | None,
     to: torch.dtype,
 ) -> Tensor:
-    """`new` holds the queries, and any keys and values to store; `stores` the layer's own."""
-    queries, keys, values = new
+    """`stores` holds the layer's keys and values, those of this pass included."""
     rows, (_, kv_heads, dim) = len(queries), stores[0].shape
     heads = queries.shape[1] // dim
-    if keys is not None and values is not None:
-        width = kv_heads * dim
-        launch(
-            _store,
-            (rows, triton.cdiv(width, _STORE_BLOCK)),
-            *(keys, keys.stride(0), values, values.stride(0), *stores, layout.near, width),
-            NEAR=NEAR,
-            BLOCK=_STORE_BLOCK,
-        )
-
     splits = 8 if kv_heads >= 16 else 16  # enough programs for one row to fill a large GPU
     lanes = max(16, triton.next_power_of_2(dim))
     # By row, head and split: the weighted values, and the peak and total of the weights.
@@ -102,22 +105,27 @@ def _store(
     row = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot = tl.load(near + row * NEAR).to(tl.int64)
-    key = tl.load(keys + row * key_stride + at, at < width, 0).to(tl.float32)
-    value = tl.load(values + row * value_stride + at, at < width, 0).to(tl.float32)
-    if key_store.dtype.element_ty == tl.float16:
-        key, value = tl.clamp(key, -65504, 65504), tl.clamp(value, -65504, 65504)
     if slot >= 0:
-        tl.store(key_store + slot * width + at, key, at < width)
-        tl.store(value_store + slot * width + at, value, at < width)
+        _copy(keys + row * key_stride + at, key_store + slot * width + at, at < width)
+        if values is not None:
+            _copy(values + row * value_stride + at, value_store + slot * width + at, at < width)
 
 
 @triton.jit
-def _scores(products, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):
+def _copy(source, target, inside):
+    values = tl.load(source, inside, 0).to(tl.float32)
+    if target.dtype.element_ty == tl.float16:
+        values = tl.clamp(values, -65504, 65504)
+    tl.store(target, values, inside)
+
+
+@triton.jit
+def scores_of(products, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):
     """In base 2."""
     scores = products * SCALE
     if SOFTCAP > 0:
         scores = tanh(scores * (1 / SOFTCAP)) * SOFTCAP
-    return scores * _LOG2_E
+    return scores * LOG2_E
 
 
 @triton.jit(do_not_specialize=["window", "first_position"])
@@ -152,7 +160,7 @@ def _attend_far(
             position = tl.load(positions + row)
             lowest = tl.maximum(position - window + 1, first_position)
 
-            peak = tl.full((PAIRS,), _NO_PEAK, tl.float32)
+            peak = tl.full((PAIRS,), NO_PEAK, tl.float32)
             total = tl.zeros((PAIRS,), tl.float32)
             mixed = tl.zeros((PAIRS, LANES), tl.float32)
             first_key = tl.min(lowest)  # blocks before it may have been freed
@@ -173,7 +181,7 @@ def _attend_far(
                 value_rows = tl.load(values + cells + lane, held, 0)
 
                 visible = (key >= lowest[:, None]) & (key <= position[:, None] - NEAR)
-                scores = tl.where(visible, _scores(products, SCALE, SOFTCAP), -float("inf"))
+                scores = tl.where(visible, scores_of(products, SCALE, SOFTCAP), -float("inf"))
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
                 peak, total = higher, total * fade + tl.sum(weights, 1)
@@ -222,15 +230,15 @@ def _attend_near(
 
     pair = row * KV_HEADS * GROUP + head
     part, ran = pair * SPLITS + split, split * KEYS <= position - NEAR
-    far_peaks = tl.load(norms + part * 2, ran, _NO_PEAK)
+    far_peaks = tl.load(norms + part * 2, ran, NO_PEAK)
     far_totals = tl.load(norms + part * 2 + 1, ran, 0)
     far_sums = tl.load(sums + part[:, None] * DIM + lane, ran[:, None] & (lane < DIM)[None, :], 0)
 
     products = tl.sum(key_rows.to(tl.float32) * query, 1)
-    scores = tl.where(visible, _scores(products, SCALE, SOFTCAP), -float("inf"))
+    scores = tl.where(visible, scores_of(products, SCALE, SOFTCAP), -float("inf"))
     peak = tl.maximum(tl.max(scores), tl.max(far_peaks))
     if sinks is not None:
-        sink = tl.load(sinks + head) * _LOG2_E
+        sink = tl.load(sinks + head) * LOG2_E
         peak = tl.maximum(peak, sink)
     weights, fades = tl.exp2(scores - peak), tl.exp2(far_peaks - peak)
     total = tl.sum(weights) + tl.sum(fades * far_totals)

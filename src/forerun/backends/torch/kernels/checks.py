@@ -55,7 +55,7 @@ class _ComparingOps:
 
     def _effects(self, name: str, arguments: Sequence[Any], result: Any) -> list[Tensor]:
         """An operation's result, and copies of what it has saved and logged."""
-        if name not in ("convolve", "recur"):
+        if name not in ("convolve", "recur", "embed_ngrams"):
             return [_joined(result)]
         held = _store_of(self._ours).layers[arguments[-1].state]
         return [_joined(result), held.slots[_TARGET].clone(), held.log.clone()]
@@ -64,7 +64,7 @@ class _ComparingOps:
 @torch.inference_mode()
 def check_kernels(program: KernelProgram) -> None:
     """One pass over a chain that ends in a tree."""
-    rows = min(_ROWS, program.limits.positions)
+    rows = min(_ROWS, program.facts.positions)
     parents = [max(0, index - 2) for index in range(max(1, rows - 6), rows)]
     states = StateSlots(_SOURCE, [(max(1, rows - 8), _TARGET)], log=0)
     ours, batch = _trial(program, _span(program, rows)._replace(parents=parents, states=states))
@@ -77,7 +77,7 @@ def check_replay(program: KernelProgram) -> None:
     """A chain's states must be the same when they are saved and when its rows are replayed."""
     if not program.cache or not program.cache.spec.states:
         return
-    rows = min(1 + _REPLAYED_ROWS, program.limits.positions)
+    rows = min(1 + _REPLAYED_ROWS, program.facts.positions)
 
     def states_after(certain: int) -> Tensor:
         states = StateSlots(_SOURCE, [(certain, _TARGET)], log=0)
@@ -95,7 +95,7 @@ def check_replay(program: KernelProgram) -> None:
 @torch.inference_mode()
 def keeps_bits(program: KernelProgram) -> bool:
     """Whether a chain's first rows come out the same with each tile shape."""
-    counts = [min(rows, program.limits.positions) for rows in _ROW_COUNTS]
+    counts = [min(rows, program.facts.positions) for rows in _ROW_COUNTS]
     inputs = _inputs(program, max(counts))
 
     def run(rows: int) -> Tensor:
@@ -164,7 +164,7 @@ def _span(program: KernelProgram, rows: int) -> Span:
     """A chain from index 0, which saves no state. Its tables overlap, so a layer that shares
     another's KV may read a third's. Both sides of a comparison then do."""
     tables = [range(rows)] * (len(program.cache.spec.tables) if program.cache else 0)
-    return Span([(7 + 13 * row) % program.limits.tokens for row in range(rows)], 0, tables)
+    return Span([(7 + 13 * row) % program.facts.tokens for row in range(rows)], 0, tables)
 
 
 def _inputs(program: KernelProgram, rows: int) -> list[Tensor]:

@@ -41,6 +41,9 @@ class Compiler:
                 "The kernels failed their check that the row count changes no result, so on this "
                 "GPU drafts and batches may change the tokens."
             )
+        if self.uses_graphs and program.facts.waits:
+            self.uses_graphs = False
+            logger.info("CUDA graphs are off: they cannot hold n-gram tables or sparse attention.")
         if self.uses_graphs:
             try:
                 checks.check_graphs(program)

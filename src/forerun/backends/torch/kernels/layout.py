@@ -27,6 +27,7 @@ class Layout(NamedTuple):
     tokens: Any
     positions: Any
     depths: Any  # attention's positions: see `Batch.depths`
+    row_tiles: Any  # the tile that each row lies in
     near: Any  # [table, rows * NEAR]: each row's slot, then its ancestors'; negative for none
     tiles: Any  # [table, rows * TILE_FIELDS]: see `AttentionTile`
     lineages: Any  # [rows * LINEAGE_FIELDS], for a model with states
@@ -79,6 +80,7 @@ def pack(batch: Batch, rows: int) -> NDArray[np.int32]:
     if not any(tiles_by_table):
         return array
     layout.counts[0] = len(tiles_by_table[0])
+    layout.row_tiles[:used] = [at for at, t in enumerate(tiles_by_table[0]) for _ in range(t.rows)]
     indices = _near_indices(batch, layout.depths[:used])
     block, within = np.divmod(np.maximum(indices, 0), size)
     for table, tiles in enumerate(tiles_by_table):
@@ -127,7 +129,7 @@ def _starts(rows: int, table_count: int) -> list[int]:
         (pairs * NEAR, pairs * TILE_FIELDS),
         (rows * LINEAGE_FIELDS, rows * WALK_FIELDS),
     )
-    return list(accumulate([4, rows, rows, rows, *attention, *states], initial=0))
+    return list(accumulate([4, rows, rows, rows, rows, *attention, *states], initial=0))
 
 
 def _near_indices(batch: Batch, positions: NDArray[np.int32]) -> NDArray[np.int64]:

@@ -1,7 +1,8 @@
-"""Implements `Ops` with the kernels. Nothing here waits for the device, so a graph can hold it."""
+"""Implements `Ops` with the kernels. A graph can hold all that do not make the host wait."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from forerun.backends.ops import (
     ClampedSwiglu,
     Convolution,
     Experts,
+    Indexer,
     Linear,
     Matrix,
+    NgramTable,
     Norm,
     Recurrence,
     Rotary,
@@ -22,7 +25,7 @@ from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import attention as paged
 from forerun.backends.torch.kernels import convolution as conv
-from forerun.backends.torch.kernels import matmul, routing, rowwise
+from forerun.backends.torch.kernels import matmul, routing, rowwise, sparse_attention
 from forerun.backends.torch.kernels.layout import Layout
 from forerun.backends.torch.kernels.recurrence import recur
 from forerun.backends.torch.ops import PlainOps
@@ -32,23 +35,30 @@ from forerun.backends.torch.weights import Stack, TorchWeights, Weight
 
 
 @dataclass
-class TableSizes:
-    """The sizes of the tables that a program reads. The host checks each batch against them."""
+class ProgramFacts:
+    """What a program's operations have shown of it. The host checks each batch against the sizes
+    of the tables that it reads."""
 
     tokens: int = 2**31
     positions: int = 2**31
+    waits: bool = False  # the host reads from the device during a pass
 
 
 class KernelOps(PlainOps):
     """What feeds a product is rounded to the weights' 16-bit type. All else is float32."""
 
     def __init__(
-        self, weights: TorchWeights, layout: Layout, cache: TorchKvCache | None, limits: TableSizes
+        self, weights: TorchWeights, layout: Layout, cache: TorchKvCache | None, facts: ProgramFacts
     ) -> None:
         super().__init__(weights, Batch((), cache, weights.device), cache)
         self._layout = layout
-        self._limits = limits
+        self._facts = facts
         self._narrow = weights.input_type
+
+    @property
+    def tokens(self) -> Tensor:
+        tokens: Tensor = self._layout.tokens
+        return tokens
 
     @property
     def positions(self) -> Tensor:
@@ -56,12 +66,16 @@ class KernelOps(PlainOps):
         return positions
 
     def embed(self, table: Matrix) -> Tensor:
-        self._limits.tokens = min(self._limits.tokens, table.outputs)
-        return self.weights.matrices[table].look_up(self._layout.tokens)
+        self._facts.tokens = min(self._facts.tokens, table.outputs)
+        return self.weights.matrices[table].look_up(self.tokens)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
-        self._limits.positions = min(self._limits.positions, table.outputs - offset)
+        self._facts.positions = min(self._facts.positions, table.outputs - offset)
         return self.weights.matrices[table].look_up(self.positions + offset)
+
+    def embed_ngrams(self, table: NgramTable) -> Tensor:
+        self._facts.waits = True
+        return super().embed_ngrams(table)
 
     def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return matmul.multiply(self._input_for(weight.prepare(x), weight), weight, bias)
@@ -108,11 +122,29 @@ class KernelOps(PlainOps):
     def attend(
         self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
     ) -> Tensor:
-        assert self.cache is not None
-        new, stores = (queries, keys, values), self.cache.layers[attention.layer]
-        layout = self._layout.for_table(self.cache.spec.places[attention.layer].table)
-        size, sinks = self.cache.block_size, self.weights.optional(attention.sinks)
-        return paged.attend(new, stores, layout, size, attention, sinks, self._narrow)
+        stores, layout = self._store_kv(attention.layer, keys, values)
+        size, sinks = self.batch.block_size, self.weights.optional(attention.sinks)
+        return paged.attend(queries, stores, layout, size, attention, sinks, self._narrow)
+
+    def attend_sparsely(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        index_queries: Tensor,
+        index_keys: Tensor,
+        attention: Attention,
+        indexer: Indexer,
+    ) -> Tensor:
+        size, sinks = self.batch.block_size, self.weights.optional(attention.sinks)
+        (store, _), layout = self._store_kv(indexer.layer, index_keys, None)
+        chosen = sparse_attention.choose_groups(
+            index_queries, store, layout, size, indexer, self._longest
+        )
+        stores, layout = self._store_kv(attention.layer, keys, values)
+        return sparse_attention.attend(
+            queries, stores, chosen, layout, size, attention, indexer, sinks, self._narrow
+        )
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
         assert self.cache is not None
@@ -142,11 +174,31 @@ class KernelOps(PlainOps):
     def clamped_swiglu(self, gates: Tensor, x: Tensor, form: ClampedSwiglu) -> Tensor:
         return rowwise.clamped_swiglu(gates, x, form, self._narrow)
 
+    def dots(self, a: Tensor, b: Tensor, runs: int) -> Tensor:
+        return rowwise.dots(a, b, runs)
+
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return rowwise.combine(a, b, None, torch.float32)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.float() * factor
+
+    @cached_property
+    def _longest(self) -> int:
+        """The most tokens that a row can see."""
+        self._facts.waits = True
+        return int(self._layout.depths.max()) + 1
+
+    def _store_kv(
+        self, layer: int, keys: Tensor | None, values: Tensor | None
+    ) -> tuple[tuple[Tensor, Tensor], Layout]:
+        """Stores whichever are given. Returns all the layer's KV, and the layout of its table."""
+        assert self.cache is not None
+        stores = self.cache.layers[layer]
+        layout = self._layout.for_table(self.cache.spec.places[layer].table)
+        if keys is not None:
+            paged.store(keys, values, stores, layout)
+        return stores, layout
 
     def _multiply_stacked(
         self, x: Tensor, stack: Stack, biases: Tensor | None, owners: Tensor, bounds: Tensor

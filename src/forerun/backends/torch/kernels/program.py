@@ -12,7 +12,7 @@ from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import layout, recurrence
 from forerun.backends.torch.kernels.layout import Layout
-from forerun.backends.torch.kernels.ops import KernelOps, TableSizes
+from forerun.backends.torch.kernels.ops import KernelOps, ProgramFacts
 from forerun.backends.torch.program import Function
 from forerun.backends.torch.transfer import upload
 from forerun.backends.torch.weights import TorchWeights
@@ -41,7 +41,7 @@ class KernelProgram:
         self.weights = weights
         self.cache = cache
         self.input_widths = input_widths
-        self.limits = TableSizes()
+        self.facts = ProgramFacts()
         self._buckets = [rows for rows in BUCKETS if cache or rows <= _MOST_ROWS_WITHOUT_CACHE]
         self._graphs: dict[int, _Graph] = {}
         if cache:
@@ -49,7 +49,7 @@ class KernelProgram:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Compiles the kernels and learns the limits. Rows of padding write no KV and no state."""
+        """Compiles the kernels and learns the facts. Rows of padding write no KV and no state."""
         for rows in (1, 32, 64, 128, 256) if self.weights.device.type == "cuda" else (1,):
             array = layout.pack(self._batch(()), rows)
             self._run(upload(array, self.weights.device), rows, self._blank_inputs(rows))
@@ -81,8 +81,8 @@ class KernelProgram:
     def __call__(self, spans: Sequence[Span], *inputs: Tensor) -> list[Tensor]:
         batch, device = self._batch(spans), self.weights.device
         if spans:
-            batch.check_tokens(self.limits.tokens)
-            batch.check_positions(self.limits.positions)
+            batch.check_tokens(self.facts.tokens)
+            batch.check_positions(self.facts.positions)
         rows = len(inputs[0]) if inputs else len(batch.token_ids)
         inputs = tuple(torch.as_tensor(x, device=device) for x in inputs)
         if self._graphs and rows <= self._buckets[-1]:
@@ -98,7 +98,7 @@ class KernelProgram:
     def ops(self, array: Tensor, rows: int) -> KernelOps:
         views = Layout.within(array, rows, len(self.cache.spec.tables) if self.cache else 0)
         views = views._replace(tokens=views.tokens[:rows], positions=views.positions[:rows])
-        return KernelOps(self.weights, views, self.cache, self.limits)
+        return KernelOps(self.weights, views, self.cache, self.facts)
 
     def _replay(self, batch: Batch, bucket: int, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         if batch.trees:

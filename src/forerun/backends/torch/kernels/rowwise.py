@@ -53,6 +53,13 @@ def combine(a: Tensor, b: Tensor | None, how: Activation | None, to: torch.dtype
     return out
 
 
+def dots(a: Tensor, b: Tensor, runs: int) -> Tensor:
+    out, size = a.new_empty(len(a), runs, dtype=torch.float32), a.shape[1] // runs
+    operands = a, a.stride(0), b, b.stride(0), out, size
+    launch(_dots, (len(a), runs), *operands, BLOCK=triton.next_power_of_2(size))
+    return out
+
+
 def clamped_swiglu(gates: Tensor, x: Tensor, form: ClampedSwiglu, to: torch.dtype) -> Tensor:
     out, width = x.new_empty(x.shape, dtype=to), x.shape[1]
     launch(
@@ -142,6 +149,16 @@ def _combine(
         other = tl.load(b + row * b_stride + at, at < width, 0).to(tl.float32)
         x = x + other if ACTIVATION is None else x * other
     tl.store(out + row * width + at, x, at < width)
+
+
+@triton.jit
+def _dots(a, a_stride, b, b_stride, out, size, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+    await_inputs(EARLY)
+    row, run = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    at, inside = run * size + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < size
+    left = tl.load(a + row * a_stride + at, inside, 0).to(tl.float32)
+    right = tl.load(b + row * b_stride + at, inside, 0).to(tl.float32)
+    tl.store(out + row * tl.num_programs(1) + run, tl.sum(left * right))
 
 
 @triton.jit
