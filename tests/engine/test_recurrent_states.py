@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from forerun import ForerunError
+from forerun.backends.native.backend import NativeBackend
 from forerun.bench.rows import bench_rows
 from forerun.cache.block_pool import BlockPool
 from forerun.core.target import Footprint
 from forerun.doctor.probe import Transcript
 from forerun.doctor.replay import replay
 from forerun.engine.cache_sizing import CacheSizer
+from support.architectures import write_model
 from support.drafts import drafter_of, engine_of, watch_logits
 from support.logits import our_logits
 from support.models import CYCLE
@@ -96,6 +98,21 @@ def test_a_drafter_with_the_targets_weights_has_its_logits_at_every_node(hybrid,
     for tokens, path in checked:
         text = [*tokens, *path]
         assert np.array_equal(seen[tokens, path], our_logits(reference, text, len(text))[-1])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "lfm2_moe", "lfm3"])
+def test_real_families(tmp_path, family):
+    model, prompts = write_model(tmp_path, family), [random_prompt(n) for n in (70, 9, 45, 70)]
+    expected = [essence(answer(cold(model, threads=1), prompt, SEEDED)) for prompt in prompts]
+    cramped = {"block_size": 8, "num_gpu_blocks_override": 18, "max_num_batched_tokens": 23}
+    for drafter, length in [(model, 4), (model, None), ("[self]", None)]:
+        llm = use_free_rows(drafted(model, drafter, length, **cramped))
+        completions = [output.outputs[0] for output in llm.generate(prompts, SEEDED)]
+        assert list(map(essence, completions)) == expected
+        stats = engine_of(llm).stats()
+        assert stats.preemptions and stats.tokens.cached_prompt
+        totals = stats.speculation.totals
+        assert totals.num_accepted_draft_tokens >= (totals.num_draft_tokens if length else 1) > 0
 
 
 def test_on_every_instruction_set(hybrid, isa):
@@ -256,7 +273,7 @@ def test_a_preempted_sequence_resumes_at_its_last_border(hybrid, sparse):
     assert_all_accepted(completion)
 
 
-def test_the_least_budget_runs_one_sequence_at_a_time(hybrid):
+def test_the_least_budget_runs_one_sequence_at_a_time(hybrid, caplog):
     def load(budget):
         return drafted(hybrid, hybrid, 3, max_model_len=80, kv_cache_memory_bytes=budget)
 
@@ -267,6 +284,7 @@ def test_the_least_budget_runs_one_sequence_at_a_time(hybrid):
         load(least - 1)
     llm, prompts = load(least), [random_prompt(40 + extra) for extra in range(3)]
     assert engine_of(llm).cache.seats == 1
+    assert caplog.text.count("room for only 2 recurrent states") == 1
     for prompt, output in zip(prompts, llm.generate(prompts, SEEDED), strict=True):
         assert essence(output.outputs[0]) == essence(answer(cold(hybrid), prompt, SEEDED))
         assert_all_accepted(output.outputs[0])
@@ -306,6 +324,23 @@ def test_the_doctors_replay(hybrid, drafter):
         assert np.array_equal(guess.logits, expected[guess.place - 1])
 
 
-def test_bench_rows_times_drafts_with_their_replay(backend, hybrid):
-    report = bench_rows(engine_of(plain(hybrid)), [4], context=20, iterations=1)
-    assert list(report.curves["pass_ms"]) == [1, 4]
+def test_a_device_with_its_own_memory_is_profiled_first(hybrid, monkeypatch):
+    monkeypatch.setattr(NativeBackend, "has_own_memory", True)
+    monkeypatch.setattr(NativeBackend, "peak_memory", lambda _, work: work() or 0, raising=False)
+    llm = plain(hybrid, max_num_batched_tokens=1100)  # more than one sequence can hold
+    monkeypatch.setattr(NativeBackend, "has_own_memory", False)
+    assert essence(answer(llm, CYCLE, SEEDED)) == essence(answer(cold(hybrid), CYCLE, SEEDED))
+
+
+def test_bench_rows_times_drafts_with_their_replay(backend, hybrid, monkeypatch):
+    engine, replayed = engine_of(plain(hybrid)), []
+    storage = type(engine.runner.cache)
+    original = storage.replay
+
+    def watched(cache, source, target, log_rows):
+        replayed.append(len(log_rows))
+        original(cache, source, target, log_rows)
+
+    monkeypatch.setattr(storage, "replay", watched)
+    report = bench_rows(engine, [4], context=20, iterations=2)
+    assert list(report.curves["pass_ms"]) == [1, 4] and replayed == [4, 4]

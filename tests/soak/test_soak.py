@@ -15,14 +15,17 @@ from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.server.protocols.openai.schemas import ChatBody, CompletionBody, EmbeddingBody
 from forerun.speculation.drafters.ngram.datastore import write_datastore
+from support.architectures import write_model
 from support.heads import Eagle3
+from support.hybrid import add_noise
 from support.servers import serve_process
 from support.soak import KEYS, Soak
 from support.traffic import CHAT, COMPLETE, EMBED, MAX_MODEL_LEN, OPENINGS, random_call
 
 MINUTES = float(os.environ.get("SOAK_MINUTES", 0))
 FIRST_SEED = int(os.environ.get("SOAK_SEED", 0))
-DRAFTERS = ["model", "eagle3"]
+# By kind of run. In the last, both the target and its draft model have recurrent layers.
+DRAFTERS = {"llama": "model", "heads": "eagle3", "hybrid": "model"}
 ACTS_A_ROUND = 200 if MINUTES else 30
 # The server's caches take about 20 full rounds to fill, and until then they look like a leak.
 LEAST_ROUNDS = 24 if MINUTES else 4
@@ -49,11 +52,14 @@ def servers(model, drafter, folder):
             yield server, plain
 
 
-@pytest.mark.parametrize("named", DRAFTERS)
-def test_soak(named, request, tmp_path):
-    fixture = request.getfixturevalue
-    if named == "model":
+@pytest.mark.parametrize("kind", DRAFTERS)
+def test_soak(kind, request, tmp_path):
+    fixture, named = request.getfixturevalue, DRAFTERS[kind]
+    if kind == "llama":
         model, drafter = fixture("tiny"), fixture("near")
+    elif kind == "hybrid":
+        model, drafter = (write_model(tmp_path / name, "qwen3_5_text") for name in ("a", "b"))
+        add_noise(drafter, 0.003)
     else:
         model, drafter = fixture("language").path, fixture("fitted")(Eagle3).save(tmp_path / named)
 
@@ -68,7 +74,7 @@ def test_soak(named, request, tmp_path):
             soak.run(itertools.islice(seeds, ACTS_A_ROUND))
             assert soak.probe() == first_probe
             sizes.append(process.memory_info().rss)
-            print(f"{named}: {dict(soak.counts)}, {sizes[-1] / 2**20:.1f} MiB", flush=True)
+            print(f"{kind}: {dict(soak.counts)}, {sizes[-1] / 2**20:.1f} MiB", flush=True)
 
         drafters = soak.drafters()
         accepted = {drafter["name"]: drafter["num_accepted_draft_tokens"] for drafter in drafters}

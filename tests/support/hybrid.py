@@ -51,7 +51,11 @@ def as_hybrid(folder) -> str:
     return str(folder)
 
 
+def add_noise(folder, size):
+    edit_tensors(folder, lambda all: {k: v + size * torch.randn_like(v) for k, v in all.items()})
+
+
 def write_hybrid(folder: Path, noise=0.0) -> str:
     write_llama(folder, num_hidden_layers=4)
-    edit_tensors(folder, lambda all: {k: v + noise * torch.randn_like(v) for k, v in all.items()})
+    add_noise(folder, noise)
     return as_hybrid(folder)

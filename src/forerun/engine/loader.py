@@ -16,7 +16,7 @@ from forerun.core.target import Footprint, TargetModel
 from forerun.engine.engine import Engine
 from forerun.engine.generation_defaults import chosen_generation_config
 from forerun.engine.input_processor import InputProcessor
-from forerun.engine.memory import plan_memory, profile_step, report_context
+from forerun.engine.memory import plan_memory, profile_step, report_limits
 from forerun.errors import OptionError
 from forerun.models.runner import Runner
 from forerun.models.source import ModelSource
@@ -96,7 +96,7 @@ def _load(target: TargetModel, started: float) -> Engine:
     weights = source.load(backend, precision)
     if backend.has_own_memory:
         memory = plan(step_bytes=profile_step(target, model, weights, aux_layers))
-    report_context(config, memory.max_model_len, source.outline.max_length)
+    report_limits(config, memory, source.outline.max_length)
     inputs = InputProcessor(
         config,
         target.tokenizer,

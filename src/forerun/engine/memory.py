@@ -5,6 +5,7 @@ from typing import cast
 from forerun.backends.backend import OwnMemory, Span, StateSlots, Weights
 from forerun.backends.sampling import SamplingFilters, SamplingMetadata
 from forerun.cache.scratch import ScratchSequence
+from forerun.cache.states import SLOTS_A_SEQUENCE, SNAPSHOTS_A_TURN
 from forerun.config.engine import EngineConfig
 from forerun.core.target import Footprint, TargetModel
 from forerun.engine.budget import MOST_PROMPT_ROWS
@@ -84,7 +85,14 @@ def _too_large(target: TargetModel, weight_bytes: int, free_bytes: int) -> Model
     )
 
 
-def report_context(config: EngineConfig, length: int, model_limit: int) -> None:
+def report_limits(config: EngineConfig, plan: MemoryPlan, model_limit: int) -> None:
+    length, slots = plan.max_model_len, plan.target.state_slots
+    if config.enable_prefix_caching and 0 < slots < SLOTS_A_SEQUENCE + SNAPSHOTS_A_TURN:
+        logger.warning(
+            "The KV budget has room for only %d recurrent states, so a conversation may be "
+            "computed again at each turn; raise kv_cache_memory_bytes, or lower max_model_len.",
+            slots,
+        )
     if length < (config.max_model_len or model_limit):
         logger.info(
             "The context is limited to the %d tokens that the KV budget holds, of the model's %d; "
