@@ -36,6 +36,25 @@ DELTA_NET = GROUPED | {
     "linear_value_head_dim": 16,
 }
 SHORT_CONV = GROUPED | {"layer_types": ["conv", "full_attention", "conv"]}
+ROUTED = {"n_routed_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+MAMBA = ROUTED | {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention", "mlp"],
+    "head_dim": 32,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 24,
+    "moe_shared_expert_intermediate_size": 48,
+}
+LATENT = ROUTED | {
+    "intermediate_size": 136,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+}
 SETTINGS = {
     "llama": GROUPED,
     "mistral": GROUPED | WINDOW,
@@ -48,6 +67,9 @@ SETTINGS = {
     "gemma3_text": GEMMA | {"sliding_window_pattern": 3},
     "opt": {"ffn_dim": 136},
     "gpt2": {},
+    "nemotron_h": GROUPED | MAMBA,
+    "deepseek_v3": LATENT | {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2},
+    "glm4_moe_lite": LATENT,
     "gpt_oss": GROUPED | WINDOW | {"num_local_experts": 5, "head_dim": 32, "swiglu_limit": 1.0},
     "smollm3": GROUPED | {"no_rope_layer_interval": 2},
     "granite": GROUPED

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 import transformers
 
+from support.gguf_files import requantized
 from support.logits import our_logits
 from support.models import VOCAB_SIZE, oracle_logits, write_tokenizer
 from support.runs import plain, random_prompt, shared_path
 
 TOKENS = random_prompt(48)["prompt_token_ids"]
-_GGUF_FOLDER = Path(__file__).parents[1] / "data" / "gguf"
+GGUF_FOLDER = Path(__file__).parents[1] / "data" / "gguf"
 _BLOCK_OUTPUT = re.compile(r"\.(o_proj|out_proj|down_proj|w2)(\.weight)?$")
 _SIZES = {
     "vocab_size": VOCAB_SIZE,
@@ -114,9 +115,21 @@ def assert_same_logprobs(model, oracle, caplog, atol=3e-4, **options):
     assert "ignored" not in caplog.text
 
 
+def assert_quantized_copy_runs(path, folder, kind):
+    """A quantized copy of a GGUF file gives the logits of the floats that its codes stand for."""
+    codes = requantized(path, folder / "codes.gguf", kind)
+    floats = requantized(codes, folder / "floats.gguf", "F32")
+    ours, expected, original = (
+        our_logits(plain(str(model), dtype="float32", max_model_len=128), TOKENS, prefill=40)
+        for model in (codes, floats, path)
+    )
+    np.testing.assert_allclose(ours, expected, atol=3e-4)
+    assert np.abs(expected - original).max() > 3e-3
+
+
 def converted_gguf(name, folder, **options) -> Path:
     """The stored GGUF file of the model in the folder. `options` are for the converter's class."""
-    path = _GGUF_FOLDER / f"{name}.gguf"
+    path = GGUF_FOLDER / f"{name}.gguf"
     if source := os.environ.get("LLAMA_CPP"):
         script = Path(__file__).with_name("run_converter.py")
         command = [sys.executable, script, source, folder, path, json.dumps(options)]

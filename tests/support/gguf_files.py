@@ -102,3 +102,19 @@ def write_gguf(folder, path, kind="F32", amend=lambda writer: None, **options) -
     amend(writer)
     finish(writer)
     return str(path)
+
+
+def requantized(source, path, kind) -> str:
+    """A copy of a GGUF file, in which each matrix whose rows are whole blocks is of this kind."""
+    reader, kind = gguf.GGUFReader(source), gguf.GGMLQuantizationType[kind]
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        fits = tensor.tensor_type.name != "F32" and values.shape[-1] % 32 == 0
+        own = kind if fits else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(tensor.name, gguf.quantize(values, own), raw_dtype=own)
+    finish(writer)
+    return str(path)

@@ -29,6 +29,10 @@ class StoredTensor:
     def reshaped(self, *shape: int) -> "StoredTensor":
         return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
 
+    def transposed(self) -> "StoredTensor":
+        """A matrix's transpose, in floats: codes share their scales along a row."""
+        return StoredTensor(self.shape[::-1], self.dtype, lambda: self.read().T)
+
     def at(self, index: int) -> "StoredTensor":
         """One member of a stack of floats."""
         return StoredTensor(self.shape[1:], self.dtype, lambda: self.read()[index])

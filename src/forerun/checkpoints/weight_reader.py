@@ -1,7 +1,7 @@
 """Hands a model its weights, checking each against the shape that its config implies."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -140,6 +140,18 @@ class WeightReader:
 
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         """Lists a matrix. `transposed` is for floats that are stored as [inputs, outputs]."""
+        tensor = self.unlisted(name, outputs, inputs, transposed)
+        sensitive = name in self._sensitive
+        matrix = Matrix(
+            name, outputs, inputs, tensor.dtype, tensor.read, sensitive, tensor.quant_spec
+        )
+        self.matrices.append(matrix)
+        return matrix
+
+    def unlisted(
+        self, name: str, outputs: int, inputs: int, transposed: bool = False
+    ) -> StoredTensor:
+        """A matrix, as floats or codes, that no backend is to load as it stands."""
         if max(outputs, inputs) > _LONGEST_SIDE:
             raise ModelError(
                 f"{self._name} implies a {name} of {[outputs, inputs]}, too large to be a model's; "
@@ -149,20 +161,14 @@ class WeightReader:
             quant_spec = self._scheme.quant_spec(_Parts(self, name), outputs, inputs)
             tensor = StoredTensor((outputs, inputs), "float32", quant_spec.read_floats, quant_spec)
         elif transposed:
-            stored = self.tensor(f"{name}.weight", inputs, outputs)
-            tensor = StoredTensor((outputs, inputs), stored.dtype, lambda: stored.read().T)
+            tensor = self.tensor(f"{name}.weight", inputs, outputs).transposed()
         else:
             tensor = self.tensor(f"{name}.weight", outputs, inputs)
-        sensitive = name in self._sensitive
-        matrix = Matrix(
-            name, outputs, inputs, tensor.dtype, tensor.read, sensitive, tensor.quant_spec
-        )
-        self.matrices.append(matrix)
         # AutoGPTQ gives every layer a bias, of zeros where the model has none.
         bias = self._tensors.get(f"{name}.bias")
-        if matrix.quant_spec and bias and not bias.read().any():
+        if tensor.quant_spec and bias and not bias.read().any():
             self.ignore(f"{name}.bias")
-        return matrix
+        return tensor
 
     def linear(
         self, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False
@@ -182,16 +188,20 @@ class WeightReader:
             layers.append(Linear(self.matrices[-1], layer.bias))
         return [*layers, last]
 
-    def split(self, layer: Linear, parts: Mapping[str, NDArray[np.intp]]) -> list[Linear]:
+    def split(
+        self, layer: Linear, parts: Mapping[str, NDArray[np.intp]], sensitive: Collection[str] = ()
+    ) -> list[Linear]:
         """Lists these sets of a layer's outputs, by name, in its place. Where a stored matrix
-        interleaves several projections, that spares every pass the sorting of its results."""
+        interleaves several projections, that spares every pass the sorting of its results.
+        The parts that `sensitive` names are kept at 8 bits or more."""
         whole, layers = layer.matrix, []
         shape = whole.outputs, whole.inputs
         stored = StoredTensor(shape, whole.stored_type, whole.read, whole.quant_spec)
         for name, rows in parts.items():
             part = stored.rows(rows)
             own = replace(whole, name=f"{whole.name}.{name}", outputs=len(rows), read=part.read)
-            own = replace(own, quant_spec=part.quant_spec)
+            is_sensitive = whole.sensitive or name in sensitive
+            own = replace(own, quant_spec=part.quant_spec, sensitive=is_sensitive)
             layers.append(Linear(own, None if layer.bias is None else layer.bias[rows]))
         at = self.matrices.index(whole)
         self.matrices[at : at + 1] = [part.matrix for part in layers]

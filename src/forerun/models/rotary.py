@@ -94,6 +94,14 @@ def context_length(config: ModelConfig) -> int:
     return length
 
 
+def yarn_score_scale(config: ModelConfig) -> float:
+    """DeepSeek's factor for whole attention scores, beside `Rotary.scale` for the rotated part."""
+    kind, rope = _scaling_of(config)
+    if kind == "default" or not (strength := rope.number("mscale_all_dim", 0)):
+        return 1.0
+    return (1 + 0.1 * strength * math.log(max(rope.number("factor"), 1))) ** 2
+
+
 def _scaling_of(config: ModelConfig) -> tuple[str, ModelConfig]:
     # transformers 5 writes rope_parameters; earlier versions wrote rope_theta and rope_scaling.
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")

@@ -38,6 +38,16 @@ _TEKKEN = "|".join((*_CASED, r"\p{N}", _MARKS_AND_SLASHES, _SPACES))
 _GPT4O = "|".join(
     (*(f"{word}{_CONTRACTION}?" for word in _CASED), r"\p{N}{1,3}", _MARKS_AND_SLASHES, _SPACES)
 )
+_DEEPSEEK_V3 = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",  # Chinese characters and kana
+    "|".join(
+        (
+            r"[!-/:-@\[-`{-~][A-Za-z]+",  # a word after one of ASCII's marks
+            *(r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES),
+        )
+    ),
+]
 # GGUF only names the patterns that cut a text into words before byte-level BPE.
 _PATTERNS = {
     "gpt-2": [_GPT2],
@@ -47,10 +57,13 @@ _PATTERNS = {
     "qwen35": [_QWEN35],
     "lfm2": [_LLAMA3],
     "tekken": [_TEKKEN],
+    "pixtral": [_TEKKEN],
+    "glm4": [_LLAMA3],
+    "deepseek-v3": _DEEPSEEK_V3,
     "gpt-4o": [_GPT4O],
 }
 # These take a word that is a token whole, and start a text with a token unless told otherwise.
-_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken", "lfm2")
+_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral", "lfm2")
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file names others
 # A file names one or two tokens that end an answer, where generation_config.json listed them all,
@@ -147,7 +160,8 @@ def _add_whole_tokens(
 def _byte_level(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
     words = own.values["pre"]
     merges = [tuple(merge.split(" ")) for merge in own.values["merges"]]
-    core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=words in _WHOLE_WORDS))
+    keeps_words = words in (*_WHOLE_WORDS, "glm4")  # GLM's texts start with no token
+    core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=keeps_words))
     if _PATTERNS[words] in ([_QWEN], [_QWEN35]):
         core.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(tokenizers.Regex(cut), "isolated") for cut in _PATTERNS[words]]

@@ -16,6 +16,13 @@ from forerun.errors import ModelError
 
 NamedTensors = Iterator[tuple[str, StoredTensor]]
 
+# For `Translation.keys`, of architectures that route to experts as DeepSeek-V3 does.
+SIGMOID_ROUTING_KEYS = {
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+}
 # The starts of keys that do not bear on the text model's states.
 _IGNORED_KEYS = ("pooling_type", "vision.", "mm.")
 # Ollama keeps vision and audio models in the same file. They are left unread.
@@ -198,6 +205,12 @@ class Translation:
 def less_one(tensor: GgufTensor) -> StoredTensor:
     """The gains of a norm that multiplies by 1 + w, to which the converter has added the 1."""
     return stored_tensor(tensor).mapped(lambda gains: gains - np.float32(1))
+
+
+def log_rates(tensor: GgufTensor) -> StoredTensor:
+    """A recurrence's A_log, which the converter has turned into -exp(A_log)."""
+    tiniest = np.finfo(np.float32).tiny
+    return stored_tensor(tensor).mapped(lambda rates: np.log(np.maximum(-rates, tiniest)))
 
 
 def depthwise(tensor: GgufTensor) -> StoredTensor:

@@ -1,0 +1,125 @@
+"""DeepSeek-V3 and GLM-4.7-Flash against transformers, from safetensors and llama.cpp's files."""
+
+import json
+
+import pytest
+import torch
+
+from forerun.backends.backend import Precision
+from forerun.checkpoints.repository import Repository
+from forerun.errors import ModelError
+from forerun.models.source import ModelSource
+from support.architectures import edit_tensors
+from support.families import (
+    GGUF_FOLDER,
+    assert_quantized_copy_runs,
+    assert_same_logprobs,
+    converted_gguf,
+    shrunk_config,
+    write_random,
+)
+
+LATENT = {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "q_lora_rank": 14,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+}
+TINY = LATENT | {
+    "vocab_size": 300,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 8,
+    "max_position_embeddings": 256,
+    "rope_theta": 500.0,
+    "num_nextn_predict_layers": 1,
+    "topk_method": "noaux_tc",
+}
+YARN = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 32, "beta_fast": 4}
+CONFIGS = {
+    "glm4_moe_lite": TINY
+    | {"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"]},
+    "deepseek_v3": TINY
+    | {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+    | {"n_group": 3, "topk_group": 2, "n_shared_experts": 2, "scoring_func": "sigmoid"}
+    | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
+    | {"ep_size": 1, "moe_layer_freq": 1, "aux_loss_alpha": 0.001, "seq_aux": True}
+    # Rows of whole blocks, which can be quantized.
+    | {"hidden_size": 32, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32}
+    | {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True},
+}
+
+
+def test_the_published_config(backend, tmp_path, caplog):
+    oracle = write_random(tmp_path, shrunk_config("GLM-4.7-Flash", **LATENT))
+    assert_same_logprobs(tmp_path, oracle, caplog)
+
+
+def add_mtp_layer(tensors):
+    """As published checkpoints have it, after the last layer."""
+    last = {name: tensor for name, tensor in tensors.items() if ".layers.1." in name}
+    mtp = {name.removeprefix("model.layers.1."): tensor for name, tensor in last.items()}
+    mtp |= {f"{norm}.weight": torch.ones(16) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    mtp |= {"eh_proj.weight": torch.ones(16, 32)}
+    return tensors | {f"model.layers.2.{name}": tensor for name, tensor in mtp.items()}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_gguf_files_and_their_originals(backend, tmp_path, caplog, name):
+    oracle = write_random(tmp_path, CONFIGS[name])
+    edit_tensors(tmp_path, add_mtp_layer)
+    assert_same_logprobs(tmp_path, oracle, caplog)
+    assert_same_logprobs(converted_gguf(name, tmp_path), oracle, caplog)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("deepseek_v3", {"q_lora_rank": None, "first_k_dense_replace": 0}),
+        ("deepseek_v3", {"attention_bias": True, "norm_topk_prob": False}),
+        ("deepseek_v3", {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}}),
+        ("deepseek_v3", {"rope_scaling": YARN, "rope_interleave": False}),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}),
+        ("glm4_moe_lite", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
+    ],
+)
+def test_other_settings(tmp_path, caplog, name, changes):
+    oracle = write_random(tmp_path, CONFIGS[name] | changes)
+    assert_same_logprobs(tmp_path, oracle, caplog)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_quantized_gguf_files(backend, tmp_path, kind):
+    assert_quantized_copy_runs(GGUF_FOLDER / "deepseek_v3.gguf", tmp_path, kind)
+
+
+def test_int4_spares_the_router_and_the_way_through_the_latent(tmp_path):
+    write_random(tmp_path, CONFIGS["glm4_moe_lite"])
+    layer = ModelSource(Repository(str(tmp_path))).open().layers[1]
+    own = layer.attention
+    linears = *own.inputs, own.to_latent[0], own.to_values[0], layer.mlp.routed.router, own.output
+    formats = [Precision(quantization="int4").format_of(linear.matrix) for linear in linears]
+    assert formats == ["int8", "int8", "int4", "int8", "int8", "int8", "int4"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"scoring_func": "softmax"}, "sets scoring_func"),
+        ({"topk_method": "greedy"}, "sets topk_method"),
+        ({"moe_layer_freq": 2}, "sets moe_layer_freq"),
+        ({"kv_lora_rank": 2048}, "kv_lora_rank"),
+        ({"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, changes, complaint):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["glm4_moe_lite"] | changes))
+    with pytest.raises(ModelError, match=complaint):
+        ModelSource(Repository(str(tmp_path)))
