@@ -44,7 +44,7 @@ struct Span {
 
   int end() const { return start + rows; }
   int parent(int index) const { return parents[index - trunk]; }
-  // Among the span's own rows, so negative for a parent before the span.
+  // A row's parent among the span's own rows, so negative for a parent before the span.
   int parent_row(int row) const {
     return start + row < trunk ? row - 1 : parent(start + row) - start;
   }

@@ -32,7 +32,7 @@ class Device {
   Device(const std::string& isa, int threads);
   ~Device();
 
-  // Take this before using the pool or any scratch: calls from several threads queue here.
+  // Locks the device. Take it before using the pool or any scratch, since several threads may call.
   [[nodiscard]] std::unique_lock<std::mutex> acquire();
   // The same, but the lock is not owned if the device is busy.
   [[nodiscard]] std::unique_lock<std::mutex> try_acquire();

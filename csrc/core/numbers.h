@@ -17,10 +17,11 @@ static inline To reinterpret(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// Into the second-level cache. The first level has too few miss buffers to look far ahead.
+// Prefetches into the second-level cache. The first has too few miss buffers to look far ahead.
 static inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// One head's part of a long prompt's rows lies in pieces too far apart for the hardware to foresee.
+// Prefetches a run of floats. One head's part of a long prompt's rows lies in pieces too far apart
+// for the hardware to foresee.
 static inline void prefetch_floats(const float* from, int count) {
   for (int i = 0; i < count; i += kLineFloats) prefetch(from + i);
 }
@@ -61,7 +62,7 @@ static inline uint16_t to_bfloat(float value) {
   return static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
-// Finite values only. Multiplying by 2^112 moves the exponent's bias and handles subnormals too.
+// Widens a finite f16. Multiplying by 2^112 moves the exponent's bias and handles subnormals too.
 static inline float from_half(uint16_t bits) {
   const float magnitude = reinterpret<float>(uint32_t{bits & 0x7fffu} << 13) * 0x1p112f;
   return bits & 0x8000 ? -magnitude : magnitude;

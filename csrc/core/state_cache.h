@@ -77,7 +77,7 @@ struct StateCache {
   float* data;  // aligned to a cache line
   std::shared_ptr<const void> data_owner = nullptr;
 
-  // Null for kNoSlot, which stands for zeros.
+  // A slot's floats, or null for kNoSlot, which stands for zeros.
   float* slot(int index) const {
     return index == kNoSlot ? nullptr : data + index * layout.slot_floats;
   }

@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-// Fastest first. Test builds add emulated sets at the end.
+// The kernel tables that this processor can run, fastest first. Test builds add emulated sets last.
 std::vector<const Kernels*> runnable_kernels();
 
 }  // namespace forerun

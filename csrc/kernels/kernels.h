@@ -116,7 +116,7 @@ struct Kernels {
   void (*convolve)(const float* const* inputs, int taps, const float* weights, size_t stride,
                    const float* bias, Activation activation, int count, const float* upcoming,
                    float* out);
-  // For whole, aligned lines that will not be read soon. `finish_saves` must follow.
+  // A non-temporal copy of whole, aligned lines. `finish_saves` must follow.
   void (*copy_past_caches)(const float* from, int count, float* to);
   // Fills in `recalled`, with the bits that a step given this key as its `next_key` would leave.
   void (*recall)(const StripStep& step);

@@ -68,6 +68,7 @@ struct AttentionOptions {
 Value attention(Program& program, Value queries, std::optional<Value> keys,
                 std::optional<Value> values, KvCache cache, AttentionOptions options);
 
+// A causal depthwise convolution along each row's ancestors.
 // `state` counts among the cache's convolutions. `weights` are [taps][width], the row's own last.
 Value convolve(Program& program, Value x, StateCache cache, int state,
                const std::vector<float>& weights, std::vector<float> bias, Activation activation);
@@ -90,7 +91,8 @@ struct RecurrenceOptions {
   float most_step;
 };
 
-// `state` counts among the cache's recurrences.
+// Gated DeltaNet or Mamba-2 along each row's ancestors. `state` counts among the cache's
+// recurrences.
 Value recur(Program& program, RecurrenceInputs inputs, StateCache cache, int state,
             RecurrenceOptions options);
 

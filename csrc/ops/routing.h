@@ -7,6 +7,7 @@
 
 namespace forerun {
 
+// One row sent to one expert, with the weight of that expert's answer.
 struct Visit {
   int expert;
   int row;

@@ -1,8 +1,8 @@
 // Keyed noise: a pure function of (seed, output position, token id).
 //
-// Sampling is a race. Each token draws an exponential time and divides it by its weight; the
-// shortest wins, with probability proportional to its weight. This is the Gumbel-max trick
-// without the logarithms. A drafter that runs the same race tends to find the same winner.
+// Sampling is Gumbel-max without the logarithms. Each token gets an exponential variate, its
+// "time", and the one with the largest weight / time is the sample, with probability proportional
+// to its weight. A drafter that uses the same noise tends to pick the same token.
 #pragma once
 
 #include <cmath>

@@ -172,7 +172,7 @@ std::vector<Scored> survivors(const Kernels& kernels, const Softmax& weights,
   return kept;
 }
 
-// A token's score is its speed: weight / time.
+// Offers a token under its Gumbel-max score, weight / time, here called its speed.
 void enter(Leaders& leaders, const Noise& noise, int token, double weight) {
   const double uniform = noise.uniform(token);
   if (weight <= leaders.bar() * uniform) return;

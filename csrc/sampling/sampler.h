@@ -41,8 +41,8 @@ struct TokenLogprobs {
 };
 
 // The `count` best tokens, best first: the first is the sample. Each score is the token's share
-// of the race (of the softmax, when greedy), computed only when count > 1. Empty if the edits
-// leave no token.
+// of weight / time among them (see noise.h) or, when greedy, of the softmax, which is computed only
+// when count > 1. Empty if the edits leave no token.
 std::vector<Scored> sample(Device& device, std::span<const float> logits, const LogitEdits& edits,
                            const SamplingFilters& filters, uint64_t seed, uint64_t position,
                            int count);
@@ -51,7 +51,7 @@ std::vector<Scored> sample(Device& device, std::span<const float> logits, const 
 void probabilities(Device& device, std::span<const float> logits, const LogitEdits& edits,
                    const SamplingFilters& filters, float* out);
 
-// From the logits as they are.
+// A token's log-probability and rank, and the top `count`, from the unedited logits.
 TokenLogprobs logprobs(Device& device, std::span<const float> logits, int token, int count);
 
 }  // namespace forerun

@@ -87,7 +87,7 @@ void add_scaled(const float* x, float factor, int count, float* sum) {
   }
 }
 
-// Skips NaN.
+// The largest value that is not NaN.
 float maximum(const float* x, int count) {
   const Floats least = splat(-kInfinity);
   Floats most = least;

@@ -34,7 +34,7 @@ FORERUN_INLINE void store_halves(void* to, Floats values);
 FORERUN_INLINE Ints load_bytes(const int8_t* from);
 FORERUN_INLINE void store_bytes(int8_t* to, Ints values);  // each from -127 to 127
 FORERUN_INLINE bool any_above(Floats values, Floats threshold);
-// To an aligned address, without first reading the line, where the processor can do that.
+// A non-temporal store to an aligned address, where the processor has one.
 FORERUN_INLINE void store_past_caches(float* to, Floats values);
 
 // Subtracting zero keeps every bit, so the compiler emits a bare broadcast.
@@ -96,7 +96,7 @@ FORERUN_INLINE void store_some(float* to, int available, Floats values) {
   }
 }
 
-// Within 2 units in the last place. Exactly 0 below -87, so that masked logits weigh nothing.
+// e^x within 2 units in the last place. Exactly 0 below -87, so that masked logits weigh nothing.
 FORERUN_INLINE Floats exp(Floats x) {
   constexpr float kLog2E = 1.44269504f;
   constexpr float kLn2High = 0.693359375f;  // few bits, so that its multiples are exact
