@@ -22,7 +22,11 @@ BlockTables = Sequence[Sequence[int]]
 
 
 def index_of(rows: list[int]) -> Index:
-    """A slice where one will do: it copies nothing, and does not make the host wait for a GPU."""
+    """An index for these rows.
+
+    It is a slice where one will do, which copies nothing, and does not make the host wait for a
+    GPU.
+    """
     is_run = rows and rows == list(range(rows[0], rows[0] + len(rows)))
     return slice(rows[0], rows[-1] + 1) if is_run else rows
 
@@ -62,6 +66,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Precision:
+    """The types in which a model's weights, activations and KV are held."""
+
     float_type: str | None = None  # converts float weights to this; None keeps them as stored
     quantization: str | None = None  # int8 or int4
     exact: bool = False  # activations and KV stay in fp32
@@ -89,8 +95,10 @@ class KvCache(Protocol):
 
 
 class Program(Protocol):
+    """A model's function, compiled by a backend for any number of rows."""
+
     def __call__(self, spans: Sequence[Span], *inputs: Rows) -> list[Rows]:
-        """A program that neither embeds, rotates nor attends needs no spans."""
+        """Runs one pass. A program that neither embeds, rotates nor attends needs no spans."""
 
     def take_profile(self) -> dict[str, float]:
         """Seconds by kind of operation since the last call."""
@@ -104,6 +112,8 @@ class OwnMemory(Protocol):
 
 
 class Backend(Protocol):
+    """Loads weights, allocates the cache, compiles programs and samples, on one device."""
+
     has_own_memory: bool  # as a GPU has: what the engine does not take lies idle
     drafter_quantization: str  # the default: int8 where that is faster than floats, or else none
 
@@ -125,7 +135,10 @@ class Backend(Protocol):
         on_loaded: Callable[[Matrix], None],
         origin: str | None = None,
     ) -> Weights:
-        """`origin` identifies the matrices' contents, and lets the result be cached on disk."""
+        """Reads the matrices into the backend's own format.
+
+        `origin` identifies the matrices' contents, and lets the result be cached on disk.
+        """
 
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int: ...
 
@@ -149,7 +162,7 @@ class Backend(Protocol):
         """Returns once the device has done its work. A program may return sooner."""
 
     def new_rows(self, count: int, width: int) -> Rows:
-        """Zeros."""
+        """A [count, width] array of zeros."""
 
     def stack(self, rows: Sequence[Rows]) -> Rows:
         """Single rows as one array."""
@@ -164,7 +177,7 @@ class Backend(Protocol):
     def sample(self, logits: Rows, metadata: SamplingMetadata, count: int = 1) -> Ranking:
         """The best tokens of one row, the sample first; none if the edits leave none.
 
-        When count > 1, each comes with its share of the draw, from 0 to 1.
+        When count > 1, each comes with a share, which serves as a confidence, from 0 to 1.
         """
 
     def sample_rows(

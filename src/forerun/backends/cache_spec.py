@@ -107,7 +107,7 @@ class CacheSpec:
 
     @cached_property
     def pages(self) -> tuple[KvShape, ...]:
-        """By pool: what one block id holds for each of its tokens."""
+        """For each pool, the KV that one block id holds for each of its tokens."""
         pools = self._pools.items()
         return tuple(KvShape(_layers_a_page(windows), *heads) for heads, windows in pools)
 
@@ -123,7 +123,7 @@ class CacheSpec:
 
     @cached_property
     def places(self) -> dict[int, LayerPlace]:
-        """By `Attention.layer`."""
+        """Where each layer keeps its KV, by `Attention.layer`."""
         pools, placed, places = list(self._pools), Counter[TableSpec](), {}
         for own in self.kv:
             group = TableSpec(pools.index(own.slot), own.window)

@@ -12,10 +12,12 @@ Function = Callable[..., Sequence[Tensor]]
 
 
 class Value(int):
-    """Numbers a tensor. A function's inputs come first."""
+    """The id of a tensor in a `Graph`. A function's inputs come first."""
 
 
 class Step(NamedTuple):
+    """One traced call, with `Value`s in place of its tensors."""
+
     operation: str  # a method of `Ops`, or of `Communicator`
     arguments: tuple[Any, ...]
     results: tuple[Value, ...]
@@ -28,11 +30,16 @@ _COLLECTIVES = ("sum_parts", "join_parts")
 
 @dataclass(frozen=True)
 class Graph:
+    """A traced forward function: its calls in order, and the values that it returns."""
+
     steps: list[Step]
     outputs: list[Value]
 
     def run(self, communicator: Any, ops: Any, *inputs: Tensor) -> list[Tensor]:
-        """A step may give a value anew. Each is let go after its last use, as Python would."""
+        """Replays the steps, and returns the outputs.
+
+        A step may give a value anew. Each is let go after its last use, as Python would.
+        """
         tensors = dict(enumerate(inputs))
         for (operation, arguments, results), spent in zip(self.steps, self._spent, strict=True):
             method = getattr(communicator if operation in _COLLECTIVES else ops, operation)

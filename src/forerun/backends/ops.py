@@ -42,6 +42,8 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
+    """A linear layer: x @ matrix.T + bias."""
+
     matrix: Matrix
     bias: NDArray[np.float32] | None = None
 
@@ -159,7 +161,7 @@ class Expert(NamedTuple):
 
 
 class ExpertBiases(NamedTuple):
-    """[experts, outputs] for each matrix of an `Expert`."""
+    """The experts' biases: [experts, outputs] for each matrix of an `Expert`."""
 
     gate: NDArray[np.float32]
     up: NDArray[np.float32]
@@ -195,6 +197,8 @@ class Experts:
 
 
 class Ops(Protocol):
+    """The operations of a forward pass, which each backend implements."""
+
     def embed(self, table: Matrix) -> Tensor:
         """The table's row for each token of the batch."""
 

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 
 class QuantizedWeight(NamedTuple):
-    """weight = scale * (code - 2^(bits - 1)) + offset, by group of consecutive columns."""
+    """A matrix as unsigned integer codes with group-wise scales.
+
+    weight = scale * (code - 2^(bits - 1)) + offset, by group of consecutive columns.
+    """
 
     codes: NDArray[np.uint8]  # [outputs, inputs]
     scales: NDArray[np.float32]  # [outputs, groups]

@@ -24,6 +24,8 @@ class LogitEdits(NamedTuple):
 
 
 class SamplingFilters(NamedTuple):
+    """The temperature, and the top-k, top-p and min-p truncations."""
+
     temperature: float  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
@@ -31,7 +33,10 @@ class SamplingFilters(NamedTuple):
 
 
 class SamplingMetadata(NamedTuple):
-    """The noise is a pure function of (seed, position, token id)."""
+    """All that it takes to sample one row.
+
+    The Gumbel noise is a pure function of (seed, position, token id).
+    """
 
     edits: LogitEdits | None
     filters: SamplingFilters

@@ -24,7 +24,10 @@ def backend_name(config: EngineConfig) -> str:
 
 
 def has_int8_kv(config: EngineConfig) -> bool:
-    """int8 is the native backend's nearest type to fp8. The torch backend's is the model's own."""
+    """Whether the KV cache is in int8.
+
+    int8 is the native backend's nearest type to fp8. The torch backend's is the model's own.
+    """
     return config.kv_cache_dtype in ("int8", "fp8") and backend_name(config) == "native"
 
 

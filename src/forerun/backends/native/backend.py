@@ -22,6 +22,8 @@ _BANDWIDTH_PROBE_BYTES = 1 << 30
 
 
 class NativeBackend:
+    """The CPU backend, on the C++ kernels of one instruction set. Rows are numpy arrays."""
+
     has_own_memory = False
     drafter_quantization = "int8"
 
@@ -130,5 +132,5 @@ class NativeBackend:
 
 
 def _dense(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The native module converts no array."""
+    """The logits as contiguous float32, since the native module converts no array."""
     return np.ascontiguousarray(logits, np.float32)

@@ -47,7 +47,7 @@ def _value(symbol: Symbol | None) -> _native.Value | None:
 
 
 class Recorder:
-    """Implements `Ops`."""
+    """Implements `Ops` by appending each call to a native program."""
 
     def __init__(
         self, program: _native.Program, weights: PackedWeights, cache: NativeKvCache | None
@@ -180,6 +180,8 @@ class Recorder:
 
 
 class NativeProgram:
+    """A `Program` that is recorded once, and replayed in C++ without the GIL."""
+
     def __init__(
         self,
         device: _native.Device,

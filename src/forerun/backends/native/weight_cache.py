@@ -30,6 +30,8 @@ _SPARE_DISK_BYTES = 1 << 30
 
 
 class WeightCache:
+    """A folder of packed weights, with a size limit and least-recently-used eviction."""
+
     def __init__(self) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         root = os.path.expanduser(os.environ.get("FORERUN_CACHE_DIR") or home / "forerun")
@@ -87,7 +89,10 @@ class WeightCache:
             )
 
     def _write(self, key: str, memory: NDArray[np.uint8]) -> None:
-        """Loading does not wait for the disk: the checksum shows what a power cut has damaged."""
+        """Writes an entry, without fsync.
+
+        Loading does not wait for the disk: the checksum shows what a power cut has damaged.
+        """
         path = self._folder / (key + _SUFFIX)
         with atomic_write(path, shared=True, synced=False) as partial, partial.open("wb") as file:
             partial.chmod(0o600)

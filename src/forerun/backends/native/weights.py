@@ -25,12 +25,14 @@ Bytes = NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class PackedWeights:
+    """A model's matrices in the kernels' layout. `exact` keeps activations in fp32."""
+
     matrices: dict[Matrix, _native.Matrix]
     exact: bool
 
 
 def packed_bytes(matrix: Matrix, precision: Precision) -> int:
-    """A matrix is followed by its permutation, if it has one."""
+    """The bytes of a packed matrix, with the permutation that follows it if it has one."""
     if matrix.read_rows:
         return 0
     permutation_bytes = 4 * matrix.inputs if _is_permuted(matrix) else 0
@@ -45,7 +47,10 @@ def pack(
     on_loaded: Callable[[Matrix], None],
     origin: str | None = None,
 ) -> PackedWeights:
-    """Reads one matrix at a time, so that loading needs little more memory than the result."""
+    """Packs the matrices, or fetches them from the cache on disk.
+
+    It reads one matrix at a time, so that loading needs little more memory than the result.
+    """
     for table in matrices:
         if table.read_rows:  # it stays in its file, which this opens for good
             table.read_rows([0])

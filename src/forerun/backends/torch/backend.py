@@ -40,6 +40,8 @@ class Level(IntEnum):
 
 
 class TorchBackend:
+    """The PyTorch backend: Triton kernels and CUDA graphs on a GPU, plain PyTorch elsewhere."""
+
     def __init__(
         self,
         device: str = "auto",
@@ -80,7 +82,7 @@ class TorchBackend:
         return Level.GRAPHS if self._compiler.uses_graphs else Level.KERNELS
 
     def fall_back_to(self, level: Level) -> None:
-        """For the programs that are compiled from now on."""
+        """Lowers the level of the programs that are compiled from now on."""
         if level == Level.PLAIN:
             self._compiler = None
         elif level == Level.KERNELS and self._compiler:

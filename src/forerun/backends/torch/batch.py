@@ -39,12 +39,12 @@ class Tree:
                 self._positions[index] = self._positions.get(parent, parent) + 1
 
     def positions(self, start: int) -> list[int]:
-        """Of each index from `start` on."""
+        """The position of each index from `start` on."""
         branches = range(max(start, self.trunk), self.end)
         return [*range(start, self.trunk), *map(self._positions.__getitem__, branches)]
 
     def ancestry(self) -> NDArray[np.bool_]:
-        """[rows, indices]: each row's ancestors and itself."""
+        """The tree attention mask [rows, indices]: each row's ancestors and itself."""
         start = self.span.start
         visible = np.arange(self.end) <= np.arange(start, self.end)[:, None]
         for index, path in self.paths.items():
@@ -63,6 +63,8 @@ class View(NamedTuple):
 
 
 class Batch:
+    """A pass's tokens, positions, KV slots and attention masks, each made on first use."""
+
     def __init__(
         self, spans: Sequence[Span], cache: TorchKvCache | None, device: torch.device
     ) -> None:
@@ -111,7 +113,7 @@ class Batch:
         return self._slots[table]
 
     def check_tokens(self, limit: int) -> None:
-        """On a GPU a bad index would spoil the whole process, so the host looks first."""
+        """Checks the ids on the host, since a bad index on a GPU would spoil the process."""
         if not 0 <= min(self.token_ids) <= max(self.token_ids) < limit:
             raise ValueError("a token id lies outside the vocabulary")
 

@@ -32,7 +32,10 @@ from forerun.backends.torch.weights import TorchWeights, Weight, to_tensor
 
 
 class PlainOps:
-    """Serves one pass. Gradients flow through all but the operations that write to the cache."""
+    """`Ops` in plain PyTorch, for one pass.
+
+    Gradients flow through all but the operations that write to the cache.
+    """
 
     def __init__(self, weights: TorchWeights, batch: Batch, cache: TorchKvCache | None) -> None:
         self.weights = weights

@@ -16,6 +16,8 @@ Function = Callable[..., Sequence[Tensor]]
 
 
 class PlainProgram:
+    """A `Program` that runs the model's Python eagerly on `PlainOps`."""
+
     def __init__(
         self, function: Function, weights: TorchWeights, cache: TorchKvCache | None
     ) -> None:

@@ -54,7 +54,7 @@ def prepare(
 
 
 def advance(matrices: Tensor, update: Update, state: RecurrentState) -> Tensor:
-    """[heads, key_dim, value_dim] after one more row."""
+    """The state matrices [heads, key_dim, value_dim] after one more row."""
     matrices = matrices * update.decays[:, None, None]
     values = update.values
     if state.delta_rule:
@@ -64,13 +64,19 @@ def advance(matrices: Tensor, update: Update, state: RecurrentState) -> Tensor:
 
 
 def read(matrices: Tensor, queries: Tensor, state: RecurrentState) -> Tensor:
-    """[heads, value_dim]. A matrix product's rounding could vary with its operands' addresses."""
+    """M.T @ q for each head, as [heads, value_dim].
+
+    A matrix product's rounding could vary with its operands' addresses.
+    """
     return (matrices * _by_head(queries, state)[:, :, None]).sum(1)
 
 
 def convolve(inputs: Tensor, parents: Tensor, weights: Tensor) -> Tensor:
-    """`inputs` holds the state's rows and then the new ones, and `parents` the index there of the
-    parent of each. Returns the new rows' sums."""
+    """The causal convolution along each row's ancestors.
+
+    `inputs` holds the state's rows and then the new ones, and `parents` the index there of the
+    parent of each. Returns the new rows' sums.
+    """
     at = torch.arange(len(weights) - 1, len(inputs), device=inputs.device)
     sums = inputs[at] * weights[-1]
     for tap in reversed(range(len(weights) - 1)):

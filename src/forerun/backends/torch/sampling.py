@@ -1,6 +1,7 @@
 """Samples rows on their own device, with the noise of csrc/sampling/noise.h.
 
-A token's score is logit - temperature * log(time), so the best score wins the race.
+This is Gumbel-max: a token's score is logit - temperature * log(time), where its time is
+exponential noise, and the best score is the sample.
 """
 
 import math
@@ -56,7 +57,8 @@ def gumbel_max(logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int
 def _ranking(
     tokens: Sequence[float], scores: Sequence[float], log_total: float, temperature: float
 ) -> Ranking:
-    """Shares are of the race among these tokens or, when greedy, of the whole softmax."""
+    """One row's leaders with their shares: of weight / time among these tokens or, when greedy, of
+    the whole softmax."""
     ranked = _best_first(tokens, scores)
     if not ranked or (temperature and ranked[0][1] == math.inf):
         return []
@@ -88,7 +90,7 @@ def logprobs(logits: Tensor, token: int, count: int) -> tuple[float, int, Rankin
 
 
 def candidates(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
-    """The logits after their edits, and -inf for each token that the shaping rules out."""
+    """The logits after their edits, and -inf for each token that the filters rule out."""
     truncated: dict[SamplingFilters, list[int]] = {}
     for row, (_, filters, _, _) in enumerate(metadatas):
         if filters.temperature and (filters.top_k or filters.top_p < 1 or filters.min_p):
@@ -105,12 +107,12 @@ def candidates(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
 
 
 def noise_key(metadata: SamplingMetadata) -> int:
-    """As a signed 64-bit number."""
+    """The key of the noise for a seed and a position, as a signed 64-bit number."""
     return _signed(_scramble(_scramble(metadata.seed) + metadata.position))
 
 
 def _best_first(tokens: Sequence[float], scores: Sequence[float]) -> Ranking:
-    """Ties go to the lower id."""
+    """The tokens that are not banned, by falling score. Ties go to the lower id."""
     pairs = zip(map(int, tokens), scores, strict=True)
     return sorted((pair for pair in pairs if pair[1] > -math.inf), key=lambda p: (-p[1], p[0]))
 

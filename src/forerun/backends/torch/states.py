@@ -45,7 +45,7 @@ Replayer = Callable[[RecurrentState, StateGroup, int, int, Sequence[int]], None]
 
 
 def state_bytes(states: Sequence[State]) -> tuple[int, int]:
-    """Of one slot, and of one log row."""
+    """The bytes of one slot, and of one log row."""
     return 4 * sum(math.prod(_shape(s)) for s in states), 4 * sum(map(_log_width, states))
 
 
@@ -61,8 +61,11 @@ def replay_plainly(
 
 
 class StateStore:
-    """All in float32. If `overlaid`, a group's layers share one layer's memory, which is enough
-    for a trial pass: a real model's slot takes over 100 MB."""
+    """The state slots and the draft log of all layers, in float32.
+
+    If `overlaid`, a group's layers share one layer's memory, which is enough for a trial pass: a
+    real model's slot takes over 100 MB.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class StateStore:
             self.layers |= {own: LayerStates(group, at % layers) for at, own in enumerate(members)}
 
     def check(self, span: Span) -> None:
-        """On a GPU a bad index would spoil the whole process, so the host looks first."""
+        """Checks a span's slots on the host, since a bad index on a GPU spoils the process."""
         source, saves, log = span.states
         counts, slots = [count for count, _ in saves], [slot for _, slot in saves]
         drafts = len(span.tokens) - max(counts, default=0)

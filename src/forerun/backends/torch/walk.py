@@ -8,6 +8,8 @@ from forerun.backends.backend import Span
 
 
 class Action(IntEnum):
+    """What one `Move` does to the state."""
+
     RUN = 0  # advances the state over a range of rows
     SAVE = 1  # writes it to a slot
     KEEP = 2  # copies it aside, at the tree's first fork
@@ -23,7 +25,10 @@ class Move(NamedTuple):
 
 
 class Walk:
-    """A span's rows, numbered as in the batch. Each branch runs anew from the tree's first fork."""
+    """The moves that take a state through a span's rows, which are numbered as in the batch.
+
+    Each branch runs anew from the tree's first fork.
+    """
 
     def __init__(self, span: Span, first_row: int) -> None:
         count = len(span.tokens)

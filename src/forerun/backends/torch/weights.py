@@ -22,8 +22,11 @@ _WEIGHTS_AT_ONCE = 1 << 24
 
 @dataclass(frozen=True)
 class Weight:
-    """[outputs, inputs]. With `bits`, see `QuantizedWeight` for the formula; two 4-bit codes
-    share a byte, the earlier one in its low half, and rows are padded to whole groups."""
+    """One matrix [outputs, inputs] on a device.
+
+    With `bits`, see `QuantizedWeight` for the formula; two 4-bit codes share a byte, the earlier
+    one in its low half, and rows are padded to whole groups.
+    """
 
     values: Tensor  # floats, or bytes of codes
     inputs: int
@@ -113,6 +116,8 @@ class Stack(NamedTuple):
 
 
 class TorchWeights:
+    """A model's matrices and vectors on a device, fused or stacked on first use."""
+
     def __init__(self, device: torch.device, precision: Precision) -> None:
         self.device = device
         self.precision = precision
@@ -165,7 +170,7 @@ class TorchWeights:
         return self._stacks[matrices]
 
     def stacked_layers(self, layers: tuple[Linear, ...]) -> tuple[Stack, Tensor | None] | None:
-        """Their matrices and biases, if they are of one shape and format."""
+        """The layers' matrices and biases as a stack, if they are of one shape and format."""
         if layers not in self._stacked_layers:
             matrices = tuple(layer.matrix for layer in layers)
             is_even = len({(one.outputs, self.matrices[one].kind) for one in matrices}) == 1

@@ -137,8 +137,11 @@ def _attend_far(
     NEAR: tl.constexpr, BLOCK_SIZE: tl.constexpr, TILE_ROWS: tl.constexpr, PAIRS: tl.constexpr,
     TILE_FIELDS: tl.constexpr, PARTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """A task is PAIRS of a tile's pairs of a row and a head, which share one KV head. Of a
-    wide head, each program works out the whole scores and mixes one part of the values."""
+    """Attends to the far keys, with one partial softmax for each split.
+
+    A task is PAIRS of a tile's pairs of a row and a head, which share one KV head. Of a wide head,
+    each program works out the whole scores and mixes one part of the values.
+    """
     await_inputs(EARLY)
     split, kv_head = tl.program_id(0), tl.program_id(1) // PARTS
     lane = tl.program_id(1) % PARTS * LANES + tl.arange(0, LANES)
@@ -197,7 +200,7 @@ def _attend_far(
 
 @triton.jit
 def _products_in_parts(queries, keys, is_key, DIM: tl.constexpr, LANES: tl.constexpr):
-    """[pairs, keys], from a column of pointers to each."""
+    """The query-key products [pairs, keys], from a column of pointers to each."""
     products = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
     for first in range(0, DIM, LANES):
         lane = first + tl.arange(0, LANES)[None, :]
@@ -215,7 +218,7 @@ def _attend_near(
     DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
     NEAR: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Also merges the splits of the far keys."""
+    """Attends to one row's near keys, and merges in the splits of the far ones."""
     await_inputs(EARLY)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lane, back, split = tl.arange(0, LANES), tl.arange(0, NEAR), tl.arange(0, SPLITS)

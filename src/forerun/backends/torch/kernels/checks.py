@@ -27,7 +27,7 @@ _ROW_COUNTS = (144, 128, 64, 32, 16, 1)
 
 
 class CheckError(Exception):
-    pass
+    """A kernel or a graph has failed a start-up check."""
 
 
 class _ComparingOps:
@@ -74,7 +74,7 @@ def check_kernels(program: KernelProgram) -> None:
 
 @torch.inference_mode()
 def check_replay(program: KernelProgram) -> None:
-    """A chain's states must be the same when they are saved and when its rows are replayed."""
+    """Checks that replaying a chain's logged rows gives the bits of its saved states."""
     if not program.cache or not program.cache.spec.states:
         return
     rows = min(1 + _REPLAYED_ROWS, program.facts.positions)

@@ -15,7 +15,10 @@ from forerun.utils.log import logger
 
 
 class Compiler:
-    """Raises whatever stops the kernels from working, for the backend to fall back on."""
+    """Builds, warms up and checks a `KernelProgram`.
+
+    It raises whatever stops the kernels from working, for the backend to fall back on.
+    """
 
     def __init__(self, device: torch.device, enforce_eager: bool) -> None:
         checks.check_gumbel_max(device)

@@ -43,7 +43,10 @@ def _convolve(
     ACTIVATION: tl.constexpr, BACK: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    """The programs of row i also make the saves of span i. No save goes to a slot that is read."""
+    """Convolves one block of one row's columns.
+
+    The programs of row i also make the saves of span i. No save goes to a slot that is read.
+    """
     await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -36,7 +36,7 @@ def gumbel_max(logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int
     return Leaders(tokens.tolist(), scores.tolist(), totals.tolist())
 
 
-# One compiled form for each kind of draw, so that none is compiled while requests wait.
+# One compiled form for each kind of sampling, so that none is compiled while requests wait.
 @triton.jit(do_not_specialize=["logits", "stride", "size", "count"])
 def _gumbel_max(logits, stride, size, noise, out, count, BLOCK: tl.constexpr, EARLY: tl.constexpr):
     await_inputs(EARLY)

@@ -13,7 +13,10 @@ from triton.language.extra import cuda
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """The kernel takes a tensor first and the constant EARLY, and must await its inputs."""
+    """Launches a Triton kernel, with programmatic dependent launch where the GPU has it.
+
+    The kernel takes a tensor first and the constant EARLY, and must await its inputs.
+    """
     device = arguments[0].device
     # Triton launches on the calling thread's device, and the engine's loop has its own thread.
     if device.type == "cuda" and torch.cuda.current_device() != device.index:
@@ -28,21 +31,24 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 @cache
 def starts_early(device: torch.device) -> bool:
-    """Programmatic dependent launch came with Hopper."""
+    """Whether the GPU has programmatic dependent launch, which came with Hopper."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @triton.jit
 def await_inputs(EARLY: tl.constexpr):
-    """For a short kernel, which lets the next one start at once."""
+    """Lets the next kernel start at once, and waits for the previous. For short kernels."""
     release_next(EARLY)
     await_previous(EARLY)
 
 
 @triton.jit
 def await_previous(EARLY: tl.constexpr):
-    """Before this a kernel may write nothing, and read only weights."""
+    """Waits for the previous kernel.
+
+    Before this a kernel may write nothing, and read only weights.
+    """
     if EARLY:
         cuda.gdc_wait()
 

@@ -21,7 +21,10 @@ TILE_FIELDS = 6
 
 
 class Layout(NamedTuple):
-    """Views of the array, on the host or on the device. Rows beyond the batch's are padding."""
+    """Named views of a pass's metadata array, on the host or on the device.
+
+    Rows beyond the batch's are padding.
+    """
 
     counts: Any  # of the tiles, and of the walks
     tokens: Any
@@ -105,7 +108,10 @@ def _checked_blocks(batch: Batch, tree: Tree, table: int) -> Sequence[int]:
 def _add_tiles(
     batch: Batch, tree: Tree, blocks: Sequence[int], tiles: list[AttentionTile], tables: list[int]
 ) -> None:
-    """Rows so deep in a branch that some of their far keys lie on it get tiles of their own."""
+    """Appends a span's attention tiles and its block table.
+
+    Rows so deep in a branch that some of their far keys lie on it get tiles of their own.
+    """
     size, table = batch.block_size, len(tables)
     tables += blocks
     row = tiles[-1].first_row + tiles[-1].rows if tiles else 0

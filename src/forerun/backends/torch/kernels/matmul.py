@@ -22,6 +22,8 @@ _PREFETCH_STEP = tl.constexpr(512)
 
 
 class Tile(NamedTuple):
+    """The block sizes and launch settings of a matrix product."""
+
     rows: int
     outputs: int
     inputs: int
@@ -52,7 +54,10 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 
 def multiply_by_expert(x: Tensor, stacked: Weight, biases: Tensor | None, bounds: Tensor) -> Tensor:
-    """Rows bounds[e] to bounds[e + 1] of x go to matrix e of the stack."""
+    """A grouped matrix product.
+
+    Rows bounds[e] to bounds[e + 1] of x go to matrix e of the stack.
+    """
     experts = len(bounds) - 1
     outputs = len(stacked.values) // experts
     out = x.new_empty(len(x), outputs, dtype=torch.float32)
@@ -143,7 +148,7 @@ def _sums(
     BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """[OUTPUTS, ROWS]. `line` holds each output's row of the weights."""
+    """One tile of the product, [OUTPUTS, ROWS]. `line` holds each output's row of the weights."""
     PACKED: tl.constexpr = 2 if BITS == 4 else 1
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in range(tl.cdiv(inputs, INPUTS)):

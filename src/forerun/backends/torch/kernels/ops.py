@@ -45,7 +45,10 @@ class ProgramFacts:
 
 
 class KernelOps(PlainOps):
-    """What feeds a product is rounded to the weights' 16-bit type. All else is float32."""
+    """`Ops` on the Triton kernels, for one pass.
+
+    What feeds a product is rounded to the weights' 16-bit type. All else is float32.
+    """
 
     def __init__(
         self, weights: TorchWeights, layout: Layout, cache: TorchKvCache | None, facts: ProgramFacts
@@ -203,7 +206,10 @@ class KernelOps(PlainOps):
     def _multiply_stacked(
         self, x: Tensor, stack: Stack, biases: Tensor | None, owners: Tensor, bounds: Tensor
     ) -> Tensor:
-        """Row i goes to matrix owners[i], whose rows are those between its two `bounds`."""
+        """Multiplies each row by one matrix of a stack.
+
+        Row i goes to matrix owners[i], whose rows are those between its two `bounds`.
+        """
         weight, permutations, balances = stack
         if permutations is not None:
             x = x.gather(1, permutations[owners])

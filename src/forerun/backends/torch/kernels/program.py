@@ -30,6 +30,8 @@ class _Graph(NamedTuple):
 
 
 class KernelProgram:
+    """A `Program` on the Triton kernels, with a CUDA graph for each bucket of row counts."""
+
     def __init__(
         self,
         function: Function,
@@ -56,7 +58,10 @@ class KernelProgram:
 
     @torch.inference_mode()
     def capture(self) -> None:
-        """The graphs share their working memory, so each one's outputs are copied out at once."""
+        """Captures a CUDA graph for each bucket.
+
+        The graphs share their working memory, so each one's outputs are copied out at once.
+        """
         device = self.weights.device
         self._array = torch.zeros(_LAYOUT_CAPACITY, dtype=torch.int32, device=device)
         self._inputs = self._blank_inputs(self._buckets[-1])

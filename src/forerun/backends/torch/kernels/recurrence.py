@@ -44,7 +44,7 @@ def recur(
     held: LayerStates,
     layout: Layout,
 ) -> Tensor:
-    """Without the skip. Rows of padding get zeros."""
+    """Runs the recurrence, without its skip term. Rows of padding get zeros."""
     state, rows = recurrence.state, len(inputs[0])
     queries = rates.new_empty(rows, state.key_heads * state.key_dim)
     updates = rates.new_empty(rows, held.log.shape[1])
@@ -86,8 +86,11 @@ def _launch_walks(
     most_spans: int,
     answers: tuple[Tensor, Tensor] | None,
 ) -> None:
-    """`updates` is [layers, rows, width], and `answers` holds the queries and the results. Triton
-    compiles anew for other types or alignments, so every tensor here starts on 16 bytes."""
+    """Launches the kernel that walks the updates.
+
+    `updates` is [layers, rows, width], and `answers` holds the queries and the results. Triton
+    compiles anew for other types or alignments, so every tensor here starts on 16 bytes.
+    """
     sizes = _sizes(state)
     strip = min(triton.next_power_of_2(state.value_dim), max(1, _STRIP_CELLS // sizes["KEYS"]))
     strips = state.heads * triton.cdiv(state.value_dim, strip)
@@ -178,7 +181,10 @@ def _walk(
     KEYS: tl.constexpr, DELTA_RULE: tl.constexpr, TILED: tl.constexpr, STRIP: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    """A strip is STRIP columns of a head's matrix. No column depends on another."""
+    """Takes one strip of a state through each span's moves.
+
+    A strip is STRIP columns of a head's matrix. No column depends on another.
+    """
     await_inputs(EARLY)
     VALUES_AT: tl.constexpr = KEY_HEADS * KEY_DIM
     DECAYS_AT: tl.constexpr = VALUES_AT + HEADS * VALUE_DIM

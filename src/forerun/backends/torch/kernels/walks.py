@@ -37,7 +37,7 @@ def read_lineage(lineages, row):
 
 @triton.jit
 def read_walk(walks, span):
-    """Its first row, its source, where its moves start, and their count."""
+    """A span's first row, its source slot, where its moves start, and their count."""
     own = walks + span * 4
     return tl.load(own), tl.load(own + 1).to(tl.int64), tl.load(own + 2), tl.load(own + 3)
 
