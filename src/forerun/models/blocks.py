@@ -173,6 +173,8 @@ class SelfAttention:
 
 
 class GatedMlp:
+    """A gated MLP, such as SwiGLU: down(activation(gate(x)) * up(x))."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -195,7 +197,7 @@ class GatedMlp:
         return self.narrow(ops, *ops.linears(x, *self.inputs))
 
     def narrow(self, ops: Ops, *parts: Tensor) -> Tensor:
-        """The second half, for callers that run `inputs` together with layers of their own."""
+        """The gating and the down projection, for callers that run `inputs` themselves."""
         width = self.down.matrix.inputs
         gates, inner = parts if len(parts) == 2 else ops.split(parts[0], width, width)
         return ops.linear(ops.gate(gates, inner, self.activation), self.down)
@@ -265,6 +267,8 @@ class RoutedMlp:
 
 @dataclass(frozen=True)
 class PlainMlp:
+    """An MLP without a gate: down(activation(up(x)))."""
+
     up: Linear
     down: Linear
     activation: Activation
@@ -275,6 +279,8 @@ class PlainMlp:
 
 @dataclass(frozen=True)
 class PreNormLayer:
+    """A decoder layer that normalizes before its attention and before its MLP."""
+
     attention_norm: Norm
     attention: Block
     mlp_norm: Norm

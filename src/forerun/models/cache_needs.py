@@ -7,8 +7,11 @@ from forerun.models.model import Model
 
 
 def cache_spec_of(model: Model, max_length: int | None = None) -> CacheSpec:
-    """Only a layer that stores KV gets pages, and keeps them for the longest window among those
-    that read it. A window as long as the context frees nothing, so it counts as none."""
+    """Traces a model to find the KV and the states that it keeps.
+
+    Only a layer that stores KV gets pages, and keeps them for the longest window among those that
+    read it. A window as long as the context frees nothing, so it counts as none.
+    """
     longest = max_length or model.max_length
     heads: dict[int, tuple[int, int]] = {}  # by `Attention.layer`
     reach: dict[int, int] = {}  # likewise: the most positions that are read

@@ -15,7 +15,10 @@ _MOST_TAPS = 64
 
 
 class GatedDeltaNet:
-    """With `fused`, the checkpoint joins the input projections in two matrices, by key head."""
+    """A linear-attention layer: projections, a short convolution and the gated delta rule.
+
+    With `fused`, the checkpoint joins the input projections in two matrices, by key head.
+    """
 
     def __init__(
         self,

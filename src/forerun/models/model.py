@@ -19,7 +19,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Model(Protocol):
-    """A language model, in parts so that layers can be tapped or skipped from outside."""
+    """A language model, in parts so that callers can read hidden states or skip layers."""
 
     vocab_size: int
     hidden_size: int  # the width of what `finish` returns

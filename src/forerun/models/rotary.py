@@ -143,7 +143,10 @@ def _positive(rope: ModelConfig, key: str, default: float | None = None) -> floa
 
 
 def _slowed(frequencies: _Floats, kept: NDArray[np.floating], rope: ModelConfig) -> _Floats:
-    """Waves that turn seldom in the original context slow down; those that turn often stay."""
+    """The frequencies, interpolated as llama3 and YaRN scaling do it.
+
+    Waves that turn seldom in the original context slow down; those that turn often stay.
+    """
     kept = np.clip(kept, 0, 1)
     return np.asarray(frequencies * (kept + (1 - kept) / _positive(rope, "factor")), np.float32)
 
@@ -175,7 +178,10 @@ def _yarn_scale(rope: ModelConfig) -> float:
 
 
 def _wants_long_context(config: ModelConfig, rope: ModelConfig) -> bool:
-    """transformers changes LongRoPE's factors as a text grows. We choose once, by the option."""
+    """Whether LongRoPE uses its long factors.
+
+    transformers changes LongRoPE's factors as a text grows. We choose once, by the option.
+    """
     return config.size("max_model_len", 1) > rope.size(_ORIGINAL)
 
 

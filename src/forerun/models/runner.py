@@ -10,15 +10,20 @@ from forerun.models.model import Model
 
 
 class HiddenStates(NamedTuple):
+    """A pass's final hidden states, and the aux hidden states that a drafter asked for."""
+
     hidden: Rows  # [rows, hidden], after the final norm
-    aux_hidden_states: list[Rows]  # the residual stream entering each tapped layer
+    aux_hidden_states: list[Rows]  # the residual stream entering each of `aux_layers`
 
     def pick(self, rows: slice | list[int]) -> "HiddenStates":
         return HiddenStates(self.hidden[rows], [tap[rows] for tap in self.aux_hidden_states])
 
 
 class Runner:
-    """The body and the LM head are separate programs, so that only chosen rows get logits."""
+    """Runs a loaded model over its KV cache.
+
+    The body and the LM head are separate programs, so that only chosen rows get logits.
+    """
 
     def __init__(
         self,
@@ -53,12 +58,12 @@ class Runner:
         self._head = backend.compile(head, weights, input_widths=[model.hidden_size])
 
     def forward(self, spans: Sequence[Span]) -> HiddenStates:
-        """Also writes the rows' KV."""
+        """Runs the model's body over the spans, writes their KV, and returns hidden states."""
         hidden, *aux_hidden_states = self._body(spans)
         return HiddenStates(hidden, aux_hidden_states)
 
     def logits(self, hidden: Rows) -> Rows:
-        """[rows, vocabulary]"""
+        """Runs the LM head, which gives [rows, vocabulary]."""
         return self._head((), hidden)[0]
 
     def take_profile(self) -> dict[str, float]:

@@ -63,7 +63,10 @@ class ModelSource:
         return Precision(None if dtype in ("auto", "float32") else dtype, quantization, exact)
 
     def _own_quantization(self, asked: str | None) -> str | None:
-        """Naming a checkpoint's format only confirms it."""
+        """The quantization to apply at load, if any.
+
+        Naming a checkpoint's format only confirms it.
+        """
         if asked in (None, "none", self._checkpoint.method):
             return None
         if asked in _OWN_QUANTIZATIONS and not self.is_quantized:

@@ -11,6 +11,8 @@ from forerun.models.model import ModelConfig
 
 
 class Gemma2(Llama):
+    """The Gemma 2 architecture."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 256000,
         "hidden_size": 2304,

@@ -1,4 +1,4 @@
-"""Gemma 3's text model: Gemma 2 with normalized heads, and other rotary waves in its windows."""
+"""Gemma 3's text model: Gemma 2 with QK norm, and another rotary base in its windowed layers."""
 
 from typing import Any, ClassVar
 
@@ -11,6 +11,8 @@ from forerun.models.rotary import rotary_from
 
 
 class Gemma3(Gemma2):
+    """The text model of Gemma 3."""
+
     defaults: ClassVar[dict[str, Any]] = Gemma2.defaults | {
         "vocab_size": 262208,
         "max_position_embeddings": 131072,

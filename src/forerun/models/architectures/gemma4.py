@@ -32,6 +32,8 @@ _ROPES = {
 
 
 class Gemma4(Gemma2):
+    """The text model of Gemma 4."""
+
     defaults: ClassVar[dict[str, Any]] = Gemma2.defaults | {
         "vocab_size": 262144,
         "num_hidden_layers": 30,
@@ -153,7 +155,10 @@ class Gemma4(Gemma2):
         return shape.heads, shape.head_dim
 
     def rotary_of(self, kind: str, size: int) -> Rotary:
-        """Layers that share one also share its angles in a pass."""
+        """The rotary embedding of a layer type and head size.
+
+        Layers that share one also share its angles in a pass.
+        """
         if (kind, size) not in self.rotaries:
             self.rotaries[kind, size] = rotary = rotary_from(self.configs[kind], size)
             if (share := 2 * len(rotary.frequencies) / size) < 1:
@@ -167,7 +172,10 @@ class Gemma4(Gemma2):
         return GatedMlp(config, self.weights, f"{layer_name}.mlp", False, self.activation, inner)
 
     def read_experts(self, name: str, norm: Norm) -> Block:
-        """The router and the experts each read the residual stream through a norm of their own."""
+        """Reads a layer's mixture of experts.
+
+        The router and the experts each read the residual stream through a norm of their own.
+        """
         config, weights, hidden = self.config, self.weights, self.hidden_size
         count = config.size("num_experts")
         active = config.size("top_k_experts", high=count)
@@ -191,6 +199,8 @@ class Gemma4(Gemma2):
 
 
 class Gemma4Unified(Gemma4):
+    """Gemma 4 with the config defaults of `gemma4_unified`."""
+
     defaults: ClassVar[dict[str, Any]] = Gemma4.defaults | {
         "max_position_embeddings": 262144,
         "sliding_window": 1024,

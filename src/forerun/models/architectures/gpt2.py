@@ -23,6 +23,8 @@ _ALIASES = {
 
 
 class Gpt2:
+    """The GPT-2 architecture, with learned positions and LayerNorm."""
+
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
         config.allow_only("rope_scaling")
         weights.wrap("transformer.", "wte.", "wpe.", "h.", "ln_f.")

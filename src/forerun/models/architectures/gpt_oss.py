@@ -29,6 +29,8 @@ _YARN = {
 
 
 class GptOss(Llama):
+    """The gpt-oss architecture."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 64,
         "num_key_value_heads": 8,

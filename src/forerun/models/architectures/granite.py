@@ -10,6 +10,8 @@ from forerun.models.model import ModelConfig
 
 
 class Granite(Llama):
+    """The dense Granite architecture."""
+
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
         super().__init__(config, weights)
         self.embedding_factor = config.number("embedding_multiplier", 1.0)

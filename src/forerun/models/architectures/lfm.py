@@ -28,6 +28,8 @@ _MOST_TAPS = 64
 
 
 class ShortConvolution:
+    """LFM's mixer: a short causal convolution, gated before and after."""
+
     def __init__(self, config: ModelConfig, weights: WeightReader, name: str, layer: int) -> None:
         width, has_bias = config.size("hidden_size"), config.flag("conv_bias", False)
         self.input = weights.linear(f"{name}.in_proj", 3 * width, width, has_bias)
@@ -45,6 +47,8 @@ class ShortConvolution:
 
 
 class Lfm2(Llama):
+    """The dense LFM2 architecture."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 128000,
@@ -111,6 +115,8 @@ class Lfm2(Llama):
 
 
 class Lfm2Moe(Lfm2):
+    """LFM2 with sigmoid-routed experts after its first, dense layers."""
+
     defaults: ClassVar[dict[str, Any]] = Lfm2.defaults | {"num_experts_per_tok": 4}
 
     def read_mlp(self, layer_name: str, layer: int) -> Block:
@@ -137,7 +143,7 @@ class Lfm2Moe(Lfm2):
 
 
 class Lfm3(Lfm2):
-    """Adds sliding layers, a gate for each head, and a norm after each block."""
+    """LFM2 with sliding layers, a gate for each attention head, and a norm after each block."""
 
     defaults: ClassVar[dict[str, Any]] = Lfm2.defaults | {
         "num_key_value_heads": 4,

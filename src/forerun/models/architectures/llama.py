@@ -19,6 +19,8 @@ from forerun.models.rotary import context_length, rotary_from
 
 
 class Llama:
+    """The Llama architecture, and the base class of its relatives."""
+
     # For keys that a config leaves out.
     defaults: ClassVar[dict[str, Any]] = {}
     # Keys that the family's configs hold, and that do not always bear on its maths.

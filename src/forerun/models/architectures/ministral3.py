@@ -15,6 +15,8 @@ _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 
 
 class PositionScaledAttention(SelfAttention):
+    """Attention whose queries are scaled up with their position, as in Llama 4."""
+
     growth: tuple[float, int]  # the strength and the period of `Ops.scale_by_position`
 
     def with_positions(self, ops: Ops, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,6 +25,8 @@ class PositionScaledAttention(SelfAttention):
 
 
 class Ministral3(Mistral):
+    """The text model of Ministral 3."""
+
     defaults: ClassVar[dict[str, Any]] = Mistral.defaults | {
         "head_dim": 128,
         "max_position_embeddings": 262144,

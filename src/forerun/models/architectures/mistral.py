@@ -6,6 +6,8 @@ from forerun.models.architectures.llama import Llama
 
 
 class Mistral(Llama):
+    """The Mistral architecture."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "sliding_window": 4096,
         "num_key_value_heads": 8,

@@ -7,6 +7,8 @@ from forerun.models.blocks import Block, RoutedMlp
 
 
 class Mixtral(Mistral):
+    """The Mixtral architecture."""
+
     defaults: ClassVar[dict[str, Any]] = Mistral.defaults | {
         "sliding_window": None,
         "rope_theta": 1e6,

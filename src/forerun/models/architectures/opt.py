@@ -19,12 +19,16 @@ _UNUSED_POSITIONS = 2  # rows at the start of the table
 
 
 class PostNormLayer(PreNormLayer):
+    """A decoder layer that normalizes after each residual sum."""
+
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         x = ops.norm(ops.add(x, self.attention(ops, x)), self.attention_norm)
         return ops.norm(ops.add(x, self.mlp(ops, x)), self.mlp_norm)
 
 
 class Opt:
+    """The OPT architecture, with learned positions and LayerNorm."""
+
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
         config.allow_only("rope_scaling")
         weights.wrap("model.", "decoder.")

@@ -7,6 +7,8 @@ from forerun.models.blocks import Block, GatedMlp
 
 
 class Phi3(Llama):
+    """The Phi-3 architecture."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "rms_norm_eps": 1e-5,
         "max_position_embeddings": 4096,

@@ -23,6 +23,8 @@ class Qwen(Llama):
 
 
 class Qwen2(Qwen):
+    """The Qwen2 architecture."""
+
     def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
         self.config.allow_only("qkv_bias", True)
         return super().read_attention(name, layer, input_bias=True)

@@ -7,6 +7,8 @@ from forerun.models.blocks import MLP_PARTS, Block, RoutedMlp
 
 
 class Qwen3(Qwen):
+    """The dense Qwen3 architecture."""
+
     defaults: ClassVar[dict[str, Any]] = Qwen.defaults | {"head_dim": 128}
 
     def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
@@ -15,6 +17,8 @@ class Qwen3(Qwen):
 
 
 class Qwen3Moe(Qwen3):
+    """Qwen3 with a mixture of experts in some or all layers."""
+
     defaults: ClassVar[dict[str, Any]] = Qwen.defaults | {"num_experts_per_tok": 8}
     idle_keys = (*Qwen.idle_keys, "intermediate_size", "mlp_only_layers")
     has_layer_types = False

@@ -22,6 +22,8 @@ from forerun.models.rotary import ignore_sections
 
 
 class Qwen35(Llama):
+    """The dense text model of Qwen3.5 and its successors."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 256,
         "num_key_value_heads": 4,
@@ -93,6 +95,8 @@ class SharedExpertMlp:
 
 
 class Qwen35Moe(Qwen35):
+    """Qwen3.5 with routed experts and a shared one in every layer."""
+
     defaults: ClassVar[dict[str, Any]] = Qwen35.defaults | {
         "num_key_value_heads": 2,
         "num_experts_per_tok": 8,
@@ -105,6 +109,8 @@ class Qwen35Moe(Qwen35):
 
 
 class Qwen3Next(Qwen35):
+    """Qwen3-Next, whose DeltaNet projections are fused, and whose MLPs may be experts."""
+
     defaults: ClassVar[dict[str, Any]] = Qwen35Moe.defaults | {"num_experts_per_tok": 10}
 
     def read_delta_net(self, name: str, layer: int) -> Block:

@@ -9,6 +9,8 @@ from forerun.models.blocks import Block, SelfAttention
 
 
 class SmolLm3(Llama):
+    """The SmolLM3 architecture."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "num_key_value_heads": 4,
         "max_position_embeddings": 32768,
@@ -24,7 +26,10 @@ class SmolLm3(Llama):
         return SelfAttention(self.config, self.weights, name, layer, rotary, attention=attention)
 
     def rotates(self, layer: int) -> bool:
-        """Despite its name, no_rope_layers has a 1 for each layer that rotates."""
+        """Whether the layer uses rotary positions.
+
+        Despite its name, no_rope_layers has a 1 for each layer that rotates.
+        """
         config, listed = self.config, self.config.items("no_rope_layers", int)
         if not listed:
             return (layer + 1) % config.size("no_rope_layer_interval", 4) != 0

@@ -24,6 +24,8 @@ class _MedusaHead(DraftStage):
 
 
 class Medusa(Heads):
+    """Medusa heads, in the original, full-model, TGI or vLLM layout."""
+
     method = "medusa"
 
     def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:

@@ -37,6 +37,8 @@ def embedding_weight(stages: int, width: int) -> float:
 
 
 class MlpSpeculator(Heads):
+    """An MLP speculator, whose stages may have tied weights."""
+
     method = "mlp_speculator"
 
     def __init__(self, config: ModelConfig, weights: HeadsReader) -> None:
