@@ -19,6 +19,8 @@ _OWN_KEYS = ("quantization_config", "eos_token_id")
 
 
 class Checkpoint(Protocol):
+    """A model's config, generation config and weights, in any file format."""
+
     config: Mapping[str, Any]  # in the words of config.json
     method: str | None  # how it is stored, as --quantization spells it; None for plain floats
     is_quantized: bool
@@ -79,6 +81,6 @@ class FolderCheckpoint:
         return WeightReader(self._repository.name, tensors, self._scheme)
 
     def _setting(self, key: str) -> Any:
-        """A multimodal config may have it for its text model alone."""
+        """A key of the config, or else of a multimodal config's `text_config`."""
         value, text = self.config.get(key), self.config.get("text_config")
         return text.get(key) if value is None and isinstance(text, dict) else value

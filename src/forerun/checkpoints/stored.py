@@ -16,6 +16,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor's shape and type, and a function that reads it."""
+
     shape: tuple[int, ...]
     dtype: str  # numpy's name
     read: Callable[[], NDArray[Any]]

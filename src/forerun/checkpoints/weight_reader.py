@@ -225,7 +225,7 @@ def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
 
 
 class ShapeReader(WeightReader):
-    """Has every tensor that is asked for, so that a model can be sized before its download."""
+    """A reader that has every tensor asked for, so a model can be sized before its download."""
 
     def __init__(self, name: str, dtype: str, scheme: Scheme | None = None) -> None:
         super().__init__(name, {}, scheme)

@@ -21,6 +21,8 @@ _MIXTURES = {str(kind.value): kind.name.removeprefix("MOSTLY_") for kind in Llam
 
 
 class GgufCheckpoint:
+    """A GGUF model under the config keys and tensor names of transformers."""
+
     method: str | None = "gguf"
 
     def __init__(self, model: GgufModel) -> None:
@@ -52,7 +54,7 @@ class GgufCheckpoint:
         return {"eos_token_id": end_of_text_ids(metadata)} | sampling_defaults(metadata)
 
     def shapes(self) -> WeightReader:
-        """Each tensor has a type of its own, so only the file itself gives the size."""
+        """The real weights' reader: each tensor has its own type, so only the file gives sizes."""
         return self.weights()
 
     def weights(self) -> WeightReader:

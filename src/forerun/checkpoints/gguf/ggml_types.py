@@ -34,7 +34,10 @@ def _half(blocks: _Bytes, at: int) -> _Floats:
 
 
 def _fields(packed: _Bytes, bits: int, run: int) -> _Bytes:
-    """Each run of bytes gives its lowest field for `run` weights, then its next, and so on."""
+    """Unpacks bit fields.
+
+    Each run of bytes gives its lowest field for `run` weights, then its next, and so on.
+    """
     runs = packed.reshape(len(packed), -1, 1, run)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return np.asarray((runs >> shifts & 2**bits - 1).reshape(len(packed), -1), np.uint8)
@@ -174,7 +177,7 @@ def _check_convertible(tensor: GgufTensor) -> None:
 
 
 def _as_q8_0(data: _Bytes, tensor: GgufTensor) -> _Bytes:
-    """A few rows at a time, so that the matrix is never whole in floats."""
+    """Requantizes to Q8_0 a few rows at a time, so that the matrix is never whole in floats."""
     step = max(1, _CONVERTED_WEIGHTS_AT_ONCE // tensor.shape[-1])
     pieces = (data[start : start + step] for start in range(0, len(data), step))
     return np.concatenate(

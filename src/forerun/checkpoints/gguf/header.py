@@ -26,6 +26,8 @@ _LENGTH = struct.Struct("<Q")
 
 @dataclass(frozen=True)
 class GgufTensor:
+    """One tensor's place, shape and type in a GGUF file."""
+
     path: Path
     start: int
     shape: tuple[int, ...]  # in numpy's order
@@ -51,13 +53,15 @@ class GgufTensor:
         return [replace(self.part(index, 1), shape=self.shape[1:]) for index in range(count)]
 
     def read_bytes(self) -> NDArray[np.uint8]:
-        """[..., row_bytes]"""
+        """The tensor's raw bytes, memory-mapped as [..., row_bytes]."""
         shape = (*self.shape[:-1], self.row_bytes)
         return np.asarray(np.memmap(self.path, np.uint8, "r", self.start, shape))
 
 
 @dataclass(frozen=True)
 class GgufModel:
+    """The metadata and tensors of a GGUF model, which may span several files."""
+
     paths: list[Path]
     metadata: Settings
     tensors: dict[str, GgufTensor]

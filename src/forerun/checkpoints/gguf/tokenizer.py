@@ -172,14 +172,17 @@ def _byte_level(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokeniz
 
 
 def _listed_merges(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
-    """Gemma 4 has SentencePiece's pieces, and a list of merges in place of their scores."""
+    """Builds Gemma 4's BPE, which has SentencePiece's pieces but merges in place of scores."""
     merges = [tuple(merge.split(" ")) for merge in own.values["merges"]]
     model = models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
     return sentencepiece_core(model, has_prefix=False, prefix_every_part=False)
 
 
 def _sentencepiece(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
-    """SentencePiece joins whichever two neighbours make the token with the best score."""
+    """Builds a BPE from SentencePiece's scores.
+
+    SentencePiece joins whichever two neighbours make the token with the best score.
+    """
     scores = own.values["scores"]
     merges = [
         (token[:cut], token[cut:])
@@ -195,7 +198,10 @@ def _sentencepiece(own: Settings, vocabulary: dict[str, int]) -> tokenizers.Toke
 def _sentencepiece_encoder(
     own: Settings, vocabulary: dict[str, int], core: tokenizers.Tokenizer
 ) -> SentencePieceEncoder:
-    """As llama.cpp, it cuts at every added token, and starts each part with the space prefix."""
+    """Builds an encoder on SentencePiece itself.
+
+    As llama.cpp, it cuts at every added token, and starts each part with the space prefix.
+    """
     bytes_ = {f"<0x{byte:02X}>" for byte in range(256)}
     model = ModelProto()
     model.trainer_spec.model_type = model.trainer_spec.BPE

@@ -143,7 +143,7 @@ class Translation:
         return any(stored.split(".", 2)[-1] == name for stored in self.model.tensors)
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """By the names that transformers gives them."""
+        """The file's tensors, by the names that transformers gives them."""
         return {
             new_name: stored
             for name, tensor in self.model.tensors.items()

@@ -39,7 +39,7 @@ class Mxfp4:
 
 
 def codes_of(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """[..., bytes] to [..., 2 * bytes], each byte's low nibble first."""
+    """Unpacks [..., bytes] to 8-bit codes [..., 2 * bytes], each byte's low nibble first."""
     return np.take(_PAIRS, packed).view(np.uint8)
 
 

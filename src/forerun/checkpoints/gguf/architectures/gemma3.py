@@ -7,6 +7,8 @@ from forerun.checkpoints.gguf.translation import NamedTensors, Translation, less
 
 
 class Gemma2Translation(Translation):
+    """Gemma 2's GGUF files, whose norms are stored with 1 added."""
+
     model_type = "gemma2"
     layer_names: ClassVar[dict[str, str]] = Translation.layer_names | {
         "post_attention_norm": "post_attention_layernorm",
@@ -30,6 +32,8 @@ class Gemma2Translation(Translation):
 
 
 class Gemma3Translation(Gemma2Translation):
+    """Gemma 3's GGUF files."""
+
     model_type = "gemma3_text"
     large_depth = 62
 

@@ -7,6 +7,8 @@ from forerun.checkpoints.gguf.translation import Translation
 
 
 class Gemma4Translation(Translation):
+    """Gemma 4's GGUF files, whose head sizes and KV heads differ by layer."""
+
     model_type = "gemma4_text"
     keys: ClassVar[dict[str, str]] = Translation.keys | {
         "attention.shared_kv_layers": "num_kv_shared_layers",

@@ -6,6 +6,8 @@ from forerun.checkpoints.gguf.translation import Translation
 
 
 class GptOssTranslation(Translation):
+    """gpt-oss's GGUF files, with attention sinks."""
+
     model_type = "gpt_oss"
     layer_names: ClassVar[dict[str, str]] = Translation.layer_names | {
         "attn_sinks.weight": "self_attn.sinks",

@@ -6,6 +6,8 @@ from forerun.checkpoints.gguf.architectures.llama import LlamaTranslation
 
 
 class GraniteTranslation(LlamaTranslation):
+    """Granite's GGUF files: Llama's, with multipliers."""
+
     model_type = "granite"
     keys: ClassVar[dict[str, str]] = LlamaTranslation.keys | {
         "embedding_scale": "embedding_multiplier",

@@ -20,7 +20,7 @@ _LAYER_NAMES = Translation.layer_names | {
 
 
 class LfmTranslation(Translation):
-    """What the generations share."""
+    """What the GGUF files of all LFM generations share."""
 
     keys: ClassVar[dict[str, str]] = Translation.keys | {
         "attention.layer_norm_rms_epsilon": "norm_eps",
@@ -51,6 +51,8 @@ class LfmTranslation(Translation):
 
 
 class Lfm2Translation(LfmTranslation):
+    """The GGUF files of dense LFM2 and 2.5."""
+
     model_type = "lfm2"
 
     def read_config(self) -> dict[str, Any]:
@@ -58,6 +60,8 @@ class Lfm2Translation(LfmTranslation):
 
 
 class Lfm2MoeTranslation(LfmTranslation):
+    """The GGUF files of LFM2 with experts."""
+
     model_type = "lfm2_moe"
     keys: ClassVar[dict[str, str]] = LfmTranslation.keys | {
         "leading_dense_block_count": "num_dense_layers",
@@ -77,6 +81,8 @@ class Lfm2MoeTranslation(LfmTranslation):
 
 
 class Lfm3Translation(LfmTranslation):
+    """LFM3's GGUF files, whose tensors show whether it has gates and sandwich norms."""
+
     model_type = "lfm3"
     layer_names: ClassVar[dict[str, str]] = _LAYER_NAMES | {
         "attn_gate": "self_attn.gate_proj",

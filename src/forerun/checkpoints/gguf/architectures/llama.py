@@ -7,11 +7,15 @@ from forerun.checkpoints.gguf.translation import Translation
 
 
 class LlamaTranslation(Translation):
+    """Llama's GGUF files, whose query and key rows are permuted for rotation."""
+
     model_type = "llama"
     pairs_rotary_rows = True
 
 
 class MixtralTranslation(LlamaTranslation):
+    """Llama GGUF files that have experts."""
+
     model_type = "mixtral"
     layer_names: ClassVar[dict[str, str]] = Translation.layer_names | {
         "ffn_gate_inp": "block_sparse_moe.gate",
@@ -22,6 +26,8 @@ class MixtralTranslation(LlamaTranslation):
 
 
 class Phi3Translation(Translation):
+    """Phi-3's GGUF files, with fused gate and up projections."""
+
     model_type = "phi3"
     layer_names: ClassVar[dict[str, str]] = Translation.layer_names | {
         "attn_qkv": "self_attn.qkv_proj",

@@ -6,6 +6,8 @@ from forerun.checkpoints.gguf.architectures.llama import LlamaTranslation
 
 
 class Mistral3Translation(LlamaTranslation):
+    """The GGUF files of the architecture `mistral3`, read as Ministral 3."""
+
     model_type = "ministral3"
 
     def read_config(self) -> dict[str, Any]:

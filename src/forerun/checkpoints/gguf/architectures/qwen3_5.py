@@ -13,6 +13,8 @@ _FUSED = re.compile(r"blk\.(\d+)\.(attn_qkv|attn_qkv_gate|ssm_beta_alpha)(\.weig
 
 
 class Qwen3NextTranslation(Translation):
+    """Qwen3-Next's GGUF files, which call Gated DeltaNet's parts `ssm`."""
+
     model_type = "qwen3_next"
     keys: ClassVar[dict[str, str]] = Translation.keys | {
         "ssm.conv_kernel": "linear_conv_kernel_dim",
@@ -51,7 +53,7 @@ class Qwen3NextTranslation(Translation):
         return config
 
     def translate(self, name: str, tensor: GgufTensor) -> NamedTensors:
-        """Newer converters join matrices that read the same input."""
+        """Also splits the matrices over one input that newer converters join."""
         layer, part, suffix = match.groups() if (match := _FUSED.fullmatch(name)) else ("", "", "")
         heads, width = self.own.size("ssm.time_step_rank"), self.own.size("ssm.inner_size")
         if part == "attn_qkv_gate":
@@ -79,6 +81,8 @@ class Qwen3NextTranslation(Translation):
 
 
 class Qwen35Translation(Qwen3NextTranslation):
+    """Dense Qwen3.5's GGUF files, whose value heads are reordered."""
+
     model_type = "qwen3_5_text"
 
     def read_config(self) -> dict[str, Any]:
@@ -88,6 +92,8 @@ class Qwen35Translation(Qwen3NextTranslation):
 
 
 class Qwen35MoeTranslation(Qwen35Translation):
+    """The GGUF files of Qwen3.5 with experts."""
+
     model_type = "qwen3_5_moe_text"
 
 

@@ -6,6 +6,8 @@ from forerun.checkpoints.gguf.architectures.llama import LlamaTranslation
 
 
 class SmolLm3Translation(LlamaTranslation):
+    """SmolLM3's GGUF files, which may list the layers that rotate."""
+
     model_type = "smollm3"
 
     def read_config(self) -> dict[str, Any]:
