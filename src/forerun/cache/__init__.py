@@ -1,1 +1,1 @@
-"""The KV cache's books: who holds each block, what is valid, and what another prompt can reuse."""
+"""The KV cache's bookkeeping: who holds each block, what is valid, and the prefix cache."""

@@ -9,7 +9,7 @@ class BlockPool:
     until its room is needed."""
 
     def __init__(self, count: int, on_reuse: Callable[[int], None] | None = None) -> None:
-        """`on_reuse` is told of each block that is handed out to be written afresh."""
+        """Makes `count` empty blocks. `on_reuse` is told of each that `take` hands out."""
         self.count = count
         self._on_reuse = on_reuse
         self.reset()
@@ -40,7 +40,7 @@ class BlockPool:
         return block
 
     def share(self, key: Hashable) -> int:
-        """One more reference to the cached block with these contents."""
+        """Takes one more reference to the cached block with these contents, and returns it."""
         block = self.cached[key]
         self._evictable.pop(block, None)
         self.ref_counts[block] += 1
@@ -63,7 +63,7 @@ class BlockPool:
             self._key_of[block] = key
 
     def is_private(self, block: int) -> bool:
-        """Whether its one holder may write over it."""
+        """Whether the block has one holder and is not cached, so it may be overwritten."""
         return self.ref_counts[block] == 1 and block not in self._key_of
 
     def touch(self, key: Hashable) -> None:

@@ -50,9 +50,12 @@ class CacheGroup:
         storage: KvCache | None = None,
         storage_pools: abc.Sequence[int] = (),
     ) -> None:
-        """`table_ids` tell apart the tables that draw on the pool. `storage` is given where draft
-        rows are written to it, so that an accepted path has to be moved. The block ids name pages
-        in each of its `storage_pools`."""
+        """Makes a group over `pool`.
+
+        `table_ids` tell apart the tables that draw on the pool. `storage` is given where draft rows
+        are written to it, so that an accepted path has to be moved. The block ids name pages in
+        each of its `storage_pools`.
+        """
         self.pool = pool
         self.block_size = block_size
         self.window = window
@@ -98,7 +101,7 @@ class CacheGroup:
         return min(known, max(sequence.computed, self.window) + LEAST_CHUNK)
 
     def shortfall(self, sequence: Sequence) -> int:
-        """The blocks that it lacks for `least_room`."""
+        """The blocks that the sequence lacks for `least_room`."""
         tables = self._allocations[sequence].tables
         lacking = -(-self.least_room(sequence) // self.block_size) - len(tables[0])
         return max(0, lacking) * len(tables)
@@ -145,7 +148,10 @@ class CacheGroup:
         self.pool.reset()
 
     def _shrink(self, held: _Allocation, blocks: int) -> None:
-        """Later blocks go first, so they are evicted before the prefix that they depend on."""
+        """Frees the end of each table, down to so many blocks.
+
+        Later blocks go first, so they are evicted before the prefix that they depend on.
+        """
         while len(held.tables[0]) > blocks:
             for table in held.tables:
                 self.pool.free(table.pop())

@@ -27,7 +27,7 @@ class HiddenStateStore:
             self._slots[slots, part] = rows
 
     def read(self, sequence: Sequence, start: int, count: int) -> Rows:
-        """[count, parts, width], which may be a view."""
+        """The states of so many tokens, [count, parts, width], which may be a view."""
         return self._slots[self._slots_of(sequence, start, count)]
 
     def _slots_of(self, sequence: Sequence, start: int, count: int) -> Index:

@@ -58,14 +58,16 @@ class CacheManager:
         self._lagging_states: dict[StateGroup, LaggingGroup] = {}  # with the same drafter's KV
 
     def add_group(self, blocks: int) -> CacheGroup:
-        """A group that is written whenever the target computes a token, as its hidden states are.
-        Adding one empties the cache, whose prefixes lack it."""
+        """Adds a group that is written whenever the target computes a token, as hidden states are.
+
+        Adding one empties the cache, whose prefixes lack it.
+        """
         self.reset()
         self.groups.append(CacheGroup(BlockPool(blocks), self.block_size))
         return self.groups[-1]
 
     def add_lagging_group(self, blocks: int, storage: KvCache, pools: int = 1) -> LaggingGroup:
-        """A group for a drafter's KV."""
+        """Adds a group for a drafter's KV, and empties the cache."""
         self.reset()
         self.groups.append(group := LaggingGroup(blocks, self.block_size, storage, pools))
         return group
@@ -142,7 +144,10 @@ class CacheManager:
         return self.reserve(sequence, known + rows) - known
 
     def most_draft_rows(self, roots: int) -> int:
-        """In one pass over so many trees. Recurrent states are replayed from a log of its rows."""
+        """The most draft rows in one pass over so many trees.
+
+        Recurrent states set the limit, since they are replayed from a log of its rows.
+        """
         return self._size.log_rows - roots if self._target_states else sys.maxsize
 
     def lend_states(self, advances: abc.Sequence[Advance]) -> list[StateSlots]:

@@ -28,7 +28,7 @@ class ScratchSequence:
 
     @staticmethod
     def size_for(spec: CacheSpec, block_size: int, tokens: int) -> CacheSize:
-        """Of storage that holds just one, without drafts."""
+        """The size of a cache that holds just one such sequence, without drafts."""
         tables = Counter(pool for pool, _ in spec.tables)
         pages = tuple(count * -(-tokens // block_size) for count in tables.values())
         return CacheSize(pages, 2 if spec.states else 0)

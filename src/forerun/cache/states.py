@@ -68,7 +68,7 @@ class StateGroup:
     def __init__(
         self, slots: int, block_size: int, storage: KvCache, rule: SnapshotRule | None
     ) -> None:
-        """Without a rule there are no snapshots."""
+        """Makes a pool of so many slots. Without a rule there are no snapshots."""
         self.pool = BlockPool(slots)
         self.seats = slots // SLOTS_A_SEQUENCE
         self.block_size = block_size
@@ -77,7 +77,7 @@ class StateGroup:
         self._positions: dict[Sequence, _Position] = {}
 
     def committed(self, sequence: Sequence) -> StateSlots:
-        """For a span of drafts alone, of which nothing is kept."""
+        """The committed states, for a span of drafts alone, of which nothing is kept."""
         return StateSlots(self._positions[sequence].slot)
 
     def length(self, sequence: Sequence) -> int:
@@ -144,7 +144,10 @@ class StateGroup:
         self.pool.reset()
 
     def _replay(self, sequence: Sequence, log_rows: list[int]) -> None:
-        """Stops at each snapshot, and goes on from there into another slot."""
+        """Applies the accepted rows to the states, from the log.
+
+        It stops at each snapshot, and goes on from there into another slot.
+        """
         position, pool = self._positions[sequence], self.pool
         start, end = position.length, position.length + len(log_rows)
         due = self._snapshots_due(sequence, start, end)

@@ -22,7 +22,7 @@ class LaggingGroup(CacheGroup):
     lags = True
 
     def __init__(self, blocks: int, block_size: int, storage: KvCache, pools: int) -> None:
-        """The storage has so many pools, without windows, and so many blocks in each."""
+        """Makes a group over storage that has so many pools, unwindowed, of so many blocks."""
         pool = BlockPool(blocks, self._invalidate)
         super().__init__(pool, block_size, storage=storage, storage_pools=range(pools))
         self._exact: ValidSlots = [0] * blocks
@@ -61,7 +61,10 @@ class LaggingGroup(CacheGroup):
         self.mark(sequence, start, start + len(rows), exact)
 
     def invalidate_cached(self) -> None:
-        """Has later prompts prefilled again. No sequence may be running."""
+        """Marks all cached blocks as invalid, so later prompts are prefilled again.
+
+        No sequence may be running.
+        """
         for block in self.pool.cached.values():
             self._invalidate(block)
 

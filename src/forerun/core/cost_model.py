@@ -40,6 +40,8 @@ _MOST_DISCOUNT = 0.15
 
 
 class BatchShape(NamedTuple):
+    """The sizes of a pass that decide its cost."""
+
     rows: int
     keys: int = 0  # read from the cache: once for each sequence
     pairs: int = 0  # of a row and a key
@@ -64,10 +66,16 @@ def _place_of(rows: int) -> tuple[int, float]:
 
 
 class CostModel:
+    """An online estimate of the seconds that a pass takes, by its `BatchShape`."""
+
     def __init__(
         self, keys_per_stream: float, free_rows: float = CPU_FREE_ROWS, keys_per_state: float = 0.0
     ) -> None:
-        """So many tokens' KV weighs as much as the weights, and as one sequence's states."""
+        """Sets the prior.
+
+        The KV of `keys_per_stream` tokens weighs as much as the weights, and that of
+        `keys_per_state` as one sequence's states.
+        """
         self._keys_per_state = keys_per_state
         self.measured = False
         excess = (_KNOTS / free_rows) ** 3
@@ -83,7 +91,7 @@ class CostModel:
         self._drift += _BEND_DRIFT**2 * np.outer(bend, bend)
 
     def seconds(self, shape: BatchShape) -> float:
-        """Zero until something has been measured."""
+        """The expected time of a pass, which is zero until something has been measured."""
         if not self.measured:
             return 0.0
         return sum(self._terms(shape))
@@ -129,7 +137,10 @@ class CostModel:
         self._covariance -= gain[:, None] * spread
 
     def _terms(self, shape: BatchShape) -> tuple[float, float, float]:
-        """Without numpy's functions, which are slow on single numbers: a step calls this often."""
+        """The seconds for the weight stream, the keys and the pairs.
+
+        It avoids numpy's functions, which are slow on single numbers: a step calls this often.
+        """
         below, way = _place_of(shape.rows)
         log = self._mean.item
         stream = math.exp(log(below) * (1 - way) + log(below + 1) * way)

@@ -28,7 +28,7 @@ class TargetModel:
     ranks: "Ranks | None" = None  # under tensor parallelism
 
     def for_drafter(self, source: ModelSource | None = None) -> "TargetModel":
-        """With the backend for a draft model of its own weights, or without one for heads."""
+        """A copy with the drafter's backend. `source` is a draft model's, and None for heads."""
         if self.ranks is None:
             return self
         if self.config.speculative_draft_tensor_parallel_size == 1:
