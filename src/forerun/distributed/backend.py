@@ -21,25 +21,32 @@ Heads = TypeVar("Heads", KvShape, PagedKv)
 
 
 def start_ranks(config: EngineConfig, source: ModelSource, backend: Backend) -> Ranks:
-    """A model that cannot be split is refused before any process starts."""
+    """Starts the ranks. A model that cannot be split is refused before any process starts."""
     plan_for(source.name, source.outline, config.tensor_parallel_size)
     assert isinstance(backend, TorchBackend)
     return Ranks(config, backend.device)
 
 
 def sharded(ranks: Ranks, source: ModelSource | None) -> Backend:
-    """For that model. Draft heads, which have no source, are cut by outputs alone."""
+    """A tensor-parallel backend for the model of `source`.
+
+    Draft heads, which have no source, are cut by outputs alone.
+    """
     plan = plan_for(source.name, source.outline, ranks.count) if source else ShardingPlan()
     return ShardedBackend(ranks, plan)
 
 
 class ShardedWeights:
+    """A handle to weights of which each rank holds a shard."""
+
     def __init__(self, ranks: Ranks, shards: list[RankShard]) -> None:
         self.key = ranks.new_key(self)
         self.shards = shards
 
 
 class ShardedCache:
+    """A `KvCache` that forwards each change to every rank's own."""
+
     def __init__(self, ranks: Ranks) -> None:
         self.key = ranks.new_key(self)
         self._ranks = ranks
@@ -54,6 +61,8 @@ class ShardedCache:
 
 
 class ShardedProgram:
+    """A `Program` that runs on all ranks, and returns rank 0's results."""
+
     def __init__(self, ranks: Ranks, vocab_size: int | None) -> None:
         self.key = ranks.new_key(self)
         self._ranks = ranks
@@ -72,7 +81,11 @@ class ShardedProgram:
 
 
 class ShardedBackend:
-    """Sizes are those on one rank. Whatever needs no weights, such as sampling, is rank 0's."""
+    """A `Backend` for tensor parallelism, run from rank 0.
+
+    The sizes that it reports are those on one rank. Whatever needs no weights, such as sampling, is
+    rank 0's.
+    """
 
     def __init__(self, ranks: Ranks, plan: ShardingPlan) -> None:
         self._ranks = ranks
@@ -154,7 +167,10 @@ class ShardedBackend:
                 return program
 
     def wait(self) -> None:
-        """A GPU that was freed from waiting for a dead rank has computed nonsense."""
+        """Waits for rank 0's device, and raises if a rank has failed.
+
+        A GPU that was freed from waiting for a dead rank has computed nonsense.
+        """
         self._own.wait()
         self._ranks.check_health()
 

@@ -35,6 +35,8 @@ class _Program(NamedTuple):
 
 
 class Rank:
+    """One tensor-parallel worker. Its methods are the orders that rank 0 can send."""
+
     backend: TorchBackend
     communicator: Communicator
 
@@ -43,14 +45,17 @@ class Rank:
         self._progress = progress
 
     def obey(self, order: str, arguments: Sequence[Any], **own: Any) -> Any:
-        """`own` are arguments that only rank 0 has."""
+        """Runs one order. `own` are arguments that only rank 0 has."""
         self._progress.mark(is_busy=True)
         answer = getattr(self, order)(*arguments, **own)
         self._progress.mark(is_busy=False)
         return answer
 
     def settle(self) -> None:
-        """An order returns before a GPU has done it, so only this shows one that hangs."""
+        """Waits for the device while marked as busy.
+
+        An order returns before a GPU has done it, so only this shows one that hangs.
+        """
         self._progress.is_busy = True
         self.backend.wait()
         self._progress.is_busy = False
@@ -69,7 +74,7 @@ class Rank:
     def load(
         self, key: int, pieces: list[Matrix], precision: Precision, on_loaded: Any = id
     ) -> int:
-        """Returns their size in bytes."""
+        """Loads this rank's shards, and returns their size in bytes."""
 
         def count(piece: Matrix) -> None:
             self._progress.steps += 1
@@ -92,8 +97,11 @@ class Rank:
         self.held[key].replay(source, target, log_rows)
 
     def rehearse(self, program_spec: ProgramSpec) -> Level:
-        """A check that fails midway would leave the other ranks waiting in a sum. So each rank
-        first runs its checks alone."""
+        """Builds a program without communicating, and returns the level that passed its checks.
+
+        A check that fails midway would leave the other ranks waiting in a sum. So each rank first
+        runs its checks alone.
+        """
         if self.backend.level != Level.PLAIN:
             self._build(program_spec, self.communicator.muted())
         return self.backend.level

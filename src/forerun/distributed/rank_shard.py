@@ -45,6 +45,8 @@ class Vocabulary(NamedTuple):
 
 
 class RankShard:
+    """One rank's tensor-parallel shards of some matrices, cut as the plan says."""
+
     def __init__(
         self, plan: ShardingPlan, matrices: Sequence[Matrix], rank: int, ranks: int
     ) -> None:
@@ -70,7 +72,7 @@ class RankShard:
         return Graph(steps, graph.outputs)
 
     def vocabulary(self, graph: Graph) -> Vocabulary | None:
-        """Of the table that a program embeds its tokens by."""
+        """This rank's part of the table that a program embeds its tokens by, if it has one."""
         sizes = {step.arguments[0].outputs for step in graph.steps if step.operation == "embed"}
         if not sizes:
             return None
@@ -78,12 +80,15 @@ class RankShard:
         return Vocabulary(self._range_of(size), size)
 
     def _range_of(self, total: int) -> range:
-        """Ranks take equal ranges, but for the last."""
+        """This rank's range of `total` items. All ranges are equal, but for the last."""
         each = -(-total // self._ranks)
         return range(total)[self._rank * each :][:each]
 
     def _cut_outputs(self, kind: Literal["outputs", "heads"], matrix: Matrix) -> _Cut:
-        """Zeros make all pieces the same size, and leave each at least one row of them."""
+        """Cuts a matrix by its outputs (column-parallel).
+
+        Zeros make all pieces the same size, and leave each at least one row of them.
+        """
         own = self._range_of(matrix.outputs)
         count = (-(-matrix.outputs // self._ranks) // _TILE + 1) * _TILE
         find_rows = partial(np.arange, own.start, own.stop)
@@ -120,7 +125,10 @@ class RankShard:
         return range(first * head_dim, (first + count) * head_dim)
 
     def _cut_after_heads(self, last: Matrix, columns: range) -> _Cut:
-        """Codes cannot be cut where each group draws on all heads, or straddles two unevenly."""
+        """Cuts attention's output projection, by its inputs where that is possible.
+
+        Codes cannot be cut where each group draws on all heads, or straddles two unevenly.
+        """
         if last.quant_spec and (
             last.quant_spec.permuted or not matrix_shard.group_from(last, len(columns))
         ):
@@ -128,7 +136,10 @@ class RankShard:
         return _Cut("last", matrix_shard.by_inputs(last, columns))
 
     def _columns_of(self, last: Matrix) -> range | None:
-        """Whole groups where that is nearly even. None if there is too little to go round."""
+        """This rank's inputs of an MLP's last matrix.
+
+        They are whole groups where that is nearly even. None if there is too little to go round.
+        """
         unit = last.quant_spec.group if last.quant_spec else matrix_shard.GROUP
         if last.inputs % (unit * self._ranks) and last.inputs < 8 * unit * self._ranks:
             unit = math.gcd(unit, matrix_shard.GROUP)

@@ -37,6 +37,8 @@ class Feed(NamedTuple):
 
 
 class Block(NamedTuple):
+    """An attention or an MLP: column-parallel `feeds`, then a row-parallel `last` matrix."""
+
     feeds: list[Feed]  # of attention, the queries come first
     last: str
     head_dim: int | None = None  # None for an MLP
@@ -44,7 +46,10 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    """Matrices go by name. Any that is not mentioned is cut by outputs, which suits any model."""
+    """How a model's matrices and KV heads are split among ranks.
+
+    Matrices go by name. Any that is not mentioned is cut by outputs, which suits any model.
+    """
 
     blocks: list[Block] = field(default_factory=list)
     # Routers and position tables, which are too small to be worth a message, and the matrices of
@@ -60,7 +65,7 @@ def kv_heads_of_a_rank(kv_heads: int, ranks: int) -> int:
 
 
 def plan_for(name: str, model: Model, ranks: int) -> ShardingPlan:
-    """The model may be an outline."""
+    """Traces a model, which may be an outline, and plans its tensor parallelism."""
 
     def forward(ops: Ops) -> list[Tensor]:
         x = model.embed(ops)
@@ -112,7 +117,10 @@ def _plan_experts(step: Step, flow: "_Flow", plan: ShardingPlan) -> None:
 
 
 def _plan_attention(name: str, flow: "_Flow", ranks: int, plan: ShardingPlan) -> None:
-    """A page has one shape, so a pool is cut only if all the layers that use it can be."""
+    """Adds the attention blocks that can be cut by heads to the plan.
+
+    A page has one shape, so a pool is cut only if all the layers that use it can be.
+    """
     pools: dict[Pool, list[Step]] = {}
     for step in flow.steps:
         if step.operation == "attend":
@@ -134,7 +142,10 @@ def _plan_attention(name: str, flow: "_Flow", ranks: int, plan: ShardingPlan) ->
 
 
 def _check_heads(name: str, query_heads: int, kv_heads: int, ranks: int) -> None:
-    """Ranks that outnumber the KV heads repeat them."""
+    """Refuses a count of ranks among which the heads cannot be divided.
+
+    Ranks that outnumber the KV heads repeat them.
+    """
     fitting = [
         count
         for count in range(1, query_heads + 1)
