@@ -16,7 +16,10 @@ _ROWS_AT_ONCE = 64
 
 
 def bench_quality(config: EngineConfig, text: str, most_tokens: int, window: int) -> Report:
-    """The text is scored in separate windows, with both models in memory."""
+    """Measures KL divergence, top-token agreement and perplexity against fp32.
+
+    The text is scored in separate windows, with both models in memory.
+    """
     config = dataclasses.replace(config, num_speculative_tokens=0)
     engine = load_engine(config)
     tokens = engine.tokenizer.encode(text)[:most_tokens]

@@ -14,8 +14,11 @@ ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 def bench_rows(
     engine: Engine, row_counts: Sequence[int], context: int, iterations: int, profile: bool = False
 ) -> Report:
-    """A pass verifies a chain after `context` tokens, and computes logits for every row. Its time
-    includes bringing recurrent states up to the chain's end."""
+    """Times a pass of the target at each row count.
+
+    A pass verifies a chain after `context` tokens, and computes logits for every row. Its time
+    includes bringing recurrent states up to the chain's end.
+    """
     runner = engine.runner
     row_counts = sorted({1, *row_counts})
     length = context + row_counts[-1]

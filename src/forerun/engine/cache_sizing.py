@@ -49,12 +49,15 @@ class CacheSizer:
         return int(sum(map(mul, pages, self._page_bytes))) + states + drafters
 
     def bytes_for(self, tokens: int) -> int:
-        """Of the least plan that runs a sequence of so many tokens."""
+        """The bytes of the least plan that runs a sequence of so many tokens."""
         return self.bytes_of(self._plan(tokens, 0))
 
     def divide(self, budget: int) -> MemoryPlan:
-        """First makes room for the longest sequence that fits. Unless its length was asked for,
-        that gets only half where it would leave other pools too small for a batch."""
+        """The plan for a budget in bytes.
+
+        It first makes room for the longest sequence that fits. Unless its length was asked for,
+        that gets only half where it would leave other pools too small for a batch.
+        """
         room = budget
         if self.has_unlike_pools and not self._config.max_model_len:
             room = min(budget, (budget + self.bytes_for(1)) // 2)
@@ -65,7 +68,7 @@ class CacheSizer:
         return self._with_longest(plan) if self.has_unlike_pools else plan
 
     def with_blocks(self, blocks: int) -> MemoryPlan:
-        """So many blocks in every table, with the states that go with them."""
+        """The plan with so many blocks in every table, and the states that go with them."""
         if not self.has_unlike_pools:
             return self.divide(blocks * self.block_bytes)
         plan = self._plan(0, max(blocks, 2 * self._typical_blocks))
@@ -107,7 +110,7 @@ class CacheSizer:
         return tuple(pages)
 
     def _with_longest(self, plan: MemoryPlan) -> MemoryPlan:
-        """With the length of a sequence that has all the plan's pages to itself."""
+        """The plan, with `max_model_len` set to the longest sequence that its pages hold."""
 
         def is_too_long(tokens: int) -> bool:
             least = self._plan(tokens, 0)

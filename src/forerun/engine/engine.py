@@ -140,8 +140,11 @@ class Engine:
         self.scheduler.clear()
 
     def recover(self, error: Exception) -> None:
-        """After a step raised outside any one request. Those that it may have been working on
-        start again, one at a time, and one that meets a failure even then gets the error."""
+        """Recovers from a step that raised outside any one request.
+
+        The requests that it may have been working on start again, one at a time, and one that meets
+        a failure even then gets the error.
+        """
         suspects = self.scheduler.running or list(islice(self.scheduler.waiting, 1))
         for sequence in suspects:
             if sequence.runs_alone and sequence in self._owners:
@@ -174,7 +177,7 @@ class Engine:
             raise
 
     def step(self) -> list[Request]:
-        """Returns the requests that gained tokens, ended or failed."""
+        """Runs one step, and returns the requests that gained tokens, ended or failed."""
         clock, costs = self.speculator.clock, self.speculator.planner.costs
         started = clock()
         budget = token_budget(self.config.max_num_batched_tokens, self.scheduler, costs)
@@ -243,8 +246,10 @@ class Engine:
     def _run_or_isolate(
         self, chunks: list[Chunk], spans: list[Span], drafts: dict[Sequence, DraftTree]
     ) -> tuple[float | None, list[_Result]]:
-        """If the pass fails, each chunk runs again alone, so that only the one at fault fails.
-        A pass writes only to its own rows' KV and to lent slots, so it can be repeated.
+        """Runs the target's pass.
+
+        If the pass fails, each chunk runs again alone, so that only the one at fault fails. A pass
+        writes only to its own rows' KV and to lent slots, so it can be repeated.
 
         Returns its seconds, unless it failed, and its results.
         """
@@ -304,7 +309,7 @@ class Engine:
         if sequence.generated == 0 and sequence.leader is None:
             self._tokens.prompt += sequence.prompt_length
             self._tokens.cached_prompt += sequence.cached_tokens or 0
-        if len(sequence.tokens) >= sequence.max_length:  # only the prompt was to be read
+        if len(sequence.tokens) >= sequence.max_length:  # the request asks only for a prefill
             choice.finish_reason = "length"
             return None
 
@@ -326,7 +331,7 @@ class Engine:
         return VerifiedDraft(tree, accepted_path, logits)
 
     def _share_states(self, result: _Result, verified: VerifiedDraft | None) -> None:
-        """Drafters see the rows that stay in the cache: the chunk's, then the accepted drafts'."""
+        """Shows drafters and observers the hidden states of the chunk and the accepted drafts."""
         chunk = result.chunk
         accepted = verified.accepted_path.path[1:] if verified else []
         rows = [*range(chunk.end - chunk.start), *(node.row or 0 for node in accepted)]
@@ -354,7 +359,10 @@ class Engine:
                 request.metrics.finished_time = time.time()
 
     def _score_prompt(self, request: Request, result: _Result) -> None:
-        """Row i gives the logprobs of prompt token i + 1. A preempted prompt skips those it has."""
+        """Computes a chunk's prompt logprobs.
+
+        Row i gives the logprobs of prompt token i + 1. A preempted prompt skips those it has.
+        """
         prompt, scores, chunk = request.prompt_token_ids, request.prompt_logprobs, result.chunk
         end = min(chunk.end, len(prompt) - 1)
         top = request.params.prompt_logprobs or 0
@@ -367,7 +375,7 @@ class Engine:
         chunk.sequence.reads_cache = len(scores) == len(prompt)
 
     def _logprobs(self, logits: Rows, token: int, count: int) -> dict[int, Logprob]:
-        """The token itself first, then the top ones."""
+        """One row's logprobs: the token's own first, then the top `count`."""
         logprob, rank, top = self.runner.backend.logprobs(logits, token, count)
         text_of = self.input_processor.tokenizer.token_text
         found = {token: Logprob(logprob, rank, text_of(token))}

@@ -92,7 +92,9 @@ class InputProcessor:
         stop_scope: StopScope | None = None,
         max_total_tokens: int | None = None,
     ) -> list[Request]:
-        """The options are checked and prepared once, however many prompts share them.
+        """Tokenizes the prompts, and makes a request of each.
+
+        The options are checked and prepared once, however many prompts share them.
 
         The special tokens in `shown` appear in the text even where others are skipped. Each
         choice holds a copy of its prompt, and `max_total_tokens` limits the sum of those.
@@ -248,7 +250,7 @@ class InputProcessor:
         return _Tokenized(text or None, list(map(int, tokens)), cache_salt)
 
     def too_long(self, count: int, is_exact: bool) -> ContextLengthError:
-        """The refusal, in whose text clients look for OpenAI's first sentence or its code."""
+        """The error for a long prompt. Clients look in it for OpenAI's first sentence or code."""
         length, size = self.max_model_len, f"{count:,}" if is_exact else f"at least {count:,}"
         return ContextLengthError(
             f"This model's maximum context length is {length} tokens. The prompt of {size} tokens "

@@ -44,7 +44,7 @@ def open_target(config: EngineConfig) -> TargetModel:
 
 
 def _with_base(config: EngineConfig, base: str) -> EngineConfig:
-    """Heads were given as the model, so they become the drafter of the model that they name."""
+    """The config for heads that were given as the model: they draft for the model they name."""
     if config.speculative_model:
         raise OptionError(
             f"{config.model} holds draft heads, and so cannot be the model for "
@@ -59,7 +59,10 @@ def _with_base(config: EngineConfig, base: str) -> EngineConfig:
 
 
 def load_engine(config: EngineConfig, opened: TargetModel | None = None) -> Engine:
-    """`opened` is the config's target, if the caller has already had a look at it."""
+    """Loads the target and the drafters, and builds an engine.
+
+    `opened` is the config's target, if the caller has already had a look at it.
+    """
     started = time.perf_counter()
     if config.data_parallel_size > 1:
         raise OptionError("data_parallel_size is an option of `forerun serve` alone; leave it out.")

@@ -27,7 +27,10 @@ _MOST_DEFAULT_BLOCKS = 1 << 16
 def plan_memory(
     target: TargetModel, drafter: Footprint, free_bytes: int, step_bytes: int | None = None
 ) -> MemoryPlan:
-    """Once a GPU's `step_bytes` have been measured, the cache takes all that is left."""
+    """Chooses the cache's budget, and divides it.
+
+    Once a GPU's `step_bytes` have been measured, the cache takes all that is left.
+    """
     config, model_limit = target.config, target.source.outline.max_length
     length = config.max_model_len or model_limit
     if length > model_limit:

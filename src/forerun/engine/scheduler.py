@@ -73,13 +73,13 @@ class Scheduler:
         self._cache.reset()
 
     def restart(self, sequences: list[Sequence]) -> None:
-        """Trusts no block table. These are computed again, as after a preemption."""
+        """Drops all block tables and queues these sequences again, as after a preemption."""
         self.clear()
         for sequence in sequences:
             self.add(sequence)
 
     def schedule(self, budget: int) -> list[Chunk]:
-        """At most `budget` tokens, for which the cache has room."""
+        """The next step's chunks: at most `budget` tokens, for which the cache has room."""
         may_admit = self._make_room() and bool(self.waiting)
         if may_admit:
             self._overtake(budget)
@@ -107,7 +107,10 @@ class Scheduler:
         return self.preemptions == before
 
     def _chunks_of_running(self, budget: int) -> list[Chunk]:
-        """Decoding comes first, then the short prompts' half of the rest, then all in order."""
+        """Divides the budget among the running sequences.
+
+        Decoding comes first, then the short prompts' half of the rest, then all in order.
+        """
         prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
         decoding = [sequence for sequence in self.running if sequence.is_decoding][:budget]
         ends = {sequence: len(sequence.tokens) for sequence in decoding}

@@ -138,7 +138,7 @@ class Speculator:
     def observe(
         self, sequence: Sequence, start: int, states: HiddenStates, rows: list[int]
     ) -> None:
-        """These rows of a pass are now the sequence's tokens from `start` on."""
+        """Shows the drafters the states of `rows`, which are the tokens from `start` on."""
         for drafter in self.drafter_set.all():
             if drafter.reads_states:
                 with self._guard(drafter):
@@ -151,7 +151,10 @@ class Speculator:
         shape: BatchShape,
         step_seconds: float,
     ) -> None:
-        """`shape` is the pass as it ran, drafts included."""
+        """Teaches the drafters, the monitor and the planner a step's outcome.
+
+        `shape` is the pass as it ran, drafts included.
+        """
         lengths = {self._fixed_length(verified.tree.sequence) for verified in verified_drafts}
         if lengths <= {0} or not self.drafter_set.all():
             return

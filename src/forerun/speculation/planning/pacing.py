@@ -19,13 +19,18 @@ _WIDTHS = (1, 2, 4, 8)  # nodes a tree that one pass may expand
 
 
 class ProbeAllowance:
-    """A resting drafter teaches nothing, so it may use a small share of the time to try again."""
+    """The time budget for trying a resting drafter again.
+
+    A resting drafter teaches nothing, so it may use a small share of the time to try again.
+    """
 
     def __init__(self) -> None:
         self._since: float | None = None
 
     def allows(self, now: float, seconds: float) -> bool:
-        """Call at each step of a rest. True means that the probe should be made now.
+        """Whether a probe of so many seconds should be made now.
+
+        Call it at each step of a rest.
 
         `now` counts only time spent decoding, or each request after a pause would pay for a probe.
         """
@@ -62,7 +67,10 @@ class CircuitBreaker:
         return self._rested > self._LEAST_REST and self._allowance.allows(now, self._retry_seconds)
 
     def record(self, accepted: bool, seconds: float) -> None:
-        """`seconds` is what the step took: a retry is expected to cost as much."""
+        """Records whether a chain's first token was accepted.
+
+        `seconds` is what the step took: a retry is expected to cost as much.
+        """
         self._outcomes.append(accepted)
         hits = sum(self._outcomes)
         self.engaged = len(self._outcomes) == self.WINDOW and hits < self.LEAST_RATE * self.WINDOW
@@ -79,7 +87,7 @@ class Pacer:
         self._allowance = ProbeAllowance()
 
     def admit(self, batch: DraftBatch, offered: list[OwnExpansion]) -> list[OwnExpansion]:
-        """Those that are worth drafting for, given the tokens that each has yet to prefill."""
+        """The expansions that are worth drafting for, given the prefill that each still needs."""
         if not offered:
             return []
         prefill = {each: self._prefill_seconds(each.backlog) for each in offered}
@@ -164,7 +172,7 @@ class Pacer:
         return surplus
 
     def _prefill_seconds(self, tokens: int) -> float:
-        """Beyond the pass that they share with the root."""
+        """The time to prefill so many tokens, beyond the pass that they share with the root."""
         if not tokens:
             return 0.0
         return max(

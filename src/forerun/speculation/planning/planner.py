@@ -31,13 +31,17 @@ _PROBE_ROWS = (2, 1, 0, 4)
 
 
 class StepLoad(NamedTuple):
+    """The work of a step before any drafts."""
+
     shape: BatchShape  # the step without any draft
     decoding: int  # sequences in the step that are past their prompt
-    upcoming: int  # sequences that will decode together once the queue has been read
+    upcoming: int  # sequences that will decode together once the queue has been prefilled
 
 
 @dataclass(frozen=True)
 class RowPrices:
+    """What time and extra draft rows cost in this step, in tokens."""
+
     tokens_per_second: float = 0.0
     totals: list[float] = field(default_factory=lambda: [0.0])  # of 0, 1, ... rows, in tokens
 
@@ -57,7 +61,10 @@ class RowPrices:
 
 
 class Planner:
-    """Reads no clock: it is told what each step took."""
+    """Prices draft rows, and prunes the trees to those that pay.
+
+    It reads no clock: it is told what each step took.
+    """
 
     def __init__(self, costs: CostModel) -> None:
         self.costs = costs
@@ -72,7 +79,10 @@ class Planner:
         self._probe_rate: float | None = None  # the price of time, while this step is a probe
 
     def prices(self, load: StepLoad, fixed_rows: int, most_rows: int) -> RowPrices | None:
-        """Of up to so many rows. None when no candidate could pay, so that no drafter need run."""
+        """The prices of up to so many rows.
+
+        None when no candidate could pay, so that no drafter need run.
+        """
         self._probe_rate = None
         if not self.costs.measured:
             return None
@@ -102,10 +112,10 @@ class Planner:
             tree.keep(chosen.intersection(nodes))
 
     def record_step(self, load: StepLoad, tokens: int, seconds: float) -> None:
-        """For steps in which every sequence was decoding."""
+        """Updates the price of time from a step in which every sequence was decoding."""
         plain_seconds = self.costs.seconds(load.shape)
         tokens_each = tokens / load.decoding
-        # A drafter reading a prompt is a one-off that says nothing about the steps to come.
+        # A drafter's prefill is a one-off that says nothing about the steps to come.
         time = min(seconds / plain_seconds, tokens_each + 1)
         keep = 1 - 1 / _STEPS_REMEMBERED
         self._tokens = self._tokens * keep + tokens_each

@@ -45,8 +45,11 @@ def draft_model(target: TargetModel, repository: Repository) -> DrafterSpec:
 
 
 def _target_itself(target: TargetModel) -> DrafterSpec:
-    """Shares the weights but keeps its own KV, as any draft model does. Every draft must be
-    accepted, which makes this the test of a drafter's bookkeeping."""
+    """The spec of the target as its own draft model.
+
+    It shares the weights but keeps its own KV, as any draft model does. Every draft must be
+    accepted, which makes this the test of a drafter's bookkeeping.
+    """
     footprint = target.footprint(target.source, target.precision)
 
     def build(resources: DrafterResources) -> SmallModelDrafter:
@@ -76,7 +79,10 @@ def _drafter(
 
 
 def check_same_tokens(target: TargetModel, drafter: ModelSource) -> None:
-    """Either side may have extra ids at the end, but no id may mean two things."""
+    """Refuses a draft model whose vocabulary differs from the target's.
+
+    Either side may have extra ids at the end, but no id may mean two things.
+    """
     if not has_tokenizer(drafter.repository):
         sizes = drafter.outline.vocab_size, target.source.outline.vocab_size
         if sizes[0] != sizes[1]:

@@ -34,9 +34,12 @@ class _HybridContext(TruncatedContext):
 
 
 class HybridModelDrafter(SmallModelDrafter):
-    """Saves its states only after the sequence's own tokens. So each deeper pass runs all the
-    expanded nodes again from the root's states, and accepted ones join the next root's pass. Both
-    cost rows that mostly hide under the weight stream."""
+    """A draft model that has recurrent states.
+
+    It saves them only after the sequence's own tokens. So each deeper pass runs all the expanded
+    nodes again from the root's states, and accepted ones join the next root's pass. Both cost rows
+    that mostly hide under the weight stream.
+    """
 
     def __init__(
         self,
