@@ -134,7 +134,7 @@ class CacheSpec:
 
     @cached_property
     def _pools(self) -> dict[tuple[int, int, bool], Counter[int]]:
-        """By `PagedKv.slot`: how many layers have each window."""
+        """How many layers have each window, by `PagedKv.slot`."""
         pools: dict[tuple[int, int, bool], Counter[int]] = {}
         for own in self.kv:
             pools.setdefault(own.slot, Counter())[own.window] += 1

@@ -49,7 +49,10 @@ def attend(
     sinks: Tensor | None,
     to: torch.dtype,
 ) -> Tensor:
-    """`stores` holds the layer's keys and values, those of this pass included."""
+    """Runs paged attention.
+
+    `stores` holds the layer's keys and values, those of this pass included.
+    """
     rows, (_, kv_heads, dim) = len(queries), stores[0].shape
     heads = queries.shape[1] // dim
     splits = 8 if kv_heads >= 16 else 16  # enough programs for one row to fill a large GPU

@@ -63,7 +63,7 @@ class _ComparingOps:
 
 @torch.inference_mode()
 def check_kernels(program: KernelProgram) -> None:
-    """One pass over a chain that ends in a tree."""
+    """Compares each kernel with the plain path, over a chain that ends in a tree."""
     rows = min(_ROWS, program.facts.positions)
     parents = [max(0, index - 2) for index in range(max(1, rows - 6), rows)]
     states = StateSlots(_SOURCE, [(max(1, rows - 8), _TARGET)], log=0)
