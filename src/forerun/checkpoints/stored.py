@@ -54,6 +54,19 @@ class StoredTensor:
         return StoredTensor(shape, self.dtype, quant_spec.read_floats, quant_spec)
 
 
+def row_reader(read: Callable[[], NDArray[Any]]) -> Callable[[list[int]], NDArray[Any]]:
+    """Maps a tensor at the first call, and keeps it mapped. Until then the function can be sent to
+    another process, which one from `functools.cache` cannot."""
+    mapped: list[NDArray[Any]] = []
+
+    def read_rows(rows: list[int]) -> NDArray[Any]:
+        if not mapped:
+            mapped.append(read())
+        return mapped[0][rows]
+
+    return read_rows
+
+
 def leading_bytes(path: Path) -> bytes:
     """The start of a file of weights. A clone made without Git LFS has only a pointer there."""
     try:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.ops import Linear, Matrix, Norm
 from forerun.checkpoints.quantized.scheme import Scheme
-from forerun.checkpoints.stored import StoredTensor
+from forerun.checkpoints.stored import StoredTensor, row_reader
 from forerun.errors import ModelError
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
@@ -131,9 +130,9 @@ class WeightReader:
     def lookup_table(self, name: str, rows: int, width: int) -> Matrix:
         """A table that is only looked up by token, and so need not be in memory."""
         table = self.table(name, rows, width)
-        stored, mapped = self._tensors.get(f"{name}.weight"), cache(table.read)
+        stored = self._tensors.get(f"{name}.weight")
         expand_rows = stored.read_rows if stored else None
-        read_rows = expand_rows if table.quant_spec else lambda ids: mapped()[ids]
+        read_rows = expand_rows if table.quant_spec else row_reader(table.read)
         self.matrices[-1] = replace(table, read_rows=read_rows)
         self.tables ^= {table, self.matrices[-1]}
         return self.matrices[-1]

@@ -193,6 +193,7 @@ class Engine:
         drafts = self._draft(chunks)
         spans = self._spans(chunks, drafts.trees)
         shape = BatchShape.of(spans)
+        shape_run = self._less_shortcut(shape, chunks)
         pass_seconds, results = self._run_or_isolate(chunks, spans, drafts.trees)
 
         verified_drafts: dict[Sequence, VerifiedDraft] = {}
@@ -210,7 +211,7 @@ class Engine:
             if not request.error:
                 self._commit_to_cache(chunk, verified_drafts.get(chunk.sequence))
         if pass_seconds is not None:  # replaying recurrent states is part of what a draft costs
-            costs.record(shape, pass_seconds + clock() - committing)
+            costs.record(shape_run, pass_seconds + clock() - committing)
         for request, chunk in zip(requests, chunks, strict=True):
             self._settle(request, chunk.sequence)
         if not self.config.disable_log_stats:
@@ -262,8 +263,9 @@ class Engine:
         results = [_Result(chunk, None, HiddenStates(None, []), None) for chunk in chunks]
         for index, (chunk, span) in enumerate(zip(chunks, spans, strict=True)):
             with self._failing_alone(self._owners[chunk.sequence][0]):
+                shape = self._less_shortcut(BatchShape.of([span]), [chunk])
                 seconds, [results[index]] = self._run([chunk], [span], drafts)
-                self.speculator.planner.costs.record(BatchShape.of([span]), seconds)
+                self.speculator.planner.costs.record(shape, seconds)
         return None, results
 
     def _run(
@@ -281,7 +283,12 @@ class Engine:
         scored = [row for end, n in zip(ends, counts, strict=True) for row in range(end - n, end)]
 
         started = self.speculator.clock()
-        states = self.runner.forward(spans)
+        shortcut, unread = self.runner.shortcut, self._unread_rows(chunks)
+        if shortcut and any(unread):
+            read = [len(span.tokens) - count for span, count in zip(spans, unread, strict=True)]
+            states = HiddenStates(shortcut.forward(spans, read), [])
+        else:
+            states = self.runner.forward(spans)
         logits, samples = states.hidden[:0], None
         if scored:
             logits = self.runner.logits(states.hidden[index_of(scored)])
@@ -295,6 +302,31 @@ class Engine:
             own_logits = logits[logits_end - counts[i] : logits_end]
             results.append(_Result(chunks[i], trees[i], own_states, own_logits, samples))
         return seconds, results
+
+    def _unread_rows(self, chunks: list[Chunk]) -> list[int]:
+        """How many leading rows of each chunk take the runner's shortcut, since nothing reads
+        their hidden states. The list is empty if none does."""
+        if (
+            not self.runner.shortcut
+            or any(drafter.reads_states for drafter in self.speculator.drafter_set.all())
+            or any(observer.aux_layers is not None for observer in self._observers)
+        ):
+            return []
+        unread = []
+        for chunk in chunks:
+            sequence = chunk.sequence
+            is_read = self._owners[sequence][0].pooler or not sequence.reads_cache
+            unread.append(0 if is_read else chunk.end - chunk.start - chunk.reaches_end)
+        return unread
+
+    def _less_shortcut(self, shape: BatchShape, chunks: list[Chunk]) -> BatchShape:
+        """The shape of a whole pass that costs as much, so that prefill does not make the rows of
+        drafts look cheap."""
+        if not (shortcut := self.runner.shortcut):
+            return shape
+        saved = int(shortcut.saving * sum(self._unread_rows(chunks)))
+        share = 1 - saved / shape.rows
+        return shape._replace(rows=shape.rows - saved, pairs=int(shape.pairs * share))
 
     def _commit(self, result: _Result) -> VerifiedDraft | None:
         chunk, tree, _, logits, samples = result

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from forerun.backends.backend import Backend, KvCache, Rows, Span, Weights
 from forerun.backends.ops import Ops, Tensor
 from forerun.models.model import Model
+from forerun.models.prefill_shortcut import PrefillShortcut, layers_that_keep
 
 
 class HiddenStates(NamedTuple):
@@ -56,6 +57,10 @@ class Runner:
 
         self._body = backend.compile(body, weights, cache)
         self._head = backend.compile(head, weights, input_widths=[model.hidden_size])
+        self.shortcut: PrefillShortcut | None = None
+        first = layers_that_keep(model)
+        if first < len(model.layers) and not skipped_layers and not aux_layers:
+            self.shortcut = PrefillShortcut(backend, model, weights, cache, first)
 
     def forward(self, spans: Sequence[Span]) -> HiddenStates:
         """Runs the model's body over the spans, writes their KV, and returns hidden states."""
@@ -70,5 +75,7 @@ class Runner:
         """Seconds by kind of operation since the last call."""
         seconds: Counter[str] = Counter()
         seconds.update(self._body.take_profile())
+        for part in (self.shortcut.lower, self.shortcut.upper) if self.shortcut else ():
+            seconds.update(part.take_profile())
         seconds.update({"LM head": sum(self._head.take_profile().values())})
         return dict(seconds)

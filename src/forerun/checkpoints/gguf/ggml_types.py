@@ -1,7 +1,6 @@
 """GGML's block formats as codes, scales and offsets. Five and six-bit codes take eight bits."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import gguf
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
 from forerun.checkpoints.gguf.header import GgufTensor
 from forerun.checkpoints.quantized import mxfp4
-from forerun.checkpoints.stored import StoredTensor
+from forerun.checkpoints.stored import StoredTensor, row_reader
 from forerun.errors import ModelError
 
 _Bytes = NDArray[np.uint8]
@@ -156,13 +155,13 @@ def stored_tensor(tensor: GgufTensor, row_order: NDArray[np.intp] | None = None)
         )
 
     quant_spec = QuantSpec(bits, group, read_codes, wide_scales, has_offsets)
-    mapped = cache(tensor.read_bytes)
+    read_blocks = row_reader(tensor.read_bytes)
     return StoredTensor(
         tensor.shape,
         "float32",
         lambda: quant_spec.read_floats().reshape(tensor.shape),
         quant_spec,
-        (lambda ids: gguf.dequantize(mapped()[ids], tensor.type)) if row_order is None else None,
+        (lambda ids: gguf.dequantize(read_blocks(ids), tensor.type)) if row_order is None else None,
     )
 
 
