@@ -48,7 +48,7 @@ void pack_code_arrays(const Matrix& matrix, Device& device, const Array<const ui
                       const Array<const float, 2>& scales,
                       const std::optional<Array<const float, 2>>& offsets) {
   const Layout& layout = matrix.layout;
-  const int groups = ceil_div(layout.inputs, layout.group);
+  const int groups = ceil_div(layout.inputs, layout.format == Format::int6 ? kRun : layout.group);
   check(has_shape(codes, layout.outputs, layout.inputs), "the codes differ from the layout");
   check(has_shape(scales, layout.outputs, groups), "the scales differ from the layout");
   check(offsets ? layout.has_offsets && has_shape(*offsets, layout.outputs, groups)
@@ -97,7 +97,8 @@ void bind_storage(nb::module_& module) {
       .value("float16", Format::f16)
       .value("bfloat16", Format::bf16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("int6", Format::int6);
   nb::class_<Layout>(module, "Layout")
       .def(nb::init<Format, int, int, int, bool, bool, bool>(), "format"_a, "outputs"_a, "inputs"_a,
            "group"_a = kBlock, "wide_scales"_a = false, "has_offsets"_a = false,

@@ -22,6 +22,9 @@ Layout::Layout(Format format, int outputs, int inputs, int group, bool wide_scal
         "the group size must be 16 or a multiple of 32");
   check(is_integer(format) || (group == kBlock && !wide_scales && !has_offsets),
         "only integer formats have groups, scales and offsets");
+  check(format != Format::int6 ||
+            (group == kRun * kGroupRuns && wide_scales && !has_offsets && !balanced),
+        "int6 has groups of 256 with wide scales, and no offsets or balance");
 
   padded_inputs = round_up(inputs, std::max(group, kBlock));
   panels = round_up(outputs, kOutputUnit) / kPanel;
@@ -31,6 +34,7 @@ Layout::Layout(Format format, int outputs, int inputs, int group, bool wide_scal
   headers_start = stream_bytes * kStreams;
   scale_bytes = is_integer(format) ? kPanel * (wide_scales ? 4 : 2) : 0;
   header_bytes = scale_bytes + (has_offsets ? kPanel * 4 : 0);
+  if (format == Format::int6) header_bytes += kGroupRuns * kPanel;
   panel_header_bytes = size_t{1} * header_bytes * (padded_inputs / group);
   balance_start = headers_start + panel_header_bytes * panels;
   bytes = balance_start + (balanced ? padded_inputs * sizeof(float) : 0);

@@ -8,6 +8,8 @@
 //   bf16  [16 outputs][2 inputs]        2
 //   int8  [16 outputs][4 inputs]        4
 //   int4  [16 outputs][4 bytes]         8: byte i holds inputs i (low nibble) and i + 4
+//   int6  [16 outputs][4 bytes]         16 in three lines: the low six bits of line n's byte i
+//                                       hold input 4n + i, and the top two a third of input 12 + i
 //
 // The lines of all panels, in order, are dealt out in turn to four streams that lie far apart. A
 // kernel so reads four places at once, which memory serves to one core about half again as fast.
@@ -16,6 +18,9 @@
 // when `wide_scales`), then 16 f32 offsets if `has_offsets`. Codes are unsigned:
 //
 //   weight = scale * (code - centre) + offset,   centre = 2^(bits - 1)
+//
+// In int6, which holds GGUF's Q6_K, a group is 256 inputs with f32 scales. These are followed by
+// [16 runs of 16 inputs][16 outputs] int8 multipliers of the scale.
 //
 // A `balanced` matrix ends with one f32 for each input, by which that input's weights were divided
 // before rounding and by which its activations are multiplied. Inputs with large activations tend
@@ -30,20 +35,25 @@
 
 namespace forerun {
 
-enum class Format { f32, f16, bf16, int8, int4 };
+enum class Format { f32, f16, bf16, int8, int4, int6 };
 
 constexpr int kPanel = 16;               // outputs a panel
 constexpr int kOutputUnit = 2 * kPanel;  // outputs are padded, since a kernel may take two panels
 constexpr int kBlock = 32;               // inputs that share one activation scale
-constexpr int kStreams = 4;              // divides the lines of a block in every format
+constexpr int kStreams = 4;              // divides the lines of a panel in every format
 
 static constexpr bool is_integer(Format format) { return format >= Format::int8; }
 
 static constexpr int bits_of(Format format) {
-  constexpr int kBits[] = {32, 16, 16, 8, 4};
+  constexpr int kBits[] = {32, 16, 16, 8, 4, 6};
   return kBits[static_cast<int>(format)];
 }
 
+constexpr int kRun = 16;  // inputs that share three lines and a multiplier in int6
+constexpr int kRunLines = 3;
+constexpr int kGroupRuns = 16;
+
+// In the formats other than int6.
 static constexpr int line_inputs(Format format) { return 32 / bits_of(format); }
 
 struct Layout {
@@ -64,7 +74,7 @@ struct Layout {
   size_t stream_bytes;  // from one stream to the next
   size_t headers_start;
   int scale_bytes;   // a group's scales
-  int header_bytes;  // a group's scales and offsets
+  int header_bytes;  // a group's scales, and offsets or multipliers
   size_t panel_header_bytes;
   size_t balance_start;  // where the inputs' factors lie
   size_t bytes;

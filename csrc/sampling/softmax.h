@@ -19,7 +19,7 @@ class Softmax {
   Softmax(Device& device, std::span<const float> logits, float temperature)
       : device_(device),
         size_(static_cast<int>(logits.size())),
-        turn_(size_ > kRun ? device.try_acquire() : std::unique_lock<std::mutex>()) {
+        turn_(size_ > kRunTokens ? device.try_acquire() : std::unique_lock<std::mutex>()) {
     thread_local std::vector<float> memory;
     memory.resize(logits.size());
     float* out = memory.data();
@@ -53,13 +53,14 @@ class Softmax {
   float total;
 
  private:
-  static constexpr int kRun = 1 << 14;
+  static constexpr int kRunTokens = 1 << 14;
 
   template <class Reduce>
   std::vector<float> by_run(const Reduce& reduce) const {
-    std::vector<float> results(ceil_div(size_, kRun));
-    each(static_cast<int>(results.size()),
-         [&](int run) { results[run] = reduce(run * kRun, std::min(kRun, size_ - run * kRun)); });
+    std::vector<float> results(ceil_div(size_, kRunTokens));
+    each(static_cast<int>(results.size()), [&](int run) {
+      results[run] = reduce(run * kRunTokens, std::min(kRunTokens, size_ - run * kRunTokens));
+    });
     return results;
   }
 

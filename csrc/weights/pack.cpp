@@ -1,11 +1,13 @@
 #include "weights/pack.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <numeric>
 #include <vector>
 
 #include "core/check.h"
+#include "weights/six_bits.h"
 
 namespace forerun {
 namespace {
@@ -26,6 +28,8 @@ constexpr int byte_of(int lane, int input) {
       return input / 4 * kCacheLine + lane * 4 + input % 4;
     case Format::int4:
       return input / 8 * kCacheLine + lane * 4 + input % 4;
+    case Format::int6:
+      __builtin_unreachable();  // see six_bits.h
   }
 }
 
@@ -65,6 +69,8 @@ void with_format(Format format, const Work& work) {
       return work(std::integral_constant<Format, Format::int8>());
     case Format::int4:
       return work(std::integral_constant<Format, Format::int4>());
+    case Format::int6:
+      break;  // see six_bits.h
   }
 }
 
@@ -241,6 +247,7 @@ void pack_codes(Device& device, const Matrix& matrix, const uint8_t* codes, cons
   const auto pack_row =
       layout.format == Format::int4 ? pack_row_codes<Format::int4> : pack_row_codes<Format::int8>;
   const auto turn = device.acquire();
+  std::atomic<bool> fits = true;
   device.pool().run(layout.panels, [&](int panel, int) {
     for (int stream = 0; stream < kStreams; ++stream) {
       std::memset(matrix.line(panel, stream), 0, layout.panel_bytes);
@@ -248,13 +255,19 @@ void pack_codes(Device& device, const Matrix& matrix, const uint8_t* codes, cons
     std::memset(matrix.header(panel, 0), 0, layout.panel_header_bytes);
     const int end = std::min(layout.outputs, (panel + 1) * kPanel);
     for (int output = panel * kPanel; output < end; ++output) {
-      pack_row(matrix, output, codes, scales, offsets);
+      if (layout.format != Format::int6) {
+        pack_row(matrix, output, codes, scales, offsets);
+      } else if (!pack_six_bit_row(matrix, output, codes, scales)) {
+        fits = false;
+      }
     }
   });
+  check(fits, "in int6, a group's scales must be int8 multiples of one float16");
 }
 
 void unpack_row(const Matrix& matrix, int output, float* out) {
   const Layout& layout = matrix.layout;
+  if (layout.format == Format::int6) return unpack_six_bit_row(matrix, output, out);
   with_format(layout.format, [&](auto format) {
     for (int i = 0; i < layout.inputs; ++i) {
       float weight = read_weight<format()>(matrix, output, i);

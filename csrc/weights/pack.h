@@ -14,6 +14,7 @@ void pack_floats(Device& device, const Matrix& matrix, const void* source, Forma
 
 // Packs weights that are already quantized, keeping their values: unsigned codes
 // [outputs, inputs] with scales and, if the layout has them, offsets, each [outputs, groups].
+// In int6 there is a scale for each run of 16 inputs.
 void pack_codes(Device& device, const Matrix& matrix, const uint8_t* codes, const float* scales,
                 const float* offsets);
 

@@ -36,11 +36,21 @@ Floats random_floats(size_t count, int seed, float deviation) {
 // One layer with every kind of kernel in it, run over all rows in passes of 1, 2, ... most_rows.
 Floats run_layer(const std::string& isa, const Case& test, int threads, int most_rows) {
   Device device(isa, threads);
-  const Layout layout(test.format, kWidth, kWidth, kBlock, false, false, false);
+  const bool coded = test.format == Format::int6;
+  const Layout layout(test.format, kWidth, kWidth, coded ? kRun * kGroupRuns : kBlock, coded, false,
+                      false);
   std::vector<uint8_t> packed(layout.bytes);
   const Matrix matrix{layout, packed.data(), nullptr};
   const Floats weights = random_floats(kWidth * kWidth, 1, 0.1f);
-  pack_floats(device, matrix, weights.data(), Format::f32, nullptr);
+  if (coded) {
+    std::vector<uint8_t> codes;
+    for (float weight : weights) codes.push_back(std::clamp<int>(32.5f + weight * 128, 0, 63));
+    Floats scales(kWidth * kWidth / kRun);
+    for (size_t run = 0; run < scales.size(); ++run) scales[run] = (run % 5 + 2) / 512.f;
+    pack_codes(device, matrix, codes.data(), scales.data(), nullptr);
+  } else {
+    pack_floats(device, matrix, weights.data(), Format::f32, nullptr);
+  }
   const KvLayout kv_layout(test.kv, 1, kWidth / kHeadDim, kHeadDim, kBlockSize);
   std::vector<uint8_t> pages(kv_layout.bytes(kBlocks));
 
@@ -95,6 +105,7 @@ int check_all(const std::string& isa) {
       {Format::f32, KvType::f32, true, 1e-5f},    {Format::f16, KvType::f16, false, 1e-4f},
       {Format::bf16, KvType::f16, false, 5e-3f},  {Format::int8, KvType::f32, true, 1e-5f},
       {Format::int8, KvType::int8, false, 2e-2f}, {Format::int4, KvType::f16, false, 2e-2f},
+      {Format::int6, KvType::f16, false, 2e-2f},
   };
   int failures = !finds_what_a_scan_does(Device(isa, 1).kernels);
   for (const Case& test : cases) {

@@ -144,3 +144,36 @@ def test_codes_keep_their_own_scales_offsets_and_order(device, name, centre, gro
     np.testing.assert_allclose(multiply(device, matrix, X, exact=True), expected, atol=1e-4)
     error = np.abs(multiply(device, matrix, X, exact=False) - expected)
     assert np.all(error <= rounding_bound(name, X, weights))
+
+
+def six_bit_matrix(scales, codes):
+    matrix = empty_matrix("int6", codes.shape, group=256, wide_scales=True)
+    matrix.pack_codes(_native.Device("portable", 1), codes, scales.astype(np.float32))
+    return matrix
+
+
+@pytest.mark.parametrize("inputs", [200, 512, 530])
+def test_six_bit_codes_are_held_exactly(isa, device, inputs):
+    runs = -(-inputs // 16)
+    codes = RANDOM.integers(64, size=(OUTPUTS, inputs), dtype=np.uint8)
+    multipliers = RANDOM.integers(-128, 128, size=(OUTPUTS, runs))
+    multipliers[:4] = [[0], [-128], [127], [126]]
+    multipliers[4:12, :2] = -128, 127
+    halves = RANDOM.normal(scale=3e-4, size=(OUTPUTS, 3)).astype(np.float16)  # some are denormal
+    scales = halves.astype(np.float64).repeat(16, axis=1)[:, :runs] * multipliers
+    weights = scales.repeat(16, axis=1)[:, :inputs] * (codes - 32.0)
+    matrix = six_bit_matrix(scales, codes)
+    assert np.array_equal(held_weights(device, matrix, inputs), weights.astype(np.float32))
+
+    x = RANDOM.normal(size=(ROWS, inputs)).astype(np.float32)
+    whole = multiply(device, matrix, x, exact=False)
+    assert np.all(np.abs(whole - x @ weights.T) <= rounding_bound("int6", x, weights))
+    for count in range(1, 8):
+        alone = multiply(_native.Device(isa, 1), matrix, x[-count:], exact=False)
+        assert np.array_equal(alone, whole[-count:])
+
+
+@pytest.mark.parametrize("pair", [(1, 129), (1, np.pi), (128, -128), (1, np.nan), (1e-9, 0)])
+def test_scales_that_six_bits_cannot_hold_are_refused(pair):
+    with pytest.raises(ValueError, match="int8 multiples"):
+        six_bit_matrix(np.array([[*pair, 1]]), np.zeros((1, 48), np.uint8))

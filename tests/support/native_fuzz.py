@@ -114,7 +114,7 @@ class Fuzzer:
 
     def matrix(self, outputs, inputs):
         form = self.random.choice(list(_native.Format))
-        if form.name.startswith("int") and self.flip():
+        if form.name == "int6" or (form.name.startswith("int") and self.flip()):
             return self.coded_matrix(form, outputs, inputs)
         layout = self.make(_native.Layout, form, outputs, inputs, 32, False, False, self.flip())
         matrix = self.make(_native.Matrix, layout, np.zeros(layout.bytes, np.uint8))
@@ -123,12 +123,15 @@ class Fuzzer:
         return matrix
 
     def coded_matrix(self, form, outputs, inputs):
-        group, has_offsets = self.random.choice([16, 32, 96]), self.flip()
-        layout = self.make(_native.Layout, form, outputs, inputs, group, self.flip(), has_offsets)
+        group, wide_scales, has_offsets = self.random.choice([16, 32, 96]), self.flip(), self.flip()
+        if form.name == "int6":
+            group, wide_scales, has_offsets = 256, True, False
+        layout = self.make(_native.Layout, form, outputs, inputs, group, wide_scales, has_offsets)
         order = self.numbers.permutation(inputs).astype(np.int32) if self.flip() else None
         matrix = self.make(_native.Matrix, layout, np.zeros(layout.bytes, np.uint8), order)
         codes = self.numbers.integers(256, size=(outputs, inputs), dtype=np.uint8)
-        scales = self.floats(outputs, math.ceil(inputs / group))
+        runs = math.ceil(inputs / (16 if form.name == "int6" else group))
+        scales = (self.floats(outputs, runs) * 8).round() / 8
         self.method(
             matrix, "pack_codes", self.device, codes, scales, scales if has_offsets else None
         )

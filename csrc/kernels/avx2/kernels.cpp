@@ -47,8 +47,9 @@ FORERUN_INLINE Ints pinned(Ints sum) {
 
 // vpmaddubsw adds two products in 16 bits, and 255 * 2 * 127 would saturate. So activations are
 // scaled until neighbours sum to at most 128, which costs about a third of a bit.
-struct Bytes : IntegerDot<Format::int8, 5> {
-  static constexpr bool kBoundsPairs = true;
+template <Format kFormat>
+struct Bytes : IntegerDot<kFormat, 5> {
+  static constexpr bool kBoundsPairs = kFormat == Format::int8;
 
   static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
     const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(splat_word(x)));
@@ -72,7 +73,8 @@ struct Avx2 {
   static constexpr int kPanelsAtOnce = 1;
   static constexpr int kFloatRows = 6;  // 12 sums, 2 weights and an activation in 16 registers
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
-  using Int8Dot = Bytes;
+  using Int8Dot = Bytes<Format::int8>;
+  using Int6Dot = Bytes<Format::int6>;
   using Int4Dot = Nibbles;
 };
 
@@ -91,6 +93,7 @@ struct AvxVnni : Avx2 {
     }
   };
   using Int8Dot = ByteQuads<Format::int8>;
+  using Int6Dot = ByteQuads<Format::int6>;
   using Int4Dot = ByteQuads<Format::int4>;
 };
 

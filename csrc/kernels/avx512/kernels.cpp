@@ -70,6 +70,7 @@ struct Avx512 {
   static constexpr int kFloatRows = 12;    // 24 sums in 32 registers
   using Bf16Dot = BfloatPairs;
   using Int8Dot = ByteQuads<Format::int8>;
+  using Int6Dot = ByteQuads<Format::int6>;
   using Int4Dot = ByteQuads<Format::int4>;
 };
 

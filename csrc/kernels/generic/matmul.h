@@ -2,6 +2,7 @@
 // is the limit, further rows are free.
 #pragma once
 
+#include <numeric>
 #include <utility>
 
 #include "kernels/generic/records.h"
@@ -35,10 +36,13 @@ class Tile {
 
  private:
   static constexpr int kColumns = kPanels * kPanelVectors;  // vectors of outputs
-  static constexpr int kLineInputs = line_inputs(Dot::kFormat);
-  static constexpr int kStepLines = kStep / kLineInputs;
+  static constexpr bool kInRuns = Dot::kFormat == Format::int6;
+  // A piece is what is unpacked together: a line, or the three of a run.
+  static constexpr int kPieceLines = kInRuns ? kRunLines : 1;
+  static constexpr int kPieceInputs = kInRuns ? kRun : line_inputs(Dot::kFormat);
+  static constexpr int kStepLines = kStep / kPieceInputs * kPieceLines;
   // A round is the fewest steps after which every stream has moved on equally far.
-  static constexpr int kRoundSteps = ceil_div(kStreams, kStepLines);
+  static constexpr int kRoundSteps = kStreams / std::gcd(kStreams, kStepLines);
   static constexpr int kRoundBytes = kRoundSteps * kStepLines / kStreams * kCacheLine;
   using Sum = typename Dot::Sum;
   using Row = Record<Dot, kStep>;
@@ -63,23 +67,30 @@ class Tile {
   // Prefetches go one to a line, in the order of the reads: bursts of them are a third slower.
   FORERUN_INLINE void add_step(int step, Sum (&sums)[kRows][kColumns]) const {
     FORERUN_UNROLL
-    for (int line = 0; line < kStepLines; ++line) {
-      const uint8_t* lines[kPanels];
+    for (int piece = 0; piece < kStep / kPieceInputs; ++piece) {
+      const uint8_t* lines[kPanels][kPieceLines];
       FORERUN_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const size_t offset = offset_of(panel, step * kStepLines + line);
-        lines[panel] = lines_ + offset;
-        prefetch(ahead_ + offset);
+      for (int line = 0; line < kPieceLines; ++line) {
+        FORERUN_UNROLL
+        for (int panel = 0; panel < kPanels; ++panel) {
+          const size_t offset = offset_of(panel, step * kStepLines + piece * kPieceLines + line);
+          lines[panel][line] = lines_ + offset;
+          prefetch(ahead_ + offset);
+        }
       }
       FORERUN_UNROLL
       for (int part = 0; part < Dot::kParts; ++part) {
         decltype(Dot::unpack(lines_, 0, 0)) weights[kColumns];
         FORERUN_UNROLL
         for (int column = 0; column < kColumns; ++column) {
-          weights[column] =
-              Dot::unpack(lines[column / kPanelVectors], part, column % kPanelVectors);
+          const auto& own = lines[column / kPanelVectors];
+          if constexpr (kInRuns) {
+            weights[column] = Dot::unpack_run(own, part, column % kPanelVectors);
+          } else {
+            weights[column] = Dot::unpack(own[0], part, column % kPanelVectors);
+          }
         }
-        const int input = line * kLineInputs + part * (kLineInputs / Dot::kParts);
+        const int input = piece * kPieceInputs + part * (kPieceInputs / Dot::kParts);
         FORERUN_UNROLL
         for (int row = 0; row < kRows; ++row) {
           FORERUN_UNROLL
@@ -105,12 +116,22 @@ class Tile {
   }
 
   // totals += (the step's sums, in the activations' units) * scale + offset * activation total
-  FORERUN_INLINE void add_scaled(const Sum (&sums)[kRows][kColumns], Totals& totals) const {
+  FORERUN_INLINE void add_scaled(const Sum (&sums)[kRows][kColumns], int group_left,
+                                 Totals& totals) const {
     Floats scales[kColumns];
     FORERUN_UNROLL
     for (int column = 0; column < kColumns; ++column) {
       const uint8_t* header = header_of(column);
       const int lane = column % kPanelVectors * kLanes;
+      if constexpr (kInRuns) {
+        static_assert(kRun == kPanel, "a run's multipliers take as many bytes as it has inputs");
+        const int done = kRun * kGroupRuns - group_left;
+        const auto* multipliers = reinterpret_cast<const int8_t*>(header) + kPanel * 4 + done;
+        if (lane == 0) prefetch(header + done + done / 4 + kPrefetchBytes);
+        scales[column] =
+            load<Floats>(header + lane * 4) * to_floats(load_bytes(multipliers + lane));
+        continue;
+      }
       if (lane == 0) prefetch(header + kPrefetchBytes);
       scales[column] =
           layout_.wide_scales ? load<Floats>(header + lane * 4) : load_halves(header + lane * 2);
@@ -126,7 +147,7 @@ class Tile {
         totals[row][column] = multiply_add(sum, scales[column], totals[row][column]);
       }
     }
-    if (!layout_.has_offsets) [[likely]]
+    if (kInRuns || !layout_.has_offsets) [[likely]]
       return;
     FORERUN_UNROLL
     for (int column = 0; column < kColumns; ++column) {
@@ -149,7 +170,7 @@ class Tile {
         if constexpr (kRows > Dot::kResidentRows) __asm__ volatile("" : : "r"(totals) : "memory");
         Sum sums[kRows][kColumns] = {};
         add_step(step, sums);
-        add_scaled(sums, totals);
+        add_scaled(sums, group_left, totals);
         if ((group_left -= kStep) == 0) {
           group_left = layout_.group;
           header_ += layout_.header_bytes;
@@ -184,7 +205,9 @@ constexpr MatmulKernel kMatmul =
 
 template <class Dot, int kPanels>
 const MatmulKernel& matmul_of(const Layout& layout) {
-  if constexpr (is_integer(Dot::kFormat)) {
+  if constexpr (Dot::kFormat == Format::int6) {
+    return kMatmul<Dot, kRun, kPanels>;
+  } else if constexpr (is_integer(Dot::kFormat)) {
     return layout.group < kBlock ? kMatmul<Dot, kBlock / 2, kPanels>
                                  : kMatmul<Dot, kBlock, kPanels>;
   } else {
@@ -192,7 +215,7 @@ const MatmulKernel& matmul_of(const Layout& layout) {
   }
 }
 
-// Isa gives kPanelsAtOnce, kFloatRows and its fastest Bf16Dot, Int8Dot and Int4Dot.
+// Isa gives kPanelsAtOnce, kFloatRows and its fastest Bf16Dot, Int8Dot, Int6Dot and Int4Dot.
 template <class Isa>
 const MatmulKernel& choose_matmul(const Layout& layout, bool exact) {
   constexpr int kPanels = Isa::kPanelsAtOnce;
@@ -213,6 +236,9 @@ const MatmulKernel& choose_matmul(const Layout& layout, bool exact) {
     case Format::int4:
       if (exact) return matmul_of<FloatDot<Format::int4, kCheckingRows>, kPanels>(layout);
       return matmul_of<typename Isa::Int4Dot, kPanels>(layout);
+    case Format::int6:
+      if (exact) return matmul_of<FloatDot<Format::int6, kCheckingRows>, kPanels>(layout);
+      return matmul_of<typename Isa::Int6Dot, kPanels>(layout);
   }
   __builtin_unreachable();
 }

@@ -39,7 +39,7 @@ FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
 
 constexpr int kTileRows = 6;  // 24 sums, 4 weights and an activation in 32 registers
 
-// sdot takes signed bytes on both sides. A nibble already is one.
+// sdot takes signed bytes on both sides. A code of four or six bits already is one.
 template <Format kFormat>
 struct SignedQuads : IntegerDot<kFormat, kTileRows> {
   static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
@@ -61,6 +61,7 @@ struct Neon {
   static constexpr int kFloatRows = kTileRows;
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
   using Int8Dot = CentredBytes;
+  using Int6Dot = SignedQuads<Format::int6>;
   using Int4Dot = SignedQuads<Format::int4>;
 };
 

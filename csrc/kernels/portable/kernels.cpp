@@ -43,6 +43,7 @@ struct Portable {
   static constexpr int kFloatRows = 2;  // 8 sums, 4 weights and a product in 16 registers
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
   using Int8Dot = FloatDot<Format::int8, kFloatRows>;
+  using Int6Dot = FloatDot<Format::int6, kFloatRows>;
   using Int4Dot = FloatDot<Format::int4, kFloatRows>;
 };
 

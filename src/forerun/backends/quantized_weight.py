@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+SIX_BIT_BLOCK = 256
+
 
 class QuantizedWeight(NamedTuple):
     """A matrix as unsigned integer codes with group-wise scales.
@@ -30,6 +32,9 @@ class QuantSpec:
     wide_scales: bool = False  # float16 would round the scales
     has_offsets: bool = False
     permuted: bool = False
+    # Q6_K, which a backend may hold in less: the 8-bit codes lie from 96 to 159, and the scales of
+    # each SIX_BIT_BLOCK columns, in groups of 16, are int8 multiples of one float16.
+    six_bits: bool = False
 
     def read_floats(self) -> NDArray[np.float32]:
         codes, scales, offsets, permutation = self.read()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.ops import Matrix
-from forerun.backends.quantized_weight import QuantizedWeight
+from forerun.backends.quantized_weight import SIX_BIT_BLOCK, QuantizedWeight
 
 # Quantizing at load makes groups of this many inputs, and stored groups are 16 or a multiple of it.
 GROUP = 32
@@ -89,7 +89,10 @@ def by_inputs(matrix: Matrix, columns: range) -> Matrix:
         offsets = None if offsets is None else offsets[:, groups]
         return QuantizedWeight(codes[:, cut], scales[:, groups], offsets)
 
-    own = dataclasses.replace(quant_spec, read=read_codes, group=group, permuted=False)
+    six_bits = quant_spec.six_bits and columns.start % SIX_BIT_BLOCK == 0
+    own = dataclasses.replace(
+        quant_spec, read=read_codes, group=group, permuted=False, six_bits=six_bits
+    )
     return dataclasses.replace(matrix, inputs=len(columns), read=own.read_floats, quant_spec=own)
 
 

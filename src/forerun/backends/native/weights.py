@@ -14,6 +14,8 @@ from forerun.backends.backend import Precision
 from forerun.backends.native.machine import allocate
 from forerun.backends.native.weight_cache import WeightCache
 from forerun.backends.ops import Matrix
+from forerun.backends.quantized_weight import SIX_BIT_BLOCK
+from forerun.errors import ModelError
 
 # Raise this when the same files would pack to other bytes, such as after a fix to a reader of
 # quantized checkpoints. Changes to the native packer are noticed without it.
@@ -84,6 +86,8 @@ def _layout_arguments(matrix: Matrix, precision: Precision) -> tuple[str, dict[s
     options: dict[str, Any] = {"balanced": precision.quantization == "int4"}
     if quant_spec := matrix.quant_spec:
         options = {key: getattr(quant_spec, key) for key in ("group", "wide_scales", "has_offsets")}
+        if quant_spec.six_bits:
+            name, options["group"] = "int6", SIX_BIT_BLOCK
     return name, {"outputs": matrix.outputs, "inputs": matrix.inputs, **options}
 
 
@@ -124,6 +128,10 @@ def _fill(
     codes = np.ascontiguousarray(codes, np.uint8)
     scales = np.ascontiguousarray(scales, np.float32)
     offsets = None if offsets is None else np.ascontiguousarray(offsets, np.float32)
+    if matrix.quant_spec.six_bits:
+        if not np.isfinite(scales).all():
+            raise ModelError(f"{matrix.name} has scales that are not finite; the file is damaged.")
+        codes = codes - np.uint8(128 - 32)
     packed.pack_codes(device, codes, scales, offsets)
     if permutation is not None and order is not None:
         permutation[:] = order
@@ -150,9 +158,15 @@ def _packing_sample(device: _native.Device) -> bytes:
     source = np.tan(np.arange(32 * 64, dtype=np.float32)).round(3).reshape(32, 64)
     sample = b""
     for packed_format in _native.Format:
-        layout = _native.Layout(packed_format, 32, 64, balanced=packed_format.name == "int4")
+        is_coded = packed_format.name == "int6"  # it cannot be made from floats
+        group, balanced = SIX_BIT_BLOCK if is_coded else 32, packed_format.name == "int4"
+        layout = _native.Layout(packed_format, 32, 64, group, is_coded, balanced=balanced)
         data = allocate(layout.bytes)
         matrix = _native.Matrix(layout, data)
-        matrix.pack_floats(device, source.view(np.uint8), _native.Format.float32)
+        if is_coded:
+            codes = source.view(np.uint8)[:, ::4].copy()
+            matrix.pack_codes(device, codes, (codes[:, :4] // 2).astype(np.float32))
+        else:
+            matrix.pack_floats(device, source.view(np.uint8), _native.Format.float32)
         sample += data.tobytes()
     return sample

@@ -1,4 +1,4 @@
-"""GGML's block formats as codes, scales and offsets. Five and six-bit codes take eight bits."""
+"""GGML's block formats as codes, scales and offsets. Five and six-bit codes are given as bytes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -111,6 +111,7 @@ class _Format(NamedTuple):
     group: int = 32
     wide_scales: bool = False
     has_offsets: bool = False
+    six_bits: bool = False
 
 
 _FORMATS = {
@@ -121,7 +122,7 @@ _FORMATS = {
     Type.Q8_0: _Format(_q8_0, 8),
     Type.Q4_K: _Format(_q4_k, 4, wide_scales=True, has_offsets=True),
     Type.Q5_K: _Format(_q5_k, 8, wide_scales=True, has_offsets=True),
-    Type.Q6_K: _Format(_q6_k, 8, group=16, wide_scales=True),
+    Type.Q6_K: _Format(_q6_k, 8, group=16, wide_scales=True, six_bits=True),
     Type.MXFP4: _Format(_mxfp4, 8, wide_scales=True),
 }
 
@@ -144,7 +145,7 @@ def stored_tensor(tensor: GgufTensor, row_order: NDArray[np.intp] | None = None)
     kind = tensor.type if tensor.type in _FORMATS else Type.Q8_0
     if kind != tensor.type:
         _check_convertible(tensor)
-    split, bits, group, wide_scales, has_offsets = _FORMATS[kind]
+    split, bits, group, wide_scales, has_offsets, six_bits = _FORMATS[kind]
 
     def read_codes() -> QuantizedWeight:
         data = np.atleast_2d(tensor.read_bytes())[rows]
@@ -154,7 +155,7 @@ def stored_tensor(tensor: GgufTensor, row_order: NDArray[np.intp] | None = None)
             None if part is None else part.reshape(len(data), -1) for part in parts
         )
 
-    quant_spec = QuantSpec(bits, group, read_codes, wide_scales, has_offsets)
+    quant_spec = QuantSpec(bits, group, read_codes, wide_scales, has_offsets, six_bits=six_bits)
     read_blocks = row_reader(tensor.read_bytes)
     return StoredTensor(
         tensor.shape,
