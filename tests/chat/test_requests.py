@@ -299,3 +299,39 @@ def test_dimensions_keep_the_first_components_at_unit_length(short):
     )
     with pytest.raises(ForerunError, match="dimensions must be from 1 to 72"):
         reply(short, EMBED, dimensions=73)
+
+
+def said(*turns):
+    return [{"role": role, "content": text} for role, text in map(str.split, turns)]
+
+
+TURNS = "{% for m in messages if m.role in ('user', 'assistant') %}[{{ m.content }}]{% endfor %}"
+ONE_SYSTEM = "{% if messages[0].role == 'system' %}({{ messages[0].content }}){% endif %}" + TURNS
+STRICT = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('no') }}{% endfor %}"
+EVERY = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "turns", "shown"),
+    [
+        (ONE_SYSTEM, ["system a", "developer b", "user c"], "(a\n\nb)[c]"),
+        (STRICT + ONE_SYSTEM, ["system a", "developer b", "user c"], "(a\n\nb)[c]"),
+        (ONE_SYSTEM, ["system a", "user b", "system c", "user d"], "(a\n\nc)[b][d]"),
+        (ONE_SYSTEM, ["user a", "assistant b", "system c", "user d"], "(c)[a][b][d]"),
+        (TURNS, ["system a", "user b", "system c"], "[a\n\nc\n\nb]"),
+        (TURNS, ["user a", "function b"], "[a][<tool_response>\nb\n</tool_response>]"),
+        (EVERY, ["system a", "system b", "cat c"], "system=a;system=b;cat=c;"),
+    ],
+)
+def test_a_template_loses_no_message(llm, template, turns, shown):
+    assert prompt(llm, template, messages=said(*turns)) == shown
+
+
+def test_a_role_that_the_template_passes_over_is_refused(llm):
+    with pytest.raises(ForerunError, match="leaves out messages of the role 'User'"):
+        prompt(llm, ONE_SYSTEM, messages=said("system a", "User b"))
+
+
+def test_a_call_in_openais_older_form_reaches_the_prompt(llm):
+    call = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"a": 1}'}}
+    assert '{"name": "f", "arguments": {"a": 1}}' in prompt(llm, TURNS, messages=[*ASK, call])

@@ -13,7 +13,7 @@ from forerun.errors import RequestError
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = {"thinking": "thinking", "reasoning": "text"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_READ_KEYS = ("role", "content", "tool_calls", "reasoning_content", "reasoning")
+_READ_KEYS = ("role", "content", "tool_calls", "function_call", "reasoning_content", "reasoning")
 # A name stands unescaped within JSON strings and tags.
 _TOOL_NAME = re.compile(r'[^"\\<>\[\]{}]{1,256}')
 _NOUNS: dict[Any, str] = {str: "text", bool: "true or false", Mapping: "an object", list: "a list"}
@@ -62,8 +62,10 @@ def _message(given: Any, path: str) -> Message:
     stated = (value for key in _REASONING_KEYS if isinstance(value := fields.get(key), str))
     reasoning = next(filter(None, stated), "\n".join(thoughts))
     calls = [_call(c, at) for at, c in _items(fields.get("tool_calls"), f"{path}.tool_calls")]
+    if fields.get("function_call") is not None:  # OpenAI's older form, as is the role `function`
+        calls.append(_call(fields["function_call"], f"{path}.function_call"))
     extras = {k: value for k, value in fields.items() if k not in _READ_KEYS and value is not None}
-    return Message(role, texts, reasoning, calls, extras)
+    return Message("tool" if role == "function" else role, texts, reasoning, calls, extras)
 
 
 def _parts(content: Any, path: str, is_nested: bool = False) -> Iterator[tuple[str, bool]]:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
 from forerun.chat.chat_request import ChatRequest, Json, Message
 from forerun.chat.tools import prompting
@@ -21,6 +22,8 @@ _NO_REASONING = f"{THINK}\n\n{END_THINK}\n\n"
 _ENDS_WITH_NO_REASONING = re.compile(rf"({THINK}\s*)?({END_THINK}\s*)?\Z")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _PROBE = "probe_of_the_template"
+_QUESTION = Message("user", ["?"])
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Renderer:
@@ -90,6 +93,7 @@ class Renderer:
         messages, format = list(request.messages), self.tool_format or HERMES
         if "developer" not in self._source:
             messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
+        messages = self._with_system_text_shown(messages)
         if not self._shows_calls:
             messages = prompting.with_calls_as_text(messages, format)
         elif format is LLAMA:
@@ -97,7 +101,36 @@ class Renderer:
         if request.tools and not self._shows_tools:
             takes_system = self._takes_system
             messages = prompting.with_instructions(messages, request.tools, format, takes_system)
+        self._check_roles(messages)
         return messages
+
+    def _with_system_text_shown(self, messages: list[Message]) -> list[Message]:
+        """Many templates show one system message, at the start, and some show none."""
+        opening = len(list(takewhile(_is_system, messages)))
+        if opening > 1 and not self._takes_two_systems:
+            messages, opening = [_joined(messages[:opening]), *messages[opening:]], 1
+        if any(map(_is_system, messages[opening:])) and self._drops_later_system:
+            rest = [message for message in messages if not _is_system(message)]
+            messages, opening = [_joined(list(filter(_is_system, messages))), *rest], 1
+        if opening and self._drops_first_system:
+            end = opening + any(message.role == "user" for message in messages[opening:][:1])
+            messages = [replace(_joined(messages[:end]), role="user"), *messages[end:]]
+        return messages
+
+    def _check_roles(self, messages: list[Message]) -> None:
+        """A template may pass over a role that it does not know."""
+        roles = list(dict.fromkeys(m.role for m in messages if m.role not in _ROLES))
+        if not roles:
+            return
+        probes = [Message(role, [f"{_PROBE}{at}_"]) for at, role in enumerate(roles)]
+        text = self._probe([_QUESTION, *probes], self._lists_parts)
+        shown = set(map(int, re.findall(rf"{_PROBE}(\d{{1,9}})_", text)))
+        if text and (lost := [role for at, role in enumerate(roles) if at not in shown]):
+            raise RequestError(
+                f"The chat template leaves out messages of the role {lost[0]!r:.40}; use system, "
+                "user, assistant or tool.",
+                "messages",
+            )
 
     def _with_reasoning_closed(self, prompt: str) -> str:
         """Appends an empty reasoning, for a template that has no switch or opens one regardless."""
@@ -124,6 +157,29 @@ class Renderer:
         return _PROBE in self._probe(messages, self._lists_parts)
 
     @cached_property
+    def _takes_two_systems(self) -> bool:
+        system = Message("system", [_PROBE])
+        return self._probe([system, system, _QUESTION], self._lists_parts).count(_PROBE) > 1
+
+    @cached_property
+    def _drops_first_system(self) -> bool:
+        return self._drops([Message("system", [_PROBE]), _QUESTION])
+
+    @cached_property
+    def _drops_later_system(self) -> bool:
+        turn = [_QUESTION, Message("assistant", ["?"])]
+        return self._drops([*turn, Message("system", [_PROBE]), _QUESTION])
+
+    def _drops(self, messages: list[Message]) -> bool:
+        """Whether the probe is lost in silence. A template that refuses it has said why."""
+        text = self._probe(messages, self._lists_parts)
+        return bool(text) and _PROBE not in text and self._shows_questions
+
+    @cached_property
+    def _shows_questions(self) -> bool:
+        return _PROBE in self._probe([Message("user", [_PROBE])], self._lists_parts)
+
+    @cached_property
     def _efforts(self) -> list[str]:
         """The levels that the template does not refuse, from the highest."""
         asked = [Message("user", ["?"])]
@@ -137,6 +193,14 @@ class Renderer:
             return self._template.render(shown, variables=variables)
         except RequestError:
             return ""
+
+
+def _is_system(message: Message) -> bool:
+    return message.role in ("system", "developer")
+
+
+def _joined(messages: list[Message]) -> Message:
+    return replace(messages[0], parts=["\n\n".join(message.text for message in messages)])
 
 
 def _with_one_reasoning(prompt: str, prefill: str) -> str:
