@@ -335,3 +335,11 @@ def test_a_role_that_the_template_passes_over_is_refused(llm):
 def test_a_call_in_openais_older_form_reaches_the_prompt(llm):
     call = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"a": 1}'}}
     assert '{"name": "f", "arguments": {"a": 1}}' in prompt(llm, TURNS, messages=[*ASK, call])
+
+
+@pytest.mark.parametrize("types", [["object"], ["null", "object"], None])
+def test_a_tool_may_spell_its_type_as_a_response_format_may(llm, types):
+    tools = [{"name": "f", "parameters": CITY | {"type": types}}]
+    answer = reply(llm, tools=tools, tool_choice="any", parallel_tool_calls=False, seed=1)
+    [call] = answer["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), CITY)

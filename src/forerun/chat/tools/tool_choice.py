@@ -88,7 +88,8 @@ class ToolChoice:
 
     def _arguments(self, function: Tool) -> StructuredOutputsParams:
         schema = function.parameters or {"properties": {}}
-        if schema.get("type", "object") != "object":
+        types = schema.get("type") or "object"
+        if "object" not in (types if isinstance(types, list) else [types]):
             raise ForerunError("The schema's keyword type must be object.")
         # Under `auto`, a function that is not strict may have a schema that cannot be compiled.
         is_enforced = self.is_required or function.strict
