@@ -191,3 +191,13 @@ def test_look_arounds_in_a_regex(regex):
     texts = ["".join(t) for n in range(LONGEST + 1) for t in itertools.product("abc", repeat=n)]
     expected = {text for text in texts if re.fullmatch(regex, text)}
     assert language(start_of(regex=regex), "abc", LONGEST) == expected
+
+
+@pytest.mark.parametrize(
+    "regex", [r"a{1,2}\Z", "a{,2}-", r"[\d-a]{2}", r"{a+}", "^a{-}$", r"(?i)A{,1}\.?", r"\d-a|\<"]
+)
+def test_a_regex_in_pythons_syntax(regex):
+    letters, oracle = "a1-{}<", regex.replace(r"\d-a]", r"\d\-a]")
+    texts = ["".join(each) for size in range(5) for each in itertools.product(letters, repeat=size)]
+    expected = {text for text in texts if re.fullmatch(oracle, text)}
+    assert language(start_of(regex=regex), letters, 4) == expected

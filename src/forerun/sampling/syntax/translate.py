@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from llguidance import regex_to_lark
 
@@ -10,23 +11,36 @@ from forerun.sampling.syntax.expressions import LarkWriter, UnsupportedSyntaxErr
 from forerun.sampling.syntax.gbnf import GbnfParser, is_gbnf
 from forerun.sampling.syntax.lark import LarkParser
 from forerun.sampling.syntax.lexemes import write_grammar
-from forerun.sampling.syntax.regex import RegexParser, whole_matches
+from forerun.sampling.syntax.regex import RegexParser, as_rust, whole_matches
 
 # A grammar that begins so is in llguidance's dialect, and is left as it is.
 NATIVE = "%llguidance {}\n"
 _START = re.compile(r"(?m)^[ \t]*(?:%llguidance\b|[!?]{0,2}start\b)")
+# Signs of Python's or JavaScript's syntax that Rust's refuses: \Z, \<, [\w-.], [^], a surrogate
+# pair, {,3} and a brace that stands for itself.
+_NOT_RUST = re.compile(
+    r"\\[Z<>]|\\[dswDSW]-[^\]]|\[\^\]|\\u[dD][89abAB]|(?<!\\)(?<!\\[pPxu])\{(?!\d+,?\d*\})"
+)
 
 
 def regex_as_lark(regex: str) -> str:
     """A grammar for the texts that match whole. Only look-arounds are beyond llguidance."""
     if not re.search(r"\(\?<?[=!]", regex):
-        return f"{NATIVE}start: /{regex_to_lark(regex, use_ascii='d')}/"
+        return f"{NATIVE}start: /{regex_to_lark(_in_rusts_syntax(regex), use_ascii='d')}/"
     writer = LarkWriter()
     try:
         start = writer.terminal(whole_matches(RegexParser(regex, portable=True).parse()))
     except (UnsupportedSyntaxError, RecursionError) as error:
         raise RequestError(f"The regex is invalid or not supported: {error}.") from None
     return "\n".join([f"{NATIVE}start: {start}", *writer.lines])
+
+
+def _in_rusts_syntax(regex: str) -> str:
+    """What cannot be parsed here stays as it is, for llguidance to judge."""
+    if _NOT_RUST.search(regex):
+        with suppress(UnsupportedSyntaxError, RecursionError):
+            return as_rust(RegexParser(regex).parse()) or regex
+    return regex
 
 
 def as_lark(grammar: str, vocabulary: Mapping[str, int] | None = None) -> str:
