@@ -114,9 +114,13 @@ def prompt_of(fields: dict[str, Any]) -> tuple[str, Any]:
     keys = [key for key in PROMPT_KEYS if fields.get(key) is not None]
     if not keys and (found := data_set_prompt(fields)):
         return found
+    if not keys and {"custom_id", "body"} <= fields.keys():
+        raise ForerunError("This row is in OpenAI's batch format, which `forerun run-batch` reads.")
     if len(keys) != 1:
         raise ForerunError(f"A row needs exactly one of the keys {', '.join(PROMPT_KEYS)}.")
     key, given = keys[0], fields[keys[0]]
+    if key == "prompt" and isinstance(given, list) and given and isinstance(given[0], dict):
+        key = "messages"  # as in TRL's data sets
     if key != "prompt" and not (isinstance(given, list) and given):
         raise ForerunError(f"`{key}` must be a list that is not empty.")
     if key in ("messages", "prompt_token_ids"):

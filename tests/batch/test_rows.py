@@ -187,3 +187,13 @@ def test_the_input_may_be_a_url(job, monkeypatch):
         threading.Thread(target=files.handle_request, daemon=True).start()
         job.input = f"http://127.0.0.1:{files.server_port}/in.jsonl"
         assert [line["custom_id"] for line in run_batch(job)] == ["a"]
+
+
+def test_other_spellings_of_a_row(job):
+    older = {"prompt": "red", "guided_decoding": {"choice": ["yes"]}}
+    request = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "red"}}
+    rows = [{"messages": ASK}, {"prompt": ASK}, older, request]
+    usual, listed, guided, refused = generate(job, rows, status=1)
+    assert listed["outputs"][0]["token_ids"] == usual["outputs"][0]["token_ids"]
+    assert listed["prompt"] == ASK and guided["text"] == "yes"
+    assert "forerun run-batch" in refused["error"]

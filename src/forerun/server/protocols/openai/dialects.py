@@ -21,6 +21,7 @@ ALIASES = {
     "stop_sequence": "stop",
     "stop_sequences": "stop",
     "no_stop_trim": "include_stop_str_in_output",
+    "guided_decoding": "structured_outputs",
     "json_schema": "guided_json",
     "grammar": "guided_grammar",
     "ebnf": "guided_grammar",
