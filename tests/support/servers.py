@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from forerun.config.server import KEY_VARIABLES, ServerConfig
 from forerun.config.spellings import engine_config
 from forerun.server.app import build_app, start_engine
-from forerun.server.http.launch import HttpServer, ServedApp
+from forerun.server.http.http_server import HttpServer, ServedApp
 
 # Only a test that is about to fail waits this long.
 PATIENCE = 60

@@ -13,9 +13,9 @@ from forerun.checkpoints.heads import find_heads
 from forerun.checkpoints.repository import Repository
 from forerun.config.engine import EngineConfig
 from forerun.engine.loader import open_target
-from forerun.training.batch import TrainingBatch
 from forerun.training.features import TrainingSample
 from forerun.training.student import Student
+from forerun.training.training_batch import TrainingBatch
 from support.drafts import first_rate, watch_logits
 from support.heads import Eagle, Eagle3, Language, Medusa, Mlp
 from support.models import load_oracle, write_tokenizer

@@ -14,7 +14,7 @@ from forerun.chat.untrusted import MarkerGuard
 from forerun.checkpoints.chat_template import read_template
 from forerun.checkpoints.tokenizer import TooManyTokens
 from forerun.config.chat import ChatConfig
-from forerun.engine.input_processor import InputProcessor, TextPrompt
+from forerun.engine.input_processor import InputProcessor, RenderedPrompt
 from forerun.engine.request import Request
 from forerun.engine.stop_strings import StopScope
 from forerun.errors import RequestError
@@ -83,7 +83,7 @@ class ChatModel:
         self.tool_format = self._with_tools.tool_format  # None if it is not known
         self.reasons = self._plain.reasons
 
-    def prompt(self, request: ChatRequest, limit: int | None = None) -> TextPrompt:
+    def prompt(self, request: ChatRequest, limit: int | None = None) -> RenderedPrompt:
         """The rendered conversation. One that is far over `limit` tokens raises TooManyTokens."""
         if not self.has_template:
             raise RequestError(

@@ -18,7 +18,7 @@ from typing import Any
 
 from forerun.chat.chat_request import ChatRequest, Message, PastCall, Tool
 from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.engine.input_processor import TextPrompt
+from forerun.engine.input_processor import RenderedPrompt
 from forerun.errors import RequestError
 
 _TRUSTED_ROLES = ("system", "developer")
@@ -39,7 +39,7 @@ class MarkerGuard:
 
     def prompt(
         self, request: ChatRequest, render: Callable[[ChatRequest], str], limit: int | None
-    ) -> TextPrompt:
+    ) -> RenderedPrompt:
         """Renders the prompt, and finds the markers in it that must be tokenized as text.
 
         A prompt that is far over `limit` tokens raises TooManyTokens before it is searched.
@@ -56,7 +56,7 @@ class MarkerGuard:
         mask = _Mask(plain, self._edges | _edges_of(spellings), spellings)
         masked_request = self._masked(request, mask)
         if not (mask.is_used or refusal):
-            return TextPrompt(plain)
+            return RenderedPrompt(plain)
         masked = mask.unescaped(render(masked_request))
         text = mask.undone(masked)
         found = markers if text == plain else self._tokenizer.find_markers(text)
@@ -66,8 +66,8 @@ class MarkerGuard:
         # The two differ if the template looks for something in the text. It may, unless that is a
         # marker, or cutting it out makes one.
         if not literal and len(markers) <= len(found):
-            return TextPrompt(plain)
-        return TextPrompt(text, literal)
+            return RenderedPrompt(plain)
+        return RenderedPrompt(text, literal)
 
     def _masked(self, request: ChatRequest, mask: "_Mask") -> ChatRequest:
         continued = len(request.messages) - 1 if request.continue_final_message else None

@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     config = ServerConfig(**server_options_from(args))
     engine_config = config_from(args, idle_server_options(args))
 
-    from forerun.server.http.launch import serve
+    from forerun.server.http.http_server import serve
 
     serve(engine_config, config)
 

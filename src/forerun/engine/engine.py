@@ -163,11 +163,11 @@ class Engine:
             for request in requests:
                 self.add(request)
             while self.busy:
-                news = self.step()
-                for request in news:
+                updated = self.step()
+                for request in updated:
                     if request.error:
                         raise request.error
-                yield news
+                yield updated
         except GeneratorExit:
             for request in requests:
                 self.abort(request)
@@ -216,8 +216,8 @@ class Engine:
             self._settle(request, chunk.sequence)
         if not self.config.disable_log_stats:
             self._log.write_if_due()
-        news = (r for r, result in zip(requests, results, strict=True) if result.tree or r.error)
-        changed = list(dict.fromkeys(news))
+        updated = (r for r, result in zip(requests, results, strict=True) if result.tree or r.error)
+        changed = list(dict.fromkeys(updated))
         self.notify(changed)
         return changed
 

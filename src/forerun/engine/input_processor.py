@@ -22,7 +22,7 @@ from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler, SamplingRules
 
 
-class TextPrompt(NamedTuple):
+class RenderedPrompt(NamedTuple):
     """A prompt's text, with the ranges in it that spell a marker but must stay text."""
 
     text: str
@@ -37,7 +37,7 @@ class _Tokenized(NamedTuple):
 
 
 # Text, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may also have a "cache_salt".
-Prompt = str | Mapping[str, Any] | TextPrompt
+Prompt = str | Mapping[str, Any] | RenderedPrompt
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "type"}
 _NOT_A_PROMPT = 'A prompt must be text or {"prompt_token_ids": [...]}.'
@@ -267,10 +267,10 @@ class InputProcessor:
         return [token for token in tokens if token < self.vocab_size]
 
 
-def _parts_of(prompt: Prompt) -> tuple[TextPrompt, Any]:
+def _parts_of(prompt: Prompt) -> tuple[RenderedPrompt, Any]:
     """Any form of prompt as its text, which may be empty, and its ids or None."""
-    if isinstance(prompt, str | TextPrompt):
-        return TextPrompt(prompt) if isinstance(prompt, str) else prompt, None
+    if isinstance(prompt, str | RenderedPrompt):
+        return RenderedPrompt(prompt) if isinstance(prompt, str) else prompt, None
     if not isinstance(prompt, Mapping):
         raise RequestError(_NOT_A_PROMPT)
     given = {key: value for key, value in prompt.items() if value is not None}
@@ -283,4 +283,4 @@ def _parts_of(prompt: Prompt) -> tuple[TextPrompt, Any]:
     salt = given.get("cache_salt")
     if salt is not None and not (isinstance(salt, str) and salt):
         raise RequestError("cache_salt must be text that is not empty.", "cache_salt")
-    return TextPrompt(text, cache_salt=salt), tokens
+    return RenderedPrompt(text, cache_salt=salt), tokens

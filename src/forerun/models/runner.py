@@ -17,7 +17,7 @@ class HiddenStates(NamedTuple):
     aux_hidden_states: list[Rows]  # the residual stream entering each of `aux_layers`
 
     def pick(self, rows: slice | list[int]) -> "HiddenStates":
-        return HiddenStates(self.hidden[rows], [tap[rows] for tap in self.aux_hidden_states])
+        return HiddenStates(self.hidden[rows], [aux[rows] for aux in self.aux_hidden_states])
 
 
 class Runner:

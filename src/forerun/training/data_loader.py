@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from forerun.training.batch import TrainingBatch
 from forerun.training.features import Features
+from forerun.training.training_batch import TrainingBatch
 
 # A CPU has time for few steps, so they are as small as is efficient.
 _ROWS_ON_A_CPU = 384

@@ -12,7 +12,7 @@ from forerun.backends.ops import Attention, Linear, Matrix, Rotary
 from forerun.backends.torch import functional
 from forerun.backends.torch.ops import PlainOps
 from forerun.backends.torch.weights import TorchWeights
-from forerun.training.batch import TrainingBatch
+from forerun.training.training_batch import TrainingBatch
 
 # On a CPU, torch compiles and keeps a bfloat16 kernel for each shape, so shapes must recur.
 _ROW_MULTIPLE = 32

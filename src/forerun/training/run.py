@@ -12,7 +12,6 @@ from forerun.config.engine import EngineConfig
 from forerun.config.training import TrainingConfig
 from forerun.errors import ForerunError
 from forerun.training import export
-from forerun.training.batch import TrainingBatch
 from forerun.training.data_generator import DataGenerator
 from forerun.training.data_loader import DataLoader
 from forerun.training.evaluation import try_out
@@ -24,6 +23,7 @@ from forerun.training.prompt_source import ANSWERS_A_ROW
 from forerun.training.schedule import ByCounts, ByTime, Schedule
 from forerun.training.student import Student
 from forerun.training.trainer import Trainer
+from forerun.training.training_batch import TrainingBatch
 from forerun.training.workspace import Workspace
 from forerun.utils.log import logger
 

@@ -10,9 +10,9 @@ from forerun.backends.torch.weights import TorchWeights, Weight, to_tensor
 from forerun.checkpoints.heads import HeadsCheckpoint
 from forerun.core.target import TargetModel
 from forerun.models.heads.catalog import read_heads
-from forerun.training.batch import TrainingBatch
 from forerun.training.methods.catalog import METHODS
 from forerun.training.ops import TrainingOps, fastest_type
+from forerun.training.training_batch import TrainingBatch
 
 # The depth to which heads without a limit are trained.
 _UNROLLED_DEPTH = 3

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from forerun.errors import ForerunError
-from forerun.training.batch import TrainingBatch
 from forerun.training.student import Student
+from forerun.training.training_batch import TrainingBatch
 
 # The share of one depth's roots that go on to the next. Deeper drafts are reached less often.
 _DEEPER_SHARE = 0.35

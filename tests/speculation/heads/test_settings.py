@@ -14,9 +14,9 @@ from forerun.config.engine import EngineConfig
 from forerun.engine.loader import open_target
 from forerun.errors import ModelError
 from forerun.models.heads.catalog import read_heads
-from forerun.training.batch import TrainingBatch
 from forerun.training.features import TrainingSample
 from forerun.training.student import Student
+from forerun.training.training_batch import TrainingBatch
 from support.architectures import edit_json, write_model
 from support.drafts import watch_logits
 from support.heads import DECODER, TAPS, Eagle3, write_heads

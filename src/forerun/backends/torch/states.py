@@ -16,7 +16,7 @@ from forerun.backends.torch.transfer import upload
 State = ConvState | RecurrentState
 
 
-class StateGroup(NamedTuple):
+class StateStorage(NamedTuple):
     """Layers whose states have one shape. They lie together, so that one kernel replays them."""
 
     slots: Tensor  # [layers, slots, *state's shape]
@@ -26,7 +26,7 @@ class StateGroup(NamedTuple):
 class LayerStates(NamedTuple):
     """One layer's place in its group."""
 
-    group: StateGroup
+    group: StateStorage
     layer: int
 
     @property
@@ -41,7 +41,7 @@ class LayerStates(NamedTuple):
         return self.slots.new_zeros(self.slots.shape[1:]) if slot == NO_BLOCK else self.slots[slot]
 
 
-Replayer = Callable[[RecurrentState, StateGroup, int, int, Sequence[int]], None]
+Replayer = Callable[[RecurrentState, StateStorage, int, int, Sequence[int]], None]
 
 
 def state_bytes(states: Sequence[State]) -> tuple[int, int]:
@@ -50,7 +50,7 @@ def state_bytes(states: Sequence[State]) -> tuple[int, int]:
 
 
 def replay_plainly(
-    state: RecurrentState, group: StateGroup, source: int, target: int, log_rows: Sequence[int]
+    state: RecurrentState, group: StateStorage, source: int, target: int, log_rows: Sequence[int]
 ) -> None:
     for layer in range(len(group.slots)):
         own = LayerStates(group, layer)
@@ -81,11 +81,11 @@ class StateStore:
         alike: dict[State, list[State]] = {}
         for state in states:
             alike.setdefault(replace(state, layer=0), []).append(state)
-        self.groups: dict[State, StateGroup] = {}
+        self.groups: dict[State, StateStorage] = {}
         self.layers: dict[State, LayerStates] = {}
         for kind, members in alike.items():
             layers = 1 if overlaid else len(members)
-            group = self.groups[kind] = StateGroup(
+            group = self.groups[kind] = StateStorage(
                 torch.empty(layers, slot_count, *_shape(kind), device=device),
                 torch.empty(layers, log_rows, _log_width(kind), device=device),
             )

@@ -15,7 +15,7 @@ from forerun.models.heads.network import DraftStage, Heads
 from forerun.models.model import ModelConfig
 from forerun.models.rotary import rotary_from
 
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+_AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 class _Layer:
@@ -155,26 +155,26 @@ class Eagle3(Eagle):
     def _read_fusion(
         self, config: ModelConfig, decoder: ModelConfig, weights: HeadsReader, prefix: str
     ) -> None:
-        tap_width = weights.base.hidden_size
+        state_width = weights.base.hidden_size
         if not config.section("eagle_config").flag("use_aux_hidden_state", True):
-            config.ignore(_TAPS, "eagle_config", "fc_norm", "norm_before_fc")
+            config.ignore(_AUX_LAYERS_KEY, "eagle_config", "fc_norm", "norm_before_fc")
             weights.ignore(f"{prefix}fc.weight")  # its writers keep the layer, and skip it
-            if self.width != tap_width:
+            if self.width != state_width:
                 raise ModelError(
                     f"{config.name} reads states of size {self.width}, and this model's are of "
-                    f"size {tap_width}; use heads that were made for it."
+                    f"size {state_width}; use heads that were made for it."
                 )
             return
         self.aux_layers = _taps(config, len(weights.base.layers))
         count = len(self.aux_layers)
-        self._fc = weights.linear(f"{prefix}fc", self.width, count * tap_width)
+        self._fc = weights.linear(f"{prefix}fc", self.width, count * state_width)
         self._tap_norms = [
-            _norm(decoder, weights, f"{prefix}fc_norm.{tap}", tap_width)
-            for tap in range(count if config.flag("fc_norm", False) else 0)
+            _norm(decoder, weights, f"{prefix}fc_norm.{at}", state_width)
+            for at in range(count if config.flag("fc_norm", False) else 0)
         ]
         self._joint_norm = None
         if config.flag("norm_before_fc", False):
-            self._joint_norm = _norm(decoder, weights, f"{prefix}input_norm", count * tap_width)
+            self._joint_norm = _norm(decoder, weights, f"{prefix}input_norm", count * state_width)
 
 
 def _taps(config: ModelConfig, layers: int) -> tuple[int, ...]:
@@ -183,16 +183,16 @@ def _taps(config: ModelConfig, layers: int) -> tuple[int, ...]:
     At the top of a config the ids are those. Inside eagle_config, where SpecForge writes them,
     they name the layers whose outputs are read, and so are one less.
     """
-    outer, inner = config.raw(_TAPS), config.section("eagle_config").raw(_TAPS)
+    outer, inner = config.raw(_AUX_LAYERS_KEY), config.section("eagle_config").raw(_AUX_LAYERS_KEY)
     named, shift = (inner, 1) if inner and not outer else (outer or [2, layers // 2, layers - 3], 0)
     fits = isinstance(named, list) and all(
-        type(tap) is int and 0 <= tap <= layers - shift for tap in named
+        type(layer) is int and 0 <= layer <= layers - shift for layer in named
     )
     if not fits or len(set(named)) < len(named):
         side = "outputs" if shift else "inputs"
         raise ModelError(
             f"{config.name} reads the {side} of layers {named!r:.60}, which must be "
             f"distinct layers among this model's {layers}; use heads that were made for it, or "
-            f"correct {_TAPS}."
+            f"correct {_AUX_LAYERS_KEY}."
         )
-    return tuple(sorted(tap + shift for tap in named))
+    return tuple(sorted(layer + shift for layer in named))

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from forerun.models.heads.network import Heads
-from forerun.training.batch import TrainingBatch
 from forerun.training.methods.material import InitialHeads, Material, fit, normed, whiten
+from forerun.training.training_batch import TrainingBatch
 
 _HEAD_SIZES = (128, 96, 80, 64, 32, 16, 8, 4, 2)
 _FEWEST_HEADS = 4

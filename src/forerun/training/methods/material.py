@@ -9,8 +9,8 @@ from torch import Tensor
 
 from forerun.backends.torch.weights import to_tensor
 from forerun.models.model import Model
-from forerun.training.batch import TrainingBatch
 from forerun.training.data_loader import DataLoader
+from forerun.training.training_batch import TrainingBatch
 
 # Both are shares of the mean variance.
 _RIDGE = 0.05

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from forerun.checkpoints.heads import FULL_MEDUSA_PREFIX
 from forerun.models.heads.network import Heads
-from forerun.training.batch import TrainingBatch
 from forerun.training.methods.material import InitialHeads, Material, fit
+from forerun.training.training_batch import TrainingBatch
 
 _HEADS = 3
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from forerun.models.heads.mlp_speculator import embedding_weight
-from forerun.training.batch import TrainingBatch
 from forerun.training.methods.material import InitialHeads, Material, fit, normed, whiten
+from forerun.training.training_batch import TrainingBatch
 
 _STAGES = 3
 # Lifts most values to where GELU is nearly straight, so that a linear fit comes through it.

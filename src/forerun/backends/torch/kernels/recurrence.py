@@ -26,7 +26,7 @@ from forerun.backends.torch.kernels.walks import (
     read_walk,
 )
 from forerun.backends.torch.recurrent import UNIT_EPSILON, Inputs
-from forerun.backends.torch.states import LayerStates, StateGroup
+from forerun.backends.torch.states import LayerStates, StateStorage
 from forerun.backends.torch.transfer import upload
 from forerun.backends.torch.walk import Action, Move
 
@@ -66,7 +66,7 @@ def recur(
 
 
 def replay(
-    state: RecurrentState, group: StateGroup, source: int, target: int, log_rows: Sequence[int]
+    state: RecurrentState, group: StateStorage, source: int, target: int, log_rows: Sequence[int]
 ) -> None:
     """Implements `Replayer`, in one launch for all the group's layers."""
     moves = [*(Move(Action.RUN, row, row + 1) for row in log_rows), Move(Action.SAVE, target)]

@@ -62,11 +62,11 @@ def _calibrate(target: TargetModel, full: Runner) -> list[int]:
     span = ScratchSequence(spec, cache, size, block_size, len(tokens)).extend(tokens)
     layers = len(model.layers)
 
-    def run(skipped: list[int], tapped: range) -> tuple[np.ndarray, list[np.ndarray]]:
-        runner = Runner(backend, model, full.weights, cache, skipped, tapped)
+    def run(skipped: list[int], aux_layers: range) -> tuple[np.ndarray, list[np.ndarray]]:
+        runner = Runner(backend, model, full.weights, cache, skipped, aux_layers)
         states = runner.forward([span])
         picks = [backend.sample(row, PLAIN_GREEDY)[0][0] for row in runner.logits(states.hidden)]
-        return np.array(picks), [np.asarray(tap) for tap in states.aux_hidden_states]
+        return np.array(picks), [np.asarray(aux) for aux in states.aux_hidden_states]
 
     wanted, streams = run([], range(1, layers))
     directions = [stream / np.linalg.norm(stream, axis=1, keepdims=True) for stream in streams]
