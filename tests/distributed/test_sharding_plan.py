@@ -21,6 +21,7 @@ from forerun.backends.ops import (
     Experts,
     Linear,
     Matrix,
+    NgramTable,
     Norm,
     Recurrence,
 )
@@ -171,6 +172,7 @@ def mlp(toy, ops, x, gates=128, left_over=0):
 
 SINKS, COLUMNS, NORM = noise(4), np.arange(19, 3, -1, dtype=np.int32), Norm(noise(16), 0.1, group=4)
 BIASES = ExpertBiases(noise(3, 128), noise(3, 128), noise(3, WIDTH))
+NGRAMS = NgramTable(0, 3, WIDTH, lambda ids: noise(len(ids), WIDTH))
 CONVOLUTION = Convolution(0, noise(3, 24))
 RECURRENCE = Recurrence(RecurrentState(0, 2, 1, 4, 8, True), -np.abs(noise(2)), noise(2))
 
@@ -178,13 +180,14 @@ RECURRENCE = Recurrence(RecurrentState(0, 2, 1, 4, 8, True), -np.abs(noise(2)), 
 BODIES = {
     "sinks": (functools.partial(attention, sinks=SINKS), 1),
     "gated attention": (functools.partial(attention, gates=16), 1),
-    "a gate for each head": (functools.partial(attention, gates=4, sinks=SINKS), 0),
+    "a gate for each head": (functools.partial(attention, gates=4, sinks=SINKS), 1),
+    "a gate for two heads": (functools.partial(attention, gates=2, sinks=SINKS), 0),
     "shared kv": (
         lambda toy, ops, x: attention(toy, ops, attention(toy, ops, x), "b", shared=True),
         2,
     ),
     "shared kv with a reader that stays whole": (
-        lambda toy, ops, x: attention(toy, ops, attention(toy, ops, x), "b", shared=True, gates=4),
+        lambda toy, ops, x: attention(toy, ops, attention(toy, ops, x), "b", shared=True, gates=2),
         0,
     ),
     "two head sizes": (
@@ -230,7 +233,7 @@ def test_shards_give_the_logits_of_the_whole(name, count):
     ("body", "count", "words"),
     [
         (attention, 3, "toy has 4 attention heads and 2 KV heads"),
-        (lambda toy, ops, x: ops.novel(x), 2, "toy uses the operation novel"),
+        (lambda toy, ops, x: ops.embed_ngrams(NGRAMS), 2, "toy uses the operation embed_ngrams"),
         (lambda toy, ops, x: ops.embed(toy.layer("other", 9).matrix), 2, "toy has token tables"),
     ],
 )

@@ -97,7 +97,10 @@ class RankShard:
     def _cut_block(self, block: Block, by_name: dict[str, Matrix]) -> None:
         last = by_name[block.last]
         if block.head_dim:
-            ranges = [self._heads_of(feed.width, block.head_dim) for feed in block.feeds]
+            ranges = [
+                self._heads_of(feed.width, feed.head_width or block.head_dim)
+                for feed in block.feeds
+            ]
             finders = [partial(np.arange, own.start, own.stop) for own in ranges]
             self._cuts[last] = self._cut_after_heads(last, ranges[0])
         elif columns := self._columns_of(last):

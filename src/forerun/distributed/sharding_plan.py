@@ -34,6 +34,7 @@ class Feed(NamedTuple):
     matrix: str
     start: int
     width: int
+    head_width: int = 0  # of attention's gates, which may be fewer than a head has dimensions
 
 
 class Block(NamedTuple):
@@ -210,7 +211,11 @@ class _Flow:
             return None
         last = reader.arguments[1].matrix
         block = self._block([*inputs, *gates], last, head_dim)
-        return None if block and gates and block.feeds[-1].width != last.inputs else block
+        if not block or not gates:
+            return block
+        *feeds, gate = block.feeds
+        each, spare = divmod(gate.width, last.inputs // head_dim)
+        return None if spare else block._replace(feeds=[*feeds, gate._replace(head_width=each)])
 
     def owns_its_matrices(self, block: Block) -> bool:
         """Whether nothing outside the block reads any part of them."""
