@@ -115,6 +115,26 @@ def test_real_families(tmp_path, family):
         assert totals.num_accepted_draft_tokens >= (totals.num_draft_tokens if length else 1) > 0
 
 
+@pytest.mark.parametrize("drafter", ["itself", "[self]"])
+def test_the_pacer_prices_the_rows_that_a_deeper_pass_repeats(hybrid, drafter):
+    llm = use_free_rows(drafted(hybrid, hybrid if drafter == "itself" else drafter, None))
+    own = drafter_of(llm)
+    expand, rows, priced = own.expand, count_rows(own.runner), []
+
+    def watched(batch, frontier):
+        [(expansion, nodes)] = frontier.items()
+        expected, is_root = len(nodes) + expansion.repeated_rows, not expansion.nodes
+        expand(batch, frontier)
+        priced.append(expected)
+        assert is_root or rows[-1][1] == expected
+
+    own.expand = watched
+    answer(llm, random_prompt(9), SEEDED)
+    assert (
+        max(priced) > 8 and engine_of(llm).stats().speculation.drafters[own.name].state != "failed"
+    )
+
+
 def test_on_every_instruction_set(hybrid, isa):
     llm = drafted(hybrid, hybrid, 5, max_num_batched_tokens=7)
     completion = answer(llm, random_prompt(20), SEEDED)

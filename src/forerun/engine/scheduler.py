@@ -46,7 +46,7 @@ class Scheduler:
     """The running and waiting sequences. A seat is one of the `max_sequences` places to run."""
 
     def __init__(self, cache: CacheManager, max_sequences: int) -> None:
-        self.max_sequences = min(max_sequences, cache.seats)
+        self.max_sequences = min(max_sequences, cache.seats)  # each needs its state slots
         self.preemptions = 0
         self._cache = cache
         self.clear()

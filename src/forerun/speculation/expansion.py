@@ -1,5 +1,6 @@
 """An autoregressive drafter's work on one tree in one step."""
 
+import sys
 from dataclasses import dataclass, field
 
 from forerun.speculation.draft import DraftTree
@@ -14,8 +15,15 @@ class Expansion:
     backlog: int = 0  # tokens before the root that the drafter had yet to prefill at the start
     skipped: int = 0  # tokens before the root that it leaves out
     nodes: list[Node] = field(default_factory=list)  # those expanded, in the order of their KV
+    # Each pass runs all but so many of those again. A recurrent layer keeps no state for a draft.
+    kept_nodes: int = sys.maxsize
 
     @property
     def keys(self) -> int:
         """The tokens before the root that each pass attends to."""
         return self.tree.start - self.skipped
+
+    @property
+    def repeated_rows(self) -> int:
+        """The rows of the next pass beside those of its frontier."""
+        return max(0, len(self.nodes) - self.kept_nodes)

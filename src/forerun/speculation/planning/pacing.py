@@ -152,9 +152,10 @@ class Pacer:
                 # A second choice is right in about half as large a share of what is left.
                 hoped += [node.unclaimed * rate, node.unclaimed * (1 - rate) * rate / 2]
                 tips.append((node.unclaimed * rate, rate))
-            rows += len(nodes)
+            own_rows = len(nodes) + expansion.repeated_rows
+            rows += own_rows
             keys += expansion.keys
-            pairs += expansion.keys * len(nodes)
+            pairs += expansion.keys * own_rows
 
         prices = batch.prices
         shape = BatchShape(rows, keys, pairs, len(frontier))

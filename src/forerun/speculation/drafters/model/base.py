@@ -67,7 +67,8 @@ class SelfDrafter(ModelDrafter[Expansion]):
         self._cache = cache
 
     def begin(self, batch: DraftBatch, tree: DraftTree) -> Expansion:
-        return Expansion(tree)
+        is_recurrent = self._cache.target_states(tree.sequence) is not None
+        return Expansion(tree, kept_nodes=0) if is_recurrent else Expansion(tree)
 
     def span(self, expansion: Expansion, nodes: list[Node]) -> Span:
         tree, stored = expansion.tree, expansion.nodes

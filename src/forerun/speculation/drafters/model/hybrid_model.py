@@ -1,6 +1,6 @@
 """A draft model with recurrent layers, whose states cannot be taken back to an earlier token."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from forerun.backends.backend import Rows, Span
 from forerun.cache.states import Advance, StateGroup
@@ -8,8 +8,8 @@ from forerun.cache.validity import LaggingGroup
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.core.sequence import Sequence
 from forerun.models.runner import Runner
-from forerun.speculation.draft import span_of
-from forerun.speculation.drafter import VerifiedDraft
+from forerun.speculation.draft import DraftTree, span_of
+from forerun.speculation.drafter import DraftBatch, VerifiedDraft
 from forerun.speculation.drafters.model.small_model import ContextExpansion, SmallModelDrafter
 from forerun.speculation.drafters.model.truncated_context import TruncatedContext
 from forerun.speculation.planning.pacing import Frontier
@@ -51,6 +51,9 @@ class HybridModelDrafter(SmallModelDrafter):
     ) -> None:
         super().__init__(runner, costs, kv, vocab_size)
         self._states = states
+
+    def begin(self, batch: DraftBatch, tree: DraftTree) -> ContextExpansion:
+        return replace(super().begin(batch, tree), kept_nodes=1)
 
     def prefill(self, expansion: ContextExpansion, indices: range) -> BatchShape:
         advances = {expansion: Advance(expansion.tree.sequence, indices.start, indices.stop)}
