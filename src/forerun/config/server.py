@@ -18,7 +18,7 @@ VLLM_OPTIONS = ForeignOptions(
     switches="""
         cohere_is_reasoning_model disable_frontend_multiprocessing enable_auto_tool_choice
         enable_flash_late_interaction enable_log_deltas enable_prompt_tokens_details
-        log_error_stack trust_request_mm_kwargs
+        enable_reasoning log_error_stack trust_request_mm_kwargs
     """,
     values="""
         anthropic_disabled_thinking_effort api_server_count cohere_format

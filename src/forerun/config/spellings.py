@@ -90,6 +90,8 @@ def engine_config(options: Mapping[str, Any], also_idle: Iterable[str] = ()) -> 
     idle += _spread(given, "structured_outputs_config", {}, vllm_options.STRUCTURED_OUTPUTS_CONFIG)
     idle += _apply_pooling(given)
     _apply_method(given)
+    if given.get("quantization") == "moe_wna16":  # a GPU kernel for both GPTQ and AWQ
+        idle.append(f"quantization={given.pop('quantization')}")
     if lookahead := _take(given, "parallel_decoding_lookahead"):
         _set(given, "num_speculative_tokens", lookahead - 1)
     if _take(given, "worker_use_ray"):
@@ -140,6 +142,8 @@ def _apply_pooling(given: dict[str, Any]) -> list[str]:
     runner, convert = _take(given, "runner"), _take(given, "convert")
     if given.get("task") == "auto":
         del given["task"]
+    if given.get("task") == "embedding":
+        given["task"] = "embed"
     if runner == "pooling" or convert == "embed":
         _set(given, "task", "embed")
     if runner == "generate":

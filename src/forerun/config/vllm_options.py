@@ -10,6 +10,7 @@ _OFF, _NO_TEXT, _NO_ITEMS, _NO_KEYS = (False,), ("",), ([],), ({},)  # type: ign
 _KERNELS = ForeignOptions(
     switches="""allow_deprecated_quantization calculate_kv_scales disable_cascade_attn
         enable_cumem_allocator enable_flashinfer_autotune enable_mamba_cache_stochastic_rounding
+        guided_decoding_disable_any_whitespace guided_decoding_disable_fallback
         kv_sharing_fast_prefill monokernel use_fp64_gumbel use_replayssm""",
     values="""attention_backend gdn_prefill_backend guided_decoding_backend kda_decode_backend
         kda_prefill_backend linear_backend mamba_backend mamba_cache_philox_rounds
@@ -25,8 +26,8 @@ _KERNELS = ForeignOptions(
 _SCHEDULING_AND_CACHE = ForeignOptions(
     switches="""async_scheduling disable_async_output_proc disable_hybrid_kv_cache_manager
         enable_chunked_prefill enable_extensible_kv_cache enable_mamba_shared_prefix_checkpoint
-        enable_prefill_hold long_prefill_token_threshold_adaptive scheduler_reserve_full_isl
-        swa_bounded_replay use_v2_block_manager""",
+        enable_prefill_hold long_prefill_token_threshold_adaptive multi_step_stream_outputs
+        scheduler_reserve_full_isl swa_bounded_replay use_v2_block_manager""",
     values="""async_scheduling_depth cache_aware_admission_threshold cache_aware_admission_window
         kv_offloading_backend long_prefill_token_threshold mamba_block_size mamba_cache_dtype
         mamba_cache_mode mamba_ssm_cache_dtype max_async_kv_loads_per_step
@@ -55,7 +56,8 @@ _LOADING = ForeignOptions(
         trust_remote_code use_tqdm_on_load""",
     values="""code_revision max_parallel_loading_workers offload_backend offload_num_in_group
         offload_prefetch_step pt_load_map_location safetensors_load_strategy
-        safetensors_prefetch_block_size safetensors_prefetch_num_threads""",
+        safetensors_prefetch_block_size safetensors_prefetch_num_threads tokenizer_pool_size
+        tokenizer_pool_type""",
     lists="cpu_offload_params ignore_patterns offload_params",
     mappings="model_loader_extra_config",
     only_at={
@@ -192,7 +194,7 @@ _OBSERVABILITY = ForeignOptions(
 
 # vLLM's engine takes these too. `forerun serve` has flags of its own for them.
 SERVER_SIDE = ForeignOptions(
-    switches="disable_log_requests enable_log_requests",
+    switches="disable_log_requests enable_log_requests enable_reasoning",
     values="per_request_spec_decode_metrics reasoning_parser shutdown_timeout",
     lists="served_model_name",
 )
