@@ -12,7 +12,7 @@ from forerun.checkpoints.chat_template import Message
 from forerun.config.chat import ChatConfig
 from forerun.config.fields import options_of, unknown_name
 from forerun.config.spellings import engine_config
-from forerun.engine.input_processor import Prompt
+from forerun.engine.input_processor import Prompt, is_token_list
 from forerun.engine.loader import load_engine
 from forerun.engine.metric_reader import Metric, read_metrics
 from forerun.engine.request import Request
@@ -58,7 +58,7 @@ class LLM:
         lora_request: None = None,
         priority: None = None,
     ) -> list[RequestOutput]:
-        """Completes each prompt: text, or {"prompt_token_ids": [...]}. Results keep their order."""
+        """Completes each prompt: text, token ids or a dict of either. Results keep their order."""
         _refuse(lora_request=lora_request, priority=priority)
         tokenizing = _tokenizing(tokenization_kwargs)
         if (prompts is None) == (prompt_token_ids is None):
@@ -210,4 +210,4 @@ def _paired(prompts: list[Any], params: Any, tokenizing: _Tokenizing) -> list[tu
 
 def _listed(prompts: Any) -> list[Any]:
     is_one = isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__")
-    return [prompts] if is_one else list(prompts)
+    return [prompts] if is_one or is_token_list(prompts) else list(prompts)

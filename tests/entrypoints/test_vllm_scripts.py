@@ -123,3 +123,15 @@ def test_output_kinds(tiny, near, run):
         assert [token for part in parts for token in part.token_ids] == expected.token_ids
         assert [entry for part in parts for entry in part.logprobs] == expected.logprobs
         assert [p.finish_reason for p in parts if p.finish_reason] == [expected.finish_reason]
+
+
+def test_a_list_of_ids_is_a_prompt(tiny):
+    llm, params = plain(tiny), greedy(max_tokens=3)
+    [expected] = llm.generate(TokensPrompt(prompt_token_ids=[5, 6]), params)
+    [alone] = llm.generate([5, 6], params)
+    first, second = llm.generate([[5, 6], [7]], params)
+    assert alone.prompt_token_ids == first.prompt_token_ids == [5, 6]
+    assert alone.outputs[0].token_ids == expected.outputs[0].token_ids
+    assert second.prompt_token_ids == [7]
+    with pytest.raises(ForerunError, match="token id 'a'"):
+        llm.generate([5, "a"], params)

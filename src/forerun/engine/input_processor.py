@@ -36,8 +36,8 @@ class _Tokenized(NamedTuple):
     cache_salt: str | None
 
 
-# Text, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may also have a "cache_salt".
-Prompt = str | Mapping[str, Any] | TextPrompt
+# Text, ids, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may have a "cache_salt".
+Prompt = str | list[int] | Mapping[str, Any] | TextPrompt
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "type"}
 _NOT_A_PROMPT = 'A prompt must be text or {"prompt_token_ids": [...]}.'
@@ -265,10 +265,17 @@ class InputProcessor:
         return [token for token in tokens if token < self.vocab_size]
 
 
+def is_token_list(given: Any) -> bool:
+    """Whether it is one prompt's ids, and not a list of prompts."""
+    return isinstance(given, list) and bool(given) and isinstance(given[0], int | np.integer)
+
+
 def _parts_of(prompt: Prompt) -> tuple[TextPrompt, Any]:
     """Any form of prompt as its text, which may be empty, and its ids or None."""
     if isinstance(prompt, str | TextPrompt):
         return TextPrompt(prompt) if isinstance(prompt, str) else prompt, None
+    if is_token_list(prompt):
+        return TextPrompt(""), prompt
     if not isinstance(prompt, Mapping):
         raise RequestError(_NOT_A_PROMPT)
     given = {key: value for key, value in prompt.items() if value is not None}

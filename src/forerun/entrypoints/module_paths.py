@@ -18,6 +18,7 @@ MODULES = {
     "entrypoints.llm": "LLM",
     "inputs": "PromptType TextPrompt TokensPrompt",
     "inputs.data": "PromptType TextPrompt TokensPrompt",
+    "logprobs": "Logprob",
     "pooling_params": "PoolingParams",
     "sampling_params": "GuidedDecodingParams RequestOutputKind SamplingParams "
     "StructuredOutputsParams",
@@ -35,6 +36,7 @@ _HOMES = {
     "get_samples": "entrypoints.script_helpers",
     "print_embeddings": "entrypoints.script_helpers",
     "random_uuid": "entrypoints.script_helpers",
+    "Logprob": "outputs",
     "FlexibleArgumentParser": "cli.parser",
     **dict.fromkeys(MODULES["v1.metrics.reader"].split(), "engine.metric_reader"),
 }

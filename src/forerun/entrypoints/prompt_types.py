@@ -19,4 +19,4 @@ class TokensPrompt(_PromptOptions):
     prompt_token_ids: list[int]
 
 
-PromptType = str | TextPrompt | TokensPrompt
+PromptType = str | list[int] | TextPrompt | TokensPrompt
