@@ -340,6 +340,6 @@ def test_a_call_in_openais_older_form_reaches_the_prompt(llm):
 @pytest.mark.parametrize("types", [["object"], ["null", "object"], None])
 def test_a_tool_may_spell_its_type_as_a_response_format_may(llm, types):
     tools = [{"name": "f", "parameters": CITY | {"type": types}}]
-    answer = reply(llm, tools=tools, tool_choice="any", parallel_tool_calls=False, seed=1)
+    answer = reply(llm, tools=tools, tool_choice="required", parallel_tool_calls=False, seed=1)
     [call] = answer["choices"][0]["message"]["tool_calls"]
     jsonschema.validate(json.loads(call["function"]["arguments"]), CITY)

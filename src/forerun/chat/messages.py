@@ -32,7 +32,6 @@ def read_tools(given: Any) -> list[Tool]:
 
 def read_tool_choice(given: Any) -> Json:
     """The fields of a `ChatRequest` that a `tool_choice` sets."""
-    given = "required" if given == "any" else given  # Mistral's word
     if given in (None, "none", "auto", "required"):
         return {"tool_choice": given or "auto"}
     if not isinstance(given, Mapping):
