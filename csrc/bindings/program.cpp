@@ -90,9 +90,11 @@ Value record_experts(Program& program, Value x, Value scores, std::vector<Expert
 
 Value record_attention(Program& program, Value queries, std::optional<Value> keys,
                        std::optional<Value> values, const KvCache& cache, int layer, float scale,
-                       int window, float softcap, int first_position, int table, Numbers sinks) {
+                       int window, float softcap, int first_position, int table, Numbers sinks,
+                       std::optional<ChosenGroups> chosen) {
   return attention(program, queries, keys, values, cache,
-                   {layer, scale, window, softcap, first_position, table, std::move(sinks)});
+                   {layer, scale, window, softcap, first_position, table, std::move(sinks)},
+                   chosen);
 }
 
 Value record_recurrence(Program& program, Value queries, Value keys, Value values, Value steps,
@@ -118,6 +120,7 @@ void bind_program(nb::module_& module) {
       .def_ro("width", &Value::width)
       .def_prop_ro("is_view", &Value::is_view)
       .def_prop_ro("stride", &Value::stride);
+  nb::class_<ChosenGroups>(module, "ChosenGroups");
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("input", &Program::input)
@@ -125,7 +128,8 @@ void bind_program(nb::module_& module) {
       .def("head_linears", record_head_linears)
       .def("attention", record_attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
            "cache"_a, "layer"_a, "scale"_a, "window"_a, "softcap"_a, "first_position"_a, "table"_a,
-           "sinks"_a)
+           "sinks"_a, "chosen"_a = nb::none())
+      .def("choose_groups", choose_groups)
       .def("convolve", convolve)
       .def("recur", record_recurrence, "queries"_a, "keys"_a, "values"_a, "steps"_a,
            "betas"_a.none(), "cache"_a, "state"_a, "options"_a)
@@ -137,6 +141,8 @@ void bind_program(nb::module_& module) {
       .def("normalize", normalize)
       .def("activate", activate)
       .def("gate", gate)
+      .def("dots", dots)
+      .def("signed_sqrt", signed_sqrt)
       .def("add", add)
       .def("scale", scale)
       .def("scale_by_position", scale_by_position)

@@ -117,6 +117,7 @@ void bind_storage(nb::module_& module) {
       .value("int8", KvType::int8);
   nb::class_<KvLayout>(module, "KvLayout")
       .def(nb::init<KvType, int, int, int, int>())
+      .def(nb::init<KvType, int, int, int, int, bool>())
       .def_ro("block_bytes", &KvLayout::block_bytes)
       .def("bytes", &KvLayout::bytes);
   nb::class_<KvCache>(module, "KvCache")

@@ -1,7 +1,9 @@
 #include "core/kv_cache.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <utility>
 
 #include "core/check.h"
 
@@ -28,21 +30,91 @@ void copy_key(void* tile, int lane, KeySource source, int dim) {
   }
 }
 
-void copy_key(const KvLayout& layout, void* tile, int lane, KeySource source) {
-  switch (layout.type) {
+// Calls work with a number of the cache's type.
+template <class Work>
+void with_element(KvType type, const Work& work) {
+  switch (type) {
     case KvType::f32:
-      return copy_key<float>(tile, lane, source, layout.padded_dim);
+      return work(float{});
     case KvType::f16:
-      return copy_key<uint16_t>(tile, lane, source, layout.padded_dim);
+      return work(uint16_t{});
     case KvType::int8:
-      return copy_key<int8_t>(tile, lane, source, layout.padded_dim);
+      return work(int8_t{});
+  }
+}
+
+void copy_key(const KvLayout& layout, void* tile, int lane, KeySource source) {
+  with_element(layout.type, [&]<class Element>(Element) {
+    copy_key<Element>(tile, lane, source, layout.padded_dim);
+  });
+}
+
+// In int8, copies a lane's scale from after its tile to after its slot.
+template <class Element>
+void read_scale(const uint8_t* tile, int lane, int dim, uint8_t* slot) {
+  if constexpr (sizeof(Element) == 1) {
+    store(slot + dim, load<float>(tile + dim * kKeyTile + lane * sizeof(float)));
+  }
+}
+
+template <class Element>
+void read_key(const uint8_t* tile, int lane, int dim, uint8_t* slot) {
+  for (int d = 0; d < dim; ++d) {
+    store(slot + d * sizeof(Element),
+          load<Element>(tile + (d * kKeyTile + lane) * sizeof(Element)));
+  }
+  read_scale<Element>(tile, lane, dim, slot);
+}
+
+// Takes the elements of a and b in turn, from kFirst on.
+template <size_t kFirst, class Vector, size_t... kAt>
+Vector interleave(Vector a, Vector b, std::index_sequence<kAt...>) {
+  return Vector{(kAt % 2 ? b : a)[kFirst + kAt / 2]...};
+}
+
+// [dim][16] to [16][dim], in squares of 16-byte vectors, which every processor has. Interleaving a
+// square's two halves log2(side) times transposes it.
+template <class Element>
+void transpose_tile(const uint8_t* tile, int dim, uint8_t* slots, size_t slot_bytes) {
+  typedef Element Vector __attribute__((vector_size(16)));
+  constexpr int kSide = sizeof(Vector) / sizeof(Element);
+  constexpr int kRounds = std::countr_zero(unsigned{kSide});
+  constexpr auto kAll = std::make_index_sequence<kSide>();
+  for (int lane = 0; lane < kKeyTile; lane += kSide) {
+    for (int d = 0; d < dim; d += kSide) {
+      Vector rows[kSide];
+      for (int i = 0; i < kSide; ++i) {
+        rows[i] = load<Vector>(tile + ((d + i) * kKeyTile + lane) * sizeof(Element));
+      }
+#pragma GCC unroll 4
+      for (int round = 0; round < kRounds; ++round) {
+        Vector mixed[kSide];
+        for (int i = 0; i < kSide / 2; ++i) {
+          mixed[2 * i] = interleave<0>(rows[i], rows[i + kSide / 2], kAll);
+          mixed[2 * i + 1] = interleave<kSide / 2>(rows[i], rows[i + kSide / 2], kAll);
+        }
+        for (int i = 0; i < kSide; ++i) rows[i] = mixed[i];
+      }
+      for (int i = 0; i < kSide; ++i) {
+        store(slots + (lane + i) * slot_bytes + d * sizeof(Element), rows[i]);
+      }
+    }
+  }
+  for (int lane = 0; lane < kKeyTile; ++lane) {
+    read_scale<Element>(tile, lane, dim, slots + lane * slot_bytes);
   }
 }
 
 }  // namespace
 
-KvLayout::KvLayout(KvType type, int layers, int heads, int head_dim, int block_size)
-    : type(type), layers(layers), heads(heads), head_dim(head_dim), block_size(block_size) {
+KvLayout::KvLayout(KvType type, int layers, int heads, int head_dim, int block_size,
+                   bool has_values)
+    : type(type),
+      layers(layers),
+      heads(heads),
+      head_dim(head_dim),
+      block_size(block_size),
+      has_values(has_values) {
   for (int size : {layers, heads, head_dim, block_size}) {
     check(size >= 1 && size <= kLargestHead, "each size of a KV cache must be 1 to 1024");
   }
@@ -50,7 +122,7 @@ KvLayout::KvLayout(KvType type, int layers, int heads, int head_dim, int block_s
   slot_bytes = type == KvType::int8 ? padded_dim + sizeof(float)
                                     : padded_dim * (type == KvType::f32 ? 4 : 2);
   page_bytes = slot_bytes * round_up(block_size, kKeyTile);
-  block_bytes = page_bytes * 2 * heads * layers;
+  block_bytes = page_bytes * parts() * heads * layers;
 }
 
 size_t KvLayout::bytes(int blocks) const {
@@ -85,16 +157,28 @@ int HeadPages::rest_of_tile(int index) const {
 
 void HeadPages::write(int index, const void* new_key, const void* new_value) const {
   copy_key(layout_, key_tile(index), key_lane(index), {new_key, 0, 1});
-  std::memcpy(value(index), new_value, layout_.slot_bytes);
+  if (layout_.has_values) std::memcpy(value(index), new_value, layout_.slot_bytes);
+}
+
+void HeadPages::key_as_value(int index, uint8_t* to) const {
+  with_element(layout_.type, [&]<class Element>(Element) {
+    read_key<Element>(key_tile(index), key_lane(index), layout_.padded_dim, to);
+  });
+}
+
+void HeadPages::tile_as_values(const uint8_t* key_tile, uint8_t* to) const {
+  with_element(layout_.type, [&]<class Element>(Element) {
+    transpose_tile<Element>(key_tile, layout_.padded_dim, to, layout_.slot_bytes);
+  });
 }
 
 void HeadPages::copy(int from, int to) const {
   copy_key(layout_, key_tile(to), key_lane(to), {key_tile(from), key_lane(from), kKeyTile});
-  std::memmove(value(to), value(from), layout_.slot_bytes);
+  if (layout_.has_values) std::memmove(value(to), value(from), layout_.slot_bytes);
 }
 
 HeadPages KvCache::pages(int layer, int head, const int32_t* block_table) const {
-  const size_t head_bytes = 2 * kSlabBlocks * layout.page_bytes;
+  const size_t head_bytes = layout.parts() * kSlabBlocks * layout.page_bytes;
   return {layout, data + (layer * layout.heads + head) * head_bytes, block_table};
 }
 

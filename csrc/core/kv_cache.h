@@ -4,6 +4,7 @@
 // with low ids touch only the first slabs, and one head's consecutive blocks are contiguous.
 // A page of keys is [tile][dim][16 slots], so that scores need no horizontal sum.
 // A page of values is [slot][dim]. In int8, scales follow each tile of keys and each value.
+// Latent attention's keys are its values too, and an indexer has none, so both keep keys alone.
 #pragma once
 
 #include <cstddef>
@@ -16,14 +17,17 @@
 namespace forerun {
 
 struct KvLayout {
-  KvLayout(KvType type, int layers, int heads, int head_dim, int block_size);
+  KvLayout(KvType type, int layers, int heads, int head_dim, int block_size,
+           bool has_values = true);
   size_t bytes(int blocks) const;
+  int parts() const { return has_values ? 2 : 1; }
 
   KvType type;
   int layers;
   int heads;
   int head_dim;
   int block_size;
+  bool has_values;
 
   int padded_dim;     // a multiple of 16; the padding holds zeros
   size_t slot_bytes;  // one head's key, or value, for one token
@@ -43,7 +47,11 @@ class HeadPages {
   // How many indices from this one on lie in the same tile.
   int rest_of_tile(int index) const;
 
-  void write(int index, const void* key, const void* value) const;  // each of slot_bytes
+  // Each is of slot_bytes. Pages without values ignore the value.
+  void write(int index, const void* key, const void* value) const;
+  // Copies one key, or a tile's 16, out of the cache in the layout of values.
+  void key_as_value(int index, uint8_t* to) const;
+  void tile_as_values(const uint8_t* key_tile, uint8_t* to) const;
   void copy(int from, int to) const;
 
  private:

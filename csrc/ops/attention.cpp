@@ -22,13 +22,10 @@ int count_shares(int heads_per_key) {
 }
 
 Reach reach_of(const Span& span, int index, const AttentionOptions& options) {
-  std::vector<int> branch;
-  for (; index >= span.trunk; index = span.parent(index)) branch.push_back(index);
-  std::reverse(branch.begin(), branch.end());
-  const int end = index + 1 + static_cast<int>(branch.size());
-  const int first = std::max(options.first_position, options.window ? end - options.window : 0);
-  check(first < end, "a row lies before the first position that attention reads");
-  return {first, index + 1, end, std::move(branch)};
+  Reach reach = Reach::whole(span, index);
+  reach.first = std::max(options.first_position, options.window ? reach.end - options.window : 0);
+  check(reach.first < reach.end, "a row lies before the first position that attention reads");
+  return reach;
 }
 
 struct AttentionOp : AttentionLayer {
@@ -49,7 +46,7 @@ void AttentionOp::store_rows(const Pass& pass) const {
     for (const Span& span : pass.batch.spans) {
       const HeadPages pages = cache.pages(options.layer, head, table_of(span).data());
       for (int row = 0; row < span.rows; ++row) {
-        for (int part = 0; part < 2; ++part) {
+        for (int part = 0; part < layout.parts(); ++part) {
           const Value source = part == 0 ? *keys : *values;
           const int later = std::min(span.first_row + row + kRowsAhead, pass.rows - 1);
           prefetch_floats(pass.row(source, later) + head * layout.head_dim, layout.head_dim);
@@ -124,7 +121,8 @@ void AttentionOp::operator()(const Pass& pass) const {
   const int dim = cache.layout.padded_dim;
   const int most_queries = std::max(kTaskQueries, heads_per_key);
   const size_t partial_floats = Partial::floats(most_queries, dim);
-  const size_t floats = 2 * partial_floats + HeadTask::scratch_floats(most_queries, dim, branches);
+  const size_t floats =
+      2 * partial_floats + HeadTask::scratch_floats(most_queries, cache.layout, branches);
   const std::vector<float*> scratch = pass.device.scratch().for_each_thread(floats);
   auto partial_at = [&](float* memory, const RowGroup& group) {
     return Partial(memory, group.rows * heads_per_key, dim);
@@ -171,10 +169,12 @@ void AttentionOp::operator()(const Pass& pass) const {
 }  // namespace
 
 Value attention(Program& program, Value queries, std::optional<Value> keys,
-                std::optional<Value> values, KvCache cache, AttentionOptions options) {
+                std::optional<Value> values, KvCache cache, AttentionOptions options,
+                std::optional<ChosenGroups> chosen) {
   const int key_width = cache.layout.heads * cache.layout.head_dim;
-  check(keys.has_value() == values.has_value(), "keys and values go together");
-  check(!keys || (keys->width == key_width && values->width == key_width),
+  check(values.has_value() == (keys && cache.layout.has_values),
+        "keys and values go together, unless the cache has no values");
+  check((!keys || keys->width == key_width) && (!values || values->width == key_width),
         "keys and values must be as wide as the cache's heads");
   check(queries.width % key_width == 0 && queries.width / key_width <= kLargestHead,
         "query heads must be a multiple of the KV heads");
@@ -183,12 +183,16 @@ Value attention(Program& program, Value queries, std::optional<Value> keys,
   check(options.window >= 0 && options.first_position >= 0, "a window cannot be negative");
   check(options.sinks.empty() || std::ssize(options.sinks) * cache.layout.head_dim == queries.width,
         "each query head needs one sink");
+  check(!chosen || (chosen->size >= 1 && !options.window && !options.first_position),
+        "sparse attention needs groups of some size, and no window");
   const int heads_per_key = queries.width / key_width;
   const int shares = count_shares(heads_per_key);
   const Value out = program.new_value(queries.width);
-  program.append(
-      "attention", {queries, keys.value_or(queries), values.value_or(queries)}, {out},
-      AttentionOp{{queries, keys, values, out, cache, options, shares, heads_per_key / shares}});
+  const std::vector<Value> reads{queries, keys.value_or(queries), values.value_or(queries),
+                                 chosen ? chosen->numbers : queries};
+  program.append("attention", reads, {out},
+                 AttentionOp{{queries, keys, values, chosen, out, cache, options, shares,
+                              heads_per_key / shares}});
   return out;
 }
 

@@ -18,6 +18,15 @@ constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
 // What one row attends to: positions [first, end). Below `in_place`, position equals index.
 struct Reach {
+  // The row at this index, and all its ancestors.
+  static Reach whole(const Span& span, int index) {
+    std::vector<int> branch;
+    for (; index >= span.trunk; index = span.parent(index)) branch.push_back(index);
+    std::reverse(branch.begin(), branch.end());
+    const int end = index + 1 + static_cast<int>(branch.size());
+    return {0, index + 1, end, std::move(branch)};
+  }
+
   int first;
   int in_place;
   int end;
@@ -75,6 +84,7 @@ struct AttentionLayer {
   Value queries;
   std::optional<Value> keys;
   std::optional<Value> values;
+  std::optional<ChosenGroups> chosen;
   Value out;
   KvCache cache;
   AttentionOptions options;
@@ -92,13 +102,15 @@ struct AttentionLayer {
 // One group of rows against one KV head. Queries are ordered [row][head of the group].
 class HeadTask {
  public:
-  static size_t scratch_floats(int queries, int dim, int branches) {
-    return size_t{1} * queries * (dim + kScoreStride + branches + 2 * kKeyTile);
+  static size_t scratch_floats(int queries, const KvLayout& layout, int branches) {
+    const int width = layout.padded_dim + kScoreStride + branches + 2 * kKeyTile;
+    return copied_floats(layout) + size_t{1} * queries * width;
   }
 
   HeadTask(const AttentionLayer& layer, const Pass& pass, const RowGroup& group,
            const Reach* reaches, int head, float* scratch)
       : layer_(layer),
+        pass_(pass),
         kernels_(pass.device.kernels),
         kernel_(kernels_.attention[static_cast<int>(layer.cache.layout.type)]),
         span_(*group.span),
@@ -108,7 +120,8 @@ class HeadTask {
         group_(group),
         dim_(layer.cache.layout.padded_dim),
         query_count_(group.rows * layer.heads_per_key),
-        queries_(scratch),
+        copied_keys_(reinterpret_cast<uint8_t*>(scratch)),
+        queries_(scratch + copied_floats(layer.cache.layout)),
         scores_(queries_ + query_count_ * dim_ + kKeyTile),
         branch_scores_(scores_ + query_count_ * kScoreStride),
         branch_stride_(span_.end() - span_.trunk + 2 * kKeyTile) {
@@ -147,13 +160,19 @@ class HeadTask {
     partial.clear();
     const int tile_count = list_tiles(any_first, any_end);
     kernel_.score(queries_, query_count_, dim_, tiles_, tile_count, scores_, kScoreStride);
+    if (!layer_.cache.layout.has_values) {
+      for (const KeyTile& tile : std::span(tiles_, tile_count)) {
+        pages_.tile_as_values(static_cast<const uint8_t*>(tile.keys), copied_key(tile.column));
+      }
+    }
     for (int row = 0; row < std::ssize(reaches_); ++row) {
       weigh(row, partial);
       mix_row(row, clip(reaches_[row].first), all_first, partial);
     }
     kernel_.mix(scores_ + all_first - start_, kScoreStride, query_count_, dim_,
-                values_ + all_first - start_, upcoming_ + all_first - start_, all_end - all_first,
-                partial.sums);
+                values_ + all_first - start_,
+                layer_.cache.layout.has_values ? upcoming_ + all_first - start_ : nullptr,
+                all_end - all_first, partial.sums);
     for (int row = 0; row < std::ssize(reaches_); ++row) {
       const Reach& reach = reaches_[row];
       mix_row(row, std::max(all_end, clip(reach.first)), clip(reach.end), partial);
@@ -161,6 +180,16 @@ class HeadTask {
   }
 
  private:
+  // Where the keys are the values, a segment's keys are copied into the layout of values. Tiles
+  // overhang as their scores do, and one more slot takes a branch's keys in turn.
+  static constexpr int kBranchColumn = kScoreStride - kKeyTile;
+  static size_t copied_floats(const KvLayout& layout) {
+    return layout.has_values ? 0 : (kScoreStride + kKeyTile) * layout.slot_bytes / sizeof(float);
+  }
+  uint8_t* copied_key(int column) const {
+    return copied_keys_ + (column + kKeyTile) * layer_.cache.layout.slot_bytes;
+  }
+
   int clip(int position) const { return std::clamp(position, start_, start_ + kSegment); }
 
   HeadPages pages_of(int head) const {
@@ -178,21 +207,28 @@ class HeadTask {
       order[count] = pages_.key_tile(index);
       tiles_[count].column = index - pages_.key_lane(index) - start_;
     }
-    for (int tile = 0; tile < count; ++tile) order[count + tile] = pages_.values_of(order[tile]);
+    const KvLayout& layout = layer_.cache.layout;
+    for (int tile = 0; tile < count && layout.has_values; ++tile) {
+      order[count + tile] = pages_.values_of(order[tile]);
+    }
     const bool is_last = start_ + kSegment >= group_.end_segment * kSegment;
     const HeadPages& next = is_last ? next_head_pages_ : pages_;
     int index = is_last ? group_.first_position : start_ + kSegment;
     for (int tile = 0; tile < kTilesAhead; ++tile, index += kKeyTile) {
-      order[2 * count + tile] = next.key_tile(std::min(index, span_.end() - 1));
+      order[layout.parts() * count + tile] = next.key_tile(std::min(index, span_.end() - 1));
     }
 
-    const size_t slot_bytes = layer_.cache.layout.slot_bytes;
+    const size_t slot_bytes = layout.slot_bytes;
     for (int tile = 0; tile < count; ++tile) {
       tiles_[tile].keys = order[tile];
       tiles_[tile].upcoming = order[tile + kTilesAhead];
       const int column = tiles_[tile].column;
       const int lanes = (tile + 1 < count ? tiles_[tile + 1].column : end - start_) - column;
       for (int lane = std::max(0, -column); lane < lanes; ++lane) {
+        if (!layout.has_values) {
+          values_[column + lane] = copied_key(column + lane);
+          continue;
+        }
         values_[column + lane] = order[count + tile] + lane * slot_bytes;
         upcoming_[column + lane] = order[count + tile + kTilesAhead] + lane * slot_bytes;
       }
@@ -226,9 +262,28 @@ class HeadTask {
       }
       const int count = end - first;
       if (layer_.options.softcap != 0) cap(scores, count);
+      if (layer_.chosen) hide_unchosen(row, first, end, scores);
       const float peak = kernels_.maximum(scores, count);
       partial.peaks[query] = peak;
-      partial.totals[query] = kernels_.exponentiate(scores, count, peak, 1.f, scores);
+      const float shift = peak == kNoScore ? 0.f : peak;  // a whole segment may be hidden
+      partial.totals[query] = kernels_.exponentiate(scores, count, shift, 1.f, scores);
+    }
+  }
+
+  // `scores` are those of positions [first, end).
+  void hide_unchosen(int row, int first, int end, float* scores) const {
+    const auto& [numbers, size] = *layer_.chosen;
+    const int whole = reaches_[row].end / size;
+    if (whole <= numbers.width) return;
+    const std::span<const float> chosen(pass_.row(numbers, group_.first_row + row), numbers.width);
+    auto next = std::lower_bound(chosen.begin(), chosen.end(), static_cast<float>(first / size));
+    for (int group = first / size; group < whole && group * size < end; ++group) {
+      if (next != chosen.end() && *next == static_cast<float>(group)) {
+        ++next;
+        continue;
+      }
+      const int from = std::max(first, group * size);
+      std::fill_n(scores + from - first, std::min(end, (group + 1) * size) - from, kNoScore);
     }
   }
 
@@ -243,18 +298,32 @@ class HeadTask {
     const Reach& reach = reaches_[row];
     end = std::min(end, reach.end);
     if (first >= end) return;
+    const int query = row * layer_.heads_per_key;
+    auto mix = [&](int position, const void* const* values, int count) {
+      kernel_.mix(scores_ + query * kScoreStride + position - start_, kScoreStride,
+                  layer_.heads_per_key, dim_, values, nullptr, count, partial.sums + query * dim_);
+    };
+    if (!layer_.cache.layout.has_values) {
+      const int first_branch = std::clamp(reach.in_place, first, end);
+      mix(first, values_ + first - start_, first_branch - first);
+      const void* copied = copied_key(kBranchColumn);
+      for (int position = first_branch; position < end; ++position) {
+        pages_.key_as_value(reach.branch[position - reach.in_place], copied_key(kBranchColumn));
+        mix(position, &copied, 1);
+      }
+      return;
+    }
     const void* values[kSegment];
     for (int position = first; position < end; ++position) {
       values[position - first] = position < reach.in_place
                                      ? values_[position - start_]
                                      : pages_.value(reach.branch[position - reach.in_place]);
     }
-    const int query = row * layer_.heads_per_key;
-    kernel_.mix(scores_ + query * kScoreStride + first - start_, kScoreStride, layer_.heads_per_key,
-                dim_, values, nullptr, end - first, partial.sums + query * dim_);
+    mix(first, values, end - first);
   }
 
   const AttentionLayer& layer_;
+  const Pass& pass_;
   const Kernels& kernels_;
   const AttentionKernel& kernel_;
   const Span& span_;
@@ -264,6 +333,7 @@ class HeadTask {
   const RowGroup& group_;
   int dim_;
   int query_count_;
+  uint8_t* copied_keys_;
   float* queries_;        // [query][dim], scaled
   float* scores_;         // [query][position - start_], then the weights
   float* branch_scores_;  // [query][index - trunk]

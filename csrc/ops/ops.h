@@ -64,9 +64,23 @@ struct AttentionOptions {
   std::vector<float> sinks = {};  // by query head, a score with no value; or empty
 };
 
+// Of the whole groups of `size` positions, those that each row sees. Their numbers ascend, and are
+// floats. A row that has no more whole groups than would fit here sees all, and lists nothing.
+struct ChosenGroups {
+  Value numbers;
+  int size;
+};
+
 // Stores the rows' keys and values in the cache, if given, then attends to each row's ancestors.
+// A cache without values has its keys serve as both.
 Value attention(Program& program, Value queries, std::optional<Value> keys,
-                std::optional<Value> values, KvCache cache, AttentionOptions options);
+                std::optional<Value> values, KvCache cache, AttentionOptions options,
+                std::optional<ChosenGroups> chosen = {});
+
+// Stores the rows' index keys in a cache of one head without values, and chooses `count` groups of
+// `size` positions for each row; see forerun.backends.ops.Indexer.
+ChosenGroups choose_groups(Program& program, Value queries, Value keys, KvCache cache, int layer,
+                           int table, int size, int count);
 
 // A causal depthwise convolution along each row's ancestors.
 // `state` counts among the cache's convolutions. `weights` are [taps][width], the row's own last.
@@ -115,6 +129,10 @@ Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<
 Value activate(Program& program, Value x, Activation activation);
 // activation(gates) * x. If there are fewer gates, each serves an equal run of x.
 Value gate(Program& program, Value gates, Value x, Activation activation);
+// The dot product of each of so many equal runs.
+Value dots(Program& program, Value a, Value b, int runs);
+// sign(x) * sqrt(max(|x|, 1e-6))
+Value signed_sqrt(Program& program, Value x);
 Value add(Program& program, Value a, Value b);
 Value scale(Program& program, Value x, float factor);
 // x * (1 + strength * log(1 + position / period)), the division rounding down

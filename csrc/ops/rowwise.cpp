@@ -1,6 +1,7 @@
 // Operations in which each row stands alone.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "core/check.h"
@@ -126,6 +127,26 @@ Value gate(Program& program, Value gates, Value x, Activation activation) {
     pass.device.kernels.activate(activation, pass.row(gates, row), pass.row(x, row), x.width, out);
   };
   return record(program, "activate", {gates, x}, x.width, fill);
+}
+
+Value dots(Program& program, Value a, Value b, int runs) {
+  check(a.width == b.width && runs >= 1 && a.width % runs == 0, "the runs must divide both inputs");
+  const int run = a.width / runs;
+  return record(program, "dots", {a, b}, runs, [=](const Pass& pass, int row, float* out) {
+    for (int start = 0; start < a.width; start += run) {
+      const float* first = pass.row(a, row) + start;
+      *out++ = std::inner_product(first, first + run, pass.row(b, row) + start, 0.f);
+    }
+  });
+}
+
+Value signed_sqrt(Program& program, Value x) {
+  return record(program, "activate", {x}, x.width, [=](const Pass& pass, int row, float* out) {
+    const float* from = pass.row(x, row);
+    std::transform(from, from + x.width, out, [](float value) {
+      return value == 0 ? 0 : std::copysign(std::sqrt(std::max(std::abs(value), 1e-6f)), value);
+    });
+  });
 }
 
 Value add(Program& program, Value a, Value b) {

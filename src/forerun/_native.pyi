@@ -58,7 +58,14 @@ class KvType(Enum):
 class KvLayout:
     block_bytes: int
     def __init__(
-        self, type: KvType, layers: int, heads: int, head_dim: int, block_size: int, /
+        self,
+        type: KvType,
+        layers: int,
+        heads: int,
+        head_dim: int,
+        block_size: int,
+        has_values: bool = True,
+        /,
     ) -> None: ...
     def bytes(self, blocks: int, /) -> int: ...
 
@@ -95,6 +102,8 @@ class Value:
     stride: int
     is_view: bool
 
+class ChosenGroups: ...
+
 class Program:
     def __init__(self, device: Device, /) -> None: ...
     def input(self, width: int, /) -> Value: ...
@@ -125,7 +134,21 @@ class Program:
         first_position: int,
         table: int,
         sinks: list[float],
+        chosen: ChosenGroups | None = None,
     ) -> Value: ...
+    def choose_groups(
+        self,
+        queries: Value,
+        keys: Value,
+        cache: KvCache,
+        layer: int,
+        table: int,
+        size: int,
+        count: int,
+        /,
+    ) -> ChosenGroups: ...
+    def dots(self, a: Value, b: Value, runs: int, /) -> Value: ...
+    def signed_sqrt(self, x: Value, /) -> Value: ...
     def convolve(
         self,
         x: Value,

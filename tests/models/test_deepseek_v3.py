@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from forerun.backends.backend import Precision
+from forerun.backends.cache_spec import KvShape
 from forerun.checkpoints.repository import Repository
 from forerun.errors import ModelError
+from forerun.models.cache_needs import cache_spec_of
 from forerun.models.source import ModelSource
 from support.architectures import edit_tensors
 from support.families import (
@@ -18,6 +20,7 @@ from support.families import (
     shrunk_config,
     write_random,
 )
+from support.runs import shared_path
 
 LATENT = {
     "num_attention_heads": 3,
@@ -98,6 +101,11 @@ def test_other_settings(tmp_path, caplog, name, changes):
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
 def test_quantized_gguf_files(backend, tmp_path, kind):
     assert_quantized_copy_runs(GGUF_FOLDER / "deepseek_v3.gguf", tmp_path, kind)
+
+
+def test_the_cache_holds_only_the_latent():
+    outline = ModelSource(Repository(str(shared_path("data/configs/GLM-4.7-Flash")))).outline
+    assert cache_spec_of(outline).pages == (KvShape(47, 1, 512 + 64, has_values=False),)
 
 
 def test_int4_spares_the_router_and_the_way_through_the_latent(tmp_path):

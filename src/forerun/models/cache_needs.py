@@ -1,5 +1,7 @@
 """What a model keeps between passes, as its layers declare it in their calls of `Ops`."""
 
+from dataclasses import replace
+
 from forerun.backends.cache_spec import CacheSpec, ConvState, PagedKv, RecurrentState
 from forerun.backends.graph import Step, trace
 from forerun.backends.ops import Ops, Tensor
@@ -13,19 +15,25 @@ def cache_spec_of(model: Model, max_length: int | None = None) -> CacheSpec:
     read it. A window as long as the context frees nothing, so it counts as none.
     """
     longest = max_length or model.max_length
-    heads: dict[int, tuple[int, int]] = {}  # by `Attention.layer`
+    stored: dict[int, PagedKv] = {}  # by `Attention.layer`
     reach: dict[int, int] = {}  # likewise: the most positions that are read
     states: list[ConvState | RecurrentState] = []
     for operation, arguments, _ in _steps_of(model):
+        if operation == "attend_sparsely":
+            *inputs, _, _, attention, indexer = arguments
+            stored[indexer.layer] = PagedKv(indexer.layer, 1, indexer.head_dim, has_values=False)
+            reach[indexer.layer] = longest
+            operation, arguments = "attend", (*inputs, attention)
         if operation == "attend":
-            _, keys, _, attention = arguments
+            _, keys, values, attention = arguments
             layer = attention.layer
             reach[layer] = max(attention.window or longest, reach.get(layer, 0))
             if keys is not None:
-                heads[layer] = attention.heads or (model.kv_shape.heads, model.kv_shape.head_dim)
-        elif operation in ("convolve", "recur"):
+                heads = attention.heads or (model.kv_shape.heads, model.kv_shape.head_dim)
+                stored[layer] = PagedKv(layer, *heads, 0, values is not None)
+        elif operation in ("convolve", "recur", "embed_ngrams"):
             states.append(arguments[-1].state)
-    kv = (PagedKv(at, *heads[at], reach[at] if reach[at] < longest else 0) for at in heads)
+    kv = (replace(stored[at], window=reach[at] if reach[at] < longest else 0) for at in stored)
     return CacheSpec(tuple(kv), tuple(states))
 
 

@@ -73,8 +73,7 @@ class LatentAttention:
         parts = ops.rotate(rotated, self.rotary), ops.head_linears(plain, self.to_latent)
         x = ops.select(ops.concatenate(*parts), self.by_head)
         key = ops.rotate(shared_key, self.rotary), ops.norm(latent, self.latent_norm)
-        keys = ops.concatenate(*key)
-        x = ops.select(ops.attend(x, keys, keys, self.attention), self.latents)
+        x = ops.select(ops.attend(x, ops.concatenate(*key), None, self.attention), self.latents)
         return ops.linear(ops.head_linears(x, self.to_values), self.output)
 
 

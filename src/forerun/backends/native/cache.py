@@ -47,7 +47,8 @@ def kv_layout(shape: KvShape, block_size: int, precision: Precision) -> _native.
     float_type = "float32" if precision.exact else "float16"
     kv_type = _native.KvType["int8" if precision.int8_kv else float_type]
     try:
-        return _native.KvLayout(kv_type, shape.layers, shape.heads, shape.head_dim, block_size)
+        sizes = shape.layers, shape.heads, shape.head_dim, block_size
+        return _native.KvLayout(kv_type, *sizes, shape.has_values)
     except ValueError as error:
         raise ModelError(
             f"The native backend cannot run {shape.layers} layers of {shape.heads} KV heads of "

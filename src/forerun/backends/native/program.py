@@ -17,8 +17,10 @@ from forerun.backends.ops import (
     ClampedSwiglu,
     Convolution,
     Experts,
+    Indexer,
     Linear,
     Matrix,
+    NgramTable,
     Norm,
     Ops,
     Recurrence,
@@ -46,27 +48,49 @@ def _value(symbol: Symbol | None) -> _native.Value | None:
     return None if symbol is None else symbol.value
 
 
+def _tokens_of(spans: Sequence[Span]) -> list[int]:
+    return [token for span in spans for token in span.tokens]
+
+
 class Recorder:
     """Implements `Ops` by appending each call to a native program."""
 
     def __init__(
-        self, program: _native.Program, weights: PackedWeights, cache: NativeKvCache | None
+        self,
+        device: _native.Device,
+        program: _native.Program,
+        weights: PackedWeights,
+        cache: NativeKvCache | None,
     ) -> None:
+        self._device = device
         self._program = program
         self._weights = weights
         self._cache = cache
         self._angles: dict[Rotary, _native.Value] = {}
         # For each table that stayed in its file: how to read it, and the input that takes the rows.
-        self.lookups: list[tuple[Callable[[list[int]], NDArray[Any]], _native.Value]] = []
+        self.lookups: list[tuple[Callable[[Sequence[Span]], NDArray[Any]], _native.Value]] = []
 
     def embed(self, table: Matrix) -> Symbol:
-        if table.read_rows:
-            self.lookups.append((table.read_rows, self._program.input(table.inputs)))
-            return Symbol(self.lookups[-1][1])
+        if read_rows := table.read_rows:
+            return self._look_up(lambda spans: read_rows(_tokens_of(spans)), table.inputs)
         return Symbol(self._program.embed(self._weights.matrices[table]))
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Symbol:
         return Symbol(self._program.embed_positions(self._weights.matrices[table], offset))
+
+    def embed_ngrams(self, table: NgramTable) -> Symbol:
+        """The ids come from a program of their own, which runs first and keeps only that state."""
+
+        def last_ids(ops: Ops, ids: Symbol) -> list[Symbol]:
+            return [ops.convolve(ids, table.history)]
+
+        history = NativeProgram(self._device, last_ids, self._weights, self._cache, [table.size])
+
+        def read(spans: Sequence[Span]) -> NDArray[np.float32]:
+            [ids] = history(spans, np.array(_tokens_of(spans), np.float32)[:, None] + 1)
+            return table.read(ids.astype(np.int64) - 1)
+
+        return self._look_up(read, table.width)
 
     def linear(self, x: Symbol, layer: Linear) -> Symbol:
         return self.linears(x, layer)[0]
@@ -118,13 +142,35 @@ class Recorder:
         return Symbol(self._program.scale_by_position(x.value, strength, period))
 
     def attend(
-        self, queries: Symbol, keys: Symbol | None, values: Symbol | None, attention: Attention
+        self,
+        queries: Symbol,
+        keys: Symbol | None,
+        values: Symbol | None,
+        attention: Attention,
+        chosen: _native.ChosenGroups | None = None,
     ) -> Symbol:
         assert self._cache
         pool, table, layer = self._cache.spec.places[attention.layer]
         inputs = queries.value, _value(keys), _value(values), self._cache.pools[pool], layer
         options = attention.scale, attention.window, attention.softcap, attention.first_position
-        return Symbol(self._program.attention(*inputs, *options, table, _floats(attention.sinks)))
+        sinks = _floats(attention.sinks)
+        return Symbol(self._program.attention(*inputs, *options, table, sinks, chosen))
+
+    def attend_sparsely(
+        self,
+        queries: Symbol,
+        keys: Symbol,
+        values: Symbol,
+        index_queries: Symbol,
+        index_keys: Symbol,
+        attention: Attention,
+        indexer: Indexer,
+    ) -> Symbol:
+        assert self._cache
+        pool, table, layer = self._cache.spec.places[indexer.layer]
+        inputs = index_queries.value, index_keys.value, self._cache.pools[pool], layer, table
+        chosen = self._program.choose_groups(*inputs, indexer.group, indexer.groups)
+        return self.attend(queries, keys, values, attention, chosen)
 
     def convolve(self, x: Symbol, convolution: Convolution) -> Symbol:
         assert self._cache
@@ -155,6 +201,12 @@ class Recorder:
     def gate(self, gates: Symbol, x: Symbol, activation: Activation) -> Symbol:
         return Symbol(self._program.gate(gates.value, x.value, _native.Activation[activation]))
 
+    def dots(self, a: Symbol, b: Symbol, runs: int) -> Symbol:
+        return Symbol(self._program.dots(a.value, b.value, runs))
+
+    def signed_sqrt(self, x: Symbol) -> Symbol:
+        return Symbol(self._program.signed_sqrt(x.value))
+
     def add(self, a: Symbol, b: Symbol) -> Symbol:
         return Symbol(self._program.add(a.value, b.value))
 
@@ -172,6 +224,10 @@ class Recorder:
             Symbol(self._program.slice(x.value, end - width, width))
             for width, end in zip(widths, accumulate(widths), strict=True)
         ]
+
+    def _look_up(self, read: Callable[[Sequence[Span]], NDArray[Any]], width: int) -> Symbol:
+        self.lookups.append((read, self._program.input(width)))
+        return Symbol(self.lookups[-1][1])
 
     def _packed(
         self, matrix: Matrix, bias: NDArray[np.float32] | None
@@ -192,18 +248,17 @@ class NativeProgram:
     ) -> None:
         self._program = _native.Program(device)
         self._inputs = [self._program.input(width) for width in input_widths]
-        recorder = Recorder(self._program, weights, cache)
+        recorder = Recorder(device, self._program, weights, cache)
         ops: Ops = recorder
         results = [result.value for result in function(ops, *map(Symbol, self._inputs))]
         self._outputs = [self._program.concatenate([x]) if x.is_view else x for x in results]
-        self._lookups = [read_rows for read_rows, _ in recorder.lookups]
+        self._lookups = [read for read, _ in recorder.lookups]
         self._inputs += [value for _, value in recorder.lookups]
         self._program.finish(self._outputs)
 
     def __call__(self, spans: Sequence[Span], *inputs: NDArray[np.float32]) -> list[Any]:
         rows = len(inputs[0]) if inputs else sum(len(span.tokens) for span in spans)
-        for read_rows in self._lookups:
-            inputs += (read_rows([token for span in spans for token in span.tokens]),)
+        inputs += tuple(read(spans) for read in self._lookups)
         padded_inputs = [np.zeros((rows, value.stride), np.float32) for value in self._inputs]
         for padded, value, given in zip(padded_inputs, self._inputs, inputs, strict=True):
             padded[:, : value.width] = given
