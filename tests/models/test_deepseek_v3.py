@@ -2,25 +2,34 @@
 
 import json
 
+import gguf
+import numpy as np
 import pytest
 import torch
 
 from forerun.backends.backend import Precision
 from forerun.backends.cache_spec import KvShape
+from forerun.checkpoints.gguf.tokenizer import end_of_text_ids, read_tokenizer
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.settings import Settings
 from forerun.errors import ModelError
 from forerun.models.cache_needs import cache_spec_of
 from forerun.models.source import ModelSource
-from support.architectures import edit_tensors
+from support.architectures import eager_oracle, edit_tensors, write_model
 from support.families import (
     GGUF_FOLDER,
+    TOKENS,
     assert_quantized_copy_runs,
     assert_same_logprobs,
     converted_gguf,
     shrunk_config,
     write_random,
 )
-from support.runs import shared_path
+from support.gguf_files import finish
+from support.logits import our_logits
+from support.models import oracle_logits
+from support.quantizers import write_quantized
+from support.runs import plain, shared_path
 
 LATENT = {
     "num_attention_heads": 3,
@@ -101,6 +110,61 @@ def test_other_settings(tmp_path, caplog, name, changes):
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
 def test_quantized_gguf_files(backend, tmp_path, kind):
     assert_quantized_copy_runs(GGUF_FOLDER / "deepseek_v3.gguf", tmp_path, kind)
+
+
+def test_an_older_gguf_file_has_kv_b_whole(tmp_path, caplog):
+    oracle = write_random(tmp_path, CONFIGS["glm4_moe_lite"])
+    reader = gguf.GGUFReader(GGUF_FOLDER / "glm4_moe_lite.gguf")
+    writer = gguf.GGUFWriter(tmp_path / "older.gguf", "deepseek2")
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.")) and not key.endswith("_length"):
+            writer.add_key_value(key.removesuffix("_mla"), field.contents(), *field.types)
+        elif key.endswith(("context_length", "embedding_length", "forward_length")):
+            writer.add_uint32(key, field.contents())
+    for tensor in reader.tensors:
+        if not tensor.name.endswith(("attn_k_b.weight", "attn_v_b.weight")):
+            writer.add_tensor(tensor.name, tensor.data)
+    for index, layer in enumerate(oracle.model.layers):
+        whole = layer.self_attn.kv_b_proj.weight.detach().numpy()
+        writer.add_tensor(f"blk.{index}.attn_kv_b.weight", whole)
+    finish(writer)
+    assert_same_logprobs(tmp_path / "older.gguf", oracle, caplog)
+
+
+def test_quantized_matrices_are_parted_and_transposed_with_their_values(tmp_path):
+    source = write_model(tmp_path / "source", "glm4_moe_lite", q_lora_rank=64, kv_lora_rank=64)
+    quantized, twin = write_quantized(
+        source, tmp_path, "gptq", reordered=True, covers=lambda name: "self_attn.kv" in name
+    )
+    ours = our_logits(plain(str(quantized), dtype="float32"), TOKENS, prefill=40)
+    np.testing.assert_allclose(ours, oracle_logits(eager_oracle(twin), TOKENS), atol=3e-4)
+
+
+def gguf_vocabulary(pre, tokens, **others):
+    own = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": []} | others
+    return Settings("a", {f"tokenizer.ggml.{key}": value for key, value in own.items()})
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("glm4", ["It", "'s", " ", "123", "4", " a", ".b", "(x漢かなy", " ?!\n"]),
+        ("deepseek-v3", ["It", "'s", " ", "123", "4", " a", ".b", "(x", "漢かな", "y", " ?!\n"]),
+    ],
+)
+def test_a_gguf_tokenizer_cuts_words(pre, words):
+    core, _, config = read_tokenizer(gguf_vocabulary(pre, ["a"]))
+    text = "".join(words)
+    assert [text[slice(*span)] for _, span in core.pre_tokenizer.pre_tokenize_str(text)] == words
+    assert not config["add_bos_token"]  # their templates write the first tokens
+
+
+def test_glm_stops_where_another_role_would_speak():
+    tokens = ["<|endoftext|>", "[gMASK]", "<|user|>", "<|assistant|>", "<|observation|>"]
+    roles = {"eos_token_id": 0, "bos_token_id": 1, "eot_token_id": 2, "eom_token_id": 4}
+    assert end_of_text_ids(gguf_vocabulary("glm4", tokens, **roles)) == [0, 2, 4]
+    source = ModelSource(Repository(str(shared_path("data/configs/GLM-4.7-Flash"))))
+    assert source.generation_config["eos_token_id"] == [154820, 154827, 154829]
 
 
 def test_the_cache_holds_only_the_latent():

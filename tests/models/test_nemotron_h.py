@@ -47,10 +47,9 @@ EXPERTS = DENSE | {
     "topk_group": 2,
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
-    "moe_intermediate_size": 32,
+    "moe_intermediate_size": 8,
     "moe_shared_expert_intermediate_size": 12,
     "moe_latent_size": 12,
-    "tie_word_embeddings": True,
 }
 
 
@@ -109,7 +108,7 @@ def test_experts_stored_in_stacks(tmp_path, caplog):
     [
         {"use_bias": True, "mlp_bias": True, "use_conv_bias": False},
         {"time_step_limit": [0.4, 0.9], "conv_kernel": 2, "norm_topk_prob": False},
-        {"mamba_n_groups": 4, "tie_word_embeddings": False, "hybrid_override_pattern": "*EM"},
+        {"mamba_n_groups": 4, "hybrid_override_pattern": "*EM"},
     ],
     ids=["biases", "limits", "older"],
 )

@@ -14,6 +14,7 @@ from support.models import write_llama
 from support.runs import greedy, plain, shared_path
 
 TEMPLATES = ["Qwen3.5-0.8B", "Qwen3.5-4B", "Qwen3.8-27B", "LFM2-8B-A1B", "LFM2.5-1.2B-Instruct"]
+TEMPLATES += ["GLM-4.7-Flash", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "Où?", "parameters": CITY}}
