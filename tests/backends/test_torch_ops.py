@@ -438,6 +438,19 @@ def test_rows_of_padding_write_nothing(kernels):
         assert log[0].isfinite().any(1).nonzero().tolist() == [[5]]
 
 
+def test_the_checks_pass_a_program_that_reads_kv_which_it_never_wrote(kernels, monkeypatch):
+    from forerun.backends.torch.kernels import checks
+
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *a, **options: empty(*a, **options).random_(9))
+    attention, spec = Attention(0, 0.5), CacheSpec((PagedKv(0, 1, 4),))
+    built = Built("kernels", lambda ops, x: ops.attend(x, None, None, attention), [4], spec=spec)
+    monkeypatch.setattr(built.program, "capture", lambda: None)
+    assert checks.keeps_bits(built.program)
+    checks.check_graphs(built.program)
+    assert built.cache.pools[0].isnan().all()
+
+
 @pytest.mark.parametrize("fault", [None, "save", "replay"])
 def test_the_start_up_checks_cover_the_states(kernels, monkeypatch, caplog, fault):
     from forerun.backends.torch.kernels import layout, recurrence

@@ -114,9 +114,9 @@ def check_graphs(program: KernelProgram) -> None:
     saved = [part.clone() for part in held]
     spans, inputs = [_span(program, rows)], _inputs(program, rows)
     try:
+        _fill(held)
         expected = _joined(program(spans, *inputs))
-        for part in held:
-            part.zero_()
+        _fill(held)
         program.capture()
         if not _same_bits(_joined(program(spans, *inputs)), expected):
             raise CheckError("a graph's result differs from its kernels'")
@@ -142,6 +142,7 @@ def _trial(program: KernelProgram, span: Span) -> tuple[PlainOps, Batch]:
     """The kernels' operations for the span, over a cache of its own."""
     rows, device = len(span.tokens), program.weights.device
     cache = program.cache.scratch(rows, _TARGET + 1) if program.cache else None
+    _fill(cache.pools if cache else ())
     for slots, log in cache.states.groups.values() if cache else ():
         slots.copy_(_noise(1, slots.numel(), device).view_as(slots))
         log.zero_()
@@ -149,6 +150,13 @@ def _trial(program: KernelProgram, span: Span) -> tuple[PlainOps, Batch]:
     ops = program.ops(upload(layout.pack(batch, rows), device), rows)
     ops.cache = cache
     return ops, batch
+
+
+def _fill(pools: Sequence[Tensor]) -> None:
+    """Gives each slot KV that depends on its index alone: a program may read what another wrote."""
+    for pool in pools:
+        cells = torch.arange(pool[0, 0].numel(), device=pool.device)
+        pool.copy_((cells * 97 % 251 / 128 - 1).view(pool.shape[2:]))
 
 
 def _store_of(ops: PlainOps) -> StateStore:
