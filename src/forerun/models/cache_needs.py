@@ -29,8 +29,8 @@ def cache_spec_of(model: Model, max_length: int | None = None) -> CacheSpec:
             layer = attention.layer
             reach[layer] = max(attention.window or longest, reach.get(layer, 0))
             if keys is not None:
-                heads = attention.heads or (model.kv_shape.heads, model.kv_shape.head_dim)
-                stored[layer] = PagedKv(layer, *heads, 0, values is not None)
+                heads, size = attention.heads or (model.kv_shape.heads, model.kv_shape.head_dim)
+                stored[layer] = PagedKv(layer, heads, size, has_values=values is not None)
         elif operation in ("convolve", "recur", "embed_ngrams"):
             states.append(arguments[-1].state)
     kv = (replace(stored[at], window=reach[at] if reach[at] < longest else 0) for at in stored)
