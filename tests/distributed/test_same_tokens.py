@@ -14,6 +14,7 @@ from forerun import LLM, SamplingParams
 from forerun.config.engine import EngineConfig
 from forerun.distributed import backend
 from forerun.distributed.ranks import Ranks
+from forerun.errors import OptionError
 from support.architectures import SETTINGS, edit_json, write_model
 from support.gguf_files import write_gguf
 from support.heads import Eagle, Eagle3, Medusa, Mlp
@@ -171,7 +172,8 @@ def assert_same_logits(spread, model, tolerance=2e-4, **options):
         np.testing.assert_allclose(found, wanted, atol=tolerance)
 
 
-VARIANTS = [(model_type, {}) for model_type in SETTINGS] + [
+SPARSE = [model_type for model_type in SETTINGS if model_type.startswith("qwen4")]
+VARIANTS = [(model_type, {}) for model_type in SETTINGS if model_type not in SPARSE] + [
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     ("llama", {"num_attention_heads": 8, "num_key_value_heads": 1, "vocab_size": 301}),
     ("llama", {"num_attention_heads": 16, "num_key_value_heads": 8}),
@@ -182,6 +184,14 @@ VARIANTS = [(model_type, {}) for model_type in SETTINGS] + [
 @pytest.mark.parametrize(("model_type", "settings"), VARIANTS)
 def test_every_architecture(model_type, settings, spread, tmp_path):
     assert_same_logits(spread, write_model(tmp_path, model_type, **settings))
+
+
+@pytest.mark.parametrize("model_type", SPARSE)
+def test_sparse_attention_is_refused_before_the_weights_are_read(model_type, tmp_path):
+    model = write_model(tmp_path, model_type)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(OptionError, match="run it on one rank"):
+        LLM(model, tensor_parallel_size=2, **FP32)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,9 @@ DELTA_NET = GROUPED | {
     "linear_key_head_dim": 24,
     "linear_value_head_dim": 16,
 }
+STREAMS = DELTA_NET | {"hc_lowrank": 20, "indexer_budget": 24, "indexer_compress_ratio": 4}
+STREAMS |= {"indexer_n_heads": 12, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+NGRAMS = STREAMS | EXPERTS | {"ngram_vocab_size_base": 50, "split_ngram_parts": 4}
 SHORT_CONV = GROUPED | {"layer_types": ["conv", "full_attention", "conv"]}
 ROUTED = {"n_routed_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 MAMBA = ROUTED | {
@@ -78,6 +81,9 @@ SETTINGS = {
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 48},
     "qwen3_next": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 48},
+    "qwen4_text": STREAMS,
+    "qwen4_moe_text": NGRAMS | {"shared_expert_intermediate_size": 48, "ple_layer_ids": [1]},
+    "qwen4_exp_text": NGRAMS | {"shared_expert_intermediate_size": 48, "ple_layer_ids": [3]},
     # Short convolutions.
     "lfm2": SHORT_CONV | {"block_multiple_of": 8},
     "lfm2_moe": SHORT_CONV | EXPERTS | {"num_dense_layers": 1},

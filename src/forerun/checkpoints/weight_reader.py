@@ -50,6 +50,9 @@ class WeightReader:
     def has(self, name: str) -> bool:
         return name in self._tensors
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._tensors[name].shape
+
     def ignore(self, name: str) -> None:
         """Marks a tensor that checkpoints may hold but that adds nothing, such as a tied copy."""
         self._used.add(name)

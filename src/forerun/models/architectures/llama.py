@@ -57,7 +57,7 @@ class Llama:
         self.layers = [
             self.read_layer(f"model.layers.{layer}", layer) for layer in range(self.kv_shape.layers)
         ]
-        self.norm = self.read_norm(self.final_norm, self.hidden_size)
+        self.read_final_norm()
         self.head = lm_head(config, weights, self.embedding, tied=False)
 
     def read_layer(self, name: str, layer: int) -> Block:
@@ -67,6 +67,9 @@ class Llama:
             self.read_norm(f"{name}.post_attention_layernorm", self.hidden_size),
             self.read_mlp(name, layer),
         )
+
+    def read_final_norm(self) -> None:
+        self.norm = self.read_norm(self.final_norm, self.hidden_size)
 
     def read_norm(self, name: str, size: int) -> Norm:
         return self.weights.rms_norm(name, size, self.config.number("rms_norm_eps", 1e-6))

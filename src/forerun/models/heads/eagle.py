@@ -165,6 +165,11 @@ class Eagle3(Eagle):
                     f"size {state_width}; use heads that were made for it."
                 )
             return
+        if getattr(weights.base, "width", state_width) != state_width:
+            raise ModelError(
+                f"{config.name} reads the states between layers, and this model's are wider than "
+                "its last state; use another drafter."
+            )
         self.aux_layers = _taps(config, len(weights.base.layers))
         count = len(self.aux_layers)
         self._fc = weights.linear(f"{prefix}fc", self.width, count * state_width)

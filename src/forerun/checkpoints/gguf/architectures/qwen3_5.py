@@ -3,11 +3,15 @@
 import re
 from typing import Any, ClassVar
 
-import numpy as np
-
 from forerun.checkpoints.gguf.ggml_types import stored_tensor
 from forerun.checkpoints.gguf.header import GgufTensor
-from forerun.checkpoints.gguf.translation import NamedTensors, Translation, depthwise, less_one
+from forerun.checkpoints.gguf.translation import (
+    NamedTensors,
+    Translation,
+    depthwise,
+    less_one,
+    log_rates,
+)
 
 _FUSED = re.compile(r"blk\.(\d+)\.(attn_qkv|attn_qkv_gate|ssm_beta_alpha)(\.weight|\.bias)")
 
@@ -67,9 +71,8 @@ class Qwen3NextTranslation(Translation):
         return super().translate(name, tensor)
 
     def restore(self, part: str, name: str, tensor: GgufTensor) -> NamedTensors:
-        if part == "ssm_a":  # -exp(A_log)
-            tiniest = np.finfo(np.float32).tiny
-            yield name, stored_tensor(tensor).mapped(lambda a: np.log(np.maximum(-a, tiniest)))
+        if part == "ssm_a":
+            yield name, log_rates(tensor)
         elif part == "ssm_conv1d":
             yield name, depthwise(tensor)
         elif part == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
