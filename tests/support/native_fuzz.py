@@ -21,7 +21,7 @@ from forerun.backends.native.machine import allocate
 _INTEGERS = [-(2**31), -1, 0, 1, 33, 1025, 2**24 + 1, 2**28 - 1, 2**31 - 1, 2**31, 2**64]
 _FLOATS = [math.nan, math.inf, -math.inf, 0.0, -1.0, 1e-45, 3e38]
 _CLASSES = [_native.Device, _native.Layout, _native.Matrix, _native.KvCache, _native.Value]
-_CLASSES += [_native.StateLayout, _native.StateCache]
+_CLASSES += [_native.StateLayout, _native.StateCache, _native.ChosenGroups]
 _STRANGERS = [None, "x", b"", (), 1.5, *(kind.__new__(kind) for kind in _CLASSES)]
 
 
@@ -171,6 +171,7 @@ class Fuzzer:
         options = 1, 0.2, window, softcap, 0, 1, self.maybe([0.5] * (widths[0] // dim))
         mixed = record("attention", queries, keys, values, self.kv, *options)
         mixed = record("attention", mixed, None, None, self.kv, *options)
+        mixed = self.sparse_attention(record, mixed, dim)
         parts = [(self.matrix(self.size(40), mixed.width // 2), []) for _ in range(2)]
         mixed = record("head_linears", mixed, parts, self.flip())
         mixed = record("gate", record("slice", x, 0, 1), mixed, activation)
@@ -178,6 +179,18 @@ class Fuzzer:
         y = self.experts(record, x, scores, activation)
         y = record("gate", record("activate", y, activation), record("scale", x, 0.5), activation)
         return given, record("slice", record("concatenate", [y, mixed]), 1, width)
+
+    def sparse_attention(self, record, x, dim):
+        """Over a latent, which is its own value. The index keys lie in another layer."""
+        kind = self.random.choice(list(_native.KvType))
+        layout = self.make(_native.KvLayout, kind, 2, 1, dim, self.block_size, False)
+        memory = np.zeros(layout.bytes(self.blocks), np.uint8)
+        cache = self.make(_native.KvCache, layout, self.blocks, memory)
+        keys = record("slice", x, 0, dim)
+        chosen = record("choose_groups", x, keys, cache, 0, 0, self.size(5), self.size(9))
+        mixed = record("attention", x, keys, None, cache, 1, 0.2, 0, 0.0, 0, 0, [], chosen)
+        gates = record("signed_sqrt", record("dots", x, mixed, 2))
+        return record("gate", gates, mixed, _native.Activation.sigmoid)
 
     def experts(self, record, x, scores, activation):
         width, inner = x.width, self.size(40)
