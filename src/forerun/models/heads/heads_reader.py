@@ -23,8 +23,7 @@ class HeadsReader(WeightReader):
     def __init__(
         self, name: str, tensors: Mapping[str, StoredTensor], base: Model, known_tokens: int
     ) -> None:
-        self._stored = dict(tensors)
-        super().__init__(name, self._stored)
+        super().__init__(name, tensors)
         self.name = name
         self.base = base
         self.borrowed: list[Matrix] = []  # of the target
@@ -32,7 +31,7 @@ class HeadsReader(WeightReader):
         self._known_tokens = min(known_tokens, base.vocab_size)
 
     def matches(self, pattern: str) -> list[re.Match[str]]:
-        return [match for name in self._stored if (match := re.fullmatch(pattern, name))]
+        return [match for name in self._tensors if (match := re.fullmatch(pattern, name))]
 
     def count(self, pattern: str) -> int:
         """One more than the highest number that the pattern's group finds in any name."""
@@ -44,7 +43,7 @@ class HeadsReader(WeightReader):
         return next(found, "")
 
     def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
-        stored = self._stored.get(name)
+        stored = self._tensors.get(name)
         if stored and stored.shape != shape:
             raise self.misfit(name, list(shape))
         return super().tensor(name, *shape, types=types)
@@ -55,14 +54,14 @@ class HeadsReader(WeightReader):
 
     def misfit(self, name: str, wanted: object) -> ModelError:
         return ModelError(
-            f"{self.name} holds {name} as {list(self._stored[name].shape)}, but {wanted} is "
+            f"{self.name} holds {name} as {list(self._tensors[name].shape)}, but {wanted} is "
             f"needed beside this model (hidden size {self.base.hidden_size}, "
             f"{self.base.vocab_size} tokens); use heads that were made for it."
         )
 
     def token_table(self, name: str, width: int) -> Matrix:
         """A matrix with a row for each of the target's tokens, give or take padding."""
-        stored, rows = self._stored.get(f"{name}.weight"), self.base.vocab_size
+        stored, rows = self._tensors.get(f"{name}.weight"), self.base.vocab_size
         if stored and stored.shape[1:] == (width,):
             slack = int(rows * _PADDING_SHARE)
             if self._known_tokens - slack <= stored.shape[0] <= rows + max(slack, _PADDING):
@@ -72,7 +71,7 @@ class HeadsReader(WeightReader):
     def projection(self, name: str, width: int, token_map: NDArray[np.int64] | None) -> Linear:
         """An LM head, with a logit for each entry of the map or, without one, for each token."""
         key = f"{name}.weight"
-        stored = self._stored.get(key)
+        stored = self._tensors.get(key)
         rows = stored.shape[0] if stored and stored.shape[1:] == (width,) else None
         if token_map is None:
             if rows and rows < self._known_tokens - int(self.base.vocab_size * _PADDING_SHARE):
@@ -85,7 +84,7 @@ class HeadsReader(WeightReader):
         if stored and rows and rows > max(len(token_map), token_map.max()):
             whole = stored.read
             shape = len(token_map), width
-            self._stored[key] = StoredTensor(shape, stored.dtype, lambda: whole()[token_map])
+            self._tensors[key] = StoredTensor(shape, stored.dtype, lambda: whole()[token_map])
         return Linear(self.table(name, len(token_map), width))
 
     def token_map(self) -> NDArray[np.int64] | None:
@@ -116,7 +115,7 @@ class HeadsReader(WeightReader):
 
     def check_all_used(self, description: str) -> None:
         if unused := self.unused():
-            listed = ", ".join(f"{name} {list(self._stored[name].shape)}" for name in unused[:5])
+            listed = ", ".join(f"{name} {list(self._tensors[name].shape)}" for name in unused[:5])
             more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
             raise ModelError(
                 f"{self.name} was read as {description}, which leaves no use for {listed}{more}; "
@@ -124,7 +123,7 @@ class HeadsReader(WeightReader):
             )
 
     def _integers(self, name: str) -> NDArray[np.int64]:
-        stored = self._stored[name]
+        stored = self._tensors[name]
         if len(stored.shape) != 1 or not stored.shape[0] or "float" in stored.dtype:
             raise self._bad_map(name, f"is {stored.dtype} {list(stored.shape)}, no list of ids")
         self.ignore(name)
