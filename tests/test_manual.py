@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 # These pages' Python is a part of some file, or is run where its subject is tested.
-NOT_SCRIPTS = ("models.md", "drafters.md")
+NOT_SCRIPTS = ("contributing.md", "drafters.md")
 
 
 def blocks(page, language):
