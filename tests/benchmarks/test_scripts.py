@@ -4,6 +4,7 @@ import importlib.util
 import json
 import re
 import shutil
+import subprocess
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -58,6 +59,14 @@ def run(monkeypatch, capsys):
     torch.set_num_threads(threads)
 
 
+def run_apart(name, *arguments):
+    """What a script prints in a process of its own."""
+    command = [sys.executable, SCRIPTS / f"{name}.py", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def figures(pattern, printed):
     """The numbers that stand where the pattern has #, in all its matches. There must be some."""
     found = re.findall(pattern.replace("#", r"(-?\d[\d.]*)"), printed)
@@ -90,7 +99,7 @@ def remote(model):
 
 
 def test_every_script_is_run_here():
-    tested = set(re.findall(r'run\(\s*"(\w+)"', Path(__file__).read_text()))
+    tested = set(re.findall(r'run(?:_apart)?\(\s*"(\w+)"', Path(__file__).read_text()))
     assert tested == {path.stem for path in SCRIPTS.glob("*.py")}
 
 
@@ -99,6 +108,14 @@ def test_against_transformers(run, model):
     printed = run("against_transformers", *flags, QUESTIONS=["red green"])
     assert min(figures(r" # +#  1 of 1", printed)) > 0
     assert printed.count("1 of 1") == 4
+
+
+def test_compile_kernels(monkeypatch, tmp_path):
+    pytest.importorskip("triton", reason="Triton is only for Linux")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    registers = figures(r"\w +\d+ +# +\d+\n", run_apart("compile_kernels", "80"))
+    assert len(registers) > 10 and 0 < min(registers) <= max(registers) <= 255
 
 
 def test_edit(run, model):

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cache_spec import NO_BLOCK, CacheSize, CacheSpec
-from forerun.backends.cache_spec import KvShape as KvShape
+from forerun.backends.cache_spec import NO_BLOCK, CacheSize, CacheSpec, KvShape
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Ranking, SamplingMetadata
 
