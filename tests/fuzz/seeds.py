@@ -22,6 +22,7 @@ from support.models import CHAT_TEMPLATE, write_llama
 from support.quantizers import write_quantized
 
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 1}
+_LAYER_PATTERNS = {"layer_types", "layers_block_type", "n_routed_experts"}
 _ROPES = (
     {"rope_type": "yarn", "factor": 2.0, "mscale": 1.0, "mscale_all_dim": 0.5, "beta_fast": 16},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
@@ -68,7 +69,9 @@ class Seeds:
         self._language, self._scratch = language, scratch
 
     def _model(self, model_type):
-        return write_model(self._scratch / model_type, model_type, **_SMALL)
+        has_pattern = _LAYER_PATTERNS & set(SETTINGS[model_type])
+        sizes = {"hidden_size": _SMALL["hidden_size"]} if has_pattern else _SMALL
+        return write_model(self._scratch / model_type, model_type, **sizes)
 
     def tool_calls(self):
         calls = [("say", {"text": 'a "}" \\ é', "n": [1.5, {}]}), ("now", {})]

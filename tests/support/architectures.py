@@ -97,7 +97,6 @@ SETTINGS = {
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "ministral3": GROUPED | {"head_dim": 32, "rope_parameters": MINISTRAL_YARN},
-    # Mamba-2, latent attention.
 }
 
 
