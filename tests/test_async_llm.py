@@ -51,7 +51,7 @@ def test_concurrent_requests_equal_plain_decoding_on_any_event_loop(llm, tiny):
 
 
 def test_abort_ends_the_stream_and_an_id_is_used_once(llm):
-    turnstile = Turnstile(llm.engine_client.engine)
+    turnstile = Turnstile(llm._engine)
 
     async def run():
         turnstile.allow(1)
@@ -69,7 +69,7 @@ def test_abort_ends_the_stream_and_an_id_is_used_once(llm):
 
 
 def test_closing_the_generator_frees_the_blocks(llm):
-    engine = llm.engine_client.engine
+    engine = llm._engine
     turnstile = Turnstile(engine)
 
     async def run():
@@ -84,7 +84,7 @@ def test_closing_the_generator_frees_the_blocks(llm):
 
 
 def test_a_fault_that_passes_fails_nobody(llm, tiny):
-    speculator = llm.engine_client.engine.speculator
+    speculator = llm._engine.speculator
     learn, steps = speculator.learn, itertools.count()
     speculator.learn = lambda *arguments: 1 / 0 if next(steps) == 3 else learn(*arguments)
     results = asyncio.run(together(*(last_answer(llm, "red", greedy()) for _ in range(6))))
@@ -106,7 +106,7 @@ def test_a_fault_at_any_stage_of_a_request_leaves_the_engine_working(llm, monkey
         with pytest.raises(ZeroDivisionError):
             asyncio.run(last_answer(llm, "red", greedy()))
     assert_all_accepted(asyncio.run(last_answer(llm, "red", greedy())))
-    assert llm.engine_client.engine.stats().kv_usage == 0
+    assert llm._engine.stats().kv_usage == 0
 
 
 def test_after_shutdown_calls_raise(llm):

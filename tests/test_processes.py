@@ -140,7 +140,7 @@ def test_several_models_serve_several_threads_and_outlive_each_other(run):
     "job",
     [
         "llm = load(); keep_busy(llm._engine, lambda: ask(llm, 'a', ENDLESS))",
-        "llm = load(AsyncLLM); keep_busy(llm.engine_loop.engine, lambda: quietly(llm))",
+        "llm = load(AsyncLLM); keep_busy(llm._engine, lambda: quietly(llm))",
     ],
     ids=["LLM", "AsyncLLM"],
 )

@@ -27,13 +27,12 @@ class AsyncLLM:
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         engine = load_engine(engine_config({"model": model, "tokenizer": tokenizer, **options}))
         engine.input_processor.grammars.prepare()
-        # For forerun's server; not a public interface.
-        self.engine_client = AsyncEngineClient(engine)
+        self._client = AsyncEngineClient(engine)
         self._engine = engine
         self._input_processor = engine.input_processor
         self._running: dict[str, Request] = {}
         # A thread that is inside a kernel must not outlive the interpreter.
-        weakref.finalize(self, self.engine_client.stop)
+        weakref.finalize(self, self._client.stop)
 
     @classmethod
     def from_engine_args(
@@ -71,7 +70,7 @@ class AsyncLLM:
         kind, earlier = request.params.output_kind, None
         interval = math.inf if kind is RequestOutputKind.FINAL_ONLY else 0.0
         try:
-            async with aclosing(self.engine_client.stream([request], interval)) as updates:
+            async with aclosing(self._client.stream([request], interval)) as updates:
                 async for update in updates:
                     output = update[0]
                     if output.finished:  # a caller that stops here may reuse the id at once
@@ -90,7 +89,7 @@ class AsyncLLM:
     async def embed(self, prompt: Prompt) -> EmbeddingRequestOutput:
         """Computes one prompt's embedding. Needs `task="embed"`."""
         (request,) = await asyncio.to_thread(self._input_processor.embedding_requests, [prompt])
-        await self.engine_client.complete([request])
+        await self._client.complete([request])
         return request.embedding_output()
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -99,11 +98,11 @@ class AsyncLLM:
         Each one's last output has the finish reason "abort". An unknown id is ignored.
         """
         ids = [request_id] if isinstance(request_id, str) else request_id
-        self.engine_client.abort([self._running[each] for each in ids if each in self._running])
+        self._client.abort([self._running[each] for each in ids if each in self._running])
 
     async def check_health(self, stall_seconds: float = 120.0) -> None:
         """Raises `EngineError` if the loop has ended, or has been in one step for so long."""
-        self.engine_client.check_health(stall_seconds)
+        self._client.check_health(stall_seconds)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
@@ -115,4 +114,4 @@ class AsyncLLM:
 
     def shutdown(self) -> None:
         """Stops the engine after the step in progress. Unfinished requests raise `EngineError`."""
-        self.engine_client.stop()
+        self._client.stop()
