@@ -1,5 +1,7 @@
 """In a file of its own, so that other tests run while it waits out a timeout."""
 
+import json
+
 import psutil
 
 from support.processes import leaving_nothing, logged_process
@@ -37,7 +39,8 @@ def test_a_frozen_replica_is_replaced_and_a_local_ray_ends_with_a_killed_command
             for replica in replicas:
                 replica.suspend()
             *_, failure, done = lines
-        assert '"code": 503' in failure and done == "data: [DONE]"
+        assert json.loads(failure.removeprefix("data: "))["error"]["code"] == 503
+        assert done == "data: [DONE]"
         assert server.complete(prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 16
 
         processes = psutil.Process(server.process.pid).children(recursive=True)
