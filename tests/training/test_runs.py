@@ -18,6 +18,7 @@ from forerun.config.engine import EngineConfig
 from forerun.config.training import TrainingConfig
 from forerun.engine.engine import Engine
 from forerun.errors import ForerunError
+from forerun.speculation.speculator import Speculator
 from forerun.training import run
 from forerun.training.features import Features
 from forerun.training.trainer import Trainer
@@ -124,6 +125,9 @@ def run_by_time(language, tmp_path, monkeypatch):
     def timed(budget, pass_seconds, **options):
         spent = {Engine: 0.0, Trainer: 0.0}
         with monkeypatch.context() as patch:
+            # On the real clock, the planner would make the number of passes vary from run to run.
+            ticks = itertools.count()
+            patch.setattr(Speculator.__init__, "__defaults__", (lambda: next(ticks) / 1000,))
             for owner, seconds in ((Engine, pass_seconds), (Trainer, 0.7)):
 
                 def tick(*_, owner=owner, seconds=seconds):
