@@ -58,8 +58,8 @@ class Runner:
         self._body = backend.compile(body, weights, cache)
         self._head = backend.compile(head, weights, input_widths=[model.hidden_size])
         self.shortcut: PrefillShortcut | None = None
-        first = layers_that_keep(model)
-        if first < len(model.layers) and not skipped_layers and not aux_layers:
+        is_plain = not skipped_layers and not aux_layers
+        if is_plain and (first := layers_that_keep(model)) < len(model.layers):
             self.shortcut = PrefillShortcut(backend, model, weights, cache, first)
 
     def forward(self, spans: Sequence[Span]) -> HiddenStates:
