@@ -27,6 +27,10 @@ from forerun.models.model import ModelConfig
 Block = Callable[[Ops, Tensor], Tensor]
 
 MLP_PARTS = "gate_proj", "up_proj", "down_proj"
+# The largest sizes of a layer that the native backend runs.
+LARGEST_HEAD = 1024
+MOST_HEADS = 1024
+MOST_TAPS = 64  # of a convolution
 _MOST_LAYERS = 4096
 
 

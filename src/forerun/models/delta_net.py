@@ -6,12 +6,14 @@ from forerun.backends.cache_spec import RecurrentState
 from forerun.backends.ops import Activation, Convolution, Linear, Ops, Recurrence, Tensor
 from forerun.checkpoints.weight_reader import WeightReader
 from forerun.errors import ModelError
-from forerun.models.blocks import convolution_taps, runs_by_group
+from forerun.models.blocks import (
+    LARGEST_HEAD,
+    MOST_HEADS,
+    MOST_TAPS,
+    convolution_taps,
+    runs_by_group,
+)
 from forerun.models.model import ModelConfig
-
-_LARGEST_HEAD = 1024
-_MOST_HEADS = 1024
-_MOST_TAPS = 64
 
 
 class GatedDeltaNet:
@@ -36,7 +38,7 @@ class GatedDeltaNet:
             *_read_wide_inputs(weights, name, state, hidden, fused),
             *_read_head_inputs(weights, name, state, hidden, fused),
         ]
-        length = config.size("linear_conv_kernel_dim", 4, high=_MOST_TAPS)
+        length = config.size("linear_conv_kernel_dim", 4, high=MOST_TAPS)
         taps = convolution_taps(weights, f"{name}.conv1d", sum(self.widths), length)
         self.convolution = Convolution(layer, taps, None, config.activation("hidden_act", "silu"))
         rates = -np.exp(weights.vector(f"{name}.A_log", state.heads))
@@ -55,7 +57,7 @@ class GatedDeltaNet:
 
 
 def _state_of(config: ModelConfig, layer: int) -> RecurrentState:
-    heads = config.size("linear_num_value_heads", 32, high=_MOST_HEADS)
+    heads = config.size("linear_num_value_heads", 32, high=MOST_HEADS)
     key_heads = config.size("linear_num_key_heads", 16)
     if heads % key_heads:
         raise ModelError(
@@ -65,8 +67,8 @@ def _state_of(config: ModelConfig, layer: int) -> RecurrentState:
         layer,
         heads,
         key_heads,
-        config.size("linear_key_head_dim", 128, high=_LARGEST_HEAD),
-        config.size("linear_value_head_dim", 128, high=_LARGEST_HEAD),
+        config.size("linear_key_head_dim", 128, high=LARGEST_HEAD),
+        config.size("linear_value_head_dim", 128, high=LARGEST_HEAD),
         delta_rule=True,
         tiled=config.flag("tiled_value_heads", False),  # set for GGUF files
     )

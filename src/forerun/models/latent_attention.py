@@ -5,12 +5,10 @@ from numpy.typing import NDArray
 
 from forerun.backends.ops import Attention, Linear, Norm, Ops, Rotary, Tensor
 from forerun.checkpoints.weight_reader import WeightReader
-from forerun.models.blocks import runs_by_group
+from forerun.models.blocks import LARGEST_HEAD, MOST_HEADS, runs_by_group
 from forerun.models.model import ModelConfig
 from forerun.models.rotary import yarn_score_scale
 
-_LARGEST_HEAD = 1024
-_MOST_HEADS = 1024
 _EPSILON = 1e-6  # of the two inner norms; transformers does not give them the config's
 
 
@@ -27,9 +25,9 @@ class LatentAttention:
         self, config: ModelConfig, weights: WeightReader, name: str, layer: int, rotary: Rotary
     ) -> None:
         hidden = config.size("hidden_size")
-        heads = config.size("num_attention_heads", high=_MOST_HEADS)
+        heads = config.size("num_attention_heads", high=MOST_HEADS)
         rotated, plain = rotary.head_dim, config.size("qk_nope_head_dim")
-        latent = config.size("kv_lora_rank", high=_LARGEST_HEAD - rotated)
+        latent = config.size("kv_lora_rank", high=LARGEST_HEAD - rotated)
         value_dim, bias = config.size("v_head_dim"), config.flag("attention_bias", False)
         # `Rotary` pairs a head's two halves, and these models mostly pair neighbours.
         order = np.arange(rotated)

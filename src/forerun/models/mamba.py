@@ -9,12 +9,14 @@ from forerun.backends.cache_spec import RecurrentState
 from forerun.backends.ops import Convolution, Ops, Recurrence, Tensor
 from forerun.checkpoints.weight_reader import WeightReader
 from forerun.errors import ModelError
-from forerun.models.blocks import convolution_taps, runs_by_group
+from forerun.models.blocks import (
+    LARGEST_HEAD,
+    MOST_HEADS,
+    MOST_TAPS,
+    convolution_taps,
+    runs_by_group,
+)
 from forerun.models.model import ModelConfig
-
-_LARGEST_HEAD = 1024
-_MOST_HEADS = 1024
-_MOST_TAPS = 64
 
 
 class Mamba2:
@@ -30,7 +32,7 @@ class Mamba2:
         rows = runs_by_group(1, gates=inner, convolved=width, steps=state.heads)
         self.inputs = weights.split(whole, rows, sensitive=["steps"])
 
-        length = config.size("conv_kernel", 4, high=_MOST_TAPS)
+        length = config.size("conv_kernel", 4, high=MOST_TAPS)
         has_conv_bias = config.flag("use_conv_bias", True)
         self.convolution = Convolution(
             layer,
@@ -57,12 +59,12 @@ class Mamba2:
 
 
 def _state_of(config: ModelConfig, layer: int) -> RecurrentState:
-    heads = config.size("mamba_num_heads", 128, high=_MOST_HEADS)
+    heads = config.size("mamba_num_heads", 128, high=MOST_HEADS)
     groups = config.size("n_groups", 8)
     if heads % groups:
         raise ModelError(f"{config.name} has {heads} Mamba heads, no multiple of {groups} groups.")
-    key_dim = config.size("ssm_state_size", 128, high=_LARGEST_HEAD)
-    value_dim = config.size("mamba_head_dim", 64, high=_LARGEST_HEAD)
+    key_dim = config.size("ssm_state_size", 128, high=LARGEST_HEAD)
+    value_dim = config.size("mamba_head_dim", 64, high=LARGEST_HEAD)
     return RecurrentState(layer, heads, groups, key_dim, value_dim, delta_rule=False)
 
 

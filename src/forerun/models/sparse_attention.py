@@ -8,11 +8,9 @@ import numpy as np
 from forerun.backends.ops import Convolution, Indexer, Linear, Norm, Ops, Rotary, Tensor
 from forerun.checkpoints.weight_reader import WeightReader
 from forerun.errors import ModelError
-from forerun.models.blocks import SelfAttention, runs_by_group
+from forerun.models.blocks import LARGEST_HEAD, MOST_HEADS, SelfAttention, runs_by_group
 from forerun.models.model import ModelConfig
 
-_LARGEST_HEAD = 1024
-_MOST_HEADS = 1024
 _LARGEST_GROUP = 64
 
 
@@ -34,7 +32,7 @@ class IndexedAttention(SelfAttention):
         )
         config.allow_only("indexer_kv_heads", 1)
         rotated = 2 * len(rotary.frequencies)
-        size = config.size("indexer_head_dim", 256, low=rotated, high=_LARGEST_HEAD)
+        size = config.size("indexer_head_dim", 256, low=rotated, high=LARGEST_HEAD)
         group = config.size("indexer_compress_ratio", 4, high=_LARGEST_GROUP)
         groups, rest = divmod(config.size("indexer_budget", 2048), group)
         if rest:
@@ -83,7 +81,7 @@ def _read_index_inputs(
 ) -> list[Linear]:
     """The projections to the index queries and key. They are kept as precise as routers."""
     hidden = config.size("hidden_size")
-    widths = {"q": config.size("indexer_n_heads", 4, high=_MOST_HEADS) * size, "k": size}
+    widths = {"q": config.size("indexer_n_heads", 4, high=MOST_HEADS) * size, "k": size}
     if weights.has_matrix(f"{name}.q_proj"):  # GGUF's converter parts them
         return [Linear(weights.table(f"{name}.{p}_proj", widths[p], hidden)) for p in widths]
     whole = Linear(weights.table(f"{name}.index_qk_proj", sum(widths.values()), hidden))

@@ -9,6 +9,7 @@ from forerun.backends.ops import Attention, Convolution, Norm, Ops, Rotary, Tens
 from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.architectures.llama import Llama
 from forerun.models.blocks import (
+    MOST_TAPS,
     Block,
     GatedMlp,
     PreNormLayer,
@@ -24,7 +25,6 @@ from forerun.models.multimodal import text_model
 from forerun.models.rotary import for_layer_type, rotary_from
 
 _MLP_PARTS = "w1", "w3", "w2"
-_MOST_TAPS = 64
 
 
 class ShortConvolution:
@@ -33,7 +33,7 @@ class ShortConvolution:
     def __init__(self, config: ModelConfig, weights: WeightReader, name: str, layer: int) -> None:
         width, has_bias = config.size("hidden_size"), config.flag("conv_bias", False)
         self.input = weights.linear(f"{name}.in_proj", 3 * width, width, has_bias)
-        length = config.size("conv_L_cache", high=_MOST_TAPS)
+        length = config.size("conv_L_cache", high=MOST_TAPS)
         taps = convolution_taps(weights, f"{name}.conv", width, length)
         bias = weights.vector(f"{name}.conv.bias", width) if has_bias else None
         self.convolution = Convolution(layer, taps, bias)
