@@ -29,7 +29,6 @@ ONLY_AT: dict[str, tuple[Any, ...]] = {
     "logprob_token_ids": ([],),
     "prompt_logprob_token_ids": (),
     "prompt_logprob_start": (0,),
-    "thinking_token_budget": (),
     "repetition_detection": (),
     "trace_decode_token_ids": (),
 }
@@ -81,6 +80,9 @@ class SamplingParams:
     max_tokens: int | None = option(
         16, int, "the most tokens an answer; None fills the context", low=0
     )
+    thinking_token_budget: int | None = option(
+        None, int, "in a chat, end the reasoning after this many tokens; -1 is no limit", low=-1
+    )
     logprobs: int | None = option(
         None, int, "return each token's logprob, and those of so many top tokens", low=0
     )
@@ -121,6 +123,8 @@ class SamplingParams:
         check_options(self)
         self.structured_outputs = form
         self.seed = None if self.seed == -1 else self.seed
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if unlimited:
             self.max_tokens = None
         if self.logit_bias:
