@@ -80,6 +80,9 @@ class Attention:
     # [query heads]: a score that joins each head's softmax, after scale and cap, with no value.
     sinks: NDArray[np.float32] | None = None
     heads: tuple[int, int] | None = None  # KV heads and their size, if not those of the model
+    # Each of these two needs spans that are chains.
+    causal: bool = True  # or else a row also sees the later rows of its span
+    window_from_start: bool = False  # all rows of a span have the window of its first
 
 
 @dataclass(frozen=True, eq=False)
