@@ -1,19 +1,29 @@
-"""Weights that a checkpoint has already quantized, in one form for every file format."""
+"""Weights that a checkpoint has already quantized, in the two forms that backends take.
+
+Codes are one number for each weight, with scales beside them. Blocks are GGML's, as they lie in a
+GGUF file. No reader rounds a weight on its way into either form.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-SIX_BIT_BLOCK = 256
+from forerun.backends import ggml_blocks
+
+# Picks rows of any array that has one for each output.
+RowPicker = Callable[[NDArray[Any]], NDArray[Any]]
+
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
 class QuantizedWeight(NamedTuple):
-    """A matrix as unsigned integer codes with group-wise scales.
+    """A matrix as codes, with a scale and maybe an offset for each group of consecutive columns.
 
-    weight = scale * (code - 2^(bits - 1)) + offset, by group of consecutive columns.
+    weight = scale * (code - 2^(bits - 1)) + offset, or in FP8 scale * e4m3(code).
     """
 
     codes: NDArray[np.uint8]  # [outputs, inputs]
@@ -22,25 +32,111 @@ class QuantizedWeight(NamedTuple):
     permutation: NDArray[np.int32] | None = None  # column i multiplies input permutation[i]
 
 
+class BlockWeight(NamedTuple):
+    """A matrix as GGML blocks: weight = factor * the block's value."""
+
+    blocks: NDArray[np.uint8]  # [outputs, bytes a row]; a row's last block may end in padding
+    factors: NDArray[np.float32] | None = None  # [outputs]
+    permutation: NDArray[np.int32] | None = None  # column i multiplies input permutation[i]
+
+
 @dataclass(frozen=True)
-class QuantSpec:
+class CodeSpec:
     """What is known of a matrix's codes before they are read: enough to size it."""
 
     bits: int  # 4 or 8
-    group: int  # 16, or a multiple of 32
+    group: int  # a multiple of 32, or for integers 16
     read: Callable[[], QuantizedWeight]
     wide_scales: bool = False  # float16 would round the scales
     has_offsets: bool = False
     permuted: bool = False
-    # Q6_K, which a backend may hold in less: the 8-bit codes lie from 96 to 159, and the scales of
-    # each SIX_BIT_BLOCK columns, in groups of 16, are int8 multiples of one float16.
-    six_bits: bool = False
+    is_fp8: bool = False  # the codes are finite E4M3 floats, with wide scales and no offsets
+
+    @property
+    def format(self) -> str:
+        return "fp8" if self.is_fp8 else f"int{self.bits}"
 
     def read_floats(self) -> NDArray[np.float32]:
         codes, scales, offsets, permutation = self.read()
         groups = np.arange(codes.shape[1]) // self.group
-        weights = (codes.astype(np.float32) - 2 ** (self.bits - 1)) * scales[:, groups]
+        centre = np.float32(2 ** (self.bits - 1))
+        weights = (_FP8_VALUES[codes] if self.is_fp8 else codes - centre) * scales[:, groups]
         if offsets is not None:
             weights += offsets[:, groups]
-        columns = slice(None) if permutation is None else np.argsort(permutation)
-        return np.ascontiguousarray(weights[:, columns], np.float32)
+        return _in_input_order(weights, permutation)
+
+    def rows(self, pick: RowPicker) -> "CodeSpec":
+        def read() -> QuantizedWeight:
+            codes, scales, offsets, permutation = self.read()
+            offsets = None if offsets is None else pick(offsets)
+            return QuantizedWeight(pick(codes), pick(scales), offsets, permutation)
+
+        return replace(self, read=read)
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """What is known of a matrix's GGML blocks before they are read: enough to size it."""
+
+    block_type: str  # one of `ggml_blocks.TYPES`, such as Q4_K
+    inputs: int
+    read_blocks: Callable[[], BlockWeight]
+    has_factors: bool = False
+    permuted: bool = False
+
+    @property
+    def format(self) -> str:
+        return self.block_type.lower()
+
+    @property
+    def block_size(self) -> int:
+        """The weights in a block."""
+        return ggml_blocks.sizes_of(self.block_type)[0]
+
+    @property
+    def block_bytes(self) -> int:
+        return ggml_blocks.sizes_of(self.block_type)[1]
+
+    @property
+    def row_bytes(self) -> int:
+        return -(-self.inputs // self.block_size) * self.block_bytes
+
+    def read_floats(self) -> NDArray[np.float32]:
+        blocks, factors, permutation = self.read_blocks()
+        weights = ggml_blocks.dequantize(blocks, self.block_type)[:, : self.inputs]
+        if factors is not None:
+            weights *= factors[:, None]
+        return _in_input_order(weights, permutation)
+
+    def rows(self, pick: RowPicker) -> "BlockSpec":
+        def read() -> BlockWeight:
+            blocks, factors, permutation = self.read_blocks()
+            return BlockWeight(
+                pick(blocks), None if factors is None else pick(factors), permutation
+            )
+
+        return replace(self, read_blocks=read)
+
+    # The same matrix as wider codes, for a backend that cannot multiply these blocks yet.
+
+    @property
+    def widened(self) -> CodeSpec:
+        from forerun.backends.widening import widened
+
+        return widened(self)
+
+    bits = property(lambda self: self.widened.bits)
+    group = property(lambda self: self.widened.group)
+    read = property(lambda self: self.widened.read)
+    wide_scales = property(lambda self: self.widened.wide_scales)
+    has_offsets = property(lambda self: self.widened.has_offsets)
+
+
+QuantSpec = CodeSpec | BlockSpec
+
+
+def _in_input_order(
+    weights: NDArray[Any], permutation: NDArray[np.int32] | None
+) -> NDArray[np.float32]:
+    columns = slice(None) if permutation is None else np.argsort(permutation)
+    return np.ascontiguousarray(weights[:, columns], np.float32)

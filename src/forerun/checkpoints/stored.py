@@ -1,14 +1,14 @@
 """A tensor that lies in a file and has not been read yet."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
+from forerun.backends.quantized_weight import QuantSpec
 from forerun.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -44,13 +44,7 @@ class StoredTensor:
         shape = len(np.arange(self.shape[0])[rows]), *self.shape[1:]
         if (whole := self.quant_spec) is None:
             return StoredTensor(shape, self.dtype, lambda: self.read()[rows])
-
-        def read_codes() -> QuantizedWeight:
-            codes, scales, offsets, permutation = whole.read()
-            offsets = None if offsets is None else offsets[rows]
-            return QuantizedWeight(codes[rows], scales[rows], offsets, permutation)
-
-        quant_spec = replace(whole, read=read_codes)
+        quant_spec = whole.rows(lambda array: array[rows])
         return StoredTensor(shape, self.dtype, quant_spec.read_floats, quant_spec)
 
 

@@ -14,13 +14,13 @@ from forerun.backends.backend import Precision
 from forerun.backends.native.machine import allocate
 from forerun.backends.native.weight_cache import WeightCache
 from forerun.backends.ops import Matrix
-from forerun.backends.quantized_weight import SIX_BIT_BLOCK
 from forerun.errors import ModelError
 
 # Raise this when the same files would pack to other bytes, such as after a fix to a reader of
 # quantized checkpoints. Changes to the native packer are noticed without it.
 PACKING_VERSION = 1
 _CACHE_LINE = 64
+SIX_BIT_BLOCK = 256
 
 Bytes = NDArray[np.uint8]
 
@@ -86,7 +86,7 @@ def _layout_arguments(matrix: Matrix, precision: Precision) -> tuple[str, dict[s
     options: dict[str, Any] = {"balanced": precision.quantization == "int4"}
     if quant_spec := matrix.quant_spec:
         options = {key: getattr(quant_spec, key) for key in ("group", "wide_scales", "has_offsets")}
-        if quant_spec.six_bits:
+        if quant_spec.format == "q6_k":
             name, options["group"] = "int6", SIX_BIT_BLOCK
     return name, {"outputs": matrix.outputs, "inputs": matrix.inputs, **options}
 
@@ -128,7 +128,7 @@ def _fill(
     codes = np.ascontiguousarray(codes, np.uint8)
     scales = np.ascontiguousarray(scales, np.float32)
     offsets = None if offsets is None else np.ascontiguousarray(offsets, np.float32)
-    if matrix.quant_spec.six_bits:
+    if matrix.quant_spec.format == "q6_k":
         if not np.isfinite(scales).all():
             raise ModelError(f"{matrix.name} has scales that are not finite; the file is damaged.")
         codes = codes - np.uint8(128 - 32)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
+from forerun.backends.quantized_weight import CodeSpec, QuantizedWeight, QuantSpec
 from forerun.checkpoints.quantized.scheme import Parts
 from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.stored import StoredTensor
@@ -63,7 +63,7 @@ def mxfp4_stack(
             codes = codes_of(blocks.read()[index, rows]).reshape(-1, inputs)
             return QuantizedWeight(codes, scales_of(exponents.read()[index, rows]))
 
-        spec = QuantSpec(8, _GROUP, read, wide_scales=True)
+        spec = CodeSpec(8, _GROUP, read, wide_scales=True)
         return StoredTensor((len(range(outputs)[rows]), inputs), "float32", spec.read_floats, spec)
 
     return member

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
+from forerun.backends.quantized_weight import CodeSpec, QuantizedWeight, QuantSpec
 from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.stored import StoredTensor
 from forerun.errors import ModelError
@@ -138,6 +138,6 @@ class Grid:
             return QuantizedWeight(codes, scales, offsets, permutation)
 
         wide_scales = scale_type != "float16"
-        return QuantSpec(
+        return CodeSpec(
             self.bits, group, read_codes, wide_scales, not self.symmetric, self.reordered
         )
