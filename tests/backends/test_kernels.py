@@ -10,7 +10,7 @@ import torch
 from forerun.backends.backend import Precision, Span
 from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.ops import Attention, Linear, Matrix, Rotary
-from forerun.backends.quantized_weight import QuantizedWeight, QuantSpec
+from forerun.backends.quantized_weight import CodeSpec, QuantizedWeight
 from forerun.backends.torch.backend import TorchBackend
 from forerun.backends.torch.program import PlainProgram
 from support.architectures import eager_oracle, write_model
@@ -46,7 +46,7 @@ def coded(outputs, inputs, bits, group):
         noise(outputs, groups, seed=2),
         random.permutation(inputs).astype(np.int32),
     )
-    quant_spec = QuantSpec(
+    quant_spec = CodeSpec(
         bits, group, lambda: codes, wide_scales=True, has_offsets=True, permuted=True
     )
     return Matrix(

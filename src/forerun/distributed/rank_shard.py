@@ -1,7 +1,6 @@
 """One rank's share of some matrices, and a program rewritten to run on that share."""
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -143,9 +142,9 @@ class RankShard:
 
         They are whole groups where that is nearly even. None if there is too little to go round.
         """
-        unit = last.quant_spec.group if last.quant_spec else matrix_shard.GROUP
+        unit = matrix_shard.group_of(last)
         if last.inputs % (unit * self._ranks) and last.inputs < 8 * unit * self._ranks:
-            unit = math.gcd(unit, matrix_shard.GROUP)
+            unit = matrix_shard.group_from(last, matrix_shard.GROUP) or unit
         units = -(-last.inputs // unit)
         start, stop = (rank * units // self._ranks * unit for rank in (self._rank, self._rank + 1))
         return range(last.inputs)[start:stop] if units >= self._ranks else None
