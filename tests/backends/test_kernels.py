@@ -156,6 +156,25 @@ def test_attention_over_prompts_and_trees(options):
         assert worst < (1e-5 if options.get("exact") else 2e-3)
 
 
+@pytest.mark.parametrize(
+    ("causal", "window", "from_start"), [(False, 0, False), (False, 40, True), (True, 3, True)]
+)
+def test_rows_that_see_their_whole_span(causal, window, from_start):
+    layer = Attender(1, 1, 8, 16, True, causal=causal, window=window, window_from_start=from_start)
+    table, other = [layer.blocks], [layer.blocks[100:]]
+    queries, keys, values = (torch.tensor(part) for part in layer.inputs(105, seed=0))
+    layer.plain([Span([0] * 100, 0, table)], queries[:100], keys[:100], values[:100])
+    layer.caches[0].pools[0].copy_(layer.caches[1].pools[0])
+    spans, rows = [Span([0] * 2, 0, other), Span([0] * 5, 100, table)], [0, 1, *range(100, 105)]
+
+    row, key = torch.arange(100, 105)[:, None], torch.arange(105)
+    visible = (key <= (row if causal else 104)) & (key > (100 - window if window else -1))
+    expected = (queries[100:] @ keys.T * 8**-0.5).where(visible, -np.inf).softmax(-1) @ values
+    for program in (layer.ours, layer.plain):
+        [result] = program(spans, queries[rows], keys[rows], values[rows])
+        assert error_of(result[2:], expected) < 1e-5
+
+
 @needs_gpu
 @pytest.mark.parametrize("shape", [(32, 32, 128), (28, 4, 128), (9, 3, 64)], ids=str)
 @pytest.mark.parametrize("window", [0, 700])

@@ -78,7 +78,7 @@ class Batch:
                 self.walks.append(Walk(span, self.walks[-1].rows.stop if self.walks else 0))
         self._device = device
         self._slots: dict[int, Tensor] = {}
-        self._views: dict[tuple[int, int, int], list[View]] = {}
+        self._views: dict[tuple[int, ...], list[View]] = {}
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -122,7 +122,8 @@ class Batch:
             raise ValueError("a position lies beyond the model's context")
 
     def views(self, table: int, attention: Attention) -> list[View]:
-        reach = table, attention.window, attention.first_position
+        window = attention.window, attention.window_from_start
+        reach = table, *window, attention.first_position, attention.causal
         if reach not in self._views:
             views = self._views[reach] = list[View]()
             for tree in self.trees:
@@ -142,8 +143,10 @@ class Batch:
         if len(positions) == 1 and not tree.paths and span.start >= attention.first_position:
             return View(rows, slots, None)
         keys = torch.tensor(tree.positions(first))
-        visible = functional.within_reach(torch.tensor(positions), keys, attention)
-        visible &= torch.from_numpy(tree.ancestry()[:, first:])
+        anchors = positions[:1] * len(positions) if attention.window_from_start else positions
+        visible = functional.within_reach(torch.tensor(anchors), keys, attention)
+        if attention.causal:
+            visible &= torch.from_numpy(tree.ancestry()[:, first:])
         return View(rows, slots, upload(visible, self._device))
 
     def _slots_of(self, tree: Tree, table: int, start: int) -> NDArray[np.int64]:

@@ -3,7 +3,7 @@
 A row's keys fall in two parts, by position alone. The last NEAR, which as a rule hold all its
 branch of the tree, are gathered for that row. Rows that have the same far ones read them together,
 in fixed runs that are dealt in turn to a fixed number of splits. So a token's sums are the same in
-a prompt, in a tree and alone.
+a prompt, in a tree and alone. A row that is not causal takes the keys of its span's last row.
 """
 
 import math
@@ -72,7 +72,9 @@ def attend(
         "NEAR": NEAR,
     }
     parts = triton.cdiv(dim, _MOST_LANES)
-    reach = attention.window or 2**30, attention.first_position
+    anchors = layout.span_firsts if attention.window_from_start else None
+    horizons = None if attention.causal else layout.span_lasts
+    reach = attention.window or 2**30, attention.first_position, anchors, horizons
     launch(
         _attend_far,
         (splits, kv_heads * parts, math.ceil(rows / 16)),
@@ -131,10 +133,24 @@ def scores_of(products, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):
     return scores * LOG2_E
 
 
+@triton.jit
+def _stand_in(others, row):
+    """The row that `others` names for this one, or without them the row itself."""
+    if others is not None:
+        row = tl.load(others + row).to(tl.int64)
+    return row
+
+
+@triton.jit
+def _lowest(positions, anchor, window, first_position):
+    """The first position within the window of the row `anchor`."""
+    return tl.maximum(tl.load(positions + anchor) - window + 1, first_position)
+
+
 @triton.jit(do_not_specialize=["window", "first_position"])
 def _attend_far(
     queries, stride, keys, values, positions, sums, norms, window, first_position,
-    tile_count, tiles, tables,
+    anchors, horizons, tile_count, tiles, tables,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
     NEAR: tl.constexpr, BLOCK_SIZE: tl.constexpr, TILE_ROWS: tl.constexpr, PAIRS: tl.constexpr,
@@ -163,8 +179,8 @@ def _attend_far(
             query_rows = queries + (row * stride + head * DIM)[:, None]
             if PARTS == 1:
                 query = tl.load(query_rows + lane, inside, 0).to(keys.dtype.element_ty)
-            position = tl.load(positions + row)
-            lowest = tl.maximum(position - window + 1, first_position)
+            position = tl.load(positions + _stand_in(horizons, row))
+            lowest = _lowest(positions, _stand_in(anchors, row), window, first_position)
 
             peak = tl.full((PAIRS,), NO_PEAK, tl.float32)
             total = tl.zeros((PAIRS,), tl.float32)
@@ -216,7 +232,7 @@ def _products_in_parts(queries, keys, is_key, DIM: tl.constexpr, LANES: tl.const
 @triton.jit(do_not_specialize=["window", "first_position"])
 def _attend_near(
     queries, stride, keys, values, positions, sums, norms, window, first_position,
-    near, sinks, out,
+    anchors, horizons, near, sinks, out,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, KEYS: tl.constexpr,
     NEAR: tl.constexpr, EARLY: tl.constexpr,
@@ -225,11 +241,13 @@ def _attend_near(
     await_inputs(EARLY)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lane, back, split = tl.arange(0, LANES), tl.arange(0, NEAR), tl.arange(0, SPLITS)
-    position = tl.load(positions + row)
-    slot = tl.load(near + row * NEAR + back).to(tl.int64)
+    horizon = _stand_in(horizons, row)
+    position = tl.load(positions + horizon)
+    lowest = _lowest(positions, _stand_in(anchors, row), window, first_position)
+    slot = tl.load(near + horizon * NEAR + back).to(tl.int64)
     query = tl.load(queries + row * stride + head * DIM + lane, lane < DIM, 0).to(tl.float32)
 
-    visible = (slot >= 0) & (back < window) & (position - back >= first_position)
+    visible = (slot >= 0) & (position - back >= lowest)
     cells = ((slot * KV_HEADS + head // GROUP) * DIM)[:, None] + lane
     held = visible[:, None] & (lane < DIM)[None, :]
     key_rows, value_rows = tl.load(keys + cells, held, 0), tl.load(values + cells, held, 0)

@@ -66,6 +66,7 @@ def check_kernels(program: KernelProgram) -> None:
     """Compares each kernel with the plain path, over a chain that ends in a tree."""
     rows = min(_ROWS, program.facts.positions)
     parents = [max(0, index - 2) for index in range(max(1, rows - 6), rows)]
+    parents = parents if program.facts.causal else []
     states = StateSlots(_SOURCE, [(max(1, rows - 8), _TARGET)], log=0)
     ours, batch = _trial(program, _span(program, rows)._replace(parents=parents, states=states))
     plain = PlainOps(program.weights, batch, ours.cache)
@@ -95,6 +96,8 @@ def check_replay(program: KernelProgram) -> None:
 @torch.inference_mode()
 def keeps_bits(program: KernelProgram) -> bool:
     """Whether a chain's first rows come out the same with each tile shape."""
+    if not program.facts.causal:  # they depend on the later rows
+        return True
     counts = [min(rows, program.facts.positions) for rows in _ROW_COUNTS]
     inputs = _inputs(program, max(counts))
 

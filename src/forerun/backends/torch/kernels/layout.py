@@ -30,6 +30,8 @@ class Layout(NamedTuple):
     tokens: Any
     positions: Any
     depths: Any  # attention's positions: see `Batch.depths`
+    span_firsts: Any  # the first row of each row's span
+    span_lasts: Any  # and its last
     row_tiles: Any  # the tile that each row lies in
     near: Any  # [table, rows * NEAR]: each row's slot, then its ancestors'; negative for none
     tiles: Any  # [table, rows * TILE_FIELDS]: see `AttentionTile`
@@ -78,11 +80,16 @@ def pack(batch: Batch, rows: int) -> NDArray[np.int32]:
     layout.tokens[:used], layout.positions[:used] = batch.token_ids, batch.position_ids
     layout.depths[:used] = batch.depths
     layout.near[:] = layout.lineages[:] = -1
+    layout.span_firsts[:] = layout.span_lasts[:] = np.arange(len(layout.span_lasts))
     layout.lineages[: len(lineages)], layout.walks[: len(walks)] = lineages, walks
     layout.counts[1], layout.tables[:-1] = len(batch.walks), tables
     if not any(tiles_by_table):
         return array
     layout.counts[0] = len(tiles_by_table[0])
+    lengths = np.array([len(tree.span.tokens) for tree in batch.trees])
+    ends = lengths.cumsum()
+    layout.span_firsts[:used] = (ends - lengths).repeat(lengths)
+    layout.span_lasts[:used] = (ends - 1).repeat(lengths)
     layout.row_tiles[:used] = [at for at, t in enumerate(tiles_by_table[0]) for _ in range(t.rows)]
     indices = _near_indices(batch, layout.depths[:used])
     block, within = np.divmod(np.maximum(indices, 0), size)
@@ -135,7 +142,7 @@ def _starts(rows: int, table_count: int) -> list[int]:
         (pairs * NEAR, pairs * TILE_FIELDS),
         (rows * LINEAGE_FIELDS, rows * WALK_FIELDS),
     )
-    return list(accumulate([4, rows, rows, rows, rows, *attention, *states], initial=0))
+    return list(accumulate([4, *[rows] * 6, *attention, *states], initial=0))
 
 
 def _near_indices(batch: Batch, positions: NDArray[np.int32]) -> NDArray[np.int64]:

@@ -42,6 +42,7 @@ class ProgramFacts:
     tokens: int = 2**31
     positions: int = 2**31
     waits: bool = False  # the host reads from the device during a pass
+    causal: bool = True  # no row sees a later one
 
 
 class KernelOps(PlainOps):
@@ -125,6 +126,7 @@ class KernelOps(PlainOps):
     def attend(
         self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention
     ) -> Tensor:
+        self._facts.causal &= attention.causal
         stores, layout = self._store_kv(attention.layer, keys, values)
         size, sinks = self.batch.block_size, self.weights.optional(attention.sinks)
         return paged.attend(queries, stores, layout, size, attention, sinks, self._narrow)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from forerun.backends.backend import Span
-from forerun.backends.torch.batch import Batch
+from forerun.backends.torch.batch import Batch, Tree
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import layout, recurrence
 from forerun.backends.torch.kernels.layout import Layout
@@ -88,6 +88,8 @@ class KernelProgram:
         if spans:
             batch.check_tokens(self.facts.tokens)
             batch.check_positions(self.facts.positions)
+        if not self.facts.causal and any(map(_is_more_than_a_tile, batch.trees)):
+            raise ValueError("a span whose rows see each other must be a short chain")
         rows = len(inputs[0]) if inputs else len(batch.token_ids)
         inputs = tuple(torch.as_tensor(x, device=device) for x in inputs)
         if self._graphs and rows <= self._buckets[-1]:
@@ -124,3 +126,7 @@ class KernelProgram:
 
     def _blank_inputs(self, rows: int) -> list[Tensor]:
         return [torch.zeros(rows, width, device=self.weights.device) for width in self.input_widths]
+
+
+def _is_more_than_a_tile(tree: Tree) -> bool:
+    return bool(tree.paths) or len(tree.span.tokens) > layout.TILE_ROWS
