@@ -91,9 +91,10 @@ Value record_experts(Program& program, Value x, Value scores, std::vector<Expert
 Value record_attention(Program& program, Value queries, std::optional<Value> keys,
                        std::optional<Value> values, const KvCache& cache, int layer, float scale,
                        int window, float softcap, int first_position, int table, Numbers sinks,
-                       std::optional<ChosenGroups> chosen) {
+                       std::optional<ChosenGroups> chosen, bool causal, bool window_from_start) {
   return attention(program, queries, keys, values, cache,
-                   {layer, scale, window, softcap, first_position, table, std::move(sinks)},
+                   {layer, scale, window, softcap, first_position, table, std::move(sinks), causal,
+                    window_from_start},
                    chosen);
 }
 
@@ -128,7 +129,7 @@ void bind_program(nb::module_& module) {
       .def("head_linears", record_head_linears)
       .def("attention", record_attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
            "cache"_a, "layer"_a, "scale"_a, "window"_a, "softcap"_a, "first_position"_a, "table"_a,
-           "sinks"_a, "chosen"_a = nb::none())
+           "sinks"_a, "chosen"_a = nb::none(), "causal"_a = true, "window_from_start"_a = false)
       .def("choose_groups", choose_groups)
       .def("convolve", convolve)
       .def("recur", record_recurrence, "queries"_a, "keys"_a, "values"_a, "steps"_a,

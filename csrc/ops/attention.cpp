@@ -22,8 +22,12 @@ int count_shares(int heads_per_key) {
 }
 
 Reach reach_of(const Span& span, int index, const AttentionOptions& options) {
+  check((options.causal && !options.window_from_start) || span.trunk == span.end(),
+        "attention within a block needs a span that is a chain");
   Reach reach = Reach::whole(span, index);
-  reach.first = std::max(options.first_position, options.window ? reach.end - options.window : 0);
+  const int window_end = options.window_from_start ? span.start + 1 : reach.end;
+  reach.first = std::max(options.first_position, options.window ? window_end - options.window : 0);
+  if (!options.causal) reach.in_place = reach.end = span.end();
   check(reach.first < reach.end, "a row lies before the first position that attention reads");
   return reach;
 }
@@ -183,8 +187,9 @@ Value attention(Program& program, Value queries, std::optional<Value> keys,
   check(options.window >= 0 && options.first_position >= 0, "a window cannot be negative");
   check(options.sinks.empty() || std::ssize(options.sinks) * cache.layout.head_dim == queries.width,
         "each query head needs one sink");
-  check(!chosen || (chosen->size >= 1 && !options.window && !options.first_position),
-        "sparse attention needs groups of some size, and no window");
+  check(!chosen ||
+            (chosen->first_position == options.first_position && !options.window && options.causal),
+        "sparse attention is causal, has no window, and starts where its groups do");
   const int heads_per_key = queries.width / key_width;
   const int shares = count_shares(heads_per_key);
   const Value out = program.new_value(queries.width);

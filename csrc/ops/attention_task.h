@@ -272,9 +272,11 @@ class HeadTask {
 
   // `scores` are those of positions [first, end).
   void hide_unchosen(int row, int first, int end, float* scores) const {
-    const auto& [numbers, size] = *layer_.chosen;
-    const int whole = reaches_[row].end / size;
+    const auto& [numbers, size, origin] = *layer_.chosen;
+    const int whole = layer_.chosen->whole_before(reaches_[row].end);
     if (whole <= numbers.width) return;
+    first -= origin;
+    end -= origin;
     const std::span<const float> chosen(pass_.row(numbers, group_.first_row + row), numbers.width);
     auto next = std::lower_bound(chosen.begin(), chosen.end(), static_cast<float>(first / size));
     for (int group = first / size; group < whole && group * size < end; ++group) {

@@ -22,12 +22,14 @@ class GroupChooser {
         totals_(most_groups),
         order_(most_groups) {}
 
-  void score(const float* queries, const HeadPages& pages, const Reach& reach, int size) {
+  void score(const float* queries, const HeadPages& pages, const Reach& reach,
+             const ChosenGroups& groups) {
     for (int head = 0; head < heads_; ++head, queries += layout_.head_dim) {
       std::copy_n(queries, layout_.head_dim, &queries_[head * layout_.padded_dim]);
     }
     groups_ = 0;
-    for (int position = size - 1; position < reach.end; position += size) {
+    for (int position = groups.first_position + groups.size - 1; position < reach.end;
+         position += groups.size) {
       const int index =
           position < reach.in_place ? position : reach.branch[position - reach.in_place];
       const uint8_t* keys = pages.key_tile(index);
@@ -110,7 +112,7 @@ struct IndexerOp {
       spans.insert(spans.end(), span.rows, &span);
       for (int index = span.start; index < span.end(); ++index) {
         reaches.push_back(Reach::whole(span, index));
-        most_groups = std::max(most_groups, reaches.back().end / out.size);
+        most_groups = std::max(most_groups, out.whole_before(reaches.back().end));
       }
     }
 
@@ -128,8 +130,8 @@ struct IndexerOp {
     std::vector choosers(pool.threads(), GroupChooser(kernel, cache.layout,
                                                       queries.width / keys.width, most_groups));
     pool.run(pass.rows, [&](int row, int thread) {
-      if (reaches[row].end / out.size <= count) return;
-      choosers[thread].score(pass.row(queries, row), pages_of(*spans[row]), reaches[row], out.size);
+      if (out.whole_before(reaches[row].end) <= count) return;
+      choosers[thread].score(pass.row(queries, row), pages_of(*spans[row]), reaches[row], out);
       choosers[thread].write_best(count, pass.row(out.numbers, row));
     });
   }
@@ -138,7 +140,7 @@ struct IndexerOp {
 }  // namespace
 
 ChosenGroups choose_groups(Program& program, Value queries, Value keys, KvCache cache, int layer,
-                           int table, int size, int count) {
+                           int table, int size, int count, int first_position) {
   const KvLayout& layout = cache.layout;
   check(layout.heads == 1 && !layout.has_values, "an indexer keeps one head, without values");
   check(keys.width == layout.head_dim && queries.width % keys.width == 0 &&
@@ -147,7 +149,8 @@ ChosenGroups choose_groups(Program& program, Value queries, Value keys, KvCache 
   check(layer >= 0 && layer < layout.layers, "the cache has no such layer");
   check(table >= 0, "a block table's number cannot be negative");
   check(size >= 1 && size <= kLargestHead && count >= 1, "an indexer needs some groups to choose");
-  const ChosenGroups out{program.new_value(count), size};
+  check(first_position >= 0, "a position cannot be negative");
+  const ChosenGroups out{program.new_value(count), size, first_position};
   program.append("indexer", {queries, keys}, {out.numbers},
                  IndexerOp{queries, keys, out, cache, layer, table});
   return out;

@@ -57,11 +57,13 @@ Value experts(Program& program, Value x, Value scores, std::vector<Expert> membe
 struct AttentionOptions {
   int layer;
   float scale;
-  int window;                     // how many positions a row sees, itself included; 0 for all
-  float softcap;                  // scores become softcap * tanh(score / softcap); 0 for none
-  int first_position;             // earlier positions hold no row, and are never attended to
-  int table = 0;                  // which of a span's block tables this layer uses
-  std::vector<float> sinks = {};  // by query head, a score with no value; or empty
+  int window;                      // how many positions a row sees, itself included; 0 for all
+  float softcap;                   // scores become softcap * tanh(score / softcap); 0 for none
+  int first_position;              // earlier positions hold no row, and are never attended to
+  int table = 0;                   // which of a span's block tables this layer uses
+  std::vector<float> sinks = {};   // by query head, a score with no value; or empty
+  bool causal = true;              // or else a row also sees the later rows of its span
+  bool window_from_start = false;  // all rows of a span have the window of its first
 };
 
 // Of the whole groups of `size` positions, those that each row sees. Their numbers ascend, and are
@@ -69,6 +71,9 @@ struct AttentionOptions {
 struct ChosenGroups {
   Value numbers;
   int size;
+  int first_position;  // where group 0 starts
+
+  int whole_before(int position) const { return (position - first_position) / size; }
 };
 
 // Stores the rows' keys and values in the cache, if given, then attends to each row's ancestors.
@@ -80,7 +85,7 @@ Value attention(Program& program, Value queries, std::optional<Value> keys,
 // Stores the rows' index keys in a cache of one head without values, and chooses `count` groups of
 // `size` positions for each row; see forerun.backends.ops.Indexer.
 ChosenGroups choose_groups(Program& program, Value queries, Value keys, KvCache cache, int layer,
-                           int table, int size, int count);
+                           int table, int size, int count, int first_position);
 
 // A causal depthwise convolution along each row's ancestors.
 // `state` counts among the cache's convolutions. `weights` are [taps][width], the row's own last.

@@ -135,6 +135,8 @@ class Program:
         table: int,
         sinks: list[float],
         chosen: ChosenGroups | None = None,
+        causal: bool = True,
+        window_from_start: bool = False,
     ) -> Value: ...
     def choose_groups(
         self,
@@ -145,6 +147,7 @@ class Program:
         table: int,
         size: int,
         count: int,
+        first_position: int,
         /,
     ) -> ChosenGroups: ...
     def dots(self, a: Value, b: Value, runs: int, /) -> Value: ...

@@ -22,7 +22,7 @@ Q, K, V = (
 
 
 class Layer:
-    def __init__(self, kv="float32", block_size=16, threads=2, window=0, softcap=0.0):
+    def __init__(self, kv="float32", block_size=16, threads=2, window=0, softcap=0.0, **block):
         backend = NativeBackend(threads)
         precision = Precision(exact=kv == "float32", int8_kv=kv == "int8")
         blocks = LENGTH // block_size + 1
@@ -33,7 +33,7 @@ class Layer:
             precision,
             CacheSize((blocks,)),
         )
-        attention = Attention(1, DIM**-0.5, window, softcap)
+        attention = Attention(1, DIM**-0.5, window, softcap, **block)
         self.program = backend.compile(
             lambda ops, *inputs: [ops.attend(*inputs, attention)],
             backend.load([], precision, print),
@@ -61,8 +61,8 @@ def as_cached(rows, kv):
     return np.round(heads * (127 / largest)) * (largest / 127)
 
 
-def dense(index, kv, window, softcap):
-    path = path_to(index)[-window:]
+def dense(index, kv, window, softcap, path=None):
+    path = path or path_to(index)[-window:]
     keys, values = (
         as_cached(array[path], kv).repeat(HEADS // KV_HEADS, axis=1) for array in (K, V)
     )
@@ -86,6 +86,19 @@ def test_matches_dense_attention(isa, kv, block_size, window, softcap):
     result = Layer(kv, block_size, 2, window, softcap).run(range(LENGTH), 0, PARENTS)
     expected = [dense(index, kv, window, softcap) for index in range(LENGTH)]
     np.testing.assert_allclose(result, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("window", [0, 3, 40])
+@pytest.mark.parametrize(("causal", "from_start"), [(False, False), (False, True), (True, True)])
+def test_rows_of_a_block_see_each_other(window, causal, from_start):
+    layer = Layer(window=window, causal=causal, window_from_start=from_start)
+    layer.run(range(CONTEXT), 0)
+    for index, result in enumerate(layer.run(range(CONTEXT, LENGTH), CONTEXT), CONTEXT):
+        first = (CONTEXT if from_start else index) + 1 - window if window else 0
+        seen = list(range(first, index + 1 if causal else LENGTH))
+        np.testing.assert_allclose(result, dense(index, "float32", 0, 0, seen), atol=2e-5)
+    with pytest.raises(ValueError, match="a chain"):
+        layer.run(range(CONTEXT, LENGTH), CONTEXT, PARENTS)
 
 
 @pytest.mark.parametrize(

@@ -44,10 +44,11 @@ def latent(**options):
     return Layer(lambda ops, q, k, *_: ops.attend(q, k, None, ATTENTION), pages, **options)
 
 
-def sparse(group=4, groups=5, **options):
+def sparse(group=4, groups=5, first_position=0, **options):
+    attention = Attention(0, DIM**-0.5, first_position=first_position)
     indexer = Indexer(1, INDEX_DIM, group, groups)
     pages = PagedKv(0, KV_HEADS, DIM), PagedKv(1, 1, INDEX_DIM, has_values=False)
-    return Layer(lambda ops, *x: ops.attend_sparsely(*x, ATTENTION, indexer), *pages, **options)
+    return Layer(lambda ops, *x: ops.attend_sparsely(*x, attention, indexer), *pages, **options)
 
 
 def path_to(index):
@@ -88,6 +89,13 @@ def attend_to_chosen(index, group, groups):
 def test_sparse_attention_sees_the_best_groups_and_the_unfinished(group, groups, block_size):
     result = sparse(group, groups, block_size=block_size).run(range(LENGTH), 0, PARENTS)
     expected = [attend_to_chosen(index, group, groups) for index in range(LENGTH)]
+    np.testing.assert_allclose(result, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("first", [1, 6])
+def test_groups_are_counted_from_the_first_position(first):
+    result = sparse(4, 9, first).run(range(300), first)
+    expected = [attend_to_chosen(index, 4, 9) for index in range(300)]
     np.testing.assert_allclose(result, expected, atol=2e-5)
 
 

@@ -187,7 +187,7 @@ class Fuzzer:
         memory = np.zeros(layout.bytes(self.blocks), np.uint8)
         cache = self.make(_native.KvCache, layout, self.blocks, memory)
         keys = record("slice", x, 0, dim)
-        chosen = record("choose_groups", x, keys, cache, 0, 0, self.size(5), self.size(9))
+        chosen = record("choose_groups", x, keys, cache, 0, 0, self.size(5), self.size(9), 0)
         mixed = record("attention", x, keys, None, cache, 1, 0.2, 0, 0.0, 0, 0, [], chosen)
         gates = record("signed_sqrt", record("dots", x, mixed, 2))
         return record("gate", gates, mixed, _native.Activation.sigmoid)

@@ -92,6 +92,7 @@ class Indexer:
 
     A row scores each whole group among its ancestors and itself, by the sum over its index heads of
     relu(query . key). It sees the best of them, the earlier if two tie, and the unfinished group.
+    Groups are counted from the attention's `first_position`.
     """
 
     layer: int  # names its paged index keys, as `Attention.layer` does, and differs from all those

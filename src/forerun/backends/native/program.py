@@ -154,7 +154,8 @@ class Recorder:
         inputs = queries.value, _value(keys), _value(values), self._cache.pools[pool], layer
         options = attention.scale, attention.window, attention.softcap, attention.first_position
         sinks = _floats(attention.sinks)
-        return Symbol(self._program.attention(*inputs, *options, table, sinks, chosen))
+        in_block = attention.causal, attention.window_from_start
+        return Symbol(self._program.attention(*inputs, *options, table, sinks, chosen, *in_block))
 
     def attend_sparsely(
         self,
@@ -169,7 +170,8 @@ class Recorder:
         assert self._cache
         pool, table, layer = self._cache.spec.places[indexer.layer]
         inputs = index_queries.value, index_keys.value, self._cache.pools[pool], layer, table
-        chosen = self._program.choose_groups(*inputs, indexer.group, indexer.groups)
+        groups = indexer.group, indexer.groups, attention.first_position
+        chosen = self._program.choose_groups(*inputs, *groups)
         return self.attend(queries, keys, values, attention, chosen)
 
     def convolve(self, x: Symbol, convolution: Convolution) -> Symbol:
