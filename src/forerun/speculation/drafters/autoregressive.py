@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from forerun.backends.backend import Backend, Rows
+from forerun.backends.sampling import Ranking
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter, DraftBatch
@@ -55,6 +56,10 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
     def can_expand(self, expansion: OwnExpansion, node: Node) -> bool:
         return True
 
+    def reweigh(self, row: int, ranking: Ranking) -> Ranking:
+        """The best tokens of a row of the last `run`, each with the confidence to offer it at."""
+        return ranking
+
     def propose(self, batch: DraftBatch) -> dict[DraftTree, OwnExpansion]:
         begun = [self.begin(batch, tree) for tree in batch.trees]
         fixed = [each for each in begun if each.tree.limits.fixed]
@@ -104,7 +109,8 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
         metadatas = [tree.sequence.sampler.metadata(parent.path) for tree, parent in parents]
         ranking_of = self.backend.sample_rows(logits, metadatas.__getitem__, _BRANCHES)
         for row, (tree, parent) in enumerate(parents):
-            for token, share in ranking_of(row)[: 1 if tree.limits.fixed else None]:
+            ranking = self.reweigh(row, ranking_of(row))
+            for token, share in ranking[: 1 if tree.limits.fixed else None]:
                 child = tree.add(self.name, parent, token, share)
                 if child and tree.limits.fixed and batch.keeps_distributions:
                     child.drawn_from = self.backend.probabilities(logits[row], metadatas[row])

@@ -78,6 +78,18 @@ class SmallModelDrafter(ModelDrafter[ContextExpansion]):
                 self._mark(expansion.context, self.uncomputed(expansion).start, tree.start + 1)
         return result
 
+    def run_ahead(self, fillers: dict[ContextExpansion, list[int]]) -> tuple[Rows, list[Span]]:
+        """The roots' pass, with these tokens after each root, whose KV is not kept. Returns the
+        hidden states of all its rows, and its spans."""
+        spans = []
+        for expansion, tokens in fillers.items():
+            span = self.span(expansion, [expansion.tree.root])
+            spans.append(span._replace(tokens=[*span.tokens, *tokens]))
+        hidden = self._forward(spans)
+        for each in fillers:
+            self._mark(each.context, self.uncomputed(each).start, each.tree.start + 1)
+        return hidden, spans
+
     def learn(self, verified: VerifiedDraft, proposal: ContextExpansion) -> None:
         """Keeps the drafter's KV for the accepted tokens that it has already computed."""
         tree, stored = verified.tree, proposal.nodes
