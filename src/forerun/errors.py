@@ -42,6 +42,10 @@ class EngineError(RuntimeError):
     """The engine's loop has stopped or stalled. The request is not at fault."""
 
 
+class DeviceError(EngineError):
+    """The device has failed in a way that only a new process can mend."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's reason, short enough to quote inside our own sentence."""
     lines = str(error).strip().splitlines()

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from forerun.backends.native.backend import NativeBackend
+from forerun.backends.readout import Wanted, read_out
 from forerun.backends.sampling import PLAIN_GREEDY, LogitEdits, SamplingFilters, SamplingMetadata
 from forerun.backends.torch.backend import TorchBackend
 
@@ -60,6 +61,23 @@ def test_a_mixed_batch_gets_the_native_tokens_and_shares(ours, edits):
             assert winners(row)[0][0] == expected[0][0]
 
 
+def test_a_readout_equals_the_native_one_and_keeps_its_bits_in_any_batch(ours):
+    logits = torch.tensor(LOGITS, device=ours.device)
+    penalties = EDITS._replace(allowed=EDITS.allowed[:0], repetition_penalty=0.2, prompt_length=1)
+    edits = [None, EDITS, penalties] * 2
+    metadatas = list(map(SamplingMetadata, edits, FILTERS, range(6)))
+    readout = read_out(ours, logits, metadatas.__getitem__, Wanted(5, logprobs=True))
+    native = read_out(NATIVE, LOGITS, metadatas.__getitem__, Wanted())
+    for row in range(len(LOGITS)):
+        token = native.sample(row)
+        assert readout.sample(row) == token
+        assert readout.best(row, 4) == near(native.best(row, 4))
+        logprob, rank, top = native.logprobs(row, token, 3)
+        assert readout.logprobs(row, token, 3) == (pytest.approx(logprob, 1e-5), rank, near(top))
+    if "Triton" in ours.description:
+        assert readout.logprobs(5, token, 3) == ours.logprobs(logits[5].clone(), token, 3)
+
+
 @pytest.mark.parametrize("edits", [None, EDITS], ids=["unedited", "edited"])
 @pytest.mark.parametrize("filters", FILTERS)
 def test_probabilities(filters, edits):
@@ -68,9 +86,9 @@ def test_probabilities(filters, edits):
     np.testing.assert_allclose(result, NATIVE.probabilities(LOGITS[0], metadata), rtol=1e-4)
 
 
-@pytest.mark.parametrize("count", [0, 3])
-def test_logprobs_and_ranks(count):
-    backend = TorchBackend()
+@pytest.mark.parametrize("count", [0, 3, 100])
+def test_logprobs_and_ranks(ours, count):
+    backend = ours
     logprob, rank, top = NATIVE.logprobs(LOGITS[0], 40, count)
     result = backend.logprobs(torch.tensor(LOGITS[0], device=backend.device), 40, count)
     assert result == (pytest.approx(logprob, abs=1e-5), rank, near(top))
@@ -79,6 +97,9 @@ def test_logprobs_and_ranks(count):
 def test_ties_go_to_the_lowest_id_and_nonsense_gives_no_token(ours):
     tied = torch.tensor([0.0, 2, 1, 2] * 2000, device=ours.device)
     assert ours.sample(tied, PLAIN_GREEDY)[0][0] == 1
+    for count in (3, 100):
+        _, rank, top = ours.logprobs(tied, 7, count)
+        assert rank == 4 and [token for token, _ in top] == list(range(1, 2 * count, 2))
     for value in (np.nan, -np.inf):
         for filters in (
             SamplingFilters(0.0),

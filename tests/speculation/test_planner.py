@@ -33,6 +33,8 @@ CURVES = {
 class Simulation(AutoregressiveDrafter):
     """Plays the clock, the backend, the engine and a drafter that is right at a set rate."""
 
+    queue = None
+
     def __init__(self, curve, accuracy, draft_cost, length=None):
         super().__init__("model", self, CostModel(1e9))
         self.curve, self.accuracy, self.draft_cost = curve, accuracy, draft_cost
@@ -60,8 +62,11 @@ class Simulation(AutoregressiveDrafter):
             len(nodes)
         )
 
+    def sample(self, is_right, metadata=None):
+        return [(RIGHT if is_right else WRONG, 0.7)]  # the confidence says nothing
+
     def sample_rows(self, is_right, metadata_of, count=1):
-        return lambda row: [(RIGHT if is_right[row] else WRONG, 0.7)]  # the confidence says nothing
+        return lambda row: self.sample(is_right[row])
 
     def speedup(self, tokens, batch=1):
         """Over plain decoding of so many more tokens in each of `batch` sequences."""
@@ -78,9 +83,9 @@ class Simulation(AutoregressiveDrafter):
             shape = BatchShape(sum(len(tree.rows) for tree in trees))
             speculator.planner.costs.record(shape, self.spend(shape.rows))
             verified_drafts = [
-                VerifiedDraft(t, speculator.rule.verify(t, [True] * 99), None) for t in trees
+                VerifiedDraft(t, speculator.rule.verify(t, [True] * 99), None, None) for t in trees
             ]
-            for tree, accepted_path, _ in verified_drafts:
+            for tree, accepted_path, *_ in verified_drafts:
                 tree.sequence.tokens += accepted_path.tokens
             speculator.learn(drafts, verified_drafts, shape, self.now - step_started)
         return made / batch * 0.1 * self.curve(batch) / (self.now - started)

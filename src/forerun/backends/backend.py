@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.cache_spec import NO_BLOCK, CacheSize, CacheSpec, KvShape
 from forerun.backends.ops import Matrix, Tensor
+from forerun.backends.readout import DeviceQueue
 from forerun.backends.sampling import Ranking, SamplingMetadata
 
 # The backend's own [rows, width] array of float32. Callers only index it, as they would numpy's.
@@ -117,6 +118,10 @@ class Backend(Protocol):
     drafter_quantization: str  # the default: int8 where that is faster than floats, or else none
 
     @property
+    def queue(self) -> DeviceQueue | None:
+        """None if each call has done its work by the time it returns."""
+
+    @property
     def description(self) -> str: ...
 
     def free_memory(self) -> int:
@@ -158,7 +163,10 @@ class Backend(Protocol):
         """Makes a program of function(ops, *inputs)."""
 
     def wait(self) -> None:
-        """Returns once the device has done its work. A program may return sooner."""
+        """Returns once the device has done its work. A program may return sooner.
+
+        Raises `DeviceError` if the device is lost, so call it after any failure.
+        """
 
     def new_rows(self, count: int, width: int) -> Rows:
         """A [count, width] array of zeros."""
@@ -190,3 +198,8 @@ class Backend(Protocol):
 
     def logprobs(self, logits: Rows, token: int, count: int) -> tuple[float, int, Ranking]:
         """One row's unedited log-probability and rank of a token, and its top tokens."""
+
+
+def take_rows(backend: Backend, rows: Rows, index: list[int]) -> Rows:
+    """rows[index], without a copy where they are a run, and without waiting for a device."""
+    return backend.queue.take(rows, index) if backend.queue else rows[index_of(index)]

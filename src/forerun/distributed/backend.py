@@ -9,6 +9,7 @@ from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape, PagedKv
 from forerun.backends.graph import Function, trace
 from forerun.backends.ops import Matrix
 from forerun.backends.torch.backend import TorchBackend
+from forerun.backends.torch.pending import pending_in
 from forerun.config.engine import EngineConfig
 from forerun.distributed.rank import ProgramSpec
 from forerun.distributed.rank_shard import RankShard
@@ -74,7 +75,10 @@ class ShardedProgram:
         if size and not all(min(s.tokens) >= 0 and max(s.tokens) < size for s in spans):
             raise ValueError("a token id lies outside the vocabulary")
         rows = len(inputs[0]) if inputs else 0
-        return list(self._ranks.tell("run", self.key, spans, rows, inputs=inputs))
+        if pending := pending_in(spans):  # they cannot be pickled, and follow from the device
+            spans = [span._replace(tokens=list(map(int, span.tokens))) for span in spans]
+        order = "run", self.key, spans, rows, list(pending)
+        return list(self._ranks.tell(*order, inputs=inputs, pending=list(pending.values())))
 
     def take_profile(self) -> dict[str, float]:
         return dict(self._ranks.first.held[self.key].run.take_profile())
@@ -98,6 +102,7 @@ class ShardedBackend:
         self.spreader, self.to_numpy = own.spreader, own.to_numpy
         self.sample, self.sample_rows = own.sample, own.sample_rows
         self.probabilities, self.logprobs = own.probabilities, own.logprobs
+        self.queue = own.queue
         self.state_bytes = own.state_bytes  # every rank keeps the whole of each state
 
     @property

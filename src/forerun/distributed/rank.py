@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,6 +13,7 @@ from forerun.backends.graph import Graph
 from forerun.backends.ops import Matrix
 from forerun.backends.selection import open_backend
 from forerun.backends.torch.backend import Level, TorchBackend
+from forerun.backends.torch.pending import PendingToken, fill_in
 from forerun.config.engine import EngineConfig
 from forerun.distributed.communicator import Communicator, Rendezvous
 from forerun.distributed.control_channel import RankProgress
@@ -113,17 +115,43 @@ class Rank:
         return self.backend.level
 
     def run(
-        self, key: int, spans: Sequence[Span], rows: int, inputs: Sequence[Rows] = ()
+        self,
+        key: int,
+        spans: Sequence[Span],
+        rows: int,
+        pending_rows: Sequence[int],
+        inputs: Sequence[Rows] = (),
+        pending: Sequence[PendingToken] = (),
     ) -> list[Rows]:
         program, widths, vocabulary = self.held[key]
         if vocabulary:
             spans = [span._replace(tokens=vocabulary.rows_of(span.tokens)) for span in spans]
+            if pending_rows:
+                spans = self._with_pending(spans, pending_rows, pending, vocabulary)
         inputs = inputs or [torch.empty(rows, width, device=self._device) for width in widths]
         return list(program(spans, *map(self.communicator.from_first_rank, inputs)))
 
     def forget(self, keys: list[int]) -> None:
         for key in keys:
             self.held.pop(key, None)
+
+    def _with_pending(
+        self,
+        spans: Sequence[Span],
+        rows: Sequence[int],
+        pending: Sequence[PendingToken],
+        vocabulary: Vocabulary,
+    ) -> list[Span]:
+        """The spans with rank 0's pending tokens, which pass from device to device, at `rows`."""
+        ids, own = torch.zeros(len(rows), device=self._device), vocabulary.own
+        fill_in(ids, dict(enumerate(pending)), vocabulary.size)
+        ids = self.communicator.from_first_rank(ids[:, None]) - own.start
+        table = ids.where((ids >= 0) & (ids < len(own)), len(own))  # as `Vocabulary.rows_of`
+        tokens = [token for span in spans for token in span.tokens]
+        for at, row in enumerate(rows):
+            tokens[row] = PendingToken.at(table, at)
+        left = iter(tokens)
+        return [span._replace(tokens=list(islice(left, len(span.tokens)))) for span in spans]
 
     def _build(self, program_spec: ProgramSpec, communicator: Communicator) -> Program:
         graph, _, weights, cache, input_widths = program_spec

@@ -15,7 +15,7 @@ from functools import partial
 from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.engine.sync_client import STOP_SECONDS
-from forerun.errors import EngineError, first_line
+from forerun.errors import DeviceError, EngineError, first_line
 from forerun.outputs import RequestOutput
 from forerun.utils.log import logger
 
@@ -70,6 +70,7 @@ class AsyncEngineClient:
         self._busy_since: float | None = None
         self._ending: str | None = None  # why no more orders are taken
         self._ending_lock = threading.Lock()
+        self.device_error: DeviceError | None = None  # once set, the process should exit
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
         self._thread.start()
@@ -163,7 +164,11 @@ class AsyncEngineClient:
         if self._ending or not self.engine.busy:
             return
         try:
-            changed = self.engine.step()
+            changed = self._step()
+        except DeviceError as error:
+            logger.error("%s", error)
+            self._end(str(error))
+            self.device_error = error
         except EngineError as error:  # a rank has gone
             self._end(str(error))
         except Exception as error:
@@ -172,6 +177,15 @@ class AsyncEngineClient:
             self._report_ended([request for request in self._readers if request.finished])
         else:
             self._report(changed)
+
+    def _step(self) -> list[Request]:
+        try:
+            return self.engine.step()
+        except EngineError:
+            raise
+        except Exception:
+            self.engine.target.backend.wait()  # fails too if the device is lost
+            raise
 
     def _add(self, requests: list[Request], mailbox: _Mailbox, interval: float) -> None:
         caller = object()  # the scheduler has the calls of `stream` take turns

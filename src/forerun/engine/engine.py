@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from forerun.backends.backend import BlockTables, Rows, Span, index_of
+from forerun.backends.backend import BlockTables, Rows, Span, take_rows
+from forerun.backends.readout import RowLogprobs, Wanted, logprobs_of
 from forerun.cache.manager import CacheManager
 from forerun.cache.scratch import ScratchSequence
 from forerun.cache.states import Advance
@@ -259,6 +260,7 @@ class Engine:
         except EngineError:
             raise
         except Exception as error:
+            self.runner.backend.wait()  # fails too if the device is lost
             logger.warning("A pass failed (%s); its requests run one by one.", first_line(error))
         results = [_Result(chunk, None, HiddenStates(None, []), None) for chunk in chunks]
         for index, (chunk, span) in enumerate(zip(chunks, spans, strict=True)):
@@ -291,8 +293,9 @@ class Engine:
             states = self.runner.forward(spans)
         logits, samples = states.hidden[:0], None
         if scored:
-            logits = self.runner.logits(states.hidden[index_of(scored)])
-            samples = self.speculator.rule.sample([tree for tree in trees if tree], logits)
+            logits = self.runner.logits(take_rows(self.runner.backend, states.hidden, scored))
+            sampled = [tree for tree in trees if tree]
+            samples = self.speculator.rule.sample(sampled, logits, self._wanted(sampled))
         self.runner.backend.wait()
         seconds = self.speculator.clock() - started
 
@@ -302,6 +305,13 @@ class Engine:
             own_logits = logits[logits_end - counts[i] : logits_end]
             results.append(_Result(chunks[i], trees[i], own_states, own_logits, samples))
         return seconds, results
+
+    def _wanted(self, trees: list[DraftTree]) -> Wanted:
+        """What the requests and the drafters will ask of these trees' logits."""
+        requests = [self._owners[tree.sequence][0] for tree in trees]
+        tops = [r.params.logprobs or 0 for r in requests if _needs_logprobs(r)]
+        drafters = self.speculator.drafter_set.all()
+        return Wanted(max([0, *tops, *(drafter.reads_top for drafter in drafters)]), bool(tops))
 
     def _unread_rows(self, chunks: list[Chunk]) -> list[int]:
         """How many leading rows of each chunk take the runner's shortcut, since nothing reads
@@ -345,11 +355,13 @@ class Engine:
             choice.finish_reason = "length"
             return None
 
+        assert samples
         accepted_path = self.speculator.rule.verify(tree, logits, samples)
-        top = request.params.logprobs
+        top = request.params.logprobs or 0
         for node, token in zip(accepted_path.path, accepted_path.tokens, strict=True):
-            needs_logprobs = top is not None or request.picks_best
-            logprobs = self._logprobs(logits[node.row], token, top or 0) if needs_logprobs else None
+            logprobs = None
+            if _needs_logprobs(request):
+                logprobs = self._named(token, samples.logprobs(node, token, top))
             child = node.children.get(token)
             choice.append(
                 token, child.drafter if child in accepted_path.path and child else None, logprobs
@@ -360,7 +372,7 @@ class Engine:
 
         request.metrics.last_token_time = time.time()
         request.metrics.first_token_time = request.metrics.first_token_time or time.time()
-        return VerifiedDraft(tree, accepted_path, logits)
+        return VerifiedDraft(tree, accepted_path, logits, samples)
 
     def _share_states(self, result: _Result, verified: VerifiedDraft | None) -> None:
         """Shows drafters and observers the hidden states of the chunk and the accepted drafts."""
@@ -400,15 +412,15 @@ class Engine:
         top = request.params.prompt_logprobs or 0
         for first in range(len(scores) - 1, end, _SCORED_ROWS_AT_ONCE):
             last = min(end, first + _SCORED_ROWS_AT_ONCE)
-            for logits in self.runner.logits(
-                result.states.hidden[first - chunk.start : last - chunk.start]
-            ):
-                scores.append(self._logprobs(logits, prompt[len(scores)], top))
+            hidden = result.states.hidden[first - chunk.start : last - chunk.start]
+            tokens = prompt[first + 1 : last + 1]
+            found = logprobs_of(self.runner.backend, self.runner.logits(hidden), tokens, top)
+            scores += map(self._named, tokens, found)
         chunk.sequence.reads_cache = len(scores) == len(prompt)
 
-    def _logprobs(self, logits: Rows, token: int, count: int) -> dict[int, Logprob]:
-        """One row's logprobs: the token's own first, then the top `count`."""
-        logprob, rank, top = self.runner.backend.logprobs(logits, token, count)
+    def _named(self, token: int, logprobs: RowLogprobs) -> dict[int, Logprob]:
+        """One row's logprobs: the token's own first, then the top ones, each with its text."""
+        logprob, rank, top = logprobs
         text_of = self.input_processor.tokenizer.token_text
         found = {token: Logprob(logprob, rank, text_of(token))}
         for place, (other, other_logprob) in enumerate(top, 1):
@@ -422,9 +434,14 @@ class Engine:
         except EngineError:  # no request is at fault, and none can go on
             raise
         except Exception as error:
+            self.runner.backend.wait()
             request.error = error
             if not isinstance(error, ForerunError):
                 logger.exception("Request %r failed.", request.id)
+
+
+def _needs_logprobs(request: Request) -> bool:
+    return request.params.logprobs is not None or request.picks_best
 
 
 def _span_of(chunk: Chunk, tables: BlockTables = ()) -> Span:

@@ -1,19 +1,49 @@
 """Acceptance rules: from the target's logits for a tree to the tokens that come next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.backend import Backend, Rows
-from forerun.backends.sampling import SamplingMetadata
+from forerun.backends.readout import RowLogprobs, Wanted, read_out
+from forerun.backends.sampling import Ranking, SamplingMetadata
 from forerun.config.engine import EngineConfig
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.tree import Node
 
-# The target's own choice after a verified node.
-Samples = Callable[[Node], int]
+
+class Samples:
+    """What the target's pass gave at each verified node of a step's trees."""
+
+    def __init__(
+        self, backend: Backend, trees: Sequence[DraftTree], logits: Rows, wanted: Wanted
+    ) -> None:
+        self._places = places = [
+            (tree.sequence.sampler, node) for tree in trees for node in tree.rows
+        ]
+        self._rows = {node: row for row, (_, node) in enumerate(places)}
+
+        def metadata_of(row: int) -> SamplingMetadata:
+            sampler, node = places[row]
+            return sampler.metadata(node.path)
+
+        self._readout = read_out(backend, logits, metadata_of, wanted)
+
+    def __call__(self, node: Node) -> int:
+        """The target's own choice after the node."""
+        row = self._rows[node]
+        if (token := self._readout.sample(row)) is None:
+            raise self._places[row][0].dead_end(node.path)
+        return token
+
+    def best(self, node: Node, count: int) -> Ranking:
+        """The model's likeliest tokens after the node, with their probabilities."""
+        return self._readout.best(self._rows[node], count)
+
+    def logprobs(self, node: Node, token: int, count: int) -> RowLogprobs:
+        return self._readout.logprobs(self._rows[node], token, count)
 
 
 class AcceptedPath(NamedTuple):
@@ -46,26 +76,11 @@ class Exact:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def sample(self, trees: Sequence[DraftTree], logits: Rows) -> Samples:
-        """Returns a function that samples the target's token after any verified node.
-
-        `logits` holds the trees' rows one after another.
-        """
-        places = [(tree, node) for tree in trees for node in tree.rows]
-        rows = {node: row for row, (_, node) in enumerate(places)}
-
-        def metadata_of(row: int) -> SamplingMetadata:
-            tree, node = places[row]
-            return tree.sequence.sampler.metadata(node.path)
-
-        ranking_of = self._backend.sample_rows(logits, metadata_of)
-
-        def winner(node: Node) -> int:
-            if best := ranking_of(rows[node]):
-                return best[0][0]
-            raise places[rows[node]][0].sequence.sampler.dead_end(node.path)
-
-        return winner
+    def sample(
+        self, trees: Sequence[DraftTree], logits: Rows, wanted: Wanted | None = None
+    ) -> Samples:
+        """Samples the trees' rows, which `logits` holds one after another."""
+        return Samples(self._backend, trees, logits, wanted or Wanted())
 
     def verify(self, tree: DraftTree, logits: Rows, samples: Samples | None = None) -> AcceptedPath:
         """Finds one tree's accepted path.

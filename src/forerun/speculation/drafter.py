@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from forerun.backends.backend import Rows
 from forerun.core.sequence import DrafterState, Sequence
 from forerun.models.runner import HiddenStates
-from forerun.speculation.acceptance import AcceptedPath
+from forerun.speculation.acceptance import AcceptedPath, Samples
 from forerun.speculation.draft import Draft, DraftTree
 from forerun.speculation.planning.calibration import Calibration
 from forerun.speculation.planning.planner import RowPrices
@@ -45,6 +45,7 @@ class VerifiedDraft(NamedTuple):
     tree: DraftTree
     accepted_path: AcceptedPath
     logits: Rows  # the target's, for each of tree.rows
+    samples: Samples  # what has been read of them
 
 
 class BatchDrafter(Generic[Proposal]):
@@ -58,6 +59,7 @@ class BatchDrafter(Generic[Proposal]):
     # What to suggest when the drafter's guesses are wrong too often.
     advice = "It does not suit this model or this text"
     reads_states = False  # whether `observe` is called
+    reads_top = 0  # the count that `learn` asks of `Samples.best`
 
     def takes(self, tree: DraftTree) -> bool:
         """Whether this drafter can draft for the sequence at all."""

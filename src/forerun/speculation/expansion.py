@@ -27,3 +27,7 @@ class Expansion:
     def repeated_rows(self) -> int:
         """The rows of the next pass beside those of its frontier."""
         return max(0, len(self.nodes) - self.kept_nodes)
+
+    def replace(self, place: int, node: Node) -> None:
+        """Puts a node of the tree in the place of the stand-in that was expanded for it."""
+        self.nodes[place] = node

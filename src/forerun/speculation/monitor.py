@@ -28,7 +28,7 @@ class DrafterMonitor:
 
         An accepted token saved `token_seconds`, and each draft row cost `row_seconds`.
         """
-        tree, accepted_path, _ = verified
+        tree, accepted_path = verified.tree, verified.accepted_path
         # The token after each accepted node also judges the candidates that were pruned there.
         for node, token in zip(accepted_path.path, accepted_path.tokens, strict=True):
             for child in node.children.values():

@@ -25,6 +25,7 @@ class NativeBackend:
     """The CPU backend, on the C++ kernels of one instruction set. Rows are numpy arrays."""
 
     has_own_memory = False
+    queue = None
     drafter_quantization = "int8"
 
     def __init__(self, threads: int | None = None) -> None:

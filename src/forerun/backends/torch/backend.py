@@ -17,11 +17,12 @@ from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.native import machine
 from forerun.backends.ops import Matrix
 from forerun.backends.sampling import Ranking, SamplingMetadata
-from forerun.backends.torch import sampling, states
+from forerun.backends.torch import sampling, states, transfer
 from forerun.backends.torch.cache import TorchKvCache, kv_type
+from forerun.backends.torch.device_queue import TorchQueue
 from forerun.backends.torch.program import Function, PlainProgram
 from forerun.backends.torch.weights import TorchWeights, weight_bytes
-from forerun.errors import OptionError, first_line
+from forerun.errors import DeviceError, OptionError, first_line
 from forerun.utils.log import logger
 
 if TYPE_CHECKING:  # needs Triton, which only a GPU calls for
@@ -55,13 +56,13 @@ class TorchBackend:
         if threads:
             torch.set_num_threads(threads)
         self._compiler: Compiler | None = None
-        self._gumbel_max: sampling.GumbelMax = sampling.gumbel_max
+        self.queue = TorchQueue(self)
         if _has_kernels(self.device):
             with self._falling_back():
                 from forerun.backends.torch.kernels import compiler
 
                 self._compiler = compiler.Compiler(self.device, enforce_eager)
-                self._gumbel_max = self._compiler.gumbel_max
+                self.queue.gumbel_max = self._compiler.gumbel_max
         self.drafter_quantization = "int8" if self._compiler else "none"
 
     @property
@@ -156,8 +157,13 @@ class TorchBackend:
         return PlainProgram(function, weights, cache)
 
     def wait(self) -> None:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
+        try:
+            _synchronize(self.device)
+        except RuntimeError as error:  # after most of CUDA's errors, every later call fails too
+            raise DeviceError(
+                f"The device {self.device} has failed ({first_line(error)}), and this process "
+                "cannot use it again; restart it."
+            ) from error
 
     def new_rows(self, count: int, width: int) -> Tensor:
         if self.device.type == "cpu":  # numpy's zeros take no memory until they are written
@@ -176,7 +182,7 @@ class TorchBackend:
         return lambda rows: rows.new_full((len(rows), width), -np.inf).index_copy_(1, index, rows)
 
     def to_numpy(self, rows: Tensor) -> NDArray[np.float32]:
-        return rows.cpu().numpy()
+        return transfer.download(rows)
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, count: int = 1) -> Ranking:
         return self.sample_rows(logits[None], lambda _: metadata, count)(0)
@@ -187,21 +193,21 @@ class TorchBackend:
         metadata_of: Callable[[int], SamplingMetadata],
         count: int = 1,
     ) -> Callable[[int], Ranking]:
-        rows = self.stack(logits) if isinstance(logits, list) else logits
-        metadatas = list(map(metadata_of, range(len(rows))))
-        return sampling.sample(rows, metadatas, count, self._gumbel_max).__getitem__
+        metadatas = list(map(metadata_of, range(len(logits))))
+        return self.queue.rankings(self.queue.sample_later(logits, metadatas, count)).__getitem__
 
     def probabilities(self, logits: Tensor, metadata: SamplingMetadata) -> NDArray[np.float32]:
         return self.to_numpy(sampling.probabilities(logits, metadata))
 
     def logprobs(self, logits: Tensor, token: int, count: int) -> tuple[float, int, Ranking]:
-        return sampling.logprobs(logits, token, count)
+        return self.queue.logprobs(logits[None], [token], count)[0]
 
     @contextmanager
     def _falling_back(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            self.wait()
             self._compiler = None
             logger.warning(
                 "The Triton kernels failed their check (%s: %s). Plain PyTorch stands in, which "
@@ -214,6 +220,11 @@ class TorchBackend:
 
 def _has_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def _open_device(name: str) -> torch.device:

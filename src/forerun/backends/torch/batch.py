@@ -13,6 +13,7 @@ from forerun.backends.backend import Span
 from forerun.backends.ops import Attention
 from forerun.backends.torch import functional
 from forerun.backends.torch.cache import TorchKvCache
+from forerun.backends.torch.pending import pending_in
 from forerun.backends.torch.transfer import upload
 from forerun.backends.torch.walk import Walk
 
@@ -76,6 +77,7 @@ class Batch:
             for span in spans:
                 cache.states.check(span)
                 self.walks.append(Walk(span, self.walks[-1].rows.stop if self.walks else 0))
+        self.pending = pending_in(spans)
         self._device = device
         self._slots: dict[int, Tensor] = {}
         self._views: dict[tuple[int, ...], list[View]] = {}

@@ -25,6 +25,7 @@ from forerun.backends.ops import (
 from forerun.backends.torch import functional, recurrent
 from forerun.backends.torch.batch import Batch, View
 from forerun.backends.torch.cache import TorchKvCache
+from forerun.backends.torch.pending import fill_in
 from forerun.backends.torch.states import LayerStates
 from forerun.backends.torch.transfer import upload
 from forerun.backends.torch.walk import Action, Walk
@@ -53,6 +54,7 @@ class PlainOps:
 
     def embed(self, table: Matrix) -> Tensor:
         self.batch.check_tokens(table.outputs)
+        fill_in(self.tokens, self.batch.pending, table.outputs)
         return self.weights.matrices[table].look_up(self.tokens)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:

@@ -6,14 +6,15 @@ exponential noise, and the best score is the sample.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from forerun.backends.readout import RowLogprobs
 from forerun.backends.sampling import LogitEdits, Ranking, SamplingFilters, SamplingMetadata
-from forerun.backends.torch.transfer import upload
+from forerun.backends.torch.transfer import device_index, upload
 
 GOLDEN = 0x9E3779B97F4A7C15
 # SplitMix64's shifts and factors (Steele, Lea and Flood, 2014).
@@ -22,50 +23,52 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 _MASS_UNIT = 2.0**-40
 
 
-class Leaders(NamedTuple):
-    """By row: the best tokens, their scores, and the log of the sum of exp(score) over all."""
-
-    tokens: list[list[float]]
-    scores: list[list[float]]
-    log_totals: list[float]
+# From logits, each row's metadata (or none, for greedy) and a count, to the rows' leaders: pairs of
+# a token and its score, best first, and last the log of the sum of exp(score) over all tokens. That
+# total may be left out, as 0, when the count is 1. All are float32, and stay on the device.
+GumbelMax = Callable[[Tensor, Sequence[SamplingMetadata], int], Tensor]
 
 
-GumbelMax = Callable[[Tensor, Sequence[SamplingMetadata], int], Leaders]
-
-
-def sample(
-    logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int, gumbel_max: GumbelMax
-) -> list[Ranking]:
-    leaders = gumbel_max(candidates(logits, metadatas), metadatas, count)
-    return list(map(_ranking, *leaders, (metadata.filters.temperature for metadata in metadatas)))
-
-
-def gumbel_max(logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int) -> Leaders:
+def gumbel_max(logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int) -> Tensor:
     scores = logits.nan_to_num(-math.inf, math.inf, -math.inf)
     temperatures = [metadata.filters.temperature for metadata in metadatas]
     if any(temperatures):
         keys = upload(np.array([noise_key(metadata) for metadata in metadatas]), logits.device)
         heat = upload(np.array(temperatures, np.float32), logits.device)
         scores -= heat[:, None] * _times(keys, logits.shape[1]).log()
-    if count == 1:  # the share goes unused
+    if count == 1:
         best, tokens = scores.max(-1, keepdim=True)
-        return Leaders(tokens.tolist(), best.tolist(), [0.0] * len(metadatas))
-    best, tokens = scores.topk(min(count, scores.shape[1]))
-    return Leaders(tokens.tolist(), best.tolist(), scores.logsumexp(-1).tolist())
+        return torch.cat([tokens, best, torch.zeros_like(best)], 1)
+    return leaders_of(scores, count, scores.logsumexp(-1))
 
 
-def _ranking(
-    tokens: Sequence[float], scores: Sequence[float], log_total: float, temperature: float
-) -> Ranking:
+def leaders_of(scores: Tensor, count: int, log_totals: Tensor) -> Tensor:
+    """The leaders of scores that hold no NaN. Ties go to the lower id, which `topk` alone would
+    leave to chance: so it ranks the score's bits joined with the id."""
+    bits = (scores + 0).view(torch.int32)  # -0 becomes 0
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32
+    keys -= torch.arange(scores.shape[1], device=scores.device)
+    tokens = keys.topk(min(count, scores.shape[1])).indices
+    pairs = torch.stack([tokens.float(), scores.gather(1, tokens)], -1)
+    return torch.cat([pairs.flatten(1), log_totals[:, None]], 1)
+
+
+def is_sample(best_score: float, temperature: float) -> bool:
+    """Whether a row's first leader is a sample, rather than one of no candidates."""
+    return best_score > -math.inf and not (temperature and best_score == math.inf)
+
+
+def ranking(leaders: Sequence[float], temperature: float) -> Ranking:
     """One row's leaders with their shares: of weight / time among these tokens or, when greedy, of
     the whole softmax."""
-    ranked = _best_first(tokens, scores)
-    if not ranked or (temperature and ranked[0][1] == math.inf):
+    if not is_sample(leaders[1], temperature):
         return []
+    ranked, log_total = _pairs(leaders[:-1]), leaders[-1]
     if not temperature:
         return [(token, math.exp(min(0.0, score - log_total))) for token, score in ranked]
     speeds = [math.exp((score - ranked[0][1]) / temperature) for _, score in ranked]
-    return [(token, speed / sum(speeds)) for (token, _), speed in zip(ranked, speeds, strict=True)]
+    total = sum(speeds)
+    return [(token, speed / total) for (token, _), speed in zip(ranked, speeds, strict=True)]
 
 
 def probabilities(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
@@ -76,17 +79,19 @@ def probabilities(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     return torch.zeros_like(row).scatter_(0, token, (best > -math.inf).float())
 
 
-def logprobs(logits: Tensor, token: int, count: int) -> tuple[float, int, Ranking]:
-    if not 0 <= token < len(logits):
-        raise ValueError("a token id lies outside the vocabulary")
-    logits = logits.clone()  # a GPU's order of summation depends on the row's alignment
-    own = logits[token]
-    rank = (logits[:token] >= own).sum() + (logits[token:] > own).sum() + 1
-    best, tokens = logits.topk(min(count, len(logits)))
-    header = torch.stack([logits.logsumexp(-1), own, rank.float()])
-    total, logit, place, *top = torch.cat([header, best, tokens.float()]).tolist()
-    ranked = _best_first(top[len(best) :], top[: len(best)])
-    return logit - total, int(place), [(other, score - total) for other, score in ranked]
+def logits_and_ranks(logits: Tensor, tokens: Tensor) -> Tensor:
+    """[rows, 2]: the logit of each row's token, and its rank from 1. Ties go to the lower id."""
+    own = logits.gather(1, tokens[:, None])
+    is_earlier = torch.arange(logits.shape[1], device=logits.device) < tokens[:, None]
+    ahead = torch.where(is_earlier, logits >= own, logits > own)
+    return torch.cat([own, ahead.sum(1, keepdim=True, dtype=torch.int32) + 1], 1)
+
+
+def logprobs(row: Sequence[float], count: int) -> RowLogprobs:
+    """A row's logprobs, from the leaders of its logits followed by its `logits_and_ranks`."""
+    *pairs, total, logit, rank = row
+    top = [(token, score - total) for token, score in _pairs(pairs[: 2 * count])]
+    return logit - total, int(rank), top
 
 
 def candidates(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
@@ -95,13 +100,15 @@ def candidates(logits: Tensor, metadatas: Sequence[SamplingMetadata]) -> Tensor:
     for row, (_, filters, _, _) in enumerate(metadatas):
         if filters.temperature and (filters.top_k or filters.top_p < 1 or filters.min_p):
             truncated.setdefault(filters, []).append(row)
-    if truncated or any(metadata.edits for metadata in metadatas):
-        logits = logits.clone()
-    for row, metadata in enumerate(metadatas):
-        if metadata.edits:
-            _edit(logits[row], metadata.edits)
+    edited = {row: metadata.edits for row, metadata in enumerate(metadatas) if metadata.edits}
+    if truncated or edited:
+        logits = logits.clone(memory_format=torch.contiguous_format)
+    if edited:
+        _mask(logits, {row: edits.allowed for row, edits in edited.items() if len(edits.allowed)})
+        _ban_and_bias(logits, edited)
+        _penalize(logits, {row: edits for row, edits in edited.items() if len(edits.history)})
     for filters, rows in truncated.items():
-        index = upload(np.array(rows), logits.device)
+        index = device_index(rows, logits.device)
         logits[index] = _truncate(logits[index], filters)
     return logits
 
@@ -111,29 +118,67 @@ def noise_key(metadata: SamplingMetadata) -> int:
     return _signed(_scramble(_scramble(metadata.seed) + metadata.position))
 
 
-def _best_first(tokens: Sequence[float], scores: Sequence[float]) -> Ranking:
-    """The tokens that are not banned, by falling score. Ties go to the lower id."""
-    pairs = zip(map(int, tokens), scores, strict=True)
-    return sorted((pair for pair in pairs if pair[1] > -math.inf), key=lambda p: (-p[1], p[0]))
+def _pairs(numbers: Sequence[float]) -> Ranking:
+    """The tokens that are not banned, with their scores."""
+    pairs = zip(map(int, numbers[::2]), numbers[1::2], strict=True)
+    return [pair for pair in pairs if pair[1] > -math.inf]
 
 
-def _edit(logits: Tensor, edits: LogitEdits) -> None:
-    size, device = len(logits), logits.device
-    if len(edits.allowed):
-        allowed = np.unpackbits(edits.allowed.view(np.uint8), count=size, bitorder="little")
-        logits.masked_fill_(upload(allowed == 0, device), -math.inf)
-    if len(banned := edits.banned[edits.banned < size]):
-        logits.index_fill_(0, upload(banned.astype(np.int64), device), -math.inf)
-    if (known := edits.bias_tokens < size).any():
-        tokens, values = edits.bias_tokens[known], edits.bias_values[known]
-        logits.index_add_(0, upload(tokens, device), upload(values, device))
-    if len(seen := np.unique(edits.history[edits.history < size])):
-        uses = np.bincount(edits.history[edits.prompt_length :], minlength=size)[seen]
-        costs = edits.frequency_penalty * uses + edits.presence_penalty * (uses > 0)
-        index, penalty = upload(seen, device), edits.repetition_penalty
-        own = logits[index]
-        own = torch.where(own > 0, own / penalty, own * penalty).clamp(max=torch.finfo().max)
-        logits[index] = own - upload(costs.astype(np.float32), device)
+# Each kind of edit is applied to all rows together, since a launch costs the host more than a row.
+
+
+def _mask(logits: Tensor, allowed: dict[int, NDArray[np.uint32]]) -> None:
+    if not allowed:
+        return
+    size, device = logits.shape[1], logits.device
+    words = np.zeros((len(allowed), -(-size // 32)), np.uint32)
+    for own, given in zip(words, allowed.values(), strict=True):
+        own[: len(given)] = given[: len(own)]
+    bits = upload(words.view(np.uint8), device)[..., None] >> torch.arange(8, device=device).byte()
+    index = device_index(list(allowed), device)
+    logits[index] = logits[index].masked_fill((bits & 1).flatten(1)[:, :size] == 0, -math.inf)
+
+
+def _ban_and_bias(logits: Tensor, edited: dict[int, LogitEdits]) -> None:
+    size, device, cells = logits.shape[1], logits.device, logits.view(-1)
+    banned, _ = _cells({row: edits.banned for row, edits in edited.items()}, size)
+    if len(banned):
+        cells.index_fill_(0, upload(banned, device), -math.inf)
+    biased, known = _cells({row: edits.bias_tokens for row, edits in edited.items()}, size)
+    if len(biased):
+        values = np.concatenate([edits.bias_values for edits in edited.values()])[known]
+        cells.index_add_(0, upload(biased, device), upload(values, device))
+
+
+def _penalize(logits: Tensor, edited: dict[int, LogitEdits]) -> None:
+    if not edited:
+        return
+    size, device, cells = logits.shape[1], logits.device, logits.view(-1)
+    seen = np.unique(_cells({row: edits.history for row, edits in edited.items()}, size)[0])
+    answers = {row: edits.history[edits.prompt_length :] for row, edits in edited.items()}
+    uses = np.bincount(seen.searchsorted(_cells(answers, size)[0]), minlength=len(seen))
+    penalties = np.zeros((3, len(logits)))
+    for row, edits in edited.items():
+        penalties[:, row] = (
+            edits.repetition_penalty,
+            edits.frequency_penalty,
+            edits.presence_penalty,
+        )
+    repetition, frequency, presence = penalties[:, seen // size]
+    terms = np.stack([repetition, frequency * uses + presence * (uses > 0)]).astype(np.float32)
+    index, (factors, costs) = upload(seen, device), upload(terms, device)
+    own = cells[index]
+    own = torch.where(own > 0, own / factors, own * factors).clamp(max=torch.finfo().max)
+    cells[index] = own - costs
+
+
+def _cells(
+    tokens: dict[int, NDArray[np.int32]], size: int
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Where each row's tokens lie in the flat logits, and which of them are in the vocabulary."""
+    ids = np.concatenate(list(tokens.values()))
+    rows, known = np.repeat(list(tokens), list(map(len, tokens.values()))), ids < size
+    return (rows * size + ids)[known], known
 
 
 def _truncate(logits: Tensor, filters: SamplingFilters) -> Tensor:

@@ -1,12 +1,31 @@
-"""Small copies from the host, which must not wait for the work that a GPU still has queued."""
+"""Copies between the host and a device. Only a download waits for a GPU's queued work."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forerun.backends.backend import index_of
+
 
 def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    # CUDA has read memory that is not pinned by the time the call returns.
-    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+    return staged(values, device).to(device, non_blocking=device.type == "cuda")
+
+
+def staged(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """The values in host memory that the device can copy from later. From any other, CUDA may
+    first wait for its queue. PyTorch keeps pinned memory until its copy is done."""
+    values = torch.as_tensor(values)
+    return values.pin_memory() if device.type == "cuda" else values
+
+
+def download(values: Tensor) -> NDArray[Any]:
+    return values.cpu().numpy()
+
+
+def device_index(rows: list[int], device: torch.device) -> slice | Tensor:
+    """An index for these rows. With a list, PyTorch would wait for the device."""
+    index = index_of(rows)
+    return index if isinstance(index, slice) else upload(np.array(rows, np.int64), device)

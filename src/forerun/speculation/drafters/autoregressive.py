@@ -8,6 +8,7 @@ from forerun.backends.sampling import Ranking
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter, DraftBatch
+from forerun.speculation.drafters.chains import ChainDrafting
 from forerun.speculation.planning.pacing import Frontier, OwnExpansion, Pacer
 from forerun.speculation.tree import Node
 
@@ -29,6 +30,8 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
 
     A subclass writes `begin` and `run` and, if it keeps KV, `uncomputed` and `prefill`.
     """
+
+    sees_its_drafts = True  # a pass reads the tokens of its nodes
 
     def __init__(self, name: str, backend: Backend, costs: CostModel) -> None:
         self.name = name
@@ -67,14 +70,12 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
         for expansion in fixed + planned:
             self._prefill_backlog(batch, expansion)
 
-        frontier = {each: [each.tree.root] for each in fixed + planned}
-        while frontier:
+        if queue := self.backend.queue:
+            ChainDrafting(self, queue, _BRANCHES).draft(batch, fixed + planned)
+        if roots := {each: [each.tree.root] for each in fixed + planned if not each.nodes}:
+            self.expand(batch, roots)
+        while frontier := self._next_frontier(batch, fixed, planned):
             self.expand(batch, frontier)
-            frontier = self._pacer.next_frontier(batch, planned, self.can_expand)
-            for expansion in fixed:
-                for tip in expansion.nodes[-1].children.values():
-                    if expansion.tree.is_open(tip) and self.can_expand(expansion, tip):
-                        frontier[expansion] = [tip]
         return {each.tree: each for each in fixed + planned}
 
     def follow(
@@ -114,6 +115,16 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
                 child = tree.add(self.name, parent, token, share)
                 if child and tree.limits.fixed and batch.keeps_distributions:
                     child.drawn_from = self.backend.probabilities(logits[row], metadatas[row])
+
+    def _next_frontier(
+        self, batch: DraftBatch, fixed: list[OwnExpansion], planned: list[OwnExpansion]
+    ) -> Frontier[OwnExpansion]:
+        frontier = self._pacer.next_frontier(batch, planned, self.can_expand)
+        for expansion in fixed:
+            for tip in expansion.nodes[-1].children.values():
+                if expansion.tree.is_open(tip) and self.can_expand(expansion, tip):
+                    frontier[expansion] = [tip]
+        return frontier
 
     def _prefill_backlog(self, batch: DraftBatch, expansion: OwnExpansion) -> None:
         """Prefills all that should not share the root's pass."""

@@ -63,7 +63,7 @@ class DrafterSelection:
         lookup: list[AnyDrafter] = [self._lookup] if config.default_drafters else []
         planned: list[AnyDrafter] = [prediction, *lookup, *self._extras, grammar, *named]
         if config.default_drafters:
-            planned.append(RecyclingDrafter(self._target.backend, config.share_drafts))
+            planned.append(RecyclingDrafter(config.share_drafts))
         fixed: list[AnyDrafter] = named or [prediction, *(self._extras or lookup), grammar]
         return DrafterSet(list(dict.fromkeys(planned)), fixed, chosen=self._extras + named)
 

@@ -1,22 +1,32 @@
-"""Gumbel-max sampling in one kernel. Each program ranks a part of a row; the host merges them."""
+"""Gumbel-max sampling. One kernel ranks each part of a row, and a second merges the parts.
+
+The parts are fixed, so a row's total, and with it its logprobs, never depend on the batch.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from forerun.backends.sampling import SamplingMetadata
 from forerun.backends.torch.kernels.launch import await_inputs, launch
-from forerun.backends.torch.sampling import Leaders, noise_key
+from forerun.backends.torch.sampling import leaders_of, noise_key
 from forerun.backends.torch.transfer import upload
 
 _BLOCK = 4096
+_LEAST_LANES = 256  # for the parts; one compiled form serves all real vocabularies
+_MOST_LEADERS = 64  # the kernels find them one by one
 
 
-def gumbel_max(logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int) -> Leaders:
+def gumbel_max(logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int) -> Tensor:
+    """Implements `GumbelMax`."""
     rows, size = logits.shape
+    if count > _MOST_LEADERS and not metadatas:
+        scores = logits.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+        return leaders_of(scores, count, gumbel_max(logits, (), 1)[:, -1])
     noise = None  # by row: the key, and the temperature's bits
     if any(metadata.filters.temperature for metadata in metadatas):
         heat = np.array([metadata.filters.temperature for metadata in metadatas]).view(np.int64)
@@ -24,16 +34,12 @@ def gumbel_max(logits: Tensor, metadatas: Sequence[SamplingMetadata], count: int
             np.stack([np.array(list(map(noise_key, metadatas))), heat], 1), logits.device
         )
     parts = triton.cdiv(size, _BLOCK)
-    out = logits.new_empty(rows, 3, parts, count)
+    out = logits.new_empty(rows, parts, 2 * count + 1)
     arguments = logits, logits.stride(0), size, noise, out, count
     launch(_gumbel_max, (rows, parts), *arguments, BLOCK=_BLOCK, num_warps=8)
-
-    table = out.cpu().numpy().reshape(rows, 3, -1)
-    order = np.argsort(-table[:, 1], kind="stable")[:, :count]
-    tokens, scores = (table[np.arange(rows)[:, None], field, order] for field in (0, 1))
-    with np.errstate(invalid="ignore"):
-        totals = np.logaddexp.reduce(table[:, 2, ::count], 1)
-    return Leaders(tokens.tolist(), scores.tolist(), totals.tolist())
+    merged, lanes = out.new_empty(rows, 2 * count + 1), triton.next_power_of_2(parts)
+    launch(_merge, (rows,), out, parts, merged, count, LANES=max(lanes, _LEAST_LANES))
+    return merged
 
 
 # One compiled form for each kind of sampling, so that none is compiled while requests wait.
@@ -53,13 +59,33 @@ def _gumbel_max(logits, stride, size, noise, out, count, BLOCK: tl.constexpr, EA
         temperature = tl.load(noise + 2 * row + 1).to(tl.float64, bitcast=True)
         scores -= temperature.to(tl.float32) * tl.log(time)
 
-    field = tl.num_programs(1) * count
-    out += row * 3 * field + part * count
-    peak = tl.maximum(tl.max(scores), -1e30)
-    tl.store(out + 2 * field, peak + tl.log(tl.sum(tl.exp(scores - peak))))
+    out += (row * tl.num_programs(1) + part) * (2 * count + 1)
+    tl.store(out + 2 * count, _log_total(scores))
     for place in range(count):
         best = tl.max(scores)
         winner = tl.min(tl.where(scores == best, token, size))
-        tl.store(out + place, winner.to(tl.float32))
-        tl.store(out + field + place, best)
+        tl.store(out + 2 * place, winner.to(tl.float32))
+        tl.store(out + 2 * place + 1, best)
         scores = tl.where(token == winner, -float("inf"), scores)
+
+
+@triton.jit(do_not_specialize=["parts", "count"])
+def _merge(leaders, parts, out, count, LANES: tl.constexpr, EARLY: tl.constexpr):
+    await_inputs(EARLY)
+    row, part = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    heads = leaders + (row * parts + part) * (2 * count + 1)  # each part's best that is left
+    out += row * (2 * count + 1)
+    tl.store(out + 2 * count, _log_total(tl.load(heads + 2 * count, part < parts, -float("inf"))))
+    for place in range(count):
+        scores = tl.load(heads + 1, part < parts, -float("inf"))
+        best = tl.max(scores)
+        wins = part == tl.min(tl.where(scores == best, part, LANES))
+        tl.store(out + 2 * place, tl.sum(tl.load(heads, wins, 0)))
+        tl.store(out + 2 * place + 1, best)
+        heads += 2 * wins.to(tl.int32)
+
+
+@triton.jit
+def _log_total(scores):
+    peak = tl.maximum(tl.max(scores), -1e30)
+    return peak + tl.log(tl.maximum(tl.sum(tl.exp(scores - peak)), 1))

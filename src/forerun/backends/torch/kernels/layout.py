@@ -18,6 +18,7 @@ from forerun.backends.torch.kernels.walks import (
 NEAR = 32  # keys that are gathered for each row alone
 TILE_ROWS = 64
 TILE_FIELDS = 6
+COUNTS = 4  # the room for `Layout.counts`, which the tokens follow
 
 
 class Layout(NamedTuple):
@@ -142,7 +143,7 @@ def _starts(rows: int, table_count: int) -> list[int]:
         (pairs * NEAR, pairs * TILE_FIELDS),
         (rows * LINEAGE_FIELDS, rows * WALK_FIELDS),
     )
-    return list(accumulate([4, *[rows] * 6, *attention, *states], initial=0))
+    return list(accumulate([COUNTS, *[rows] * 6, *attention, *states], initial=0))
 
 
 def _near_indices(batch: Batch, positions: NDArray[np.int32]) -> NDArray[np.int64]:

@@ -13,8 +13,9 @@ from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import layout, recurrence
 from forerun.backends.torch.kernels.layout import Layout
 from forerun.backends.torch.kernels.ops import KernelOps, ProgramFacts
+from forerun.backends.torch.pending import fill_in
 from forerun.backends.torch.program import Function
-from forerun.backends.torch.transfer import upload
+from forerun.backends.torch.transfer import staged, upload
 from forerun.backends.torch.weights import TorchWeights
 
 # Beyond these a pass takes longer than its launches. A program without attention is short, and
@@ -97,6 +98,7 @@ class KernelProgram:
             if outputs := self._replay(batch, bucket, inputs):
                 return [output[:rows].to(torch.float32, copy=True) for output in outputs]
         array = upload(layout.pack(batch, rows), device)
+        self._fill_in(array, batch)
         return [output.float() for output in self._run(array, rows, inputs)]
 
     def take_profile(self) -> dict[str, float]:
@@ -112,11 +114,16 @@ class KernelProgram:
             array = layout.pack(batch, bucket)
             if len(array) > _LAYOUT_CAPACITY:
                 return None
-            self._array[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
+            self._array[: len(array)].copy_(staged(array, self._array.device), non_blocking=True)
+            self._fill_in(self._array, batch)
         for held, given in zip(self._inputs, inputs, strict=True):
             held[: len(given)].copy_(given)
         self._graphs[bucket].graph.replay()
         return self._graphs[bucket].outputs
+
+    def _fill_in(self, array: Tensor, batch: Batch) -> None:
+        if batch.pending:
+            fill_in(array[layout.COUNTS :], batch.pending, self.facts.tokens)
 
     def _run(self, array: Tensor, rows: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         return list(self.function(self.ops(array, rows), *(x.contiguous() for x in inputs)))

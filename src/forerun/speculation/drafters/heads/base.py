@@ -23,6 +23,10 @@ class StateExpansion(Expansion):
 
     states: dict[Node | None, Rows] = field(default_factory=dict)
 
+    def replace(self, place: int, node: Node) -> None:
+        self.states[node] = self.states.pop(self.nodes[place])
+        super().replace(place, node)
+
 
 class HeadsDrafter(AutoregressiveDrafter[OwnExpansion]):
     """A drafter that runs `Heads`."""

@@ -32,6 +32,8 @@ class ParallelDrafter(LastStateDrafter[_LevelExpansion]):
     Heads that share an LM head run together, so that it is read once.
     """
 
+    sees_its_drafts = False
+
     def __init__(self, backend: Backend, network: Heads, weights: Weights, base: Model) -> None:
         super().__init__(backend, network, base)
 
@@ -79,12 +81,15 @@ class ParallelDrafter(LastStateDrafter[_LevelExpansion]):
     def expand(self, batch: DraftBatch, frontier: Frontier[_LevelExpansion]) -> None:
         """Expands the frontier, and then the other nodes whose logits its pass has computed."""
         super().expand(batch, frontier)
-        for expansion, nodes in frontier.items():
-            tree, done, levels = expansion.tree, expansion.nodes, expansion.levels
-            for depth in range(nodes[0].depth, len(levels)):
-                level = [node for node in tree.best_candidates() if node.depth == depth]
-                fresh = [n for n in level[:_WIDEST_LEVEL] if n not in done and tree.is_open(n)]
-                if fresh:
+        for depth in range(max(len(expansion.levels) for expansion in frontier)):
+            parents, logits = [], []
+            for expansion, nodes in frontier.items():
+                tree, done, levels = expansion.tree, expansion.nodes, expansion.levels
+                if nodes[0].depth <= depth < len(levels):
+                    level = [node for node in tree.best_candidates() if node.depth == depth]
+                    fresh = [n for n in level[:_WIDEST_LEVEL] if n not in done and tree.is_open(n)]
                     done += fresh
-                    parents = [(tree, node) for node in fresh]
-                    self.offer(batch, parents, [levels[depth]] * len(fresh))
+                    parents += [(tree, node) for node in fresh]
+                    logits += [levels[depth]] * len(fresh)
+            if parents:
+                self.offer(batch, parents, logits)

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from forerun.backends.backend import Rows, Span, index_of
+from forerun.backends.backend import Rows, Span, take_rows
 from forerun.cache.manager import CacheManager
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.models.runner import Runner
@@ -48,7 +48,7 @@ class ModelDrafter(AutoregressiveDrafter[OwnExpansion]):
             for end, nodes in zip(ends, frontier.values(), strict=True)
             for row in range(end - len(nodes), end)
         ]
-        logits = self.runner.logits(hidden[index_of(rows)])
+        logits = self.runner.logits(take_rows(self.backend, hidden, rows))
         # Ids that only pad the drafter's vocabulary must never be offered.
         return logits[:, : self._vocab_size], BatchShape.of(spans)
 

@@ -6,8 +6,6 @@ Every verified row has logits, rejected ones too, so these candidates come at no
 import heapq
 from itertools import count
 
-from forerun.backends.backend import Backend
-from forerun.backends.sampling import PLAIN_GREEDY
 from forerun.core.sequence import DrafterState
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter, VerifiedDraft
@@ -31,9 +29,9 @@ class RecyclingDrafter(BatchDrafter[None]):
     """Offers the target's earlier candidates after the same last tokens."""
 
     name = "recycling"
+    reads_top = _CANDIDATES
 
-    def __init__(self, backend: Backend, shares: bool) -> None:
-        self._backend = backend
+    def __init__(self, shares: bool) -> None:
         shared: _Table = {}
         self._table = DrafterState[_Table](lambda _: shared if shares else {})
 
@@ -58,13 +56,12 @@ class RecyclingDrafter(BatchDrafter[None]):
                     heapq.heappush(queue, (-node.path_prob, next(order), node))
 
     def learn(self, verified: VerifiedDraft, proposal: None) -> None:
-        tree, accepted_path, logits = verified
+        tree, accepted_path = verified.tree, verified.accepted_path
         table = self._table.of(tree.sequence)
         # Accepted rows come last: their context was real, so they overwrite the others.
         rejected = [node for node in tree.rows if node not in accepted_path.path]
-        ranking_of = self._backend.sample_rows(logits, lambda _: PLAIN_GREEDY, _CANDIDATES)
         for node in (rejected + accepted_path.path)[-_MOST_ROWS_LEARNT:]:
-            best = ranking_of(node.row or 0)
+            best = verified.samples.best(node, _CANDIDATES)
             for key in _keys(tree, node):
                 table.pop(key, None)
                 table[key] = best
