@@ -14,14 +14,23 @@ def drafter_of(llm):
 def watch_logits(llm):
     """Fills the returned dict with the drafter's logits, by (the sequence so far, draft path)."""
     drafter, seen = drafter_of(llm), {}
-    offer = drafter.offer
+    offer, run = drafter.offer, drafter.run
 
-    def watched(batch, parents, logits):
+    def note(parents, logits):
         for (tree, parent), row in zip(parents, logits, strict=True):
-            seen[tuple(tree.sequence.tokens), parent.path] = np.array(drafter.backend.to_numpy(row))
+            path = tuple(int(t.table[t.row, 0]) if hasattr(t, "table") else t for t in parent.path)
+            seen[tuple(tree.sequence.tokens), path] = np.array(drafter.backend.to_numpy(row))
+
+    def watched_offer(batch, parents, logits):
+        note(parents, logits)
         offer(batch, parents, logits)
 
-    drafter.offer = watched
+    def watched_run(frontier):  # a chain of pending tokens is offered without its logits
+        logits, shape = run(frontier)
+        note([(each.tree, node) for each, nodes in frontier.items() for node in nodes], logits)
+        return logits, shape
+
+    drafter.offer, drafter.run = watched_offer, watched_run
     return seen
 
 
