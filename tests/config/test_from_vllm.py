@@ -30,5 +30,5 @@ def test_spellings(given, meant):
 
 @pytest.mark.parametrize("given", [given for row in examples("What is refused") for given in row])
 def test_refusals(given):
-    with pytest.raises(OptionError, match=f"{given.partition('=')[0]}|'mtp' is not supported"):
+    with pytest.raises(OptionError, match=f"{given.partition('=')[0]}|'xpress' is not supported"):
         config_of(given)

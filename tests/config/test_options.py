@@ -48,7 +48,7 @@ def test_idle_options_change_nothing():
         ({"speculative_config": {"num_spec_tokens": 1}}, "did you mean 'num_speculative_tokens'"),
         ({"enable_lora": True}, "enable_lora=True is not supported"),
         ({"speculative_config": {"subfolder": "eagle3"}}, "subfolder='eagle3' is not"),
-        ({"speculative_config": {"method": "mtp"}}, "'mtp' is not supported"),
+        ({"speculative_config": {"method": "xpress"}}, "'xpress' is not supported"),
         ({"speculative_config": {"method": "draft_model"}}, "needs a drafter"),
         ({"speculative_config": {"model": "a"}, "speculative_model": "b"}, "given twice"),
         ({"speculative_config": "{"}, "not valid JSON"),

@@ -74,17 +74,21 @@ def write_random(folder, config):
         dtype=torch.float32,
         attn_implementation="eager",
     )
-    layers = model.config.get_text_config().num_hidden_layers
-    seen = set()
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point() and tensor.data_ptr() not in seen:  # once for a tied pair
-            seen.add(tensor.data_ptr())
-            values = _random_values(name, tensor) * _damping(name, layers)
-            tensor.copy_(torch.tensor(np.round(values * 256) / 256))
+    randomize(model, model.config.get_text_config().num_hidden_layers)
     model.save_pretrained(folder)
     write_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps(config))  # not as transformers writes it
     return model.eval()
+
+
+def randomize(module, layers=1):
+    seen = set()
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point() and tensor.data_ptr() not in seen:  # once for a tied pair
+            seen.add(tensor.data_ptr())
+            values = _random_values(name, tensor) * _damping(name, layers)
+            tensor.copy_(torch.tensor(np.round(values * 256) / 256))
+    return module
 
 
 def _damping(name, layers):

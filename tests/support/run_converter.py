@@ -20,6 +20,7 @@ def main(source, model, output, options):
     transformers.AutoTokenizer.from_pretrained = transformers.TokenizersBackend.from_pretrained
     converter.set_vocab = converter._set_vocab_gpt2
     converter.no_mtp = options.pop("no_mtp", False)
+    converter.mtp_only = options.pop("mtp_only", False)
     kind = gguf.LlamaFileType.MOSTLY_F16
     converter(Path(model), kind, Path(output), model_name="tiny", **options).write()
 

@@ -67,9 +67,9 @@ def record_prompts(engine):
     return prompts
 
 
-def use_free_rows(llm):
+def use_free_rows(llm, rows=200):
     """Makes time and rows cost the planner nothing, so that what it drafts no longer depends on
     the clock: every candidate with any chance is verified."""
-    prices = RowPrices(0.0, [rows * 1e-9 for rows in range(200)])
+    prices = RowPrices(0.0, [count * 1e-9 for count in range(rows)])
     llm._engine.speculator.planner.prices = lambda *_: prices
     return llm

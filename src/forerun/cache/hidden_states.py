@@ -1,10 +1,11 @@
 """The target's hidden states, kept for a drafter that has yet to read them."""
 
 from collections import abc
+from dataclasses import dataclass
 
 from forerun.backends.backend import Backend, Index, Rows, index_of
 from forerun.cache.manager import CacheManager
-from forerun.core.sequence import Sequence
+from forerun.core.sequence import DrafterState, Sequence
 
 
 class HiddenStateStore:
@@ -35,3 +36,62 @@ class HiddenStateStore:
         return index_of(
             [table[at // size] * size + at % size for at in range(start, start + count)]
         )
+
+
+@dataclass(slots=True)
+class _Unread:
+    """One sequence's newest states."""
+
+    states: Rows  # those of the last tokens before `end`
+    first: int = 1  # the first index that the drafter has no KV for; index 0 needs none
+    end: int = 0
+
+
+class UnreadStates:
+    """The states that a drafter has yet to read, if it fills each block's KV once the target has.
+
+    The KV of a token needs the state before it. So each block of `group` keeps its last token's
+    state, for a sequence that starts from the prefix cache. The drafter's KV has the same blocks.
+    """
+
+    def __init__(self, backend: Backend, cache: CacheManager, blocks: int, width: int) -> None:
+        self.group = cache.add_group(blocks)
+        self._backend = backend
+        self._last_of_block = backend.new_rows(blocks, width)
+        self._unread = DrafterState(lambda _: _Unread(self._last_of_block[:0]))
+
+    @staticmethod
+    def block_bytes(width: int) -> int:
+        return width * 4
+
+    def add(self, sequence: Sequence, start: int, states: Rows) -> bool:
+        """Takes the states of the tokens from `start` on. Returns whether they complete a block."""
+        own, size = self._up_to(sequence, start), self.group.block_size
+        own.states = self._backend.concatenate([own.states, states])
+        own.end += len(states)
+        if completed := self.group.tables(sequence)[0][start // size : own.end // size]:
+            self._last_of_block[list(completed)] = states[size - 1 - start % size :: size]
+        return bool(completed)
+
+    def indices(self, sequence: Sequence, end: int | None = None) -> range:
+        """The indices that lack KV, among the `end` tokens that the target has computed."""
+        own = self._unread.of(sequence) if end is None else self._up_to(sequence, end)
+        return range(min(own.first, own.end), own.end)
+
+    def take(self, sequence: Sequence, indices: range) -> Rows:
+        """The state before each of these indices, which from now on count as having KV."""
+        own = self._unread.of(sequence)
+        before = own.states[len(own.states) - (own.end - indices.start + 1) :][: len(indices)]
+        # The newest stays, for the next root. A copy lets go of a long chunk's memory.
+        own.states, own.first = own.states[[-1]], indices.stop
+        return before
+
+    def _up_to(self, sequence: Sequence, end: int) -> _Unread:
+        """The sequence's states. One that does not go on where it was starts at a block's border:
+        from the prefix cache, or from nothing."""
+        own = self._unread.of(sequence)
+        if own.end != end:
+            blocks = self.group.tables(sequence)[0][: end // self.group.block_size]
+            own.states = self._last_of_block[list(blocks[-1:])]
+            own.first, own.end = max(1, end), end
+        return own

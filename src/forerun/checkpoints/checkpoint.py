@@ -1,7 +1,7 @@
 """A model's settings and weights, whichever kind of files hold them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -38,7 +38,17 @@ class Checkpoint(Protocol):
     def weights(self) -> WeightReader: ...
 
 
-def identity_of(checkpoint: Checkpoint) -> str:
+class _Stored(Protocol):
+    """A checkpoint, or a drafter's."""
+
+    @property
+    def files(self) -> Sequence[Path]: ...
+
+    @property
+    def config(self) -> Mapping[str, Any]: ...
+
+
+def identity_of(checkpoint: _Stored) -> str:
     """A text that changes whenever the checkpoint does. No weights are read for it."""
     files = []
     for path in checkpoint.files:
@@ -55,10 +65,10 @@ class FolderCheckpoint:
         values = read_json_object(repository.require("config.json"))
         values |= {key: overrides[key] for key in _OWN_KEYS if key in overrides}
         self._quantization = quantization_settings(repository, Settings(repository.name, values))
-        self._scheme = scheme_of(self._quantization)
+        self.scheme = scheme_of(self._quantization)
         self.config: Mapping[str, Any] = values | {"quantization_config": self._quantization.values}
-        self.method = self._scheme.method if self._scheme else None
-        self.is_quantized = self._scheme is not None
+        self.method = self.scheme.method if self.scheme else None
+        self.is_quantized = self.scheme is not None
         float_type = self._setting("dtype") or self._setting("torch_dtype")
         self._float_type = float_type if float_type in FLOAT_TYPES else "float16"
         self.stored_type = self.method or self._float_type
@@ -72,13 +82,13 @@ class FolderCheckpoint:
         return eos | self._repository.json("generation_config.json")
 
     def shapes(self) -> WeightReader:
-        return ShapeReader(self._repository.name, self._float_type, self._scheme)
+        return ShapeReader(self._repository.name, self._float_type, self.scheme)
 
     def weights(self) -> WeightReader:
         tensors: dict[str, StoredTensor] = {}
         for path in self.files:
             tensors |= open_file(path)
-        return WeightReader(self._repository.name, tensors, self._scheme)
+        return WeightReader(self._repository.name, tensors, self.scheme)
 
     def _setting(self, key: str) -> Any:
         """A key of the config, or else of a multimodal config's `text_config`."""

@@ -2,25 +2,37 @@
 says: a published EAGLE config is that of a one-layer Llama."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from forerun.checkpoints.quantized.scheme import Scheme
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.stored import StoredTensor
-from forerun.checkpoints.tensors import open_file, weight_files
+from forerun.checkpoints.tensors import MTP_PREFIX, open_file, weight_files
 from forerun.errors import ModelError
 
 # The first of these that any name matches. Each method has several, so that a checkpoint which
 # has lost a tensor is still recognised, and refused for that tensor.
 _SIGNS = {
+    "assistant": r"(pre|post)_projection\.weight",
     "eagle3": r"midlayer\..*|d2t|t2d|(model\.)?layers\.0\.hidden_norm\.weight",
     "eagle": r"(model\.)?fc\.(weight|bias)|layers\.0\.post_attention_layernorm\.weight",
     "mlp_speculator": r"(speculator\.)?(emb|proj|head)\.\d+\.weight",
     "medusa": r"medusa_heads?\..*|\d+\.\d+\.linear\.weight|blocks\.\d+\.layers\.\d+\.weight",
 }
+# Only an MTP layer has these, where it is stored after the model's own layers.
+_APPENDED_MTP = re.compile(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj)\..*")
+# From the modules of speculators' MTP layer to those of Qwen's checkpoints.
+_SPECULATORS_MTP = {
+    "token_layernorm": "pre_fc_norm_embedding",
+    "hidden_layernorm": "pre_fc_norm_hidden",
+    "input_proj": "fc",
+    "final_layernorm": "norm",
+}
+_ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 _MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 # Trainers and test suites leave these beside the weights.
@@ -28,6 +40,7 @@ _NO_WEIGHTS = re.compile(r"(expected|training_args|optimizer|scheduler|rng_state
 # Heads have no more layers than this, so a deeper model is known without its download.
 _MOST_LAYERS = 4
 _BACKBONE = re.compile(r"model\..*|lm_head\.weight")
+_FIRST_LAYER = re.compile(r"((model|backbone|language_model)\.)*layers\.0\.")
 # A model that was saved without its wrapper has these. EAGLE 1's first layer has no input norm.
 _BARE_MODEL = {"layers.0.input_layernorm.weight", "norm.weight"}
 FULL_MEDUSA_PREFIX = "medusa_head."
@@ -40,10 +53,12 @@ class HeadsCheckpoint:
     """The method, config and unread tensors of a checkpoint of draft heads."""
 
     repository: Repository
-    method: str  # medusa, eagle, eagle3 or mlp_speculator
+    method: str  # medusa, eagle, eagle3, mlp_speculator, mtp or assistant
     config: dict[str, Any]  # empty if there is no config.json
-    tensors: dict[str, StoredTensor]  # without the backbone of a full Medusa model
+    tensors: dict[str, StoredTensor]  # without those of a model that they are stored with
     has_backbone: bool
+    scheme: Scheme | None = None  # of that model, if it is quantized
+    files: Sequence[Path] = ()  # set where the packed weights are worth caching
 
     def base_if_other_than(self, target: Repository, fingerprint: Callable[[], str]) -> str | None:
         """The model that the heads were made for, if they name one and it is not the target.
@@ -69,7 +84,7 @@ class HeadsCheckpoint:
 def find_heads(repository: Repository) -> HeadsCheckpoint | None:
     """The repository's draft heads, or None if it holds an ordinary model."""
     if repository.gguf:
-        return None
+        return gguf_heads(repository) if _is_drafter_alone(repository) else None
     config = repository.json("config.json")
     _check_version(Settings(repository.name, config))
     _check_kind(repository.name, config)
@@ -90,6 +105,8 @@ def find_heads(repository: Repository) -> HeadsCheckpoint | None:
         and not _speaks_of_heads(config)
     ):
         return None
+    if (mtp := mtp_tensors(tensors)) and not any(map(_FIRST_LAYER.match, tensors)):
+        return HeadsCheckpoint(repository, "mtp", config, mtp, False, files=files)
     for method, sign in _SIGNS.items():
         if any(re.fullmatch(sign, name) for name in tensors):
             has_backbone = method == "medusa" and any(name.startswith("model.") for name in tensors)
@@ -100,11 +117,52 @@ def find_heads(repository: Repository) -> HeadsCheckpoint | None:
         repository.require("config.json")  # a whole model, which may lack only that
     if "model_type" not in config or str(config["model_type"]) in _SIGNS:
         raise ModelError(
-            f"{repository.name} is neither a model nor Medusa, EAGLE or MLP heads: its tensors "
+            f"{repository.name} is neither a model nor draft heads: its tensors "
             f"have unknown names, such as {min(tensors, default='none')}; see docs/heads.md for "
             "the layouts."
         )
     return None
+
+
+def mtp_tensors(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Those of a checkpoint's tensors that belong to MTP layers, without their wrappers' names."""
+    appended = (match for match in map(_APPENDED_MTP.fullmatch, tensors) if match)
+    layers = tuple({f"model.layers.{match[1]}." for match in appended})
+    found = {}
+    for name, tensor in tensors.items():
+        if prefix := MTP_PREFIX.match(name):
+            found[f"mtp.{name[prefix.end() :]}"] = tensor
+        elif name.startswith(layers):
+            found[name] = tensor
+        elif name.startswith("mtp_layers.0."):
+            module, dot, rest = name.removeprefix("mtp_layers.0.").partition(".")
+            found[f"mtp.{_SPECULATORS_MTP.get(module, f'layers.0.{module}')}{dot}{rest}"] = tensor
+    return found
+
+
+def gguf_heads(repository: Repository) -> HeadsCheckpoint | None:
+    """The assistant that a GGUF file is, or the MTP layer that it holds."""
+    from forerun.checkpoints.gguf.architectures import translation_of  # a slow import
+
+    assert repository.gguf
+    translation, files = translation_of(repository.gguf), repository.gguf.paths
+    if translation.model_type in _ASSISTANT_TYPES:
+        config, tensors = translation.config, translation.tensors()
+        return HeadsCheckpoint(repository, "assistant", config, tensors, False, files=files)
+    if not (tensors := translation.mtp_tensors()):
+        return None
+    has_backbone = not _is_drafter_alone(repository)
+    return HeadsCheckpoint(repository, "mtp", {}, tensors, has_backbone, files=files)
+
+
+def _is_drafter_alone(repository: Repository) -> bool:
+    """Whether it is a GGUF file with an assistant, or with an MTP layer but not its model."""
+    if not (model := repository.gguf):
+        return False
+    if "nextn.pre_projection.weight" in model.tensors:
+        return True
+    has_mtp = any(".nextn." in name for name in model.tensors)
+    return has_mtp and not any(name.startswith("blk.0.") for name in model.tensors)
 
 
 def is_full_medusa(config: Mapping[str, Any]) -> bool:
@@ -114,7 +172,7 @@ def is_full_medusa(config: Mapping[str, Any]) -> bool:
 def base_of_heads(repository: Repository) -> str | None:
     """The model that these heads name, or None if the repository does not hold heads alone."""
     config = repository.json("config.json")
-    if not _speaks_of_heads(config) or is_full_medusa(config):
+    if not (_speaks_of_heads(config) or _is_drafter_alone(repository)) or is_full_medusa(config):
         return None
     base = _named_base(config)
     if base is None:
@@ -137,7 +195,7 @@ def _check_version(config: Settings) -> None:
 def _check_kind(name: str, config: dict[str, Any]) -> None:
     """Refuses drafters whose tensors would pass for EAGLE's."""
     kind = config.get("speculators_model_type") or ("dflash" if "dflash_config" in config else None)
-    if kind and str(kind) not in (*_SIGNS, "mlp"):
+    if kind and str(kind) not in (*_SIGNS, "mlp", "mtp"):
         named = str(config.get("architectures"))[:80]
         raise ModelError(
             f"{name} holds a {str(kind)[:40]} drafter ({named}), a kind that is not supported; "
@@ -147,7 +205,8 @@ def _check_kind(name: str, config: dict[str, Any]) -> None:
 
 def _speaks_of_heads(config: dict[str, Any]) -> bool:
     marks = ("medusa_num_heads", "speculators_config", "n_predict", "draft_vocab_size")
-    return str(config.get("model_type")) in _SIGNS or any(key in config for key in marks)
+    types = *_SIGNS, "mtp", *_ASSISTANT_TYPES
+    return str(config.get("model_type")) in types or any(key in config for key in marks)
 
 
 def _named_base(config: dict[str, Any]) -> str | None:

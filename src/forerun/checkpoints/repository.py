@@ -55,6 +55,10 @@ class Repository:
             return self.folder.samefile(other.folder)
         return self.name == other.name and self._revision in (None, other._revision)
 
+    def sibling(self, filename: str) -> "Repository":
+        """Another GGUF file of the same folder or hub repository."""
+        return Repository(f"{self._home}/{filename}", self._revision, self._download_dir)
+
     @cached_property
     def gguf(self) -> "GgufModel | None":
         """The GGUF model that the name picks, or the only one where there are no other weights."""

@@ -32,6 +32,8 @@ _TYPES: dict[str, Any] = {
     "U8": np.uint8,
     "BOOL": np.bool_,
 }
+# Of the tensors of an MTP layer, in all checkpoints but DeepSeek's and GLM's.
+MTP_PREFIX = re.compile(r"(model\.)?(language_model\.)?mtp\.")
 
 
 def weight_files(repository: Repository, any_name: bool = False) -> list[Path]:
@@ -50,9 +52,21 @@ def weight_files(repository: Repository, any_name: bool = False) -> list[Path]:
 def _files_called(repository: Repository, name: str) -> list[Path]:
     if single := repository.find(name):
         return [single]
+    return [repository.require(shard) for shard in _shards(repository, name, of_mtp=False)]
+
+
+def mtp_files(repository: Repository) -> list[Path]:
+    """The files that hold `mtp.` tensors. The model itself needs none that holds only those."""
+    if shards := _shards(repository, "model.safetensors", of_mtp=True):
+        return [repository.require(shard) for shard in shards]
+    # Quantizers that skip the layer often add it back in a file that no index lists.
+    return sorted(repository.folder.glob("*mtp*.safetensors")) if repository.folder else []
+
+
+def _shards(repository: Repository, name: str, of_mtp: bool) -> list[str]:
     weight_map = repository.json(f"{name}.index.json").get("weight_map")
-    shards = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else ()
-    return [repository.require(shard) for shard in sorted(shards)]
+    places = weight_map.items() if isinstance(weight_map, dict) else ()
+    return sorted({str(shard) for key, shard in places if bool(MTP_PREFIX.match(key)) == of_mtp})
 
 
 def _without_suffix(name: str) -> str:

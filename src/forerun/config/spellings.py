@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import functools
 import json
+import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -154,16 +156,26 @@ def _apply_pooling(given: dict[str, Any]) -> list[str]:
     return idle
 
 
+def _is_mtp(name: object) -> bool:
+    """Whether it is vLLM's name for MTP, or one of those that it has by family."""
+    return isinstance(name, str) and bool(re.fullmatch(r"(\w+_)?mtp", name))
+
+
 def _apply_method(given: dict[str, Any]) -> None:
     method = given.pop("spec_method", None)
     if given.get("speculative_model") in _LOOKUP_METHODS:
         given["speculative_model"] = "[ngram]"
-    if method in _LOOKUP_METHODS:
+    if _is_mtp(name := given.get("speculative_model")) and not os.path.isdir(str(name)):
+        given["speculative_model"] = "[mtp]"
+    if _is_mtp(method):
+        given.setdefault("speculative_model", "[mtp]")
+        _set(given, "speculative_method", "mtp")
+    elif method in _LOOKUP_METHODS:
         _set(given, "speculative_model", "[ngram]")
     elif method in _MODEL_METHODS:
         if "speculative_model" not in given:
             raise OptionError(f"The method {method!r} needs a drafter; name it as `model`.")
         _set(given, "speculative_method", method)
     elif method is not None:
-        supported = ", ".join(("ngram", "suffix", *_MODEL_METHODS))
+        supported = ", ".join(("ngram", "suffix", "mtp", *_MODEL_METHODS))
         raise OptionError(f"The method {method!r} is not supported; use one of {supported}.")

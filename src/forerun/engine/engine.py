@@ -318,7 +318,7 @@ class Engine:
         their hidden states. The list is empty if none does."""
         if (
             not self.runner.shortcut
-            or any(drafter.reads_states for drafter in self.speculator.drafter_set.all())
+            or any(d.reads_states and d.reads_prompt for d in self.speculator.drafter_set.all())
             or any(observer.aux_layers is not None for observer in self._observers)
         ):
             return []

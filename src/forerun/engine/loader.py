@@ -12,7 +12,7 @@ from forerun.checkpoints.heads import base_of_heads
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
-from forerun.core.target import Footprint, TargetModel
+from forerun.core.target import TargetModel
 from forerun.engine.engine import Engine
 from forerun.engine.generation_defaults import chosen_generation_config
 from forerun.engine.input_processor import InputProcessor
@@ -86,19 +86,18 @@ def _load(target: TargetModel, started: float) -> Engine:
     backend, source, precision = target.backend, target.source, target.precision
     selection = DrafterSelection(target)
     footprint = target.footprint(source, precision)
-    drafter_footprint = selection.named.footprint if selection.named else Footprint()
-    plan = partial(plan_memory, target, drafter_footprint, backend.free_memory())
-    # On a GPU this first plan only refuses what can never fit.
-    memory = plan(step_bytes=0 if backend.has_own_memory else None)
+    first_bytes = 0 if backend.has_own_memory else None
+    plan = partial(plan_memory, target, free_bytes=backend.free_memory(), step_bytes=first_bytes)
+    plan(selection.footprint)  # refuses what can never fit, before any download
     generation_config = chosen_generation_config(config, source.generation_config)
 
-    if selection.named:
-        selection.named.prepare()
+    selection.prepare()
     model = source.open()
-    aux_layers = selection.named.aux_layers if selection.named else ()
+    memory = selection.fit(plan)
     weights = source.load(backend, precision)
     if backend.has_own_memory:
-        memory = plan(step_bytes=profile_step(target, model, weights, aux_layers))
+        step_bytes = profile_step(target, model, weights, selection.aux_layers)
+        memory = selection.fit(partial(plan, step_bytes=step_bytes))
     report_limits(config, memory, source.outline.max_length)
     inputs = InputProcessor(
         config,
@@ -110,7 +109,7 @@ def _load(target: TargetModel, started: float) -> Engine:
     )
     spec, size = target.cache_spec, memory.target
     storage = backend.new_cache(spec, config.block_size, precision, size)
-    runner = Runner(backend, model, weights, storage, aux_layers=aux_layers)
+    runner = Runner(backend, model, weights, storage, aux_layers=selection.aux_layers)
     snapshots = SnapshotRule(footprint.snapshot_interval, inputs.eos_token_ids)
     cache = CacheManager(
         spec, storage, size, config.block_size, config.enable_prefix_caching, snapshots

@@ -1,7 +1,7 @@
 """A loaded model with its KV cache."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from forerun.backends.backend import Backend, KvCache, Rows, Span, Weights
@@ -70,6 +70,12 @@ class Runner:
     def logits(self, hidden: Rows) -> Rows:
         """Runs the LM head, which gives [rows, vocabulary]."""
         return self._head((), hidden)[0]
+
+    def embedder(self) -> Callable[[Sequence[int]], Rows]:
+        """Makes a function that gives tokens' rows of the model's embedding, unscaled. A drafter
+        that uses it holds no copy of the table."""
+        program = self.backend.compile(lambda ops: [ops.embed(self.model.embedding)], self.weights)
+        return lambda tokens: program([Span(tokens, 0, ())])[0]
 
     def take_profile(self) -> dict[str, float]:
         """Seconds by kind of operation since the last call."""

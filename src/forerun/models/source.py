@@ -38,26 +38,26 @@ class ModelSource:
     def __init__(self, repository: Repository, overrides: Mapping[str, Any] | None = None) -> None:
         self.repository = repository
         self.name = repository.name
-        self._checkpoint = _open_checkpoint(repository, overrides or {})
-        self.is_quantized = self._checkpoint.is_quantized
+        self.checkpoint = _open_checkpoint(repository, overrides or {})
+        self.is_quantized = self.checkpoint.is_quantized
         self._config = ModelConfig(
             self.name,
-            with_overrides(self._checkpoint.config, overrides or {}),
+            with_overrides(self.checkpoint.config, overrides or {}),
             "metadata" if repository.gguf else "config.json",
         )
         self._architecture = architecture_of(self._config)
-        shapes = self._checkpoint.shapes()
+        shapes = self.checkpoint.shapes()
         self.outline = self._architecture(self._config, shapes)
         check_unread_keys(self._config)
         self._outline_matrices = shapes.matrices
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        return self._checkpoint.generation_config()
+        return self.checkpoint.generation_config()
 
     def precision(self, dtype: str, quantization: str | None) -> Precision:
         quantization = self._own_quantization(quantization)
-        stored_in_fp32 = self._checkpoint.stored_type == "float32" and not quantization
+        stored_in_fp32 = self.checkpoint.stored_type == "float32" and not quantization
         exact = dtype == "float32" or (dtype == "auto" and stored_in_fp32)
         # Widening loses nothing, so float32 leaves 16-bit weights as they are stored.
         return Precision(None if dtype in ("auto", "float32") else dtype, quantization, exact)
@@ -67,18 +67,18 @@ class ModelSource:
 
         Naming a checkpoint's format only confirms it.
         """
-        if asked in (None, "none", self._checkpoint.method):
+        if asked in (None, "none", self.checkpoint.method):
             return None
         if asked in _OWN_QUANTIZATIONS and not self.is_quantized:
             return asked
-        stored = self._checkpoint.stored_type
+        stored = self.checkpoint.stored_type
         reason = "and is not quantized twice" if asked in _OWN_QUANTIZATIONS else f"not {asked}"
         raise OptionError(
             f"{self.name} is stored as {stored}, {reason}; leave out its quantization option."
         )
 
     def format_name(self, precision: Precision) -> str:
-        stored = self._checkpoint.stored_type
+        stored = self.checkpoint.stored_type
         return (
             stored
             if self.is_quantized
@@ -90,14 +90,14 @@ class ModelSource:
 
     @cached_property
     def _opened(self) -> tuple[Model, WeightReader]:
-        weights = self._checkpoint.weights()
+        weights = self.checkpoint.weights()
         model = self._architecture(self._config, weights)
         weights.ignore_under("mtp.", "model.mtp.")  # layers that only a drafter runs
         unused = weights.unused()
         if is_full_medusa(self._config.values):  # its heads are a drafter's to read
             unused = [name for name in unused if not name.startswith(FULL_MEDUSA_PREFIX)]
         # llama.cpp uses every tensor of a layer, or refuses the file.
-        is_strict = self._checkpoint.method == "gguf" or brings_own_code(self._config)
+        is_strict = self.checkpoint.method == "gguf" or brings_own_code(self._config)
         check_unread_tensors(self.name, weights, unused, is_strict)
         return model, weights
 
@@ -137,7 +137,7 @@ class ModelSource:
                 matrices,
                 precision,
                 lambda matrix: advance(matrix.outputs * matrix.inputs),
-                identity_of(self._checkpoint),
+                identity_of(self.checkpoint),
             )
 
 

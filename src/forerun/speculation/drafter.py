@@ -60,6 +60,7 @@ class BatchDrafter(Generic[Proposal]):
     advice = "It does not suit this model or this text"
     reads_states = False  # whether `observe` is called
     reads_top = 0  # the count that `learn` asks of `Samples.best`
+    reads_prompt = True  # whether it needs every row's states, or only those that give a token
 
     def takes(self, tree: DraftTree) -> bool:
         """Whether this drafter can draft for the sequence at all."""

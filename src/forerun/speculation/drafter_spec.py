@@ -27,9 +27,13 @@ class DrafterResources:
         """Storage on the owner's backend for all that the drafter keeps, with its KV's group. A
         drafter may resume far behind the target, so even its windowed layers keep every token."""
         spec = spec.without_windows()
-        size = CacheSize((self.blocks,) * len(spec.pages), self.slots)
-        storage = owner.backend.new_cache(spec, self.cache.block_size, precision, size)
+        storage = self.new_storage(owner, spec, precision)
         return storage, self.cache.add_lagging_group(self.blocks, storage, len(spec.pages))
+
+    def new_storage(self, owner: TargetModel, spec: CacheSpec, precision: Precision) -> KvCache:
+        """Storage with the drafter's share of blocks in each pool of a spec without windows."""
+        size = CacheSize((self.blocks,) * len(spec.pages), self.slots)
+        return owner.backend.new_cache(spec, self.cache.block_size, precision, size)
 
 
 @dataclass(frozen=True)

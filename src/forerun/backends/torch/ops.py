@@ -160,7 +160,9 @@ class PlainOps:
             positions = upload(torch.tensor(tree.positions(tree.end - len(held))), held.device)
             visible = (positions >= 0)[None] if view.visible is None else view.visible
             own = index_queries[view.rows]
-            visible = functional.chosen_keys(own, held, positions, visible, indexer)
+            visible = functional.chosen_keys(
+                own, held, positions - attention.first_position, visible, indexer
+            )
             narrowed.append(view._replace(visible=visible))
         return self._attend_to(narrowed, queries, stores, attention)
 

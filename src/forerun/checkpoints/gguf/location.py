@@ -11,6 +11,11 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_mtp_file(name: str) -> bool:
+    """Whether it is named as llama.cpp names a file that holds only a model's drafter."""
+    return is_gguf(name) and name.rpartition("/")[2].lower().startswith("mtp-")
+
+
 def parts_of(name: str) -> list[str]:
     """The names of all of a model's files: a large one is NAME-00001-of-00003.gguf and so on."""
     match = _PART.search(name)
@@ -25,11 +30,16 @@ def models_among(names: list[str], tag: str | None = None) -> list[str]:
     # mmproj files hold a vision model for the others.
     models = sorted(name for name in firsts if "mmproj" not in name.lower())
     if tag is None:
-        return models
+        return _without_drafters(models)
     if parts_of(tag)[0] in models:
         return [parts_of(tag)[0]]
     ending = re.compile(rf"(^|[-._/]){re.escape(_stem(tag))}$", re.IGNORECASE)
-    return [name for name in models if ending.search(_stem(name))]
+    return _without_drafters([name for name in models if ending.search(_stem(name))])
+
+
+def _without_drafters(names: list[str]) -> list[str]:
+    """An MTP file is meant only where nothing else can be."""
+    return [name for name in names if not is_mtp_file(name)] or names
 
 
 def choose(repository: str, names: list[str], tag: str | None) -> str:

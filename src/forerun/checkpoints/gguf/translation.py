@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -27,6 +28,8 @@ SIGMOID_ROUTING_KEYS = {
 _IGNORED_KEYS = ("pooling_type", "vision.", "mm.")
 # Ollama keeps vision and audio models in the same file. They are left unread.
 _TOWERS = ("v.", "a.", "mm.")
+# Of the model's own tables.
+_MTP_COPIES = ("nextn.embed_tokens", "nextn.shared_head_head")
 # Early files have a tensor for each expert, with its number before the suffix.
 _NAME = re.compile(
     r"(?:blk\.(?P<layer>\d{1,9})\.)?(?P<part>[\w.]+?)(?:\.(?P<expert>\d+))?(\.weight|\.bias)?"
@@ -79,6 +82,13 @@ class Translation:
         "ffn_up_exps": "mlp.experts.{}.up_proj",
         "ffn_down_exps": "mlp.experts.{}.down_proj",
     }
+    # The parts that only an MTP layer has, by the names of Qwen's checkpoints.
+    mtp_names: ClassVar[dict[str, str]] = {
+        "nextn.enorm": "mtp.pre_fc_norm_embedding",
+        "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+        "nextn.eh_proj": "mtp.fc",
+        "nextn.shared_head_norm": "mtp.norm",
+    }
     # The converter moved the two halves of each query and key head into neighbouring rows.
     pairs_rotary_rows: ClassVar[bool] = False
 
@@ -87,10 +97,14 @@ class Translation:
         self.own = own = model.metadata.under(f"{architecture}.")
         # The last blocks may be layers that predict further tokens, which only a drafter runs.
         self.layers = own.size("block_count") - own.size("nextn_predict_layers", 0, low=0)
-        self.config = self.read_config()
-        for (key,) in own.unread():
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config = self.read_config()
+        for (key,) in self.own.unread():
             if not key.startswith(_IGNORED_KEYS):
-                own.allow_only(key, key == "attention.causal")
+                self.own.allow_only(key, key == "attention.causal")
+        return config
 
     def read_config(self) -> dict[str, Any]:
         own, tensors = self.own, self.model.tensors
@@ -143,19 +157,38 @@ class Translation:
         return any(stored.split(".", 2)[-1] == name for stored in self.model.tensors)
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """The file's tensors, by the names that transformers gives them."""
+        """The model's tensors, by the names that transformers gives them."""
+        mtp_blocks = range(self.layers, self.own.size("block_count"))
         return {
             new_name: stored
             for name, tensor in self.model.tensors.items()
             if name not in ROTARY_TENSORS and not name.startswith(_TOWERS)
+            if _block_of(name) not in mtp_blocks
             for new_name, stored in self.translate(name, tensor)
         }
+
+    def mtp_tensors(self) -> dict[str, StoredTensor]:
+        """The tensors of the first MTP layer, under "mtp."."""
+        found: dict[str, StoredTensor] = {}
+        block, layer = f"blk.{self.layers}.", f"{self.layer_prefix}{self.layers}."
+        for name, tensor in self.model.tensors.items():
+            part = name.removeprefix(block).removesuffix(".weight")
+            if not name.startswith(block) or part in _MTP_COPIES:
+                continue
+            if part in self.mtp_names:
+                found.update(self.restore(part, f"{self.mtp_names[part]}.weight", tensor))
+                continue
+            for new_name, stored in self.translate(name, tensor):
+                found[self.mtp_layer_of(part) + new_name.removeprefix(layer)] = stored
+        return found
+
+    def mtp_layer_of(self, part: str) -> str:
+        """The prefix for a part that an MTP layer has in common with the model's own."""
+        return "mtp.layers.0."
 
     def translate(self, name: str, tensor: GgufTensor) -> NamedTensors:
         match = _NAME.fullmatch(name)
         layer, part, expert, suffix = match.groups("") if match else ("", "", "", "")
-        if layer and self.layers <= int(layer) < self.own.size("block_count"):
-            return
         names = self.layer_names if layer else self.outer_names
         prefix = f"{self.layer_prefix}{layer}." if layer else ""
         part += "_exps" if expert else ""
@@ -200,6 +233,12 @@ class Translation:
         if rows % head_dim or head_dim % 2:  # the model refuses such shapes by name
             return None
         return np.arange(rows).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
+
+
+def _block_of(name: str) -> int:
+    """The number of a tensor's layer, or -1."""
+    match = _NAME.fullmatch(name)
+    return int(match["layer"] or -1) if match else -1
 
 
 def less_one(tensor: GgufTensor) -> StoredTensor:

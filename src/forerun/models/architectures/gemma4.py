@@ -101,17 +101,14 @@ class Gemma4(Gemma2):
 
     def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
         config, weights, kind = self.config, self.weights, self.kinds[layer]
-        # A shared layer reads the KV of the last layer of its type that stores any.
-        storing = range(min(layer + 1, self.first_shared))
-        source = next(at for at in reversed(storing) if self.kinds[at] == kind)
-        kv_heads, size = self.heads_of(source)
+        attention, stores = self.attention_of(layer), self.stores_kv(layer)
+        assert attention.heads
+        kv_heads, size = attention.heads
         rotary = self.rotary_of(kind, size)
-        window = config.size("sliding_window") if kind == _SLIDING else 0
-        attention = Attention(source, 1.0, window, heads=(kv_heads, size))
 
         width = config.size("num_attention_heads") * size
         widths = {"q": width, "k": kv_heads * size, "v": kv_heads * size}
-        if source != layer:  # checkpoints hold these all the same
+        if not stores:  # checkpoints hold these all the same
             weights.ignore_under(f"{name}.k_proj.", f"{name}.v_proj.", f"{name}.k_norm.")
             del widths["k"], widths["v"]
         elif kind == _FULL and config.flag("attention_k_eq_v", False):
@@ -127,12 +124,22 @@ class Gemma4(Gemma2):
             parts = ops.linears(x, *inputs)
             queries = ops.rotate(ops.norm(parts[0], norms[0]), rotary)
             keys = values = None
-            if source == layer:
+            if stores:
                 keys = ops.rotate(ops.norm(parts[1], norms[1]), rotary)
                 values = ops.norm(parts[-1], value_norm)
             return ops.linear(ops.attend(queries, keys, values, attention), output)
 
         return attend
+
+    def stores_kv(self, layer: int) -> bool:
+        return layer < self.first_shared
+
+    def attention_of(self, layer: int) -> Attention:
+        """A shared layer reads the KV of the last layer of its type that stores any."""
+        kind, storing = self.kinds[layer], range(min(layer + 1, self.first_shared))
+        source = next(at for at in reversed(storing) if self.kinds[at] == kind)
+        window = self.config.size("sliding_window") if kind == _SLIDING else 0
+        return Attention(source, 1.0, window, heads=self.heads_of(source))
 
     def heads_of(self, layer: int) -> tuple[int, int]:
         """The layer's KV heads and their size. Newer configs list them in per_layer_config."""

@@ -106,9 +106,7 @@ def _float_stack(
 ) -> Callable[[int, slice], StoredTensor]:
     """As `mxfp4_stack`, for floats. These are stored transposed."""
     stored = weights.tensor(name, count, inputs, outputs)
-    shape = count, outputs, inputs
-    stack = StoredTensor(shape, stored.dtype, lambda: stored.read().swapaxes(1, 2))
-    return lambda index, rows: stack.at(index).rows(rows)
+    return lambda index, rows: stored.at(index).transposed().rows(rows)
 
 
 MODEL_TYPES = {"gpt_oss": GptOss}

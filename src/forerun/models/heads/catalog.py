@@ -6,16 +6,20 @@ from weakref import WeakSet
 from forerun.checkpoints.heads import HeadsCheckpoint
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ModelError
+from forerun.models.architectures.gemma4 import Gemma4
+from forerun.models.heads.assistant import Assistant
 from forerun.models.heads.eagle import Eagle, Eagle3
 from forerun.models.heads.heads_reader import HeadsReader
 from forerun.models.heads.medusa import Medusa
 from forerun.models.heads.mlp_speculator import MlpSpeculator
+from forerun.models.heads.mtp import can_have_mtp, read_mtp
 from forerun.models.heads.network import Heads
 from forerun.models.model import Model, ModelConfig
 from forerun.models.unread import check_unread_keys
 
 _NETWORKS: dict[str, Callable[[ModelConfig, HeadsReader], Heads]] = {
-    network.method: network for network in (Medusa, Eagle, Eagle3, MlpSpeculator)
+    **{network.method: network for network in (Medusa, Eagle, Eagle3, MlpSpeculator, Assistant)},
+    "mtp": read_mtp,
 }
 _HARMLESS_KEYS = {
     # The tensors show these.
@@ -31,17 +35,23 @@ _HARMLESS_KEYS = {
 _checked: WeakSet[HeadsCheckpoint] = WeakSet()
 
 
+def can_have_own_drafter(model: Model) -> bool:
+    """Whether models of its architecture may come with an MTP layer or an assistant."""
+    return can_have_mtp(model) or isinstance(model, Gemma4)
+
+
 def read_heads(
     checkpoint: HeadsCheckpoint, base: Model, tokenizer: Tokenizer
 ) -> tuple[Heads, HeadsReader]:
     """Checks every tensor and setting against the target `base`, and reads no matrix."""
     name = checkpoint.repository.name
-    if not checkpoint.config and checkpoint.method != "medusa":
+    if not checkpoint.config and checkpoint.method not in ("medusa", "mtp"):
         raise ModelError(
             f"{name} holds {checkpoint.method} heads but no config.json, whose settings their "
             "tensors do not show; put it back."
         )
-    weights = HeadsReader(name, checkpoint.tensors, base, len(tokenizer.vocabulary))
+    known_tokens = len(tokenizer.vocabulary)
+    weights = HeadsReader(name, checkpoint.tensors, base, known_tokens, checkpoint.scheme)
     config = ModelConfig(name, checkpoint.config)
     network = _NETWORKS[checkpoint.method](config, weights)
     weights.check_all_used(network.description)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.ops import Linear, Matrix
+from forerun.checkpoints.quantized.scheme import Scheme
 from forerun.checkpoints.stored import StoredTensor
 from forerun.checkpoints.weight_reader import FLOAT_TYPES, WeightReader
 from forerun.errors import ModelError
@@ -21,9 +22,14 @@ class HeadsReader(WeightReader):
     """The tensors of heads for the target `base`, whose ids from `known_tokens` up are padding."""
 
     def __init__(
-        self, name: str, tensors: Mapping[str, StoredTensor], base: Model, known_tokens: int
+        self,
+        name: str,
+        tensors: Mapping[str, StoredTensor],
+        base: Model,
+        known_tokens: int,
+        scheme: Scheme | None = None,
     ) -> None:
-        super().__init__(name, tensors)
+        super().__init__(name, tensors, scheme)
         self.name = name
         self.base = base
         self.borrowed: list[Matrix] = []  # of the target

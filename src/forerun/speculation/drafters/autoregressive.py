@@ -15,7 +15,7 @@ from forerun.speculation.tree import Node
 # A drafter with KV of its own prefills in passes of this many rows.
 PREFILL_ROWS = 256
 # A backlog up to this long rides along with the root's pass.
-_SHORT_BACKLOG = 16
+SHORT_BACKLOG = 16
 _BRANCHES = 4
 
 
@@ -129,7 +129,7 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
     def _prefill_backlog(self, batch: DraftBatch, expansion: OwnExpansion) -> None:
         """Prefills all that should not share the root's pass."""
         while indices := self.uncomputed(expansion)[:PREFILL_ROWS]:
-            if indices.stop == expansion.tree.start and len(indices) <= _SHORT_BACKLOG:
+            if indices.stop == expansion.tree.start and len(indices) <= SHORT_BACKLOG:
                 return
             started = batch.clock()
             shape = self.prefill(expansion, indices)

@@ -1,14 +1,21 @@
 """Picks the drafters that the options call for."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
-from forerun.checkpoints.heads import find_heads, is_full_medusa
+from forerun.checkpoints.heads import HeadsCheckpoint, find_heads, is_full_medusa
+from forerun.checkpoints.mtp import find_mtp
 from forerun.checkpoints.repository import Repository
-from forerun.core.target import TargetModel
-from forerun.errors import OptionError
+from forerun.core.target import Footprint, TargetModel
+from forerun.errors import EngineError, ModelError, OptionError, first_line
+from forerun.models.heads.catalog import can_have_own_drafter
+from forerun.models.source import ModelSource
 from forerun.speculation.drafter import AnyDrafter, Drafter, UserDrafter
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
 from forerun.speculation.drafters.grammar import GrammarDrafter
+from forerun.speculation.drafters.heads.own_spec import assistant_spec, mtp_spec
 from forerun.speculation.drafters.heads.spec import heads_spec
 from forerun.speculation.drafters.model.draft_model import draft_model
 from forerun.speculation.drafters.model.layer_skip import layer_skip
@@ -22,13 +29,17 @@ from forerun.speculation.speculator import DrafterSet
 from forerun.utils.log import logger
 
 _BUILT_IN_NAMES = {"lookup", "prediction", "recycling", "datastore", "model", "self", "layerskip"}
-_BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator", "grammar"}
+_BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator", "grammar", "mtp", "assistant"}
+_SPECS = {"mtp": mtp_spec, "assistant": assistant_spec}
+
+_Plan = TypeVar("_Plan")
 
 
 class DrafterSelection:
     """The drafters that the options choose, checked but not yet built.
 
-    Everything that can be refused is refused here, before any weights are read.
+    Everything that can be refused is refused here, before any weights are read. Only the model's
+    own MTP layer waits for `prepare`, since it shows in the files of weights alone.
     """
 
     def __init__(self, target: TargetModel) -> None:
@@ -39,6 +50,7 @@ class DrafterSelection:
         )
         self._is_off = config.num_speculative_tokens == 0
         self.named: DrafterSpec | None = None
+        self._is_default = False  # nobody asked for `named`, so it may not stop the start
         self._extras: list[AnyDrafter] = []
         if self._is_off:
             return
@@ -54,17 +66,51 @@ class DrafterSelection:
                 ", ".join(drafter.name for drafter in self._extras),
             )
 
+    @property
+    def footprint(self) -> Footprint:
+        return self.named.footprint if self.named else Footprint()
+
+    @property
+    def aux_layers(self) -> tuple[int, ...]:
+        return self.named.aux_layers if self.named else ()
+
+    def prepare(self) -> None:
+        """Downloads and checks the drafter's files, and the model's if it may lie among them."""
+        config, source = self._target.config, self._target.source
+        if self.named:
+            self.named.prepare()
+        elif config.speculative_model == "[mtp]" and not self._is_off:
+            self.named = self._spec_of(_mtp_of(source))
+        elif self._wants_default():
+            source.open()  # the model's own faults are not the drafter's
+            self._is_default = True
+            with self._stepping_aside():
+                found = find_mtp(source.repository, source.checkpoint)
+                self.named = self._spec_of(found) if found else None
+
+    def fit(self, plan: Callable[[Footprint], _Plan]) -> _Plan:
+        """The plan for the drafter's memory. A default drafter that does not fit is left out."""
+        if self._is_default and self.named:
+            plan(Footprint())
+            with self._stepping_aside():
+                return plan(self.footprint)
+        return plan(self.footprint)
+
     def build(self, resources: DrafterResources) -> DrafterSet:
         if self._is_off:
             return DrafterSet()
         config = self._target.config
-        named = [self.named.build(resources)] if self.named else []
+        named: list[AnyDrafter] = []
+        with self._stepping_aside():
+            named += [self.named.build(resources)] if self.named else []
         prediction, grammar = PredictionDrafter(), GrammarDrafter()
         lookup: list[AnyDrafter] = [self._lookup] if config.default_drafters else []
         planned: list[AnyDrafter] = [prediction, *lookup, *self._extras, grammar, *named]
         if config.default_drafters:
             planned.append(RecyclingDrafter(config.share_drafts))
         fixed: list[AnyDrafter] = named or [prediction, *(self._extras or lookup), grammar]
+        if self._is_default and named:  # it takes the place of lookup, and of nothing else
+            fixed = [prediction, *(self._extras or named), grammar]
         return DrafterSet(list(dict.fromkeys(planned)), fixed, chosen=self._extras + named)
 
     def describe(self, drafter_set: DrafterSet) -> str:
@@ -87,8 +133,18 @@ class DrafterSelection:
         if name is None:
             if own := self._own_heads():
                 return own
-            if config.speculative_model_quantization or config.speculative_model_revision:
+            may_apply = config.default_drafters and can_have_own_drafter(
+                self._target.source.outline
+            )
+            if config.speculative_model_revision or (
+                config.speculative_model_quantization and not may_apply
+            ):
                 raise OptionError("A drafter's options are set, but no speculative_model is.")
+            return None
+        if name == "[mtp]":
+            self._check_method("mtp")
+            if not can_have_own_drafter(self._target.source.outline):
+                raise _no_mtp(self._target.source)
             return None
         if name.startswith("["):
             self._check_method("draft_model")
@@ -99,11 +155,38 @@ class DrafterSelection:
         if name == "[layerskip]":
             return layer_skip(self._target)
         if name.startswith("["):
-            raise OptionError(f"There is no drafter {name}; use [ngram], [self] or [layerskip].")
+            raise OptionError(
+                f"There is no drafter {name}; use [mtp], [ngram], [self] or [layerskip]."
+            )
         repository = Repository(name, config.speculative_model_revision, config.download_dir)
         heads = find_heads(repository)
+        if not heads and config.speculative_method == "mtp":  # a whole model lends its layer
+            heads = _mtp_of(ModelSource(repository))
         self._check_method(heads.method if heads else "draft_model")
-        return heads_spec(self._target, heads) if heads else draft_model(self._target, repository)
+        return self._spec_of(heads) if heads else draft_model(self._target, repository)
+
+    def _spec_of(self, heads: HeadsCheckpoint) -> DrafterSpec:
+        return _SPECS.get(heads.method, heads_spec)(self._target, heads)
+
+    def _wants_default(self) -> bool:
+        """Whether the model's own drafter, if it has one, would be used."""
+        config = self._target.config
+        is_replaced = config.num_speculative_tokens and self._extras
+        if self._is_off or is_replaced or not config.default_drafters or config.task == "embed":
+            return False
+        return can_have_own_drafter(self._target.source.outline)
+
+    @contextmanager
+    def _stepping_aside(self) -> Iterator[None]:
+        """Turns any failure of a default drafter into a warning, and leaves it out."""
+        try:
+            yield
+        except Exception as error:
+            if not self._is_default or isinstance(error, EngineError):
+                raise
+            self.named = None
+            logger.warning("The model's own drafter is left out: %s.", first_line(error))
+            logger.debug("The drafter's failure:", exc_info=True)
 
     def _own_heads(self) -> DrafterSpec | None:
         """The spec of a full Medusa model's own heads, or None for any other model."""
@@ -122,12 +205,26 @@ class DrafterSelection:
     def _check_method(self, found: str) -> None:
         config = self._target.config
         given = config.speculative_method
-        # vLLM takes draft_model for any drafter, and eagle for any version of it.
-        if given not in (None, "draft_model", found, found.removesuffix("3")):
+        # vLLM takes draft_model for any drafter, eagle for any version of it, and mtp for Gemma's.
+        family = {"eagle3": "eagle", "assistant": "mtp"}.get(found)
+        if given not in (None, "draft_model", found, family):
             raise OptionError(
                 f"The method is given as {given!r}, but that of {config.speculative_model} is "
                 f"{found!r}; correct it, or leave it out."
             )
+
+
+def _mtp_of(source: ModelSource) -> HeadsCheckpoint:
+    if found := find_mtp(source.repository, source.checkpoint, may_download=True):
+        return found
+    raise _no_mtp(source)
+
+
+def _no_mtp(source: ModelSource) -> ModelError:
+    return ModelError(
+        f"{source.name} has no MTP layer that can draft; name an mtp-*.gguf file, a Gemma 4 "
+        "assistant or another drafter as speculative_model, or leave out the method."
+    )
 
 
 def _user_drafters(drafters: object) -> list[AnyDrafter]:

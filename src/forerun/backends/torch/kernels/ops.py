@@ -144,7 +144,7 @@ class KernelOps(PlainOps):
         size, sinks = self.batch.block_size, self.weights.optional(attention.sinks)
         (store, _), layout = self._store_kv(indexer.layer, index_keys, None)
         chosen = sparse_attention.choose_groups(
-            index_queries, store, layout, size, indexer, self._longest
+            index_queries, store, layout, size, indexer, attention.first_position, self._longest
         )
         stores, layout = self._store_kv(attention.layer, keys, values)
         return sparse_attention.attend(

@@ -18,7 +18,13 @@ _KEYS = 32
 
 
 def choose_groups(
-    queries: Tensor, store: Tensor, layout: Layout, block_size: int, indexer: Indexer, longest: int
+    queries: Tensor,
+    store: Tensor,
+    layout: Layout,
+    block_size: int,
+    indexer: Indexer,
+    first_position: int,
+    longest: int,
 ) -> Tensor:
     """[rows, groups]: each row's best, ascending, and then any that it does not have. No row has
     more than `longest` tokens."""
@@ -27,7 +33,7 @@ def choose_groups(
     launch(
         _score_groups,
         (rows, triton.cdiv(most, _KEYS)),
-        *(queries, queries.stride(0), store, scores, most, *_ancestry(layout)),
+        *(queries, queries.stride(0), store, scores, most, first_position, *_ancestry(layout)),
         HEADS=queries.shape[1] // indexer.head_dim,
         **_constants(indexer.head_dim, block_size, indexer),
     )
@@ -93,9 +99,9 @@ def _slots(
     return tl.where(is_far, far, close)
 
 
-@triton.jit(do_not_specialize=["most"])
+@triton.jit(do_not_specialize=["most", "first_position"])
 def _score_groups(
-    queries, stride, keys, scores, most, depths, near, row_tiles, tiles, tables,
+    queries, stride, keys, scores, most, first_position, depths, near, row_tiles, tiles, tables,
     HEADS: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr, GROUP: tl.constexpr,
     KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr, NEAR: tl.constexpr, TILE_FIELDS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -105,7 +111,7 @@ def _score_groups(
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     group = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
     depth, tile = tl.load(depths + row), tiles + tl.load(row_tiles + row) * TILE_FIELDS
-    last = group * GROUP + GROUP - 1
+    last = first_position + group * GROUP + GROUP - 1
     slot = _slots(last, last <= depth, depth, near + row * NEAR, tile, tables, BLOCK_SIZE, NEAR)
     held = (slot >= 0)[:, None] & (lane < DIM)[None, :]
     key_rows = tl.load(keys + slot[:, None] * DIM + lane, held, 0).to(tl.float32)
@@ -132,9 +138,10 @@ def _attend_chosen(
     columns, inside = head[:, None] * DIM + lane, is_head[:, None] & (lane < DIM)[None, :]
     query = tl.load(queries + row * stride + columns, inside, 0).to(keys.dtype.element_ty)
     depth, tile = tl.load(depths + row), tiles + tl.load(row_tiles + row) * TILE_FIELDS
-    whole = (depth + 1) // GROUP
+    seen = tl.maximum(depth + 1 - first_position, 0)
+    whole = seen // GROUP
     taken = tl.minimum(whole, most)
-    count = taken * GROUP + (depth + 1) % GROUP
+    count = taken * GROUP + seen % GROUP
 
     peak, total = tl.full((HEADS,), NO_PEAK, tl.float32), tl.zeros((HEADS,), tl.float32)
     if sinks is not None:
@@ -144,8 +151,8 @@ def _attend_chosen(
         token = start + tl.arange(0, KEYS)
         is_chosen = token // GROUP < taken
         group = tl.load(chosen + row * most + token // GROUP, is_chosen, 0)
-        position = tl.where(is_chosen, group, whole) * GROUP + token % GROUP
-        wanted = (token < count) & (position >= first_position) & (position <= depth)
+        position = first_position + tl.where(is_chosen, group, whole) * GROUP + token % GROUP
+        wanted = (token < count) & (position <= depth)
         slot = _slots(position, wanted, depth, near + row * NEAR, tile, tables, BLOCK_SIZE, NEAR)
         cells = ((slot * kv_heads + kv_head) * DIM)[:, None] + lane
         held = (slot >= 0)[:, None] & (lane < DIM)[None, :]

@@ -2,8 +2,13 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
+from gguf import GGMLQuantizationType
+
 from forerun.checkpoints.gguf.architectures.gemma3 import Gemma2Translation
-from forerun.checkpoints.gguf.translation import Translation
+from forerun.checkpoints.gguf.header import GgufModel, GgufTensor
+from forerun.checkpoints.gguf.translation import NamedTensors, Translation
+from forerun.checkpoints.stored import StoredTensor
 
 
 class Gemma4Translation(Translation):
@@ -75,4 +80,42 @@ class Gemma4Translation(Translation):
         return size
 
 
-ARCHITECTURES = {"gemma4": Gemma4Translation}
+class AssistantTranslation(Gemma4Translation):
+    """The GGUF files of Gemma 4's assistant. llama.cpp's converter now leaves out the ordered
+    embeddings, which earlier ones kept under two sets of names."""
+
+    model_type = "gemma4_assistant"
+    outer_names: ClassVar[dict[str, str]] = Gemma4Translation.outer_names | {
+        "nextn.pre_projection": "pre_projection",
+        "nextn.post_projection": "post_projection",
+        **dict.fromkeys(("masked_embd_centroids", "mtp_centroids"), "masked_embedding.centroids"),
+    }
+
+    def __init__(self, model: GgufModel, architecture: str) -> None:
+        super().__init__(model, architecture)
+        self.layers = self.own.size("block_count")  # all count as predicting further tokens
+
+    def read_config(self) -> dict[str, Any]:
+        own, text = self.own, super().read_config() | {"model_type": "gemma4_text"}
+        own.ignore("n_centroids", "centroid_count", "use_ordered_embeddings")
+        own.ignore("requires_target_arch", "attention.k_eq_v")
+        centroids = [t for name, t in self.model.tensors.items() if "_centroids" in name]
+        return {
+            "model_type": self.model_type,
+            "text_config": text,
+            "tie_word_embeddings": text["tie_word_embeddings"],
+            "backbone_hidden_size": own.size("embedding_length_out"),
+            "use_ordered_embeddings": bool(centroids),
+            "num_centroids": centroids[0].shape[0] if centroids else None,
+            "centroid_intermediate_top_k": own.raw("centroid_top_k"),
+        }
+
+    def translate(self, name: str, tensor: GgufTensor) -> NamedTensors:
+        if name.removesuffix(".weight") not in ("masked_embd_ordering", "mtp_token_ordering"):
+            return super().translate(name, tensor)
+        kind = np.dtype(np.float32 if tensor.type == GGMLQuantizationType.F32 else np.int32)
+        ids = StoredTensor((tensor.bytes // 4,), kind.name, lambda: tensor.read_bytes().view(kind))
+        return iter([("masked_embedding.token_ordering", ids)])
+
+
+ARCHITECTURES = {"gemma4": Gemma4Translation, "gemma4-assistant": AssistantTranslation}

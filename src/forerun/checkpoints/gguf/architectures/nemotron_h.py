@@ -62,6 +62,9 @@ class NemotronHTranslation(Translation):
         "ffn_latent_down": "mixer.fc1_latent_proj",
         "ffn_latent_up": "mixer.fc2_latent_proj",
     }
+    mtp_names: ClassVar[dict[str, str]] = Translation.mtp_names | {
+        "post_attention_norm": "mtp.layers.1.norm"
+    }
 
     def read_config(self) -> dict[str, Any]:
         own, tensors = self.own, self.model.tensors
@@ -81,6 +84,10 @@ class NemotronHTranslation(Translation):
     def _kind_of(self, layer: int) -> str:
         stored = (part for part in _KINDS if f"blk.{layer}.{part}.weight" in self.model.tensors)
         return _KINDS.get(next(stored, ""), "mlp")
+
+    def mtp_layer_of(self, part: str) -> str:
+        """The converter folds the MTP layer's two blocks into one."""
+        return f"mtp.layers.{0 if part.startswith('attn_') else 1}."
 
     def restore(self, part: str, name: str, tensor: GgufTensor) -> NamedTensors:
         if part in ("ssm_a", "ssm_d", "ssm_norm"):  # vectors, stored by head or by group

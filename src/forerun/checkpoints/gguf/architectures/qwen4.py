@@ -52,6 +52,10 @@ class Qwen4Translation(Qwen35Translation):
         "ple_value": "ple.value_proj",
         "ple_conv1d": "ple.conv1d",
     }
+    mtp_names: ClassVar[dict[str, str]] = Qwen35Translation.mtp_names | {
+        f"nextn.hc_head_{part}": f"mtp.hyper_connection_mixer.{name}"
+        for part, name in _MIXER_NAMES.items()
+    }
 
     def read_config(self) -> dict[str, Any]:
         own = self.own

@@ -6,13 +6,13 @@ from functools import partial
 from itertools import groupby
 
 from forerun.backends.backend import Backend, Rows, Weights
-from forerun.backends.ops import Linear, Ops, Tensor
+from forerun.backends.ops import Ops, Tensor
 from forerun.core.cost_model import BatchShape
 from forerun.models.heads.network import Heads
 from forerun.models.model import Model
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import DraftBatch
-from forerun.speculation.drafters.heads.base import LastStateDrafter
+from forerun.speculation.drafters.heads.base import LastStateDrafter, draft_heads
 from forerun.speculation.expansion import Expansion
 from forerun.speculation.planning.pacing import Frontier
 from forerun.speculation.tree import Node
@@ -41,17 +41,15 @@ class ParallelDrafter(LastStateDrafter[_LevelExpansion]):
             x = network.read_target(ops, *states)
             return [network.stage(depth).finish(ops, x) for depth in depths]
 
-        def logits(lm_head: Linear, ops: Ops, x: Tensor) -> list[Tensor]:
-            return [ops.linear(x, lm_head)]
-
         # By a group's first depth: the heads that share an LM head, then that LM head.
         self._programs = {}
+        lm_heads = draft_heads(backend, network, weights)
         all_depths = range(len(network.stages))
         for lm_head, group in groupby(all_depths, lambda depth: network.stage(depth).lm_head):
-            depths, width = list(group), lm_head.matrix.inputs
+            depths = list(group)
             self._programs[depths[0]] = (
                 backend.compile(partial(heads, depths), weights, input_widths=self._target_widths),
-                backend.compile(partial(logits, lm_head), weights, input_widths=[width]),
+                lm_heads[lm_head],
             )
 
     def begin(self, batch: DraftBatch, tree: DraftTree) -> _LevelExpansion:
@@ -72,7 +70,7 @@ class ParallelDrafter(LastStateDrafter[_LevelExpansion]):
                 continue
             # The heads' states become rows of one product.
             states = self.backend.concatenate(heads((), *self.last_states(due)))
-            logits = self.over_target_ids(lm_head((), states)[0])
+            logits = self.over_target_ids(lm_head(states))
             for index, expansion in enumerate(due):
                 expansion.levels += list(logits[index :: len(due)])
         rows = [each.levels[node.depth] for each, nodes in frontier.items() for node in nodes]

@@ -1,5 +1,7 @@
 """Checks and sizes draft heads, and picks their drafter by the way in which they work."""
 
+from typing import Any
+
 from forerun.backends.backend import Precision
 from forerun.backends.cache_spec import CacheSpec
 from forerun.cache.hidden_states import HiddenStateStore
@@ -7,8 +9,11 @@ from forerun.checkpoints.heads import HeadsCheckpoint
 from forerun.core.target import Footprint, TargetModel
 from forerun.errors import OptionError
 from forerun.models.heads.catalog import read_heads
+from forerun.models.heads.heads_reader import HeadsReader
+from forerun.models.heads.network import Heads
 from forerun.speculation.drafter import AnyDrafter
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
+from forerun.speculation.drafters.heads.base import HeadsDrafter
 from forerun.speculation.drafters.heads.parallel import ParallelDrafter
 from forerun.speculation.drafters.heads.staged import StagedDrafter
 from forerun.speculation.drafters.heads.with_kv import KvHeadsDrafter
@@ -26,16 +31,7 @@ def heads_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
             f"{outline.description}; unset it, or set it to at most {outline.depth}."
         )
 
-    quantization = config.speculative_model_quantization or backend.drafter_quantization
-    if quantization not in ("int8", "int4", "none"):
-        raise OptionError(
-            f"The heads in {name} are stored as floats, not {quantization}; set "
-            "speculative_model_quantization to int8, int4 or none."
-        )
-    if quantization == "none":
-        precision = Precision(target.precision.float_type, None, target.precision.exact)
-    else:
-        precision = Precision(quantization=quantization)
+    precision = heads_precision(target, checkpoint, backend.drafter_quantization)
     # What the heads borrow is packed again, in their own format: an LM head is most of their cost.
     footprint = Footprint(backend.weight_bytes(weights.matrices + weights.borrowed, precision))
     state_bytes = 0
@@ -45,33 +41,59 @@ def heads_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
         footprint = Footprint(footprint.weight_bytes, kv_bytes)
         state_bytes = HiddenStateStore.block_bytes(config.block_size, *state_shape)
 
-    def check_base() -> None:
-        source = target.source
-        if base := checkpoint.base_if_other_than(source.repository, lambda: source.fingerprint):
-            logger.warning(
-                "The heads in %s were made for %s, and the model is %s. Heads seldom suit other "
-                "weights; `forerun doctor` measures whether these do.",
-                name,
-                base,
-                source.name,
-            )
-
     def build(resources: DrafterResources) -> AnyDrafter:
         base = resources.runner.model
         network, weights = read_heads(checkpoint, base, target.tokenizer)
         loaded = backend.load(weights.matrices + weights.borrowed, precision, lambda matrix: None)
-        if not network.kv_shape:
-            drafter = StagedDrafter if network.reads_tokens else ParallelDrafter
-            return drafter(backend, network, loaded, base)
-        kv = resources.new_kv(target, CacheSpec.uniform(network.kv_shape), precision)
-        store = HiddenStateStore(backend, resources.cache, resources.blocks, *state_shape)
-        costs = target.cost_model(footprint)
-        return KvHeadsDrafter(backend, network, loaded, base, costs, kv, store)
+        drafter: HeadsDrafter[Any]
+        if network.kv_shape:
+            kv = resources.new_kv(target, CacheSpec.uniform(network.kv_shape), precision)
+            store = HiddenStateStore(backend, resources.cache, resources.blocks, *state_shape)
+            costs = target.cost_model(footprint)
+            drafter = KvHeadsDrafter(backend, network, loaded, base, costs, kv, store)
+        else:
+            kind = StagedDrafter if network.reads_tokens else ParallelDrafter
+            drafter = kind(backend, network, loaded, base)
+        drafter.checkpoint = checkpoint
+        return drafter
 
     return DrafterSpec(
-        f"{name} ({outline.description}, {precision.quantization or 'unquantized'})",
+        describe(name, outline, weights, precision),
         build,
         Footprint(footprint.weight_bytes, footprint.block_bytes + state_bytes),
-        prepare=check_base,
+        prepare=lambda: warn_of_other_base(target, checkpoint),
         aux_layers=outline.aux_layers,
     )
+
+
+def heads_precision(target: TargetModel, checkpoint: HeadsCheckpoint, usual: str) -> Precision:
+    """The format for the heads' float weights: the one that the options give, or else `usual`."""
+    quantization = target.config.speculative_model_quantization
+    if quantization is None or (quantization == "gguf" and checkpoint.repository.gguf):
+        quantization = usual
+    if quantization not in ("int8", "int4", "none"):
+        raise OptionError(
+            f"The heads in {checkpoint.repository.name} are stored as floats, not {quantization}; "
+            "set speculative_model_quantization to int8, int4 or none."
+        )
+    if quantization == "none":
+        return Precision(target.precision.float_type, None, target.precision.exact)
+    return Precision(quantization=quantization)
+
+
+def describe(name: str, network: Heads, weights: HeadsReader, precision: Precision) -> str:
+    is_coded = any(matrix.quant_spec for matrix in weights.matrices)
+    held = "quantized as stored" if is_coded else precision.quantization or "unquantized"
+    return f"{name} ({network.description}, {held})"
+
+
+def warn_of_other_base(target: TargetModel, checkpoint: HeadsCheckpoint) -> None:
+    source = target.source
+    if base := checkpoint.base_if_other_than(source.repository, lambda: source.fingerprint):
+        logger.warning(
+            "The heads in %s were made for %s, and the model is %s. Heads seldom suit other "
+            "weights; `forerun doctor` measures whether these do.",
+            checkpoint.repository.name,
+            base,
+            source.name,
+        )

@@ -11,7 +11,7 @@ from forerun.models.model import Model
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import DraftBatch
 from forerun.speculation.drafters.autoregressive import within
-from forerun.speculation.drafters.heads.base import LastStateDrafter, StateExpansion
+from forerun.speculation.drafters.heads.base import LastStateDrafter, StateExpansion, draft_heads
 from forerun.speculation.planning.pacing import Frontier
 from forerun.speculation.tree import Node
 
@@ -25,13 +25,15 @@ class StagedDrafter(LastStateDrafter[StateExpansion]):
         def program(depth: int, ops: Ops, *inputs: Tensor) -> list[Tensor]:
             stage = network.stage(depth)
             x = stage.step(ops, inputs[0] if depth else network.read_target(ops, *inputs))
-            return [x, stage.logits(ops, x)]
+            last = stage.finish(ops, x)
+            return [x] if last is x else [x, last]
 
         widths = [self._target_widths, *([stage.width] for stage in network.stages[1:])]
         self._programs = [
             backend.compile(partial(program, depth), weights, input_widths=own)
             for depth, own in enumerate(widths)
         ]
+        self._heads = draft_heads(backend, network, weights)
 
     def begin(self, batch: DraftBatch, tree: DraftTree) -> StateExpansion:
         return StateExpansion(tree)
@@ -49,8 +51,9 @@ class StagedDrafter(LastStateDrafter[StateExpansion]):
             else:
                 before = [self.backend.stack([each.states[node.parent] for each, node in level])]
             tokens = within([node.token for _, node in level], self.network.table_rows)
-            states, own_logits = self._programs[depth]([Span(tokens, 0, ())], *before)
-            rows = zip(level, states, self.over_target_ids(own_logits), strict=True)
+            results = self._programs[depth]([Span(tokens, 0, ())], *before)
+            own_logits = self._heads[self.network.stage(depth).lm_head](results[-1])
+            rows = zip(level, results[0], self.over_target_ids(own_logits), strict=True)
             for (expansion, node), state, row in rows:
                 expansion.states[node], logits[node] = state, row
         return [logits[node] for _, node in waiting], BatchShape(len(waiting))
