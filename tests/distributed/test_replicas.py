@@ -98,6 +98,27 @@ def test_the_guards_and_routes_are_those_of_one_engine(server, tiny):
     assert "sesame" not in server.log()
 
 
+def test_a_response_goes_on_at_either_replica(server, tiny):
+    responses = server.client(api_key="sesame").responses
+    options = {"model": tiny, "max_output_tokens": 4, "temperature": 0}
+    first = responses.create(input="red", **options)
+    history = [{"role": "user", "content": "red"}, *first.output, {"role": "user", "content": "a"}]
+    wanted = responses.create(input=history, **options)
+
+    def go_on(_):
+        reply = responses.create(input="a", previous_response_id=first.id, **options)
+        assert responses.retrieve(reply.id) == reply
+        return reply.usage.input_tokens, reply.output_text
+
+    before = generated(server)
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(go_on, range(32))) == {(wanted.usage.input_tokens, wanted.output_text)}
+    assert all(now > then for now, then in zip(generated(server), before, strict=True))
+    responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        go_on(0)
+
+
 def test_the_limits_are_those_of_one_engine(server):
     scoring = {"prompt": [5] * 500, "echo": True, "logprobs": 20, "max_tokens": 0}
     with server.send_raw("Authorization: Bearer sesame\r\nContent-Length: 9") as stalled:

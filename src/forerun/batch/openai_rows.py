@@ -7,8 +7,9 @@ from forerun.batch.row_format import Line, digest, free_name
 from forerun.errors import ForerunError, RequestError
 from forerun.outputs import RequestOutput
 from forerun.server.http.api_error import as_api_error
+from forerun.server.http.wire_formats import wire_format
 from forerun.server.protocols.call import Call
-from forerun.server.protocols.openai.dispatch import ROUTES, decode
+from forerun.server.protocols.dispatch import ROUTES, decode
 from forerun.server.protocols.served_model import ServedModel
 from forerun.utils.records import Record
 
@@ -53,7 +54,8 @@ class OpenAIRows:
 
     def failure(self, record: Record, error: Exception, message: str) -> Line:
         refusal = as_api_error(error)
-        body = refusal.body()
+        url = record.value.get("url") if isinstance(record.value, dict) else None
+        body = wire_format(str(url)).error_body(refusal)
         code = error.code if isinstance(error, ForerunError) else None
         detail = {"code": code or body["error"]["type"], "message": message}
         line = _line(record.value, refusal.status, body, detail)

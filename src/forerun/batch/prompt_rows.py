@@ -10,7 +10,7 @@ from forerun.errors import RequestError
 from forerun.outputs import RequestOutput
 from forerun.prompt_files import fields_of, prompt_of
 from forerun.server.protocols.call import Call
-from forerun.server.protocols.openai.dispatch import decode
+from forerun.server.protocols.dispatch import decode
 from forerun.server.protocols.openai.schemas import ChatBody, CompletionBody
 from forerun.server.protocols.served_model import ServedModel
 from forerun.utils.log import logger

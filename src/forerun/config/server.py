@@ -116,8 +116,11 @@ class ServerConfig(ChatConfig):
     max_total_reply_size: int = option(
         2**25, int, "the replies of all open requests together", low=1
     )
+    max_stored_response_bytes: int = option(
+        256 * 2**20, int, "memory for previous_response_id; 0 stores nothing", low=0, is_size=True
+    )
     sse_keep_alive_interval: float = option(
-        15.0, float, "seconds between comment lines in a silent stream; 0 sends none", low=0
+        15.0, float, "seconds between signs of life in a silent stream; 0 sends none", low=0
     )
     # Each chunk wakes two threads, which take a core from the model for about half a millisecond.
     min_chunk_interval: float = option(

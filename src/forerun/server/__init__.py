@@ -1,1 +1,1 @@
-"""The OpenAI protocol over HTTP, with vLLM's extensions."""
+"""The HTTP server: OpenAI's and Anthropic's protocols, with vLLM's extensions."""

@@ -11,7 +11,9 @@ from forerun.engine.async_client import AsyncEngineClient
 from forerun.engine.loader import load_engine
 from forerun.errors import EngineError, ForerunError
 from forerun.server import playground, routes
-from forerun.server.http.api_error import ApiError, handle_error
+from forerun.server.http.api_error import ApiError
+from forerun.server.http.wire_formats import handle_error
+from forerun.server.protocols.responses.store import ResponseStorage
 from forerun.server.service import Service
 
 # Only what falls through to `Exception` is logged with its traceback.
@@ -25,7 +27,10 @@ def start_engine(config: EngineConfig) -> AsyncEngineClient:
     return AsyncEngineClient(engine)
 
 
-def build_app(engine_client: AsyncEngineClient, config: ServerConfig) -> FastAPI:
+def build_app(
+    engine_client: AsyncEngineClient, config: ServerConfig, responses: ResponseStorage | None = None
+) -> FastAPI:
+    """The app of one engine. Replicas pass the store of responses that they share."""
     app = FastAPI(
         title="forerun",
         version=__version__,
@@ -33,7 +38,7 @@ def build_app(engine_client: AsyncEngineClient, config: ServerConfig) -> FastAPI
         root_path=config.root_path,
         exception_handlers=dict.fromkeys(_ERRORS, handle_error),
     )
-    app.state.service = Service(engine_client, config)
+    app.state.service = Service(engine_client, config, responses)
     app.include_router(routes.guarded)
     app.include_router(routes.public)
     app.include_router(playground.router)

@@ -2,8 +2,11 @@
 
 from forerun import __version__
 from forerun.server.http.encoding import Json
+from forerun.server.protocols.anthropic.schemas import MessagesBody
+from forerun.server.protocols.infill.infill import InfillBody
 from forerun.server.protocols.openai.dialects import HARMLESS, ONLY_AT
 from forerun.server.protocols.openai.schemas import Body, ChatBody, CompletionBody, EmbeddingBody
+from forerun.server.protocols.responses.schemas import ResponsesBody
 from forerun.server.service import Service
 from forerun.speculation.stats import SpeculationStats
 
@@ -11,6 +14,9 @@ _BODIES: dict[str, type[Body]] = {
     "completions": CompletionBody,
     "chat": ChatBody,
     "embeddings": EmbeddingBody,
+    "responses": ResponsesBody,
+    "messages": MessagesBody,
+    "infill": InfillBody,
 }
 _LIMITS = (
     "max_connections",
@@ -27,6 +33,7 @@ _LIMITS = (
     "max_queued",
     "max_reply_size",
     "max_total_reply_size",
+    "max_stored_response_bytes",
 )
 
 
@@ -42,6 +49,7 @@ def capabilities(service: Service) -> Json:
             "chat": model.chat.has_template,
             "automatic_tool_choice": model.chat.tool_format is not None,
             "reasoning": model.chat.reasons,
+            "infill": model.infill is not None,
             "embeddings": config.task == "embed",
             "sampling_defaults": model.defaults,
         },

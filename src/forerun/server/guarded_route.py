@@ -28,6 +28,7 @@ class GuardedRoute(APIRoute):
         async def handle_if_admitted(request: Request) -> Response:
             service: Service = request.app.state.service
             request.state.key_label = check_key(request.headers, service.config.api_key)
+            request.state.body_bytes = 0
             if request.method == "POST":
                 request = await _parsed(request, service)
             return await handle(request)

@@ -1,9 +1,10 @@
 """Every route. The docstrings appear at /docs."""
 
+from datetime import datetime, timezone
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.security import HTTPBearer
 
 from forerun import __version__
@@ -12,6 +13,9 @@ from forerun.server.capabilities import capabilities
 from forerun.server.guarded_route import GuardedRoute
 from forerun.server.http.api_error import ApiError
 from forerun.server.http.encoding import Json
+from forerun.server.protocols.anthropic.messages import MessagesCall, count_message_tokens
+from forerun.server.protocols.anthropic.schemas import CountTokensBody, MessagesBody
+from forerun.server.protocols.infill.infill import InfillBody, InfillCall
 from forerun.server.protocols.openai import tokenize as tokens
 from forerun.server.protocols.openai.chat import ChatCall
 from forerun.server.protocols.openai.completions import CompletionCall
@@ -24,6 +28,10 @@ from forerun.server.protocols.openai.schemas import (
     ErrorReply,
     TokenizeBody,
 )
+from forerun.server.protocols.responses import retrieval
+from forerun.server.protocols.responses.responses import ResponsesCall, count_input_tokens
+from forerun.server.protocols.responses.schemas import ResponsesBody
+from forerun.server.protocols.responses.store import StoredResponses
 from forerun.server.service import Service
 
 
@@ -35,8 +43,13 @@ async def _runner(request: Request) -> CallRunner:
     return CallRunner(request.app.state.service, request.state.key_label, request.state.body_bytes)
 
 
+async def _stored(request: Request) -> StoredResponses:
+    return StoredResponses(request.app.state.service.responses, request.state.key_label)
+
+
 Served = Annotated[Service, Depends(_service)]
 Runs = Annotated[CallRunner, Depends(_runner)]
+Stored = Annotated[StoredResponses, Depends(_stored)]
 
 # What a token's text counts as against --max-reply-size, since it can be long.
 _TOKEN_TEXT_SIZE = 16
@@ -61,6 +74,69 @@ async def create_completion(body: CompletionBody, service: Served, runner: Runs)
 async def create_chat_completion(body: ChatBody, service: Served, runner: Runs) -> Response:
     """Answers a conversation."""
     return runner.run(ChatCall(service.model, body))
+
+
+@guarded.post("/v1/responses")
+async def create_response(
+    body: ResponsesBody, service: Served, runner: Runs, stored: Stored
+) -> Response:
+    """Answers a conversation in OpenAI's Responses protocol."""
+    return runner.run(ResponsesCall(service.model, body, stored))
+
+
+@guarded.post("/v1/responses/input_tokens")
+async def count_response_input(
+    body: ResponsesBody, service: Served, runner: Runs, stored: Stored
+) -> Response:
+    """The length of the prompt that /v1/responses would run."""
+    return runner.compute(partial(count_input_tokens, service.model, body, stored))
+
+
+@guarded.get("/v1/responses/{id}")
+async def retrieve_response(
+    id: str, runner: Runs, stored: Stored, stream: bool = False
+) -> Response:
+    """A finished response of this API key's."""
+    if stream:
+        raise ApiError(400, "A stored response cannot be streamed; leave stream out.", "stream")
+    return runner.compute(partial(retrieval.retrieve, stored, id, "response"))
+
+
+@guarded.delete("/v1/responses/{id}")
+async def delete_response(id: str, runner: Runs, stored: Stored) -> Response:
+    """Forgets a response. Those that continued it keep their own copy of the conversation."""
+    return runner.compute(partial(retrieval.delete, stored, id))
+
+
+@guarded.get("/v1/responses/{id}/input_items")
+async def list_input_items(
+    id: str,
+    runner: Runs,
+    stored: Stored,
+    order: Literal["asc", "desc"] = "desc",
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+) -> Response:
+    """The conversation that a response answered."""
+    return runner.compute(partial(retrieval.input_items, stored, id, order, after, limit))
+
+
+@guarded.post("/v1/messages")
+async def create_message(body: MessagesBody, service: Served, runner: Runs) -> Response:
+    """Answers a conversation in Anthropic's Messages protocol."""
+    return runner.run(MessagesCall(service.model, body))
+
+
+@guarded.post("/v1/messages/count_tokens")
+async def count_tokens(body: CountTokensBody, service: Served, runner: Runs) -> Response:
+    """The length of the prompt that /v1/messages would run."""
+    return runner.compute(partial(count_message_tokens, service.model, body))
+
+
+@guarded.post("/infill")
+async def infill(body: InfillBody, service: Served, runner: Runs) -> Response:
+    """The code between a prefix and a suffix, as llama.cpp's server gives it."""
+    return runner.run(InfillCall(service.model, body))
 
 
 @guarded.post("/v1/embeddings")
@@ -88,7 +164,8 @@ async def detokenize(body: DetokenizeBody, service: Served, runner: Runs) -> Res
 @guarded.get("/v1/models")
 async def list_models(service: Served) -> Json:
     """One entry for each of the model's names."""
-    return {"object": "list", "data": [_model_card(service, name) for name in service.model.names]}
+    cards = [_model_card(service, name) for name in service.model.names]
+    return {"object": "list", "data": cards, "has_more": False}
 
 
 @guarded.get("/v1/models/{name:path}")
@@ -130,4 +207,9 @@ def _model_card(service: Service, name: str) -> Json:
         "root": service.engine.config.model,
         "parent": None,
         "max_model_len": service.model.input_processor.max_model_len,
+        # What Anthropic's clients read.
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(service.started, timezone.utc).isoformat(),
+        "lifecycle": "active",
     }

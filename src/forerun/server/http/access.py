@@ -23,15 +23,17 @@ def check_key(headers: Headers, keys: list[str] | None) -> str:
     if not keys:
         return "no key"
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-    matches = [hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys]
-    if not any(matches):
-        raise ApiError(
-            401,
-            "The API key is missing or wrong; send it as `Authorization: Bearer KEY`.",
-            headers={"WWW-Authenticate": "Bearer"},
-        )
-    return f"key {hashlib.sha256(given).hexdigest()}"
+    # Anthropic's clients use the second header, and may have a key for somewhere else in either.
+    for sent in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        given = sent.strip().encode("latin-1")
+        matches = [hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys]
+        if any(matches):
+            return f"key {hashlib.sha256(given).hexdigest()}"
+    raise ApiError(
+        401,
+        "The API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key`.",
+        headers={"WWW-Authenticate": "Bearer"},
+    )
 
 
 def check_host(headers: Headers, allowed: list[str]) -> None:

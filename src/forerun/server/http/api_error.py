@@ -1,10 +1,8 @@
-"""Turns every failure into an HTTP error with a body in OpenAI's shape."""
+"""Turns every failure into an HTTP error. wire_formats.py gives it its protocol's shape."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -37,9 +35,6 @@ class ApiError(Exception):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.body()), self.status, self.headers, "application/json")
-
 
 def busy(reason: str, status: int = 429) -> ApiError:
     """A refusal that is no fault of the request. Clients repeat it by themselves."""
@@ -63,7 +58,3 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
     return ApiError(500, f"This request failed ({type(error).__name__}); see the server's log.")
-
-
-async def handle_error(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()

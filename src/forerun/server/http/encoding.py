@@ -24,13 +24,16 @@ def json_pieces(value: Json) -> list[bytes]:
     return list(_pieces(_fragments(value)))
 
 
-def event_pieces(events: Iterable[Json]) -> Iterator[bytes]:
-    """Encodes server-sent events in pieces of bounded size. A piece may end inside an event."""
-    return _pieces(fragment for event in events for fragment in _event_fragments(event))
+def event_pieces(events: Iterable[Json], is_named: bool = False) -> Iterator[bytes]:
+    """Encodes server-sent events in pieces of bounded size. A piece may end inside an event.
+
+    If `is_named`, each event's `type` is also its name.
+    """
+    return _pieces(fragment for event in events for fragment in _event_fragments(event, is_named))
 
 
-def _event_fragments(event: Json) -> Iterator[str]:
-    yield "data: "
+def _event_fragments(event: Json, is_named: bool) -> Iterator[str]:
+    yield f"event: {event['type']}\ndata: " if is_named else "data: "
     for text in _fragments(event):
         for character, escaped in _LINE_BREAKS:
             text = text.replace(character, escaped)

@@ -54,6 +54,8 @@ def _check_items(body: Any, limit: int) -> None:
     count = 0
     for field, value in body.items() if isinstance(body, dict) else ():
         is_prompts = field in _PROMPT_FIELDS and isinstance(value, list)
+        if is_prompts and any(isinstance(item, dict) for item in value[:1]):  # Responses' items
+            is_prompts = False
         if is_prompts and value and isinstance(value[0], int):
             continue
         pending = [None] * len(value) if is_prompts else [value]

@@ -11,6 +11,7 @@ from forerun.config.server import ServerConfig
 from forerun.server.http.access import check_host, check_key
 from forerun.server.http.api_error import ApiError
 from forerun.server.http.uploads import Uploads
+from forerun.server.http.wire_formats import error_response
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 # After these the rest of the body is not worth waiting for.
@@ -54,7 +55,7 @@ class RequestGuard:
             async with self.uploads.body(headers, receive) as body:
                 await self._app(scope, _replaying(body, receive), send)
         except ApiError as error:
-            response = error.response()
+            response = error_response(error, scope)
             if error.status in _CLOSING_STATUSES:
                 response.headers["Connection"] = "close"
             await response(scope, receive, send)

@@ -9,7 +9,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from forerun.server.http.api_error import ApiError, as_api_error
-from forerun.server.http.encoding import event_pieces
+from forerun.server.http.encoding import Json
+from forerun.server.http.wire_formats import WireFormat, error_response, wire_format
 from forerun.utils.log import logger
 
 _EVENT_HEADERS = [
@@ -17,13 +18,14 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would hold the events back
 ]
-_DONE = b"data: [DONE]\n\n"
+_COMMENT = b": keep-alive\n\n"
 
 
 class ReplyWriter:
     """Sends one reply with the status 200."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, wire: WireFormat) -> None:
+        self.wire = wire
         self._send = send
         self._lock = asyncio.Lock()
         self._last_write = time.monotonic()
@@ -37,32 +39,43 @@ class ReplyWriter:
             await self._write(pieces.pop(0), is_last=not pieces)
             await asyncio.sleep(0)  # a write to a fast reader does not yield
 
-    async def send_events(self, pieces: AsyncGenerator[bytes, None], keep_alive: float) -> None:
+    async def send_events(
+        self,
+        pieces: AsyncGenerator[bytes, None],
+        keep_alive: float,
+        heartbeat: Callable[[], list[Json]],
+        failure: Callable[[ApiError], list[Json]],
+    ) -> None:
         """Sends a stream of server-sent events.
 
-        Once the status has been sent, a failure can only be an event. A comment line is sent after
-        each `keep_alive` seconds of silence, unless that is 0.
+        Once the status has been sent, a failure can only be an event. After each `keep_alive`
+        seconds of silence, unless that is 0, the heartbeat's events are sent, or a comment line.
         """
         await self._start(_EVENT_HEADERS)
-        commenting = asyncio.ensure_future(self._keep_alive(keep_alive))
-        ending = _DONE
+        commenting = asyncio.ensure_future(self._keep_alive(keep_alive, heartbeat))
+        ending = self.wire.ending
         try:
             async with aclosing(pieces):
                 async for piece in pieces:
                     async with self._lock:
                         await self._write(piece)
         except Exception as error:
-            ending = last_events(_reported(error), self._tail)
+            refusal = _reported(error)
+            events = failure(refusal) or [self.wire.error_event(refusal, 0)]
+            ending = self.wire.last_events(events, self._tail)
         finally:
             commenting.cancel()
         await self._write(ending, is_last=True)
 
-    async def _keep_alive(self, interval: float) -> None:
+    async def _keep_alive(self, interval: float, heartbeat: Callable[[], list[Json]]) -> None:
         while interval:
             await asyncio.sleep(self._last_write + interval - time.monotonic())
             async with self._lock:
                 if time.monotonic() >= self._last_write + interval:
-                    await self._write(b": keep-alive\n\n" if self._tail == b"\n\n" else b"")
+                    sign = b""
+                    if self._tail == b"\n\n":
+                        sign = b"".join(self.wire.pieces(heartbeat())) or _COMMENT
+                    await self._write(sign)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": [*headers]})
@@ -71,15 +84,6 @@ class ReplyWriter:
     async def _write(self, data: bytes, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
         self._last_write, self._tail = time.monotonic(), (self._tail + data[-2:])[-2:]
-
-
-def last_events(error: ApiError, tail: bytes) -> bytes:
-    """The error event and [DONE] that end a failed stream.
-
-    `tail` is the end of what it has sent.
-    """
-    separator = b"" if tail.endswith(b"\n\n") else b"\n\n"
-    return b"".join([separator, *event_pieces([error.body()]), _DONE])
 
 
 class CancellableResponse(Response):
@@ -91,8 +95,9 @@ class CancellableResponse(Response):
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if error := await until_disconnect(self._work(ReplyWriter(send)), receive):
-            await _reported(error).response()(scope, receive, send)
+        writer = ReplyWriter(send, wire_format(scope["path"]))
+        if error := await until_disconnect(self._work(writer), receive):
+            await error_response(_reported(error), scope)(scope, receive, send)
 
 
 async def until_disconnect(work: Awaitable[None], receive: Receive) -> BaseException | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from forerun.chat.chat_request import Json
 from forerun.engine.request import Request
 from forerun.outputs import RequestOutput
+from forerun.server.http.api_error import ApiError
 
 
 class Call(ABC):
@@ -16,6 +17,8 @@ class Call(ABC):
     is_stream = False
     has_grammar = False  # `prepare` may have to compile one
     repeats_prompt = False  # each choice holds the prompt's text, ids or logprobs
+    ends_slowly = False  # its last chunks take long to make, however little is new in them
+    may_end_early = False  # `cut` must see its outputs as they grow
 
     @abstractmethod
     def prepare(self) -> list[Request]:
@@ -25,6 +28,26 @@ class Call(ABC):
     def reply(self, outputs: list[RequestOutput]) -> Json:
         """The whole reply, from the last output of each request."""
 
+    def cut(self, output: RequestOutput) -> RequestOutput:
+        """The output, shortened and finished if it has met an ending that the engine lacks."""
+        return output
+
+    def opening(self) -> list[Json]:
+        """The chunks that start a stream, before the engine has answered."""
+        return []
+
     def chunks(self, update: dict[int, RequestOutput]) -> Iterator[Json]:
         """A stream's next chunks, from the latest outputs by their request's index."""
         raise NotImplementedError
+
+    def heartbeat(self) -> list[Json]:
+        """The chunks that show a silent stream to be alive. Without any, a comment line does."""
+        return []
+
+    def failure(self, error: ApiError) -> list[Json]:
+        """The chunks that end a failed stream. Without any, the wire format's error event does."""
+        return []
+
+    def refuses_in_stream(self, error: Exception) -> bool:
+        """Whether clients look for this error of `prepare` in a stream, and not in a status."""
+        return False

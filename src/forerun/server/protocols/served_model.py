@@ -7,6 +7,7 @@ from forerun.chat.chat_model import ChatModel
 from forerun.config.server import ServerConfig
 from forerun.engine.engine import Engine
 from forerun.errors import UnknownModelError
+from forerun.server.protocols.infill.template import InfillTemplate
 from forerun.server.protocols.openai.token_labels import TokenLabels
 
 
@@ -26,6 +27,7 @@ class ServedModel:
             self.input_processor.model_defaults() if defaults is None else defaults
         )
         self.chat = ChatModel(self.input_processor, config)
+        self.infill = InfillTemplate.of(self.tokenizer)
         self.token_labels = TokenLabels(self.tokenizer)
 
     def check_name(self, name: str) -> None:

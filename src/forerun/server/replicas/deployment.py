@@ -19,6 +19,7 @@ from forerun.config.engine import EngineConfig
 from forerun.config.server import ServerConfig
 from forerun.distributed import cluster
 from forerun.errors import ModelError, OptionError
+from forerun.server.protocols.responses.store import ResponseStore
 from forerun.server.replicas.front import Front
 from forerun.server.replicas.replica import Entry, Logbook, Replica
 from forerun.utils.log import logger
@@ -45,6 +46,9 @@ def deploy(engine_config: EngineConfig, config: ServerConfig) -> Iterator[Front]
         engine_config = dataclasses.replace(engine_config, threads=threads, **_paths(engine_config))
 
         logbook = ray.remote(num_cpus=0)(Logbook).remote()
+        # If its process dies, it comes back empty.
+        store = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(ResponseStore)
+        responses = store.remote(config.max_stored_response_bytes)
         deployment = serve.deployment(
             Replica,
             num_replicas=engine_config.data_parallel_size,
@@ -58,7 +62,7 @@ def deploy(engine_config: EngineConfig, config: ServerConfig) -> Iterator[Front]
             graceful_shutdown_timeout_s=2.0,
             logging_config={"enable_access_log": False},
         )
-        application = deployment.bind(engine_config, config, logbook, logger.level)
+        application = deployment.bind(engine_config, config, logbook, logger.level, responses)
         name = f"forerun-{uuid.uuid4().hex[:8]}"
         serve.start(proxy_location="Disabled")
         if not is_local:

@@ -20,7 +20,8 @@ from starlette.types import Message, Receive, Scope, Send
 from forerun.config.server import ServerConfig
 from forerun.server.http.api_error import ApiError, as_api_error, busy
 from forerun.server.http.quota import Quota, QuotaClaim
-from forerun.server.http.responses import last_events, until_disconnect
+from forerun.server.http.responses import until_disconnect
+from forerun.server.http.wire_formats import WireFormat, error_response, wire_format
 from forerun.server.reply_size import TOKEN_BYTES
 from forerun.utils.log import logger
 
@@ -54,7 +55,7 @@ class Front:
             if failure := await until_disconnect(self._relay(scope, body, patience, send), receive):
                 raise failure
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
 
     def stop_engines(self) -> None:
         asyncio.ensure_future(self._ask_all("stop"))  # noqa: RUF006
@@ -68,7 +69,7 @@ class Front:
         with self._unsent.claim() as claim:
             fetching = asyncio.ensure_future(_fetch(batches, backlog, claim))
             try:
-                await _pass_on(backlog, claim, send)
+                await _pass_on(backlog, claim, send, wire_format(scope["path"]))
             finally:
                 fetching.cancel()
                 batches.cancel()
@@ -126,24 +127,26 @@ async def _fetch(batches: Any, backlog: _Backlog, claim: QuotaClaim) -> None:
         backlog.put_nowait(as_api_error(error))
 
 
-async def _pass_on(backlog: _Backlog, claim: QuotaClaim, send: Send) -> None:
+async def _pass_on(backlog: _Backlog, claim: QuotaClaim, send: Send, wire: WireFormat) -> None:
     """Sends the backlog to the client.
 
     A reply that fails after its start ends with an event if it is a stream. Any other is cut short,
     which its client sees from its length.
     """
-    headers, tail = None, b"\n\n"
+    headers, tail, events = None, b"\n\n", 0
     while isinstance(message := await backlog.get(), MutableMapping):
         if message["type"] == "http.response.start":
             headers = Headers(raw=message["headers"])
         await send(message)
         body = message.get("body", b"")
         claim.resize(claim.size - len(body))
+        events += body.count(b"\n\n")
         tail = (tail + body[-2:])[-2:]
     if message and headers is None:
         raise message
     if message and headers and "event-stream" in headers.get("content-type", ""):
-        await send({"type": "http.response.body", "body": last_events(message, tail)})
+        ending = wire.last_events([wire.error_event(message, events)], tail)
+        await send({"type": "http.response.body", "body": ending})
 
 
 @dataclasses.dataclass

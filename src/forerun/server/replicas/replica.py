@@ -16,6 +16,7 @@ from forerun.config.server import ServerConfig
 from forerun.distributed import cluster
 from forerun.errors import ForerunError, first_line
 from forerun.server.app import build_app, start_engine
+from forerun.server.protocols.responses.store import Section
 from forerun.server.workers import shorten_pauses
 from forerun.utils.log import Relay, logger
 
@@ -48,6 +49,23 @@ class Logbook:
         pass
 
 
+@dataclasses.dataclass
+class SharedResponses:
+    """The `ResponseStorage` of a replica: an actor that all share, and that outlives each."""
+
+    actor: Any  # of a ResponseStore
+
+    def put(self, owner: str, id: str, sections: dict[Section, bytes]) -> bool:
+        return bool(ray.get(self.actor.put.remote(owner, id, sections)))
+
+    def get(self, owner: str, id: str, section: Section) -> bytes | None:
+        data: bytes | None = ray.get(self.actor.get.remote(owner, id, section))
+        return data
+
+    def delete(self, owner: str, id: str) -> bool:
+        return bool(ray.get(self.actor.delete.remote(owner, id)))
+
+
 class Replica:
     """One data-parallel replica: an engine and the server's app, as a Ray Serve deployment."""
 
@@ -57,6 +75,7 @@ class Replica:
         config: ServerConfig,
         logbook: Any,
         log_level: int,
+        responses: Any,
     ) -> None:
         context = serve.get_replica_context()
         self._number = number = context.rank.rank
@@ -80,7 +99,7 @@ class Replica:
             reason = str(error) if isinstance(error, ForerunError) else f"{first_line(error)}."
             ray.get(logbook.add.remote(Entry(number, logging.ERROR, reason, "failed")))
             raise
-        self._app = build_app(self._client, config)
+        self._app = build_app(self._client, config, SharedResponses(responses))
         shorten_pauses()
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:

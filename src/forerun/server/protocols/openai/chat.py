@@ -17,8 +17,8 @@ from forerun.chat.events import (
 from forerun.chat.messages import read_messages, read_tool_choice, read_tools
 from forerun.engine.request import Request
 from forerun.errors import RequestError
-from forerun.outputs import Logprob, RequestOutput
-from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall, finite
+from forerun.outputs import RequestOutput
+from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall
 from forerun.server.protocols.openai.request_params import (
     cache_salt_of,
     check_body,
@@ -112,19 +112,9 @@ class ChatCall(GenerationCall):
     def _logprobs(self, piece: ChoiceDelta) -> Json | None:
         if self.params.logprobs is None:
             return None
-        content = []
-        for token, entry in zip(piece.token_ids, piece.logprobs, strict=True):
-            ranked = sorted(entry.items(), key=lambda item: -item[1].logprob)
-            top = [self._token(*item) for item in ranked[: self.params.logprobs]]
-            content.append(self._token(token, entry[token]) | {"top_logprobs": top})
-        return {"content": content}
-
-    def _token(self, token: int, logprob: Logprob) -> Json:
-        return {
-            "token": self.label(token, logprob.decoded_token),
-            "logprob": finite(logprob),
-            "bytes": list(self.model.token_labels.bytes_of(token, logprob.decoded_token)),
-        }
+        labels, top = self.model.token_labels, self.params.logprobs
+        pairs = zip(piece.token_ids, piece.logprobs, strict=True)
+        return {"content": [labels.entry(*pair, top, self.labels_as_ids) for pair in pairs]}
 
 
 def _deltas(events: list[Event]) -> list[Json]:

@@ -1,14 +1,18 @@
-"""/v1/completions: continues or scores text and token ids."""
+"""/v1/completions: continues or scores text and token ids, or fills in before a suffix."""
 
+from collections.abc import Iterable
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forerun.chat.chat_request import Json
 from forerun.engine.detokenizer import Detokenizer
+from forerun.engine.input_processor import Prompt
 from forerun.engine.request import Request
+from forerun.errors import RequestError
 from forerun.outputs import Logprob
 from forerun.sampling.params import SamplingParams
-from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall, finite
+from forerun.server.protocols.infill.template import require_infill
+from forerun.server.protocols.openai.generation import ChoiceDelta, GenerationCall
 from forerun.server.protocols.openai.request_params import (
     cache_salt_of,
     check_body,
@@ -16,6 +20,7 @@ from forerun.server.protocols.openai.request_params import (
     sampling_params,
 )
 from forerun.server.protocols.openai.schemas import CompletionBody
+from forerun.server.protocols.openai.token_labels import finite
 from forerun.server.protocols.served_model import ServedModel
 
 
@@ -32,9 +37,7 @@ class CompletionCall(GenerationCall):
 
     def __init__(self, model: ServedModel, body: CompletionBody) -> None:
         check_body(model, body)
-        self._prompts = prompts_of(
-            body.prompt, "prompt", model.config.max_prompts, cache_salt_of(body)
-        )
+        prompts = prompts_of(body.prompt, "prompt", model.config.max_prompts, cache_salt_of(body))
         defaults = dict(model.defaults)
         if body.model_fields_set & {"max_tokens", "max_completion_tokens"}:
             defaults["max_tokens"] = None  # null asks for as many as fit
@@ -44,7 +47,8 @@ class CompletionCall(GenerationCall):
         elif body.token_limit == 0:
             scored = scored or 0
         params = sampling_params(body, model.config, defaults, prompt_logprobs=scored)
-        super().__init__(model, body, params, len(self._prompts))
+        self._prompts = _around_the_middle(model, body, params) if body.suffix else prompts
+        super().__init__(model, body, params, len(prompts))
         self.repeats_prompt = bool(body.echo or body.return_token_ids or scored is not None)
         self._echoes: list[_Echo] = []
 
@@ -106,3 +110,18 @@ class CompletionCall(GenerationCall):
         for token in [*ranked[: self.params.logprobs], chosen]:
             top.setdefault(self.label(token, entry[token].decoded_token), finite(entry[token]))
         return top
+
+
+def _around_the_middle(
+    model: ServedModel, body: CompletionBody, params: SamplingParams
+) -> Iterable[Prompt]:
+    """The prompts that ask for what lies between each text and the suffix. Adds their endings."""
+    template = require_infill(model.infill, "suffix")
+    if body.echo:
+        raise RequestError("Give suffix or echo, not both.", "suffix")
+    template.end_at_markers(params)
+    given: list[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    if not isinstance(given[0], str):
+        raise RequestError("With suffix, prompt must be text, not token ids.", "prompt")
+    # Each holds a copy of the suffix, so they are made as they are tokenized.
+    return (template.prompt(prefix, body.suffix or "", cache_salt_of(body)) for prefix in given)

@@ -27,6 +27,8 @@ ALIASES = {
     "ebnf": "guided_grammar",
     "regex": "guided_regex",
     "think": "enable_thinking",
+    "thinking_budget": "thinking_token_budget",
+    "thinking_budget_tokens": "thinking_token_budget",
     "reasoningEffort": "reasoning_effort",
 }
 # Objects and values that `translated` takes apart.
@@ -56,10 +58,8 @@ ONLY_AT: dict[str, tuple[Any, ...]] = params.ONLY_AT | {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "structural_tag": (),
-    "thinking_token_budget": (-1,),
     "detokenize": (True,),
     "chat_template": (),
-    "suffix": ("",),
     "prompt_embeds": (),
     "modalities": (["text"],),
     "audio": (),
@@ -123,7 +123,8 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
 def _translate_reasoning(body: dict[str, Any]) -> None:
     if isinstance(body.get("think"), str):  # Ollama's levels
         _fill(body, {"reasoning_effort": body.pop("think")})
-    for name in ("thinking", "reasoning"):  # Anthropic's and DeepSeek's; OpenRouter's
+    # Anthropic's and DeepSeek's; OpenRouter's.
+    for name, budget in (("thinking", "budget_tokens"), ("reasoning", "max_tokens")):
         if isinstance(body.get(name), bool):
             _fill(body, {"enable_thinking": body.pop(name)})
         elif isinstance(body.get(name), dict):
@@ -132,6 +133,7 @@ def _translate_reasoning(body: dict[str, Any]) -> None:
             ours = {
                 "enable_thinking": enabled if kind is None else kind != "disabled",
                 "reasoning_effort": options.pop("effort", None),
+                "thinking_token_budget": options.pop(budget, None),
                 "include_reasoning": False if options.pop("exclude", None) else None,
             }
             _fill(body, ours | {f"{name}.{key}": value for key, value in options.items()})

@@ -14,15 +14,9 @@ from forerun.outputs import CompletionOutput, Logprob, RequestOutput, drafted_ru
 from forerun.sampling.params import SamplingParams
 from forerun.server.protocols.call import Call
 from forerun.server.protocols.openai.schemas import GenerationBody, StreamOptions
-from forerun.server.protocols.openai.usage import speculation_figures, usage
+from forerun.server.protocols.openai.token_labels import finite
+from forerun.server.protocols.openai.usage import reply_metrics, usage
 from forerun.server.protocols.served_model import ServedModel
-
-# JSON has no infinity.
-_LEAST_LOGPROB = -9999.0
-
-
-def finite(logprob: Logprob) -> float:
-    return max(_LEAST_LOGPROB, logprob.logprob)
 
 
 @dataclass(slots=True)
@@ -66,6 +60,8 @@ class GenerationCall(Call):
         self.sequences = prompts * (params.best_of or params.n)
         self.is_stream = bool(body.stream)
         self.has_grammar = params.structured_outputs is not None
+        as_ids = body.return_tokens_as_token_ids
+        self.labels_as_ids = model.config.return_tokens_as_token_ids if as_ids is None else as_ids
         self._head = {
             "id": self.id,
             "object": self.chunk_object if body.stream else self.reply_object,
@@ -115,9 +111,7 @@ class GenerationCall(Call):
         return fields
 
     def label(self, token: int, text: str) -> str:
-        as_id = self.body.return_tokens_as_token_ids
-        as_id = self.model.config.return_tokens_as_token_ids if as_id is None else as_id
-        return self.model.token_labels.label(token, text, as_id)
+        return self.model.token_labels.label(token, text, self.labels_as_ids)
 
     def reply(self, outputs: list[RequestOutput]) -> Json:
         choices = list(self._new_choices(dict(enumerate(outputs))))
@@ -168,11 +162,7 @@ class GenerationCall(Call):
                     yield ChoiceDelta(index, output, answer, before is None, text, tokens)
 
     def _metrics(self, outputs: Collection[RequestOutput]) -> Json:
-        if self.model.config.per_request_spec_decode_metrics == "none":
-            return {}
-        length = self.params.num_speculative_tokens
-        length = self.model.engine_config.num_speculative_tokens if length is None else length
-        return {"metrics": {"speculative_decoding": speculation_figures(outputs, length)}}
+        return reply_metrics(self.model, self.params, outputs)
 
 
 def _described(logprob: Logprob) -> Json:

@@ -12,6 +12,7 @@ from forerun.errors import RequestError
 from forerun.sampling.params import SamplingParams
 from forerun.server.protocols.openai.dialects import NO_LIMIT
 from forerun.server.protocols.openai.schemas import (
+    AnswerBody,
     Body,
     GenerationBody,
     PredictedOutput,
@@ -54,14 +55,35 @@ def sampling_params(
     body: GenerationBody, config: ServerConfig, defaults: Mapping[str, Any], **overrides: Any
 ) -> SamplingParams:
     """The body's options. One that is null or absent takes its value from `defaults`."""
-    given = {name: getattr(body, name) for name in options_of(SamplingParams)}
-    given |= overrides | {"max_tokens": body.token_limit}
-    if body.token_limit in NO_LIMIT:
+    overrides |= {"max_tokens": body.token_limit, "structured_outputs": _structured_outputs(body)}
+    return _checked_params(body, config, defaults, overrides)
+
+
+def answer_params(
+    model: ServedModel, body: AnswerBody, form: Mapping[str, Any], **own: Any
+) -> SamplingParams:
+    """The options of a route with one answer, which may fill the context.
+
+    `form` and `own` are what the protocol's own fields say. Those that are None say nothing.
+    """
+    overrides = {name: value for name, value in own.items() if value is not None}
+    overrides["structured_outputs"] = _merged(body.structured_outputs or {}, form)
+    return _checked_params(body, model.config, {"max_tokens": None, **model.defaults}, overrides)
+
+
+def _checked_params(
+    body: GenerationBody | AnswerBody,
+    config: ServerConfig,
+    defaults: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+) -> SamplingParams:
+    given = {name: vars(body).get(name) for name in options_of(SamplingParams)} | dict(overrides)
+    if given["max_tokens"] in NO_LIMIT:
         given["max_tokens"], defaults = None, {**defaults, "max_tokens": None}
     if isinstance(body.prediction, PredictedOutput):
         given["prediction"] = "".join(content_texts(body.prediction.content, "prediction.content"))
-    given["stop"] = [body.stop] if body.stop and isinstance(body.stop, str) else body.stop or None
-    given["structured_outputs"] = _structured_outputs(body)
+    stop = given["stop"]
+    given["stop"] = [stop] if stop and isinstance(stop, str) else stop or None
 
     for name in ("n", "best_of"):
         _check_limit(name, given[name] or 1, config.max_n, "--max-n", name)
@@ -81,8 +103,12 @@ def sampling_params(
 def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
     """Merges the three spellings: vLLM's, its older one, and OpenAI's."""
     guided = {name: getattr(body, f"guided_{name}") for name in _GUIDED}
+    return _merged(body.structured_outputs or {}, guided, _form_of(body.response_format))
+
+
+def _merged(*forms: Mapping[str, Any]) -> dict[str, Any] | None:
     merged: dict[str, Any] = {}
-    for options in (body.structured_outputs or {}, guided, _form_of(body.response_format)):
+    for options in forms:
         for name, value in options.items():
             if value is not None and merged.setdefault(name, value) != value:
                 raise RequestError(f"The answer's {name} is given twice, in two ways; keep one.")

@@ -1,8 +1,8 @@
 """The bodies of requests. Fields that are not declared here are judged in unknown_fields.py."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -33,6 +33,9 @@ class Body(BaseModel):
     """The base of all request bodies. It keeps undeclared fields, to be judged later."""
 
     model_config = ConfigDict(extra="allow")
+    # This route's undeclared fields, beside those that dialects.py lists for all routes.
+    without_effect: ClassVar[frozenset[str]] = frozenset()
+    only_at: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     model: str | None = None
 
@@ -85,7 +88,7 @@ def _translated(given: Any) -> Any:
     return translated(given) if isinstance(given, dict) else given
 
 
-def _sampling_fields() -> dict[str, Any]:
+def _sampling_fields(without: Collection[str] = ()) -> dict[str, Any]:
     """Each option of `SamplingParams`. Ranges are only described here; that class checks them."""
     special = {
         "stop": str | Texts,
@@ -98,10 +101,31 @@ def _sampling_fields() -> dict[str, Any]:
         plain = (TokenIds if spec.item is int else Texts) if spec.kind is list else spec.kind
         kind: Any = special.get(name, plain)
         fields[name] = kind | None, Field(None, description=f"{spec.help} ({spec.describe()})")
-    return fields
+    return {name: field for name, field in fields.items() if name not in without}
 
 
 _SamplingBody: Any = create_model("SamplingBody", __base__=PromptBody, **_sampling_fields())
+
+
+# The options that a reply with one answer has no place for, and their harmless values.
+_OF_CHOICES: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "logprobs": (False,),
+    "prompt_logprobs": (),
+}
+_OneAnswerBody: Any = create_model(
+    "OneAnswerBody", __base__=PromptBody, **_sampling_fields(without=_OF_CHOICES)
+)
+
+
+class AnswerBody(_OneAnswerBody):  # type: ignore[misc]
+    """The fields that the routes with one answer share: Responses, Messages and /infill."""
+
+    only_at: ClassVar = _OF_CHOICES
+
+    stream: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class GenerationBody(_SamplingBody):  # type: ignore[misc]
@@ -139,6 +163,7 @@ class CompletionBody(GenerationBody):
     )
 
     prompt: Prompts
+    suffix: str | None = Field(None, description="the text after the answer, for a code model")
 
 
 class ConversationFields(BaseModel):
@@ -165,6 +190,8 @@ class ChatBody(GenerationBody, ConversationFields):
             "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}]
         }
     )
+
+    only_at: ClassVar = {"suffix": ("",)}
 
     messages: Objects
     logprobs: bool | None = None

@@ -30,16 +30,18 @@ def known_fields(kind: type[Body]) -> frozenset[str]:
 
 
 def check_undeclared(body: Body) -> None:
+    only_at = {**ONLY_AT, **body.only_at}
     for name, value in (body.model_extra or {}).items():
-        if value is None or name in HARMLESS or value in ONLY_AT.get(name, ()):
+        is_harmless = name in HARMLESS or name in body.without_effect
+        if value is None or is_harmless or value in only_at.get(name, ()):
             continue
         if name == "chat_template":
             raise RequestError("A request cannot set chat_template; use --chat-template.", name)
-        if name in ONLY_AT:
+        if name in only_at:
             raise RequestError(f"{name} is not supported by forerun; leave it out.", name)
         if meant := near_miss(name, type(body)):
             raise RequestError(f"There is no field {name!r}; did you mean {meant!r}?", name)
-        _log_once(name[:_LONGEST_NAME])
+        log_once(f"The request field {name[:_LONGEST_NAME]!r} is not known, and is ignored.")
 
 
 def near_miss(name: str, kind: type[Body]) -> str | None:
@@ -91,9 +93,11 @@ def _after_a_slip(one: str, other: str) -> Iterator[tuple[str, str]]:
         yield one[2:], other[2:]
 
 
-def _log_once(name: str) -> None:
-    if name not in _logged and len(_logged) < _MOST_LOGGED:
-        _logged.add(name)
+def log_once(message: str) -> None:
+    """Warns of something in a request that is passed over. Clients cannot fill the log with it."""
+    if message not in _logged and len(_logged) < _MOST_LOGGED:
+        _logged.add(message)
         is_last = len(_logged) == _MOST_LOGGED
-        ending = " No more unknown fields will be logged." if is_last else ""
-        logger.warning("The request field %r is not known, and is ignored.%s", name, ending)
+        logger.warning(
+            "%s%s", message, " No more unknown fields will be logged." if is_last else ""
+        )

@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun.outputs import RequestOutput, SpecDecodeMetrics
 from forerun.sampling.params import SamplingParams
+from forerun.server.protocols.served_model import ServedModel
 
 
 def usage(
@@ -34,17 +35,20 @@ def usage(
     return counts | ({"completion_tokens_details": details} if details else {})
 
 
-def speculation_figures(outputs: Collection[RequestOutput], length: int | None) -> dict[str, Any]:
-    """A reply's `metrics.speculative_decoding`.
-
-    `length` is the fixed draft length, or None where it is automatic.
-    """
-    total = _total(outputs)
-    return asdict(total) | {
+def reply_metrics(
+    model: ServedModel, params: SamplingParams, outputs: Collection[RequestOutput]
+) -> dict[str, Any]:
+    """A reply's `metrics` field, or nothing if the server leaves it out."""
+    if model.config.per_request_spec_decode_metrics == "none":
+        return {}
+    total, length = _total(outputs), params.num_speculative_tokens
+    figures = asdict(total) | {
         "mean_acceptance_length": total.mean_acceptance_length,
         "draft_acceptance_rate": total.draft_acceptance_rate,
-        "num_spec_tokens": length,
+        # The fixed draft length, or None where it is automatic.
+        "num_spec_tokens": model.engine_config.num_speculative_tokens if length is None else length,
     }
+    return {"metrics": {"speculative_decoding": figures}}
 
 
 def _total(outputs: Collection[RequestOutput]) -> SpecDecodeMetrics:

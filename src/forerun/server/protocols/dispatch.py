@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from forerun.errors import RequestError
+from forerun.server.protocols.anthropic.messages import MessagesCall
+from forerun.server.protocols.anthropic.schemas import MessagesBody
 from forerun.server.protocols.call import Call
 from forerun.server.protocols.openai.chat import ChatCall
 from forerun.server.protocols.openai.completions import CompletionCall
@@ -15,12 +17,16 @@ from forerun.server.protocols.openai.schemas import (
     EmbeddingBody,
     parse_body,
 )
+from forerun.server.protocols.responses.responses import ResponsesCall
+from forerun.server.protocols.responses.schemas import ResponsesBody
 from forerun.server.protocols.served_model import ServedModel
 
 ROUTES: dict[str, tuple[type[Body], Callable[[ServedModel, Any], Call]]] = {
     "/v1/completions": (CompletionBody, CompletionCall),
     "/v1/chat/completions": (ChatBody, ChatCall),
     "/v1/embeddings": (EmbeddingBody, EmbeddingCall),
+    "/v1/responses": (ResponsesBody, ResponsesCall),
+    "/v1/messages": (MessagesBody, MessagesCall),
 }
 
 

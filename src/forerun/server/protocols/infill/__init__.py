@@ -1,0 +1,1 @@
+"""Fill in the middle, for editors: the prompt, and llama.cpp's /infill."""

@@ -1,0 +1,1 @@
+"""OpenAI's Responses, which Codex CLI speaks."""
