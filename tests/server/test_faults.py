@@ -181,6 +181,8 @@ def test_a_small_request_behind_a_large_one_waits_a_few_steps(tiny):
         small = server.client().completions.create(
             model=tiny, prompt="a", max_tokens=1, stream=True
         )
+        # Its headers may come just before it is queued.
+        wait_until(lambda: not server.service.engine_client._orders.empty())
         server.turnstile.allow(4)
         assert next(small).choices[0].finish_reason
 
