@@ -14,7 +14,11 @@ from forerun.server.guarded_route import GuardedRoute
 from forerun.server.http.api_error import ApiError
 from forerun.server.http.encoding import Json
 from forerun.server.protocols.anthropic.messages import MessagesCall, count_message_tokens
-from forerun.server.protocols.anthropic.schemas import CountTokensBody, MessagesBody
+from forerun.server.protocols.anthropic.schemas import (
+    AnthropicErrorReply,
+    CountTokensBody,
+    MessagesBody,
+)
 from forerun.server.protocols.infill.infill import InfillBody, InfillCall
 from forerun.server.protocols.openai import tokenize as tokens
 from forerun.server.protocols.openai.chat import ChatCall
@@ -53,6 +57,8 @@ Stored = Annotated[StoredResponses, Depends(_stored)]
 
 # What a token's text counts as against --max-reply-size, since it can be long.
 _TOKEN_TEXT_SIZE = 16
+
+_ANTHROPIC_ERRORS: dict[int | str, Json] = {"4XX": {"model": AnthropicErrorReply}}
 
 # For probes and scrapers, which have no key.
 public = APIRouter()
@@ -121,13 +127,13 @@ async def list_input_items(
     return runner.compute(partial(retrieval.input_items, stored, id, order, after, limit))
 
 
-@guarded.post("/v1/messages")
+@guarded.post("/v1/messages", responses=_ANTHROPIC_ERRORS)
 async def create_message(body: MessagesBody, service: Served, runner: Runs) -> Response:
     """Answers a conversation in Anthropic's Messages protocol."""
     return runner.run(MessagesCall(service.model, body))
 
 
-@guarded.post("/v1/messages/count_tokens")
+@guarded.post("/v1/messages/count_tokens", responses=_ANTHROPIC_ERRORS)
 async def count_tokens(body: CountTokensBody, service: Served, runner: Runs) -> Response:
     """The length of the prompt that /v1/messages would run."""
     return runner.compute(partial(count_message_tokens, service.model, body))

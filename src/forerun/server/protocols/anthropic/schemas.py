@@ -64,3 +64,17 @@ class MessagesBody(CountTokensBody):
     )
 
     max_tokens: int = Field(ge=0, description="0 only fills the prefix cache")
+
+
+class AnthropicErrorDetail(BaseModel):
+    """What went wrong."""
+
+    type: str
+    message: str
+
+
+class AnthropicErrorReply(BaseModel):
+    """The body of an error, in Anthropic's shape."""
+
+    type: Literal["error"]
+    error: AnthropicErrorDetail
