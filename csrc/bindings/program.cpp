@@ -42,8 +42,10 @@ std::vector<float*> memory_of(const std::vector<Rows>& arrays, const std::vector
   return memory;
 }
 
-void run(Program& program, int rows, std::vector<SpanFields> spans, const std::vector<Rows>& inputs,
-         const std::vector<Rows>& outputs) {
+// Returns the fields of PassCounts.
+std::tuple<int64_t, int64_t, int64_t> run(Program& program, int rows, std::vector<SpanFields> spans,
+                                          const std::vector<Rows>& inputs,
+                                          const std::vector<Rows>& outputs) {
   program.check_finished();
   check(rows >= 1 && rows <= kMostRows, "a pass needs 1 to 2^20 rows");
   Batch batch;
@@ -55,7 +57,8 @@ void run(Program& program, int rows, std::vector<SpanFields> spans, const std::v
   const std::vector<float*> input_memory = memory_of(inputs, program.inputs, rows);
   const std::vector<float*> output_memory = memory_of(outputs, program.outputs, rows);
   const WithoutGil without_gil;
-  program.run(batch, rows, input_memory, output_memory);
+  const PassCounts counts = program.run(batch, rows, input_memory, output_memory);
+  return {counts.barriers, counts.weight_bytes, counts.experts};
 }
 
 std::map<std::string, double> take_profile(Program& program) {

@@ -23,6 +23,11 @@ class Buffer {
       std::memset(memory_.get(), 0, bytes);
       capacity_ = bytes;
     }
+    return data<T>();
+  }
+
+  template <class T>
+  T* data() const {
     return static_cast<T*>(memory_.get());
   }
 

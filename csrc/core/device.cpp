@@ -30,11 +30,12 @@ std::vector<std::string> supported_isas() {
 }
 
 Device::Crew::Crew(int threads) : forks(forks_so_far), pool(threads) {
+  scratch.transients.resize(threads);
   scratch.by_thread.resize(threads);
 }
 
 Device::Device(const std::string& isa, int threads)
-    : kernels(kernels_named(isa)), crew_(new Crew(threads)) {}
+    : kernels(kernels_named(isa)), threads(threads), crew_(new Crew(threads)) {}
 
 // A crew inherited through a fork is leaked: its threads do not exist here to be joined.
 Device::~Device() {

@@ -13,9 +13,10 @@ namespace forerun {
 
 // Working memory. Nothing in it outlasts a pass.
 struct Scratch {
-  Buffer values;  // of the running program
-  Buffer shared;  // of the running operation
-  std::vector<Buffer> by_thread;
+  Buffer values;                   // of the running program
+  std::vector<Buffer> transients;  // of the running program, by thread
+  Buffer shared;                   // of the running operation
+  std::vector<Buffer> by_thread;   // of the running operation
 
   // Room for so many floats, by thread.
   std::vector<float*> for_each_thread(size_t floats) {
@@ -41,6 +42,7 @@ class Device {
   Scratch& scratch() { return crew_.load()->scratch; }
 
   const Kernels& kernels;
+  const int threads;
 
  private:
   // What a fork leaves unusable, or half changed, in the child, which then gets a new one.

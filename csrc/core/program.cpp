@@ -1,5 +1,6 @@
 #include "core/program.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <utility>
@@ -39,85 +40,138 @@ void Program::check_known(const std::vector<Value>& values) const {
 }
 
 void Program::append(const char* name, std::vector<Value> reads, std::vector<Value> writes,
-                     Action action) {
+                     Action action, std::vector<ReadAhead> first_reads) {
   check_recording();
   check_known(reads);
-  operations_.push_back({name, std::move(reads), std::move(writes), std::move(action)});
+  stages_.push_back({.name = name,
+                     .action = std::move(action),
+                     .reads = std::move(reads),
+                     .writes = std::move(writes),
+                     .first_reads = std::move(first_reads)});
+}
+
+void Program::append_rowwise(std::vector<Value> reads, Value result, RowAction action) {
+  check_recording();
+  check_known(reads);
+  if (stages_.empty() || stages_.back().action) stages_.push_back({"row-wise"});
+  Stage& stage = stages_.back();
+  stage.row_actions.push_back(std::move(action));
+  stage.reads.insert(stage.reads.end(), reads.begin(), reads.end());
+  stage.writes.push_back(result);
+  stage.written_floats += result.width;
+}
+
+void Program::require(Action condition) {
+  check_recording();
+  conditions_.push_back(std::move(condition));
 }
 
 void Program::finish(std::vector<Value> results) {
   check_recording();
   check_known(results);
-  std::vector<int64_t> slot_starts(values_.size(), 0);
-  for (Value value : inputs) slot_starts[value.id] = kCallerOwned;
+  std::vector<Place> places(values_.size(), {Place::workspace, 0});
+  int arrays = 0;
+  for (Value value : inputs) places[value.id] = {Place::caller, arrays++};
   for (Value value : results) {
-    check(slot_starts[value.id] != kCallerOwned && !value.is_view(),
+    check(places[value.id].kind != Place::caller && !value.is_view(),
           "each result must be a new, distinct value");
-    slot_starts[value.id] = kCallerOwned;
+    places[value.id] = {Place::caller, arrays++};
   }
-  slot_starts_ = std::move(slot_starts);
+  places_ = std::move(places);
   outputs = std::move(results);
-  assign_slots();
+  assign_places();
+  const ReadAhead* upcoming = nullptr;
+  for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
+    stage->upcoming = upcoming;
+    if (!stage->first_reads.empty()) upcoming = stage->first_reads.data();
+  }
   finished_ = true;
 }
 
-// A value's memory is reused after its last reader, so the workspace is a few layers' worth.
-void Program::assign_slots() {
+// A value's memory is reused after the stage that last reads it, so the workspace is a few layers'
+// worth. Starts that do not fit are cut short, and `run` then refuses the program.
+void Program::assign_places() {
   std::vector<size_t> last_use(values_.size(), 0);
-  for (size_t step = 0; step < operations_.size(); ++step) {
-    for (Value value : operations_[step].writes) last_use[value.id] = step;
-    for (Value value : operations_[step].reads) last_use[value.id] = step;
+  for (size_t step = 0; step < stages_.size(); ++step) {
+    for (Value value : stages_[step].writes) last_use[value.id] = step;
+    for (Value value : stages_[step].reads) last_use[value.id] = step;
   }
-  std::vector<std::vector<Value>> dying(operations_.size());
-  std::map<int, std::vector<int64_t>> free_by_stride;
-  for (size_t step = 0; step < operations_.size(); ++step) {
-    for (Value value : operations_[step].writes) {
-      if (slot_starts_[value.id] == kCallerOwned) continue;
-      std::vector<int64_t>& free = free_by_stride[value.stride()];
+  std::vector<std::vector<Value>> dying(stages_.size());
+  std::map<int, std::vector<int32_t>> free_by_stride;
+  for (size_t step = 0; step < stages_.size(); ++step) {
+    Stage& stage = stages_[step];
+    for (Value value : stage.writes) {
+      Place& place = places_[value.id];
+      if (place.kind == Place::caller) continue;
+      if (!stage.action && last_use[value.id] == step) {
+        place = {Place::transient, static_cast<int32_t>(stage.transient_floats)};
+        stage.transient_floats += value.stride();
+        continue;
+      }
+      std::vector<int32_t>& free = free_by_stride[value.stride()];
       if (free.empty()) {
-        free.push_back(floats_per_row_);
+        free.push_back(static_cast<int32_t>(floats_per_row_));
         floats_per_row_ += value.stride();
       }
-      slot_starts_[value.id] = free.back();
+      place.start = free.back();
       free.pop_back();
       dying[last_use[value.id]].push_back(value);
     }
     for (Value value : dying[step]) {
-      free_by_stride[value.stride()].push_back(slot_starts_[value.id]);
+      free_by_stride[value.stride()].push_back(places_[value.id].start);
     }
+    transient_floats_ = std::max(transient_floats_, stage.transient_floats);
   }
 }
 
-void Program::run(const Batch& batch, int rows, const std::vector<float*>& input_arrays,
-                  const std::vector<float*>& output_arrays) {
+void Program::Stage::run_rows(const Pass& pass) const {
+  constexpr int64_t kFloatsPerTask = 8192;
+  const int step = static_cast<int>(std::max<int64_t>(1, kFloatsPerTask / written_floats));
+  pass.share_if_long(ceil_div(pass.rows, step), [&](int task, int thread) {
+    Pass own = pass;
+    own.transients = pass.device.scratch().transients[thread].data<float>();
+    for (int row = task * step; row < smaller(pass.rows, (task + 1) * step); ++row) {
+      for (const RowAction& step_of_row : row_actions) step_of_row(own, row);
+    }
+  });
+}
+
+PassCounts Program::run(const Batch& batch, int rows, const std::vector<float*>& input_arrays,
+                        const std::vector<float*>& output_arrays) {
   using Clock = std::chrono::steady_clock;
-  check(floats_per_row_ <= INT32_MAX, "the program's values are too wide together");
+  check(floats_per_row_ + transient_floats_ <= INT32_MAX,
+        "the program's values are too wide together");
   const auto turn = device.acquire();
 
+  std::vector<float*> arrays = input_arrays;
+  arrays.insert(arrays.end(), output_arrays.begin(), output_arrays.end());
   float* workspace = device.scratch().values.reserve<float>(floats_per_row_ * rows);
-  Pass pass{device, batch, rows, std::vector<float*>(values_.size())};
-  for (Value value : values_) {
-    if (slot_starts_[value.id] == kCallerOwned) continue;
-    pass.memory[value.id] = workspace + slot_starts_[value.id] * rows;
-  }
-  for (size_t i = 0; i < inputs.size(); ++i) pass.memory[inputs[i].id] = input_arrays[i];
-  for (size_t i = 0; i < outputs.size(); ++i) pass.memory[outputs[i].id] = output_arrays[i];
+  for (Buffer& own : device.scratch().transients) own.reserve<float>(transient_floats_);
+  PassCounts counts;
+  Pass pass{device, batch, rows, counts, places_.data(), workspace, arrays.data()};
+  for (const Action& condition : conditions_) condition(pass);
 
+  const uint64_t barriers_before = device.pool().barriers();
   auto started = Clock::now();
-  for (Operation& operation : operations_) {
-    operation.action(pass);
+  for (Stage& stage : stages_) {
+    pass.upcoming = stage.upcoming;
+    if (stage.action) {
+      stage.action(pass);
+    } else {
+      stage.run_rows(pass);
+    }
     const auto ended = Clock::now();
-    operation.seconds += std::chrono::duration<double>(ended - started).count();
+    stage.seconds += std::chrono::duration<double>(ended - started).count();
     started = ended;
   }
+  counts.barriers = static_cast<int64_t>(device.pool().barriers() - barriers_before);
+  return counts;
 }
 
 std::map<std::string, double> Program::take_profile() {
   const auto turn = device.acquire();
   std::map<std::string, double> seconds;
-  for (Operation& operation : operations_) {
-    seconds[operation.name] += std::exchange(operation.seconds, 0);
-  }
+  for (Stage& stage : stages_) seconds[stage.name] += std::exchange(stage.seconds, 0);
   return seconds;
 }
 

@@ -1,4 +1,7 @@
 // A model's forward pass as a list of operations: recorded once, replayed for any row count.
+//
+// Row-wise operations that follow each other become one stage, which takes a row through all of
+// them before the next row. A value that only its own stage reads then never leaves the cache.
 #pragma once
 
 #include <functional>
@@ -6,65 +9,35 @@
 #include <string>
 #include <vector>
 
-#include "core/batch.h"
-#include "core/device.h"
+#include "core/pass.h"
 
 namespace forerun {
-
-// Names a [rows, width] array of floats.
-struct Value {
-  uint64_t program;  // its serial number
-  int id;
-  int width;
-  // A view is some columns of the value with its id, and can only be read.
-  int first_column = 0;
-  int whole_width = width;
-
-  bool is_view() const { return width < whole_width; }
-  // Floats from one row to the next. Kernels may overwrite the padding, and never rely on it.
-  int stride() const { return round_up(whole_width, kOutputUnit); }
-};
-
-// What an operation sees while a program runs.
-struct Pass {
-  Device& device;
-  const Batch& batch;
-  int rows;
-  std::vector<float*> memory;  // by value id
-
-  float* row(Value value, int index) const {
-    return memory[value.id] + static_cast<size_t>(index) * value.stride() + value.first_column;
-  }
-
-  // Calls work(row) for every row: on this thread alone when that beats handing rows out.
-  template <class Work>
-  void each_row(int width, const Work& work) const {
-    constexpr int kFloatsPerTask = 8192;
-    const int step = ceil_div(kFloatsPerTask, width);
-    device.pool().run(ceil_div(rows, step), [&](int task, int) {
-      for (int row = task * step; row < smaller(rows, (task + 1) * step); ++row) work(row);
-    });
-  }
-};
 
 class Program {
  public:
   using Action = std::function<void(const Pass&)>;
+  using RowAction = std::function<void(const Pass&, int row)>;  // must not throw
 
   explicit Program(Device& device);
 
   Value input(int width);
   Value new_value(int width);
   Value view(Value value, int start, int width) const;
-  void append(const char* name, std::vector<Value> reads, std::vector<Value> writes, Action action);
+  // `first_reads` has an entry for each thread, or none.
+  void append(const char* name, std::vector<Value> reads, std::vector<Value> writes, Action action,
+              std::vector<ReadAhead> first_reads = {});
+  // An operation that reads only the given row of each value.
+  void append_rowwise(std::vector<Value> reads, Value result, RowAction action);
+  // A check of the batch, which is made before any operation runs.
+  void require(Action condition);
   void finish(std::vector<Value> results);
 
   // A finished program records nothing more, so any thread may then call the two functions below.
   void check_finished() const;
 
   // Each array is [rows, stride] of the matching input or output.
-  void run(const Batch& batch, int rows, const std::vector<float*>& input_arrays,
-           const std::vector<float*>& output_arrays);
+  PassCounts run(const Batch& batch, int rows, const std::vector<float*>& input_arrays,
+                 const std::vector<float*>& output_arrays);
 
   // Seconds by operation name since the last call.
   std::map<std::string, double> take_profile();
@@ -74,25 +47,34 @@ class Program {
   std::vector<Value> outputs;
 
  private:
-  struct Operation {
+  // One operation, or any number of row-wise ones.
+  struct Stage {
     const char* name;
-    std::vector<Value> reads;
-    std::vector<Value> writes;
-    Action action;
+    Action action = nullptr;
+    std::vector<RowAction> row_actions = {};
+    const ReadAhead* upcoming = nullptr;  // the `first_reads` of the next stage that has any
+    int64_t transient_floats = 0;
+    int64_t written_floats = 0;  // for each row
     double seconds = 0;
+    std::vector<Value> reads = {};
+    std::vector<Value> writes = {};
+    std::vector<ReadAhead> first_reads = {};
+
+    void run_rows(const Pass& pass) const;
   };
-  static constexpr int kCallerOwned = -1;
 
   void check_known(const std::vector<Value>& values) const;
   void check_recording() const;
-  void assign_slots();
+  void assign_places();
 
   const uint64_t serial_;
   bool finished_ = false;
   std::vector<Value> values_;
-  std::vector<Operation> operations_;
-  std::vector<int64_t> slot_starts_;  // by value id, in floats a row; or kCallerOwned
+  std::vector<Action> conditions_;
+  std::vector<Stage> stages_;
+  std::vector<Place> places_;  // by value id
   int64_t floats_per_row_ = 0;
+  int64_t transient_floats_ = 0;  // the most of any stage
 };
 
 }  // namespace forerun

@@ -3,6 +3,8 @@
 // A row's keys are taken in order of position, in fixed segments of absolute positions. Each
 // segment gives a partial result, and partials merge in order. So the result does not depend on
 // where the keys lie, which rows share the pass, or which thread took which segment.
+//
+// It is all one job. The first task to need a KV head stores the pass's rows for that head.
 #include <algorithm>
 
 #include "core/check.h"
@@ -34,35 +36,34 @@ Reach reach_of(const Span& span, int index, const AttentionOptions& options) {
 
 struct AttentionOp : AttentionLayer {
   void operator()(const Pass& pass) const;
-  void store_rows(const Pass& pass) const;
+  void store_rows(const Pass& pass, int head) const;
   std::vector<RowGroup> group_rows(const Pass& pass, const std::vector<Reach>& reaches) const;
   void write_result(const Pass& pass, const RowGroup& group, int head, const Partial& all) const;
 };
 
-void AttentionOp::store_rows(const Pass& pass) const {
+void AttentionOp::store_rows(const Pass& pass, int head) const {
   const KvLayout& layout = cache.layout;
   const auto narrow = pass.device.kernels.attention[static_cast<int>(layout.type)].narrow;
   constexpr int kRowsAhead = 4;
-  auto store_head = [&](int head, int) {
-    float padded[kLargestHead];
-    float rounded[2][kLargestHead];
-    std::fill_n(padded, layout.padded_dim, 0.f);
-    for (const Span& span : pass.batch.spans) {
-      const HeadPages pages = cache.pages(options.layer, head, table_of(span).data());
-      for (int row = 0; row < span.rows; ++row) {
-        for (int part = 0; part < layout.parts(); ++part) {
-          const Value source = part == 0 ? *keys : *values;
-          const int later = std::min(span.first_row + row + kRowsAhead, pass.rows - 1);
-          prefetch_floats(pass.row(source, later) + head * layout.head_dim, layout.head_dim);
-          const float* from = pass.row(source, span.first_row + row);
-          std::copy_n(from + head * layout.head_dim, layout.head_dim, padded);
-          narrow(padded, rounded[part], layout.padded_dim);
-        }
-        pages.write(span.start + row, rounded[0], rounded[1]);
+  float padded[kLargestHead];
+  float rounded[2][kLargestHead];
+  std::fill_n(padded, layout.padded_dim, 0.f);
+  for (const Span& span : pass.batch.spans) {
+    const HeadPages pages = cache.pages(options.layer, head, table_of(span).data());
+    // A key's elements lie in every line of its tile.
+    prefetch_bytes(pages.key_tile(span.start), kKeyTile * layout.slot_bytes);
+    for (int row = 0; row < span.rows; ++row) {
+      for (int part = 0; part < layout.parts(); ++part) {
+        const Value source = part == 0 ? *keys : *values;
+        const int later = std::min(span.first_row + row + kRowsAhead, pass.rows - 1);
+        prefetch_floats(pass.row(source, later) + head * layout.head_dim, layout.head_dim);
+        const float* from = pass.row(source, span.first_row + row);
+        std::copy_n(from + head * layout.head_dim, layout.head_dim, padded);
+        narrow(padded, rounded[part], layout.padded_dim);
       }
+      pages.write(span.start + row, rounded[0], rounded[1]);
     }
-  };
-  pass.device.pool().run(layout.heads, store_head);
+  }
 }
 
 std::vector<RowGroup> AttentionOp::group_rows(const Pass& pass,
@@ -112,7 +113,6 @@ void AttentionOp::operator()(const Pass& pass) const {
     }
     cache.check_table(table_of(span), first, span.end());
   }
-  if (keys) store_rows(pass);
 
   const std::vector<RowGroup> groups = group_rows(pass, reaches);
   const int group_count = static_cast<int>(groups.size());
@@ -131,40 +131,46 @@ void AttentionOp::operator()(const Pass& pass) const {
   auto partial_at = [&](float* memory, const RowGroup& group) {
     return Partial(memory, group.rows * heads_per_key, dim);
   };
+  std::vector<Once> stores(keys ? cache.layout.heads : 0);
   auto head_task = [&](int unit, int thread) {
-    return HeadTask(*this, pass, groups[unit % group_count], reaches.data(), unit / group_count,
+    const int head = unit / group_count;
+    if (keys) stores[head / shares]([&] { store_rows(pass, head / shares); });
+    return HeadTask(*this, pass, groups[unit % group_count], reaches.data(), head,
                     scratch[thread] + 2 * partial_floats);
   };
 
-  // With too few heads to keep the threads busy, they share out the segments first.
-  ThreadPool& pool = pass.device.pool();
-  const bool split = segments > 1 && units < 4 * pool.threads();
-  float* stored = nullptr;  // [unit][segment] partials
-  if (split) {
-    stored = pass.device.scratch().shared.reserve<float>(partial_floats * units * segments);
-    pool.run(units * segments, [&](int task, int thread) {
-      const RowGroup& group = groups[task / segments % group_count];
-      const int segment = group.first_segment + task % segments;
-      if (segment >= group.end_segment) return;
-      const Partial partial = partial_at(stored + task * partial_floats, group);
-      head_task(task / segments, thread).attend(segment, partial);
-    });
-  }
-  pool.run(units, [&](int unit, int thread) {
-    const RowGroup& group = groups[unit % group_count];
-    const Partial all = partial_at(scratch[thread], group);
-    all.clear();
-    if (split) {
-      for (int i = 0; i < group.end_segment - group.first_segment; ++i) {
-        all.merge(partial_at(stored + (unit * segments + i) * partial_floats, group));
-      }
-    } else {
+  if (segments == 1 || units >= 4 * pass.device.threads) {
+    return pass.share(units, [&](int unit, int thread) {
+      const RowGroup& group = groups[unit % group_count];
+      const Partial all = partial_at(scratch[thread], group);
       const Partial next = partial_at(scratch[thread] + partial_floats, group);
+      all.clear();
       HeadTask task = head_task(unit, thread);
       for (int segment = group.first_segment; segment < group.end_segment; ++segment) {
         task.attend(segment, next);
         all.merge(next);
       }
+      write_result(pass, group, unit / group_count, all);
+    });
+  }
+
+  // With too few heads to keep the threads busy, they share out the segments. The one that ends a
+  // unit's last segment merges them all.
+  float* stored = pass.device.scratch().shared.reserve<float>(partial_floats * units * segments);
+  std::vector<Arrivals> arrivals(units);
+  pass.share(units * segments, [&](int task, int thread) {
+    const int unit = task / segments;
+    const RowGroup& group = groups[unit % group_count];
+    const int count = group.end_segment - group.first_segment;
+    if (task % segments >= count) return;
+    head_task(unit, thread)
+        .attend(group.first_segment + task % segments,
+                partial_at(stored + task * partial_floats, group));
+    if (!arrivals[unit].is_last_of(count)) return;
+    const Partial all = partial_at(scratch[thread], group);
+    all.clear();
+    for (int i = 0; i < count; ++i) {
+      all.merge(partial_at(stored + (unit * segments + i) * partial_floats, group));
     }
     write_result(pass, group, unit / group_count, all);
   });

@@ -78,7 +78,7 @@ void ConvolutionOp::operator()(const Pass& pass) const {
   }
   const int parts = ceil_div(shape.width, kTaskColumns);
   check(runs.size() * parts <= INT32_MAX, "a convolution's rows are too wide together");
-  pass.device.pool().run(static_cast<int>(runs.size()) * parts, [&](int task, int) {
+  pass.share(static_cast<int>(runs.size()) * parts, [&](int task, int) {
     const auto [span, row] = runs[task / parts];
     run_rows(pass, *span, row, task % parts * kTaskColumns);
   });

@@ -1,7 +1,7 @@
 // A mixture of experts. Each expert's weights are read once, for all the rows sent to it.
 //
-// Experts run in waves, as many at once as have their rows fit the caches. A wave takes five rounds
-// of the threads, however many experts it has, and a decoding step is one wave.
+// Experts run in waves, as many at once as have their rows fit the caches. A short pass is one wave
+// of two jobs, however many experts it has: the gates with the ups, and then the downs.
 //
 // A product's row never depends on the rows beside it, and a row's experts are added in the order
 // of their numbers, so the result is the same in any batch.
@@ -22,7 +22,8 @@ struct PlannedExpert {
   std::optional<PlannedLinear> gate;
   PlannedLinear up;
   PlannedLinear down;
-  bool gate_has_own_input;
+  bool gate_has_own_input = false;
+  bool has_usual_input = false;  // rows prepared for the first expert's `up` serve this one's
 
   // The working memory of one row. Each part is rounded up, so that the next is aligned.
   size_t row_bytes() const {
@@ -55,8 +56,15 @@ struct Workload {
     return reinterpret_cast<float*>(std::exchange(memory, memory + bytes));
   }
 
+  void borrow_input(const Workload& earlier) {
+    borrows_input = true;
+    up_input = earlier.up_input;
+    if (!expert.gate_has_own_input) gate_input = up_input;
+  }
+
   const PlannedExpert& expert;
   std::span<const Visit> visits;
+  bool borrows_input = false;  // from an earlier workload with the same rows
   PreparedRows up_input;
   PreparedRows gate_input;
   PreparedRows down_input;
@@ -95,7 +103,7 @@ void ExpertsOp::activate_row(const Kernels& kernels, const Workload& work, size_
 // Threads take columns, since one row may have several experts in the wave.
 void ExpertsOp::add_answers(const Pass& pass, const std::vector<Workload>& wave) const {
   constexpr int kTaskColumns = 256;
-  pass.device.pool().run(ceil_div(x.width, kTaskColumns), [&](int task, int) {
+  pass.share_if_long(ceil_div(x.width, kTaskColumns), [&](int task, int) {
     const int first = task * kTaskColumns;
     const int count = std::min(kTaskColumns, x.width - first);
     for (const Workload& work : wave) {
@@ -123,34 +131,51 @@ void ExpertsOp::run_wave(const Pass& pass, std::span<const Visit> visits, size_t
     first = end;
   }
 
-  ThreadPool& pool = pass.device.pool();
-  pool.run(static_cast<int>(rows.size()), [&](int visit, int) {
+  if (pass.is_short()) {
+    const Workload* alone[kShortPassRows] = {};  // by row, a workload of that row only
+    for (Workload& work : wave) {
+      if (work.visits.size() > 1 || !work.expert.has_usual_input) continue;
+      const Workload*& earlier = alone[work.visits[0].row];
+      if (earlier) work.borrow_input(*earlier);
+      earlier = &work;
+    }
+  }
+
+  pass.share_if_long(static_cast<int>(rows.size()), [&](int visit, int) {
     const auto [index, row] = rows[visit];
     const float* from = pass.row(x, visits[visit].row);
-    wave[index].up_input.fill(row, from);
+    if (!wave[index].borrows_input) wave[index].up_input.fill(row, from);
     if (wave[index].expert.gate_has_own_input) wave[index].gate_input.fill(row, from);
   });
-  Products products(2 * wave.size());
+  Products ups(2 * wave.size());
+  Products downs(wave.size());
   for (const Workload& work : wave) {
     const int stride = work.expert.up.out_stride();
-    if (work.gates) products.add(*work.expert.gate, work.gate_input, work.gates, stride);
-    products.add(work.expert.up, work.up_input, work.ups, stride);
+    if (work.gates) ups.add(*work.expert.gate, work.gate_input, work.gates, stride);
+    ups.add(work.expert.up, work.up_input, work.ups, stride);
+    downs.add(work.expert.down, work.down_input, work.answers, out.stride());
   }
-  products.run(pool);
-  pool.run(static_cast<int>(rows.size()), [&](int visit, int) {
+  const std::vector<ReadAhead> first_reads = downs.first_reads(pass.device.threads);
+  Pass before_downs = pass;
+  before_downs.upcoming = first_reads.data();
+  ups.run(before_downs);
+  before_downs.share_if_long(static_cast<int>(rows.size()), [&](int visit, int) {
     activate_row(pass.device.kernels, wave[rows[visit].first], rows[visit].second);
   });
-  for (const Workload& work : wave) {
-    products.add(work.expert.down, work.down_input, work.answers, out.stride());
-  }
-  products.run(pool);
+  downs.run(pass);
   add_answers(pass, wave);
+  pass.counts.experts += std::ssize(wave);
 }
 
 void ExpertsOp::operator()(const Pass& pass) const {
   const std::vector<Visit> visits = route(pass, scores, routing);
-  pass.each_row(x.width, [&](int row) { std::fill_n(pass.row(out, row), x.width, 0.f); });
-  const size_t wave_bytes = kWaveBytesPerThread * pass.device.pool().threads();
+  // The plans are as cold as the weights, and would otherwise be waited for one after another.
+  if (pass.is_short()) {
+    for (Visit visit : visits) prefetch_bytes(&members[visit.expert], sizeof(PlannedExpert));
+  }
+  pass.share_if_long(pass.rows,
+                     [&](int row, int) { std::fill_n(pass.row(out, row), x.width, 0.f); });
+  const size_t wave_bytes = pass.is_short() ? SIZE_MAX : kWaveBytesPerThread * pass.device.threads;
   size_t first = 0;
   size_t bytes = 0;
   for (size_t end = 1; end <= visits.size(); ++end) {
@@ -179,7 +204,8 @@ Value experts(Program& program, Value x, Value scores, std::vector<Expert> membe
           "a clamped SwiGLU needs a gate");
     const int inner = expert.up.matrix.layout.outputs;
     PlannedExpert& own = planned.emplace_back(PlannedExpert{
-        std::nullopt, plan(expert.up, x.width, inner), plan(expert.down, inner, x.width), false});
+        std::nullopt, plan(expert.up, x.width, inner), plan(expert.down, inner, x.width)});
+    own.has_usual_input = own.up.shares_input_with(planned[0].up);
     if (!expert.gate) continue;
     own.gate = plan(*expert.gate, x.width, inner);
     own.gate_has_own_input = !own.gate->shares_input_with(own.up);

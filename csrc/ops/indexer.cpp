@@ -126,10 +126,10 @@ struct IndexerOp {
     }
     const int count = out.numbers.width;
     if (most_groups <= count) return;
-    ThreadPool& pool = pass.device.pool();
-    std::vector choosers(pool.threads(), GroupChooser(kernel, cache.layout,
-                                                      queries.width / keys.width, most_groups));
-    pool.run(pass.rows, [&](int row, int thread) {
+    std::vector choosers(
+        pass.device.threads,
+        GroupChooser(kernel, cache.layout, queries.width / keys.width, most_groups));
+    pass.share(pass.rows, [&](int row, int thread) {
       if (out.whole_before(reaches[row].end) <= count) return;
       choosers[thread].score(pass.row(queries, row), pages_of(*spans[row]), reaches[row], out);
       choosers[thread].write_best(count, pass.row(out.numbers, row));

@@ -1,4 +1,8 @@
 // Linear layers over a whole value, or each over its own part of one.
+//
+// Preparing the input for a kernel is a row-wise step, so it joins the steps that make that input.
+// All the layers of one call are one job, whatever their formats.
+#include <memory>
 #include <utility>
 
 #include "core/check.h"
@@ -7,90 +11,103 @@
 namespace forerun {
 namespace {
 
-// Layers that read one input in the same prepared form.
-struct SharedInput {
-  void operator()(const Pass& pass) const {
-    uint8_t* memory =
-        pass.device.scratch().shared.reserve<uint8_t>(layers[0].row_bytes * pass.rows);
-    const PreparedRows rows(layers[0], pass.rows, memory);
-    pass.device.pool().run(rows.tiling.tiles, [&](int tile, int) {
-      const int end = rows.tiling.start(tile + 1);
-      for (int row = rows.tiling.start(tile); row < end; ++row) rows.fill(row, pass.row(x, row));
-    });
-    Products products(layers.size());
-    for (size_t i = 0; i < layers.size(); ++i) {
-      products.add(layers[i], rows, pass.row(results[i], 0), results[i].stride());
-    }
-    products.run(pass.device.pool());
+struct LinearOp {
+  struct Part {
+    std::shared_ptr<const PlannedLinear> layer;
+    Value prepared;  // not by row, but as `PreparedRows` lays them out
+    Value out;
+  };
+
+  static PreparedRows rows_of(const Pass& pass, const PlannedLinear& layer, Value prepared) {
+    return {layer, pass.rows, reinterpret_cast<uint8_t*>(pass.row(prepared, 0))};
   }
 
-  Value x;
-  std::vector<PlannedLinear> layers;
-  std::vector<Value> results;
-};
-
-// Each layer reads its own part of the input, and writes whole units of outputs.
-struct SplitInput {
   void operator()(const Pass& pass) const {
-    size_t row_bytes = 0;
-    for (const PlannedLinear& layer : layers) row_bytes += layer.row_bytes;
-    uint8_t* memory = pass.device.scratch().shared.reserve<uint8_t>(row_bytes * pass.rows);
-    float* result = pass.row(out, 0);
-    std::vector<PreparedRows> parts;
-    parts.reserve(layers.size());
-    Products products(layers.size());
-    for (const PlannedLinear& layer : layers) {
-      products.add(layer, parts.emplace_back(layer, pass.rows, memory), result, out.stride());
-      memory += layer.row_bytes * pass.rows;
-      result += layer.out_stride();
+    Products products(parts.size());
+    for (const auto& [layer, prepared, out] : parts) {
+      products.add(*layer, rows_of(pass, *layer, prepared), pass.row(out, 0), out.stride());
     }
-    const int inputs = layers[0].matrix.layout.inputs;
-    pass.device.pool().run(static_cast<int>(parts.size()), [&](int part, int) {
-      for (int row = 0; row < pass.rows; ++row) {
-        parts[part].fill(row, pass.row(x, row) + part * inputs);
-      }
-    });
-    products.run(pass.device.pool());
+    products.run(pass);
   }
 
-  Value x;
-  std::vector<PlannedLinear> layers;
-  Value out;
+  // Records the preparation of x's columns from `start` on.
+  static Value prepare(Program& program, Value x, int start,
+                       std::shared_ptr<const PlannedLinear> layer) {
+    const size_t floats = (layer->row_bytes + sizeof(float) - 1) / sizeof(float);
+    const Value prepared = program.new_value(static_cast<int>(floats));
+    program.append_rowwise({x}, prepared, [=](const Pass& pass, int row) {
+      rows_of(pass, *layer, prepared).fill(row, pass.row(x, row) + start);
+    });
+    return prepared;
+  }
+
+  void record(Program& program, std::vector<Value> results) const {
+    std::vector<Value> reads;
+    Products of_one_row(parts.size());
+    for (const Part& part : parts) {
+      reads.push_back(part.prepared);
+      of_one_row.add(*part.layer, {*part.layer, 1, nullptr}, nullptr, 0);
+    }
+    std::vector<ReadAhead> first_reads;
+    if (!of_one_row.are_narrow()) first_reads = of_one_row.first_reads(program.device.threads);
+    program.append("linear", std::move(reads), std::move(results), *this, std::move(first_reads));
+  }
+
+  std::vector<Part> parts;
 };
+
+std::vector<std::shared_ptr<const PlannedLinear>> plan_all(const Program& program,
+                                                           std::vector<Linear>& layers, int inputs,
+                                                           bool exact) {
+  std::vector<std::shared_ptr<const PlannedLinear>> planned;
+  for (Linear& layer : layers) {
+    planned.push_back(
+        std::make_shared<PlannedLinear>(program.device.kernels, std::move(layer), inputs, exact));
+  }
+  return planned;
+}
 
 }  // namespace
 
 std::vector<Value> linears(Program& program, Value x, std::vector<Linear> layers, bool exact) {
-  std::vector<SharedInput> groups;
+  LinearOp op;
   std::vector<Value> results;
-  for (Linear& given : layers) {
-    PlannedLinear layer(program.device.kernels, std::move(given), x.width, exact);
-    if (groups.empty() || !groups.back().layers[0].shares_input_with(layer)) {
-      groups.push_back({x, {}, {}});
-    }
-    results.push_back(program.new_value(layer.matrix.layout.outputs));
-    groups.back().results.push_back(results.back());
-    groups.back().layers.push_back(std::move(layer));
+  for (const auto& layer : plan_all(program, layers, x.width, exact)) {
+    const auto alike = std::ranges::find_if(op.parts, [&](const LinearOp::Part& part) {
+      return part.layer->shares_input_with(*layer);
+    });
+    const Value prepared =
+        alike == op.parts.end() ? LinearOp::prepare(program, x, 0, layer) : alike->prepared;
+    results.push_back(program.new_value(layer->matrix.layout.outputs));
+    op.parts.push_back({layer, prepared, results.back()});
   }
-  for (const SharedInput& group : groups) program.append("linear", {x}, group.results, group);
+  if (!results.empty()) op.record(program, results);
   return results;
 }
 
+// Each layer writes whole units of outputs, and their padding is then left out.
 Value head_linears(Program& program, Value x, std::vector<Linear> layers, bool exact) {
   check(!layers.empty() && x.width % layers.size() == 0, "the layers must divide their input");
   const int inputs = x.width / static_cast<int>(layers.size());
-  std::vector<PlannedLinear> planned;
-  std::vector<int32_t> columns;  // those that are not padding
+  const auto planned = plan_all(program, layers, inputs, exact);
+  std::vector<int32_t> columns;
   int width = 0;
-  for (Linear& given : layers) {
-    const auto& layer =
-        planned.emplace_back(program.device.kernels, std::move(given), inputs, exact);
-    for (int i = 0; i < layer.matrix.layout.outputs; ++i) columns.push_back(width + i);
-    width += layer.out_stride();
+  for (const auto& layer : planned) {
+    for (int i = 0; i < layer->matrix.layout.outputs; ++i) columns.push_back(width + i);
+    width += layer->out_stride();
     check(width <= 1 << 24, "the layers have too many outputs together");
   }
   const Value out = program.new_value(width);
-  program.append("linear", {x}, {out}, SplitInput{x, std::move(planned), out});
+  LinearOp op;
+  int input = 0;
+  int output = 0;
+  for (const auto& layer : planned) {
+    op.parts.push_back({layer, LinearOp::prepare(program, x, input, layer),
+                        program.view(out, output, layer->out_stride())});
+    input += inputs;
+    output += layer->out_stride();
+  }
+  op.record(program, {out});
   return std::ssize(columns) == width ? out : select_columns(program, out, std::move(columns));
 }
 

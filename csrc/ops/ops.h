@@ -17,7 +17,7 @@ struct Linear {
   std::vector<float> bias;  // [outputs], or empty
 };
 
-// Several layers that read the same input share its preparation and one round of the threads.
+// Several layers that read the same input share its preparation and one job of the threads.
 std::vector<Value> linears(Program& program, Value x, std::vector<Linear> layers, bool exact);
 
 // Cuts each row into one equal part for each layer, and joins the parts' products.

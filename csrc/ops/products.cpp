@@ -44,18 +44,48 @@ bool PlannedLinear::shares_input_with(const PlannedLinear& other) const {
          same_permutation(matrix, other.matrix) && same_balance(matrix, other.matrix);
 }
 
+ReadAhead PlannedLinear::reads_from(int panel) const {
+  const Layout& layout = matrix.layout;
+  const size_t tile_bytes = layout.bytes / tile_panels;
+  const size_t left = tile_panels - panel;
+  // Of panels that are too long, only the start.
+  auto run_bytes = [&](size_t panel_bytes) {
+    return std::min(left * panel_bytes, panel_bytes * ReadAhead::kMostBytes / tile_bytes);
+  };
+  ReadAhead reads;
+  for (int own = panel; own < layout.panels; own += tile_panels) {
+    for (int stream = 0; stream < kStreams; ++stream) {
+      reads.add(matrix.line(own, stream), run_bytes(layout.panel_bytes));
+    }
+    reads.add(matrix.header(own, 0), run_bytes(layout.panel_header_bytes));
+  }
+  return reads;
+}
+
 void Products::add(const PlannedLinear& layer, const PreparedRows& rows, float* out,
                    size_t stride) {
   const Tiling blocks(rows.tiling.tiles, layer.block_tiles);
-  const int block_tasks = ceil_div(layer.tile_panels, layer.task_panels);
+  const int block_tasks = layer.block_tasks();
   products_.push_back({&layer, rows, out, stride, blocks, block_tasks, tasks_});
   tasks_ += blocks.tiles * block_tasks;
+  outputs_ += layer.matrix.layout.outputs;
+  bytes_ += layer.matrix.layout.bytes;
 }
 
-void Products::run(ThreadPool& pool) {
-  pool.run(std::exchange(tasks_, 0), [&](int index, int) {
-    const Product& product =
-        std::ranges::upper_bound(products_, index, {}, &Product::first_task)[-1];
+std::vector<ReadAhead> Products::first_reads(int threads) const {
+  std::vector<ReadAhead> reads;
+  for (int thread = 0; thread < threads; ++thread) {
+    const int task = ThreadPool::first_task(tasks_, thread, threads);
+    const Product& product = product_of(task);
+    const int in_block = (task - product.first_task) % product.block_tasks;
+    reads.push_back(product.layer->reads_from(in_block * product.layer->task_panels));
+  }
+  return reads;
+}
+
+void Products::run(const Pass& pass) const {
+  auto run_task = [&](int index, int) {
+    const Product& product = product_of(index);
     const PlannedLinear& layer = *product.layer;
     const int task = index - product.first_task;
     const int block = task / product.block_tasks;
@@ -64,8 +94,13 @@ void Products::run(ThreadPool& pool) {
     for (int panel = first; panel < end; ++panel) {
       product.multiply(panel, product.blocks.start(block), product.blocks.size(block));
     }
-  });
-  products_.clear();
+  };
+  if (are_narrow()) {
+    pass.share_if_long(tasks_, run_task);
+  } else {
+    pass.share(tasks_, run_task);
+  }
+  pass.counts.weight_bytes += bytes_;
 }
 
 // With several tiles, each prefetches its part of the next panel, so memory is never idle.

@@ -1,4 +1,4 @@
-// Matrix products, any number of which share one round of the threads.
+// Matrix products, any number of which share one job of the threads.
 #pragma once
 
 #include <algorithm>
@@ -25,6 +25,9 @@ struct PlannedLinear {
 
   // Whether rows that were prepared for one of the two serve the other.
   bool shares_input_with(const PlannedLinear& other) const;
+  // The weights that are read first from this panel on.
+  ReadAhead reads_from(int panel) const;
+  int block_tasks() const { return ceil_div(tile_panels, task_panels); }
   int out_stride() const { return round_up(matrix.layout.outputs, kOutputUnit); }
 
   Matrix matrix;
@@ -60,8 +63,11 @@ class Products {
 
   // Whole units of outputs are written, so each row of `out` needs the layer's `out_stride`.
   void add(const PlannedLinear& layer, const PreparedRows& rows, float* out, size_t stride);
-  // Multiplies all that were added, and forgets them.
-  void run(ThreadPool& pool);
+  // Whether they have so few outputs and weights that a short pass keeps them to one thread.
+  bool are_narrow() const { return outputs_ <= 256 && bytes_ <= 1 << 20; }
+  // By thread, what it will read first of those that were added.
+  std::vector<ReadAhead> first_reads(int threads) const;
+  void run(const Pass& pass) const;
 
  private:
   struct Product {
@@ -76,8 +82,14 @@ class Products {
     void multiply(int panel, int first_tile, int tiles) const;
   };
 
+  const Product& product_of(int task) const {
+    return std::ranges::upper_bound(products_, task, {}, &Product::first_task)[-1];
+  }
+
   std::vector<Product> products_;
   int tasks_ = 0;
+  int64_t outputs_ = 0;
+  int64_t bytes_ = 0;
 };
 
 }  // namespace forerun

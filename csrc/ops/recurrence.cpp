@@ -102,10 +102,10 @@ void RecurrenceOp::operator()(const Pass& pass) const {
   }
 
   // With too few heads to keep the threads busy, they share out each head's strips.
-  ThreadPool& pool = pass.device.pool();
   const int spans = static_cast<int>(walks.size());
-  const int parts = std::min(shape.strips(), ceil_div(4 * pool.threads(), spans * shape.heads));
-  pool.run(spans * shape.heads * parts, [&](int task, int thread) {
+  const int parts =
+      std::min(shape.strips(), ceil_div(4 * pass.device.threads, spans * shape.heads));
+  pass.share(spans * shape.heads * parts, [&](int task, int thread) {
     const int part = task % parts;
     const int head = task / parts % shape.heads;
     const int index = task / parts / shape.heads;

@@ -96,7 +96,7 @@ std::vector<Visit> route(const Pass& pass, Value scores, const Routing& routing)
   const int experts = scores.width;
   const std::vector<float*> scratch = pass.device.scratch().for_each_thread(size_t{3} * experts);
   std::vector<Visit> by_row(size_t{1} * pass.rows * routing.active);
-  pass.device.pool().run(ceil_div(pass.rows, kTaskRows), [&](int task, int thread) {
+  pass.share_if_long(ceil_div(pass.rows, kTaskRows), [&](int task, int thread) {
     for (int row = task * kTaskRows; row < std::min(pass.rows, (task + 1) * kTaskRows); ++row) {
       route_row(pass.device.kernels, routing, pass.row(scores, row), experts, row, scratch[thread],
                 &by_row[row * routing.active]);

@@ -13,17 +13,15 @@ namespace {
 
 // Records an operation that fills one row of its result: fill(pass, row, destination).
 template <class Fill>
-Value record(Program& program, const char* name, std::vector<Value> reads, int width, Fill fill) {
+Value record(Program& program, std::vector<Value> reads, int width, Fill fill) {
   const Value out = program.new_value(width);
-  program.append(name, std::move(reads), {out}, [=](const Pass& pass) {
-    pass.each_row(width, [&](int row) { fill(pass, row, pass.row(out, row)); });
-  });
+  program.append_rowwise(std::move(reads), out,
+                         [=](const Pass& pass, int row) { fill(pass, row, pass.row(out, row)); });
   return out;
 }
 
-// Records a check of the batch, since the threads that fill rows must not throw.
-void require_spans(Program& program, const char* name, int vocabulary = INT32_MAX) {
-  program.append(name, {}, {}, [=](const Pass& pass) {
+void require_spans(Program& program, int vocabulary = INT32_MAX) {
+  program.require([=](const Pass& pass) {
     check(pass.batch.rows() == pass.rows, "this program needs a span for every row");
     for (int32_t token : pass.batch.tokens) {
       check(token >= 0 && token < vocabulary, "a token id lies outside the vocabulary");
@@ -41,36 +39,34 @@ Value scale_runs(Program& program, Value factors, Value x) {
       from += run;
     }
   };
-  return record(program, "activate", {factors, x}, x.width, fill);
+  return record(program, {factors, x}, x.width, fill);
 }
 
 }  // namespace
 
 Value embed(Program& program, Matrix table) {
-  require_spans(program, "embed", table.layout.outputs);
-  return record(program, "embed", {}, table.layout.inputs,
-                [=](const Pass& pass, int row, float* out) {
-                  unpack_row(table, pass.batch.tokens[row], out);
-                });
+  require_spans(program, table.layout.outputs);
+  return record(program, {}, table.layout.inputs, [=](const Pass& pass, int row, float* out) {
+    unpack_row(table, pass.batch.tokens[row], out);
+  });
 }
 
 Value embed_positions(Program& program, Matrix table, int offset) {
   check(offset >= 0 && offset < table.layout.outputs, "the offset lies outside the table");
-  require_spans(program, "embed");
-  program.append("embed", {}, {}, [=](const Pass& pass) {
+  require_spans(program);
+  program.require([=](const Pass& pass) {
     check(std::ranges::max(pass.batch.positions) < table.layout.outputs - offset,
           "a position lies beyond the model's context");
   });
-  return record(program, "embed", {}, table.layout.inputs,
-                [=](const Pass& pass, int row, float* out) {
-                  unpack_row(table, pass.batch.positions[row] + offset, out);
-                });
+  return record(program, {}, table.layout.inputs, [=](const Pass& pass, int row, float* out) {
+    unpack_row(table, pass.batch.positions[row] + offset, out);
+  });
 }
 
 Value rotary_angles(Program& program, std::vector<float> frequencies, float scale) {
   const int half = static_cast<int>(frequencies.size());
-  require_spans(program, "rotate");
-  return record(program, "rotate", {}, 2 * half, [=](const Pass& pass, int row, float* out) {
+  require_spans(program);
+  return record(program, {}, 2 * half, [=](const Pass& pass, int row, float* out) {
     for (int i = 0; i < half; ++i) {
       const float angle = static_cast<float>(pass.batch.positions[row]) * frequencies[i];
       out[i] = std::cos(angle) * scale;
@@ -82,20 +78,18 @@ Value rotary_angles(Program& program, std::vector<float> frequencies, float scal
 Value rotate(Program& program, Value x, Value angles, int head_dim) {
   check(head_dim >= angles.width && x.width % head_dim == 0, "the heads do not fit the angles");
   const int half = angles.width / 2;
-  return record(program, "rotate", {x, angles}, x.width,
-                [=](const Pass& pass, int row, float* out) {
-                  const float* cosines = pass.row(angles, row);
-                  const float* sines = cosines + half;
-                  for (int head = 0; head < x.width; head += head_dim) {
-                    const float* from = pass.row(x, row) + head;
-                    float* __restrict to = out + head;
-                    for (int i = 0; i < half; ++i)
-                      to[i] = from[i] * cosines[i] - from[half + i] * sines[i];
-                    for (int i = 0; i < half; ++i)
-                      to[half + i] = from[half + i] * cosines[i] + from[i] * sines[i];
-                    std::copy(from + 2 * half, from + head_dim, to + 2 * half);
-                  }
-                });
+  return record(program, {x, angles}, x.width, [=](const Pass& pass, int row, float* out) {
+    const float* cosines = pass.row(angles, row);
+    const float* sines = cosines + half;
+    for (int head = 0; head < x.width; head += head_dim) {
+      const float* from = pass.row(x, row) + head;
+      float* __restrict to = out + head;
+      for (int i = 0; i < half; ++i) to[i] = from[i] * cosines[i] - from[half + i] * sines[i];
+      for (int i = 0; i < half; ++i)
+        to[half + i] = from[half + i] * cosines[i] + from[i] * sines[i];
+      std::copy(from + 2 * half, from + head_dim, to + 2 * half);
+    }
+  });
 }
 
 Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<float> bias,
@@ -105,7 +99,7 @@ Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<
   check(bias.empty() || bias.size() == gain.size(), "a norm's bias and gain differ in size");
   check(group >= 0 && (group == 0 || size % group == 0), "a norm's group must divide its size");
   const int run = group ? group : size;
-  return record(program, "norm", {x}, x.width, [=](const Pass& pass, int row, float* out) {
+  return record(program, {x}, x.width, [=](const Pass& pass, int row, float* out) {
     for (int start = 0; start < x.width; start += run) {
       const int part = group ? start % size : 0;
       pass.device.kernels.normalize(pass.row(x, row) + start, run, epsilon, centred, &gain[part],
@@ -115,7 +109,7 @@ Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<
 }
 
 Value activate(Program& program, Value x, Activation activation) {
-  return record(program, "activate", {x}, x.width, [=](const Pass& pass, int row, float* out) {
+  return record(program, {x}, x.width, [=](const Pass& pass, int row, float* out) {
     pass.device.kernels.activate(activation, pass.row(x, row), nullptr, x.width, out);
   });
 }
@@ -126,13 +120,13 @@ Value gate(Program& program, Value gates, Value x, Activation activation) {
   auto fill = [=](const Pass& pass, int row, float* out) {
     pass.device.kernels.activate(activation, pass.row(gates, row), pass.row(x, row), x.width, out);
   };
-  return record(program, "activate", {gates, x}, x.width, fill);
+  return record(program, {gates, x}, x.width, fill);
 }
 
 Value dots(Program& program, Value a, Value b, int runs) {
   check(a.width == b.width && runs >= 1 && a.width % runs == 0, "the runs must divide both inputs");
   const int run = a.width / runs;
-  return record(program, "dots", {a, b}, runs, [=](const Pass& pass, int row, float* out) {
+  return record(program, {a, b}, runs, [=](const Pass& pass, int row, float* out) {
     for (int start = 0; start < a.width; start += run) {
       const float* first = pass.row(a, row) + start;
       *out++ = std::inner_product(first, first + run, pass.row(b, row) + start, 0.f);
@@ -141,7 +135,7 @@ Value dots(Program& program, Value a, Value b, int runs) {
 }
 
 Value signed_sqrt(Program& program, Value x) {
-  return record(program, "activate", {x}, x.width, [=](const Pass& pass, int row, float* out) {
+  return record(program, {x}, x.width, [=](const Pass& pass, int row, float* out) {
     const float* from = pass.row(x, row);
     std::transform(from, from + x.width, out, [](float value) {
       return value == 0 ? 0 : std::copysign(std::sqrt(std::max(std::abs(value), 1e-6f)), value);
@@ -151,14 +145,14 @@ Value signed_sqrt(Program& program, Value x) {
 
 Value add(Program& program, Value a, Value b) {
   check(a.width == b.width, "the terms of a sum differ in width");
-  return record(program, "add", {a, b}, a.width, [=](const Pass& pass, int row, float* out) {
+  return record(program, {a, b}, a.width, [=](const Pass& pass, int row, float* out) {
     const float* first = pass.row(a, row);
     std::transform(first, first + a.width, pass.row(b, row), out, std::plus());
   });
 }
 
 Value scale(Program& program, Value x, float factor) {
-  return record(program, "scale", {x}, x.width, [=](const Pass& pass, int row, float* out) {
+  return record(program, {x}, x.width, [=](const Pass& pass, int row, float* out) {
     const float* from = pass.row(x, row);
     std::transform(from, from + x.width, out, [=](float value) { return value * factor; });
   });
@@ -166,8 +160,8 @@ Value scale(Program& program, Value x, float factor) {
 
 Value scale_by_position(Program& program, Value x, float strength, int period) {
   check(period >= 1, "a period must be at least one position");
-  require_spans(program, "scale");
-  const Value factors = record(program, "scale", {}, 1, [=](const Pass& pass, int row, float* out) {
+  require_spans(program);
+  const Value factors = record(program, {}, 1, [=](const Pass& pass, int row, float* out) {
     *out = 1.f + strength * std::log1p(static_cast<float>(pass.batch.positions[row] / period));
   });
   return scale_runs(program, factors, x);
@@ -180,14 +174,14 @@ Value concatenate(Program& program, std::vector<Value> parts) {
   auto fill = [=](const Pass& pass, int row, float* out) {
     for (Value part : parts) out = std::copy_n(pass.row(part, row), part.width, out);
   };
-  return record(program, "concatenate", parts, static_cast<int>(width), fill);
+  return record(program, parts, static_cast<int>(width), fill);
 }
 
 Value slice(Program& program, Value x, int start, int width) {
   check(start >= 0 && width >= 1 && width <= x.width - start, "a slice lies outside its value");
   // A view must start on a whole unit, so that it can be read in whole units.
   if (start % kOutputUnit == 0 && width < x.width) return program.view(x, start, width);
-  return record(program, "split", {x}, width, [=](const Pass& pass, int row, float* out) {
+  return record(program, {x}, width, [=](const Pass& pass, int row, float* out) {
     std::copy_n(pass.row(x, row) + start, width, out);
   });
 }
@@ -204,12 +198,12 @@ Value select_columns(Program& program, Value x, std::vector<int32_t> columns) {
   }
   constexpr int kShortestCopy = 8;  // on average; below that, single columns are faster
   if (std::ssize(runs) * kShortestCopy > width) {
-    return record(program, "select", {x}, width, [=](const Pass& pass, int row, float* out) {
+    return record(program, {x}, width, [=](const Pass& pass, int row, float* out) {
       const float* from = pass.row(x, row);
       for (int32_t column : columns) *out++ = from[column];
     });
   }
-  return record(program, "select", {x}, width, [=](const Pass& pass, int row, float* out) {
+  return record(program, {x}, width, [=](const Pass& pass, int row, float* out) {
     for (auto [first, count] : runs) out = std::copy_n(pass.row(x, row) + first, count, out);
   });
 }

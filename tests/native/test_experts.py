@@ -9,6 +9,7 @@ from scipy.special import expit, softmax
 from forerun.backends.backend import Precision
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.ops import ClampedSwiglu, Expert, ExpertBiases, Experts, Linear, Matrix
+from forerun.backends.pass_counts import last_pass_of
 
 WIDTH, INNER, COUNT, ROWS = 270, 37, 12, 14
 RANDOM = np.random.default_rng(0)
@@ -138,3 +139,20 @@ def test_each_part_of_a_row_meets_its_own_layer(isa, outputs):
     result = run(X)
     np.testing.assert_allclose(result, np.hstack(expected), atol=1e-5)
     assert np.array_equal(run(X[3:4]), result[3:4])
+
+
+@pytest.mark.parametrize("rows", [1, 3, ROWS])
+def test_a_pass_counts_the_experts_that_it_reads(rows):
+    backend, matrices = NativeBackend(2), [own for member in MEMBERS for own in member]
+    weights = backend.load(matrices, EXACT, lambda _: None)
+    program = backend.compile(
+        lambda ops, *x: [ops.experts(*x, PLAIN), ops.experts(*x, PLAIN)],
+        weights,
+        None,
+        [WIDTH, COUNT],
+    )
+    program([], X[:rows], SCORES[:rows])
+    chosen = len(np.unique(np.argsort(-SCORES[:rows])[:, : PLAIN.active]))
+    counts = last_pass_of(program)
+    assert counts.experts == 2 * chosen
+    assert counts.weight_bytes == 2 * chosen * backend.weight_bytes(MEMBERS[0], EXACT)

@@ -26,6 +26,7 @@ from forerun.backends.ops import (
     Recurrence,
     Rotary,
 )
+from forerun.backends.pass_counts import PassCounts
 
 
 class Symbol:
@@ -257,6 +258,7 @@ class NativeProgram:
         self._lookups = [read for read, _ in recorder.lookups]
         self._inputs += [value for _, value in recorder.lookups]
         self._program.finish(self._outputs)
+        self.last_pass = PassCounts()
 
     def __call__(self, spans: Sequence[Span], *inputs: NDArray[np.float32]) -> list[Any]:
         rows = len(inputs[0]) if inputs else sum(len(span.tokens) for span in spans)
@@ -265,7 +267,7 @@ class NativeProgram:
         for padded, value, given in zip(padded_inputs, self._inputs, inputs, strict=True):
             padded[:, : value.width] = given
         outputs = [np.empty((rows, value.stride), np.float32) for value in self._outputs]
-        self._program.run(rows, spans, padded_inputs, outputs)
+        self.last_pass = PassCounts(*self._program.run(rows, spans, padded_inputs, outputs))
         return [out[:, : value.width] for out, value in zip(outputs, self._outputs, strict=True)]
 
     def take_profile(self) -> dict[str, float]:
