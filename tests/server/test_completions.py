@@ -40,6 +40,7 @@ OPTIONS = [
     {"stop_token_ids": list(range(100, 110)), "min_tokens": 12, "ignore_eos": False},
     {"skip_special_tokens": False, "spaces_between_special_tokens": False, "logit_bias": {"1": 5}},
     {"truncate_prompt_tokens": 5, "num_speculative_tokens": 2, "prediction": "red"},
+    {"thinking_token_budget": 4},
     {"structured_outputs": {"regex": "[a-z]{4} and [0-9]{4}"}, "ignore_eos": False},
     {"n": 2, "best_of": 3, "temperature": 1.0, "seed": 5, "logprobs": 1, "prompt_logprobs": 1},
 ]

@@ -232,3 +232,10 @@ def test_a_full_context_fails_as_codex_expects_or_is_truncated(served, responses
 def test_bad_requests_are_refused_by_name(served, body, named):
     reply = served.http.post("/v1/responses", json={"input": "a"} | body)
     assert reply.status_code == 400 and named in reply.json()["error"]["message"]
+
+
+def test_a_number_that_cannot_be_sent_back_is_refused(served):
+    body = b'{"input": "a", "stream": true, "metadata": {"a": 1e999}}'
+    headers = {"content-type": "application/json"}
+    reply = served.http.post("/v1/responses", content=body, headers=headers)
+    assert reply.status_code == 400 and "too large" in reply.text

@@ -1,6 +1,7 @@
 """What Responses and Messages share: one conversation in, and one answer out as a row of blocks."""
 
 import base64
+import json
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,7 +45,8 @@ class AnswerBlock:
     def arguments(self) -> Json | None:
         """A call's arguments, or None if they are not a whole JSON object."""
         with suppress(ValueError):
-            if isinstance(value := pydantic_core.from_json(self.text, allow_inf_nan=False), dict):
+            if isinstance(value := pydantic_core.from_json(self.text), dict):
+                json.dumps(value, allow_nan=False)  # 1e999 is read as a number that JSON lacks
                 return value
         return None
 

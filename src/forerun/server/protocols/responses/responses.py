@@ -1,6 +1,7 @@
 """/v1/responses and its token count: the call, and the events of a response's life."""
 
 import itertools
+import json
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -67,6 +68,10 @@ class ResponsesCall(AnswerCall):
         self._response: Json = self._settings() | {"status": "in_progress", "store": bool(keeps)}
 
     def prepare(self) -> list[Request]:
+        try:  # what is sent back must be JSON, and 1e999 was read as infinity
+            json.dumps([self._response, self._body.input], allow_nan=False)
+        except ValueError:
+            raise RequestError("The body holds a number that is too large; remove it.") from None
         request = self._decoder.chat_request()
         while True:
             try:
