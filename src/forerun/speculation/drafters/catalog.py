@@ -46,7 +46,10 @@ class DrafterSelection:
         self._target = target
         config = target.config
         self._lookup = LookupDrafter(
-            config.ngram_prompt_lookup_min, config.ngram_prompt_lookup_max, config.share_drafts
+            config.ngram_prompt_lookup_min,
+            config.ngram_prompt_lookup_max,
+            config.share_drafts,
+            target.tokenizer,
         )
         self._is_off = config.num_speculative_tokens == 0
         self.named: DrafterSpec | None = None

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from itertools import cycle, islice
 
+from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.core.sequence import DrafterState, Sequence
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter
 from forerun.speculation.drafters.ngram.matching import Corpus, Match, Matcher, offer_matches
+from forerun.speculation.drafters.ngram.rewrites import Rewriter
 
 # After a pause, matching starts again this far from the end.
 _LOOK_BACK = 48
@@ -16,8 +18,10 @@ _MOST_SHARED_TOKENS = 200_000
 @dataclass
 class _LookupState:
     own: Matcher  # in the sequence itself
-    shared: Matcher | None  # in earlier answers
-    matched: int = 0  # tokens of the sequence that the matchers have seen
+    rewriter: Rewriter
+    # The tokens of the sequence that each has seen. The others match in earlier answers, and in
+    # other spellings of the sequence.
+    matched: dict[Matcher, int]
 
 
 class _SharedAnswers:
@@ -61,7 +65,10 @@ class LookupDrafter(BatchDrafter[None]):
     name = "lookup"
     advice = "The answers repeat little of their prompts; try a draft model or [self]"
 
-    def __init__(self, shortest: int, longest: int | None, shares: bool) -> None:
+    def __init__(
+        self, shortest: int, longest: int | None, shares: bool, tokenizer: Tokenizer
+    ) -> None:
+        self._tokenizer = tokenizer
         self._shortest = shortest
         self._longest = longest or 1 << 30
         self._answers = _SharedAnswers() if shares else None
@@ -69,16 +76,18 @@ class LookupDrafter(BatchDrafter[None]):
 
     def propose_for(self, tree: DraftTree) -> None:
         tokens, state = tree.sequence.tokens, self._state.of(tree.sequence)
-        matchers = [state.own, state.shared] if state.shared else [state.own]
+        matchers = state.matched
+        for spelling in state.rewriter.new_spellings(tokens):
+            matchers[Matcher(Corpus(spelling))] = 0
 
-        start = max(state.matched, len(tokens) - max(_LOOK_BACK, self._shortest))
-        for matcher in matchers:
-            if start > state.matched:
+        for matcher, matched in matchers.items():
+            start = max(matched, len(tokens) - max(_LOOK_BACK, self._shortest))
+            if start > matched:
                 matcher.lengths = {}
             for place in range(start, len(tokens)):
                 before = place if matcher is state.own else len(matcher.corpus.tokens)
                 matcher.advance(tokens[place], before)
-        state.matched = len(tokens)
+            matchers[matcher] = len(tokens)
 
         depth = tree.limits.depth
         matches = []
@@ -97,5 +106,8 @@ class LookupDrafter(BatchDrafter[None]):
             self._answers.add(sequence.namespace, sequence.tokens[sequence.prompt_length :])
 
     def _new_state(self, sequence: Sequence) -> _LookupState:
-        shared = Matcher(self._answers.of(sequence.namespace)) if self._answers else None
-        return _LookupState(Matcher(Corpus(sequence.tokens)), shared)
+        matchers = [Matcher(Corpus(sequence.tokens))]
+        if self._answers:
+            matchers.append(Matcher(self._answers.of(sequence.namespace)))
+        rewriter = Rewriter(self._tokenizer, sequence.prompt_length)
+        return _LookupState(matchers[0], rewriter, dict.fromkeys(matchers, 0))

@@ -59,6 +59,11 @@ class Match(NamedTuple):
     continuation: Sequence[int]
 
 
+def _vote(match: Match) -> float:
+    """Each further matching token doubles a vote. In a long match it says less."""
+    return 2.0**match.length if match.length <= 24 else 2.0**24 * (match.length / 24) ** 3
+
+
 def offer_matches(tree: DraftTree, drafter: str, matches: Iterable[Match], doubt: float) -> None:
     """Offers the continuations as a tree, in which the matches vote on each next token.
 
@@ -72,11 +77,7 @@ def offer_matches(tree: DraftTree, drafter: str, matches: Iterable[Match], doubt
         for match in voters:
             if depth < len(match.continuation):
                 camps[match.continuation[depth]].append(match)
-        # Each further matching token doubles a vote, until length no longer tells matches apart.
-        votes = {
-            token: sum(2.0 ** min(match.length, 24) for match in camp)
-            for token, camp in camps.items()
-        }
+        votes = {token: sum(map(_vote, camp)) for token, camp in camps.items()}
         for token in heapq.nlargest(_BRANCHES, votes, key=votes.__getitem__):
             camp = camps[token]
             evidence = max(match.length for match in camp) + depth + (len(camp) - 1) / 2
