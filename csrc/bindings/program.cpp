@@ -1,6 +1,7 @@
 // Recording and running programs.
 #include "bindings/bindings.h"
 #include "ops/ops.h"
+#include "ops/sketch.h"
 
 namespace forerun {
 namespace {
@@ -76,6 +77,25 @@ Value record_head_linears(Program& program, Value x, std::vector<LinearFields> l
   return head_linears(program, x, each_from_fields<Linear>(layers), exact);
 }
 
+Value record_sketched_linear(Program& program, Value x, LinearFields layer,
+                             const Array<const uint32_t, 1>& signs,
+                             const Array<const int8_t, 1>& coordinates,
+                             const Array<const float, 1>& scales,
+                             const Array<const float, 1>& vectors, int read_inputs,
+                             int exact_outputs, bool exact) {
+  const auto view = [](const auto& array) { return std::span(aligned_data(array), array.size()); };
+  return sketched_linear(
+      program, x, from_fields<Linear>(layer),
+      {view(signs),
+       view(coordinates),
+       view(scales),
+       view(vectors),
+       read_inputs,
+       exact_outputs,
+       {owner_of(signs), owner_of(coordinates), owner_of(scales), owner_of(vectors)}},
+      exact);
+}
+
 Value record_experts(Program& program, Value x, Value scores, std::vector<ExpertFields> triples,
                      RoutingFields routing,
                      std::variant<Activation, std::pair<float, float>> activation, bool exact) {
@@ -130,6 +150,7 @@ void bind_program(nb::module_& module) {
       .def("input", &Program::input)
       .def("linears", record_linears)
       .def("head_linears", record_head_linears)
+      .def("sketched_linear", record_sketched_linear)
       .def("attention", record_attention, "queries"_a, "keys"_a.none(), "values"_a.none(),
            "cache"_a, "layer"_a, "scale"_a, "window"_a, "softcap"_a, "first_position"_a, "table"_a,
            "sinks"_a, "chosen"_a = nb::none(), "causal"_a = true, "window_from_start"_a = false)

@@ -89,6 +89,33 @@ struct StripStep {
   size_t upcoming_stride;
 };
 
+constexpr int kSketchBlock = 4096;  // outputs
+constexpr int kSketchAxes = 16;
+constexpr int kSignGroup = 8;
+constexpr int kMostCountPlanes = 16;
+
+// Inputs whose signs count 2^shift each where they agree with those of an output's weights.
+struct SignGroup {
+  size_t inputs[kSignGroup];
+  uint32_t flips[kSignGroup];  // all ones for a negative input
+  int shift;
+  int planes;  // the bits that a count can have after this group
+};
+
+// out = (count - half_count) * unit * scale + coordinates . along + offset, for one block.
+struct SketchTask {
+  const uint32_t* signs;      // [inputs][128]; bit b of word w is that of output 128 * b + w
+  const int8_t* coordinates;  // [256 panels][axes][16 outputs]
+  const float* scales;
+  const SignGroup* groups;
+  int group_count;
+  const float* along;  // [axes]
+  float offset;
+  float unit;
+  float half_count;
+  float* out;
+};
+
 struct Kernels {
   const char* name;
 
@@ -133,6 +160,7 @@ struct Kernels {
   // uniform noise, which is stirred from counter + token * kGolden.
   int (*next_contender)(const float* weights, int start, int count, float floor, float bar,
                         uint64_t counter);
+  void (*estimate)(const SketchTask& task);
   // Reads `bytes`, a multiple of 256, as fast as memory allows.
   uint32_t (*stream)(const uint8_t* data, size_t bytes, bool prefetch);
 };

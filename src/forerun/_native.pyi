@@ -121,6 +121,19 @@ class Program:
     ) -> Value: ...
     def linears(self, x: Value, layers: list[_Linear], exact: bool, /) -> list[Value]: ...
     def head_linears(self, x: Value, layers: list[_Linear], exact: bool, /) -> Value: ...
+    def sketched_linear(
+        self,
+        x: Value,
+        layer: _Linear,
+        signs: NDArray[np.uint32],
+        coordinates: NDArray[np.int8],
+        scales: _Floats,
+        vectors: _Floats,
+        read_inputs: int,
+        exact_outputs: int,
+        exact: bool,
+        /,
+    ) -> Value: ...
     def attention(
         self,
         queries: Value,

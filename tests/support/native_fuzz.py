@@ -176,9 +176,18 @@ class Fuzzer:
         mixed = record("head_linears", mixed, parts, self.flip())
         mixed = record("gate", record("slice", x, 0, 1), mixed, activation)
         mixed = self.stateful_layers(record, record("scale_by_position", mixed, 0.1, 7), activation)
+        mixed = self.sketched_linear(record, mixed)
         y = self.experts(record, x, scores, activation)
         y = record("gate", record("activate", y, activation), record("scale", x, 0.5), activation)
         return given, record("slice", record("concatenate", [y, mixed]), 1, width)
+
+    def sketched_linear(self, record, x):
+        x, outputs = record("concatenate", [x] * 8), self.size(70)
+        signs = self.numbers.integers(2**32, size=128 * x.width, dtype=np.uint32)
+        coordinates = self.numbers.integers(-128, 128, size=4096 * 16, dtype=np.int8)
+        sketch = signs, coordinates, self.floats(4096 + 16), self.floats(18 * x.width)
+        layer = self.matrix(outputs, x.width), self.maybe([0.5] * outputs)
+        return record("sketched_linear", x, layer, *sketch, 8, self.size(99), self.flip())
 
     def sparse_attention(self, record, x, dim):
         """Over a latent, which is its own value. The index keys lie in another layer."""

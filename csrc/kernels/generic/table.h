@@ -7,6 +7,7 @@
 #include "kernels/generic/recurrence.h"
 #include "kernels/generic/rowwise.h"
 #include "kernels/generic/sampling.h"
+#include "kernels/generic/sketch.h"
 
 namespace forerun {
 namespace {
@@ -33,6 +34,7 @@ constexpr Kernels make_kernels(const char* name) {
       .next_above = next_above,
       .mass_before = mass_before,
       .next_contender = next_contender,
+      .estimate = estimate,
       .stream = stream,
   };
 }

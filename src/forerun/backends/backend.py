@@ -162,6 +162,11 @@ class Backend(Protocol):
     ) -> Program:
         """Makes a program of function(ops, *inputs)."""
 
+    def compile_head(
+        self, function: Callable[..., Sequence[Tensor]], weights: Weights, width: int
+    ) -> Program:
+        """`compile` for a drafter's LM head, which may estimate all but its largest outputs."""
+
     def wait(self) -> None:
         """Returns once the device has done its work. A program may return sooner.
 

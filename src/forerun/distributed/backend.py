@@ -171,6 +171,11 @@ class ShardedBackend:
             if len(set(levels)) == 1:
                 return program
 
+    def compile_head(
+        self, function: Function, weights: ShardedWeights, width: int
+    ) -> ShardedProgram:
+        return self.compile(function, weights, None, [width])
+
     def wait(self) -> None:
         """Waits for rank 0's device, and raises if a rank has failed.
 

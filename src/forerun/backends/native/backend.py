@@ -13,9 +13,11 @@ from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.native import machine
 from forerun.backends.native.cache import NativeKvCache, kv_layout, state_layout
 from forerun.backends.native.program import NativeProgram
+from forerun.backends.native.sketch import sketch_of
 from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Ranking, SamplingMetadata
+from forerun.backends.sketch import HeadGraph
 
 # Several times the largest processor caches.
 _BANDWIDTH_PROBE_BYTES = 1 << 30
@@ -79,6 +81,13 @@ class NativeBackend:
         input_widths: Sequence[int] = (),
     ) -> NativeProgram:
         return NativeProgram(self._device, function, weights, cache, input_widths)
+
+    def compile_head(
+        self, function: Callable[..., Sequence[Tensor]], weights: PackedWeights, width: int
+    ) -> NativeProgram:
+        if head := HeadGraph.of(function):
+            function = head.function(sketch_of(self._device, weights, head.layer.matrix))
+        return self.compile(function, weights, None, [width])
 
     def wait(self) -> None:
         pass

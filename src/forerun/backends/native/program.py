@@ -27,6 +27,7 @@ from forerun.backends.ops import (
     Rotary,
 )
 from forerun.backends.pass_counts import PassCounts
+from forerun.backends.sketch import EXACT_OUTPUTS, Sketch, read_inputs
 
 
 class Symbol:
@@ -103,6 +104,12 @@ class Recorder:
     def head_linears(self, x: Symbol, layers: Sequence[Linear]) -> Symbol:
         packed = [self._packed(layer.matrix, layer.bias) for layer in layers]
         return Symbol(self._program.head_linears(x.value, packed, self._weights.exact))
+
+    def sketched_linear(self, x: Symbol, layer: Linear, sketch: Sketch) -> Symbol:
+        """`linear` for each row's largest outputs, with estimates of the others."""
+        packed = self._packed(layer.matrix, layer.bias)
+        options = read_inputs(layer.matrix), EXACT_OUTPUTS, self._weights.exact
+        return Symbol(self._program.sketched_linear(x.value, packed, *sketch, *options))
 
     def experts(self, x: Symbol, scores: Symbol, experts: Experts) -> Symbol:
         def packed(at: int, part: int, matrix: Matrix) -> tuple[_native.Matrix, list[float]]:

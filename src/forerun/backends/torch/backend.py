@@ -17,6 +17,7 @@ from forerun.backends.cache_spec import CacheSize, CacheSpec, KvShape
 from forerun.backends.native import machine
 from forerun.backends.ops import Matrix
 from forerun.backends.sampling import Ranking, SamplingMetadata
+from forerun.backends.sketch import HeadGraph
 from forerun.backends.torch import sampling, states, transfer
 from forerun.backends.torch.cache import TorchKvCache, kv_type
 from forerun.backends.torch.device_queue import TorchQueue
@@ -155,6 +156,14 @@ class TorchBackend:
             with self._falling_back():
                 return self._compiler.compile(function, weights, cache, input_widths)
         return PlainProgram(function, weights, cache)
+
+    def compile_head(self, function: Function, weights: TorchWeights, width: int) -> Program:
+        if self._compiler and (head := HeadGraph.of(function)):
+            from forerun.backends.torch.kernels import sketch
+
+            if weight_bytes(head.layer.matrix, weights.precision) >= sketch.LEAST_HEAD_BYTES:
+                return sketch.SketchedHeadProgram(head, weights, width)
+        return self.compile(function, weights, None, [width])
 
     def wait(self) -> None:
         try:

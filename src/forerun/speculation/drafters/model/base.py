@@ -1,5 +1,6 @@
 """A language model as the drafter."""
 
+from collections.abc import Callable
 from itertools import accumulate
 
 from forerun.backends.backend import Rows, Span, take_rows
@@ -22,6 +23,7 @@ class ModelDrafter(AutoregressiveDrafter[OwnExpansion]):
     def __init__(self, name: str, runner: Runner, costs: CostModel, vocab_size: int) -> None:
         super().__init__(name, runner.backend, costs)
         self.runner = runner
+        self.head: Callable[[Rows], Rows] = runner.logits  # a cheaper one may take its place
         self._vocab_size = vocab_size
 
     def span(self, expansion: OwnExpansion, nodes: list[Node]) -> Span:
@@ -48,7 +50,7 @@ class ModelDrafter(AutoregressiveDrafter[OwnExpansion]):
             for end, nodes in zip(ends, frontier.values(), strict=True)
             for row in range(end - len(nodes), end)
         ]
-        logits = self.runner.logits(take_rows(self.backend, hidden, rows))
+        logits = self.head(take_rows(self.backend, hidden, rows))
         # Ids that only pad the drafter's vocabulary must never be offered.
         return logits[:, : self._vocab_size], BatchShape.of(spans)
 

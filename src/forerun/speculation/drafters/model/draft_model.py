@@ -13,6 +13,7 @@ from forerun.models.model import Model
 from forerun.models.runner import Runner
 from forerun.models.source import ModelSource
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
+from forerun.speculation.drafters.draft_head import DraftHead
 from forerun.speculation.drafters.model.hybrid_model import HybridModelDrafter
 from forerun.speculation.drafters.model.small_model import SmallModelDrafter
 from forerun.utils.log import logger
@@ -37,8 +38,10 @@ def draft_model(target: TargetModel, repository: Repository) -> DrafterSpec:
     footprint = target.footprint(source, precision)
 
     def build(resources: DrafterResources) -> SmallModelDrafter:
-        weights = source.load(backend, precision)
-        return _drafter(target, resources, source.open(), weights, precision, footprint)
+        model, weights = source.open(), source.load(backend, precision)
+        drafter = _drafter(target, resources, model, weights, precision, footprint)
+        drafter.head = DraftHead(backend, weights, model.logits, model.hidden_size)
+        return drafter
 
     description = f"{source.name} ({source.format_name(precision)})"
     return DrafterSpec(description, build, footprint, prepare=source.open)
