@@ -19,6 +19,7 @@ from forerun.backends.native.backend import NativeBackend
 from forerun.bench.client import Remote
 from forerun.sampling.sampler import Sampler
 from support.models import CYCLE, VOCAB_SIZE, load_oracle, write_llama
+from support.mtp import MtpOracle
 from support.runs import answer, greedy, plain
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
@@ -148,6 +149,13 @@ def test_gpu_on_the_native_backend(run, monkeypatch):
         printed = run("gpu", "--formats", "int8", CONFIG=config, CONTEXT=8, ANSWER=6, **on_cpu)
     assert figures("Plain decoding, batch #,", printed) == [1, 1, 32]
     assert figures("temperature #", printed) == [0, 0.8]
+
+
+def test_mtp(run, tmp_path):
+    model = MtpOracle(tmp_path, "qwen35").path
+    printed = run("mtp", model, "--prompt-tokens", 20, "--max-tokens", 8)
+    assert min(figures(r"Decoding: # times .* of # first", printed)) > 0
+    assert min(figures(r"First token: # times plain\nA draft token: # ms", printed)) > 0
 
 
 def test_peers(run, model, remote, text, tmp_path, monkeypatch):

@@ -16,9 +16,11 @@ from forerun.distributed import backend
 from forerun.distributed.ranks import Ranks
 from forerun.errors import OptionError
 from support.architectures import SETTINGS, edit_json, write_model
+from support.drafts import watch_logits
 from support.gguf_files import write_gguf
 from support.heads import Eagle, Eagle3, Medusa, Mlp
 from support.logits import our_logits
+from support.mtp import AssistantOracle, MtpOracle, assert_logits_agree
 from support.processes import assert_only_loopback
 from support.quantizers import write_quantized
 from support.runs import answer, essence, greedy, random_prompt, use_free_rows
@@ -149,6 +151,23 @@ def test_a_drafter_on_every_rank(count, drafter, spread, language, drafters, ans
     options = {"speculative_model": drafters(drafter), "num_speculative_tokens": 3}
     llm = spread(language.path, count, speculative_draft_tensor_parallel_size=count, **options)
     assert_same(answers(llm), on_one_rank(language.path, **options))
+
+
+@pytest.mark.parametrize(("family", "draft_ranks"), [("qwen35moe", 1), ("glm4_moe_lite", 2)])
+def test_an_mtp_layer_drafts_from_the_first_rank(family, draft_ranks, spread, tmp_path):
+    oracle = MtpOracle(tmp_path, family)
+    options = {"speculative_draft_tensor_parallel_size": draft_ranks, "num_speculative_tokens": 3}
+    llm = spread(oracle.path, 2, **options)
+    seen = watch_logits(llm)
+    answer(llm, random_prompt(20), greedy(max_tokens=6))
+    assert_logits_agree(seen, oracle, most=3)
+
+
+def test_an_assistant_is_refused(spread, tmp_path, monkeypatch):
+    monkeypatch.setattr(Ranks, "close", lambda self: None)  # later tests share them
+    oracle = AssistantOracle(tmp_path)
+    with pytest.raises(OptionError, match="reads the model's KV"):
+        spread(oracle.path, 2, speculative_model=oracle.drafter_path)
 
 
 @pytest.mark.parametrize("drafter", ["model", "[self]"])

@@ -73,6 +73,7 @@ SETTINGS = {
     "nemotron_h": GROUPED | MAMBA,
     "deepseek_v3": LATENT | {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2},
     "glm4_moe_lite": LATENT,
+    "glm4_moe": GROUPED | ROUTED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "gpt_oss": GROUPED | WINDOW | {"num_local_experts": 5, "head_dim": 32, "swiglu_limit": 1.0},
     "smollm3": GROUPED | {"no_rope_layer_interval": 2},
     "granite": GROUPED

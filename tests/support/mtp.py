@@ -45,6 +45,9 @@ _ROUTED |= {"n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 1}
 _LATENT = _ROUTED | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "rope_theta": 500.0}
 _LATENT |= {"q_lora_rank": 14, "kv_lora_rank": 20, "v_head_dim": 10}
 _LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8}
+_PLAIN_HEADS = {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}
+_PLAIN_HEADS |= {"first_k_dense_replace": 1, "rope_theta": 500.0, "norm_topk_prob": True}
+_PLAIN_HEADS |= {"rms_norm_eps": 1e-5}
 _MAMBA = _ROUTED | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "head_dim": 8}
 _MAMBA |= {"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 12}
 _MAMBA |= {"conv_kernel": 4, "layer_norm_epsilon": 1e-3, "moe_shared_expert_intermediate_size": 12}
@@ -61,6 +64,7 @@ FAMILIES = {
     "qwen3next": _config("qwen3_next", "Qwen3Next", _QWEN_MOE),  # whose config counts none
     "qwen4exp": _config("qwen4_exp_text", "Qwen4Exp", _QWEN_MOE | _STREAMS | _COUNTED),
     "glm4_moe_lite": _config("glm4_moe_lite", "Glm4MoeLite", _LATENT),
+    "glm4_moe": _config("glm4_moe", "Glm4Moe", _ROUTED | _PLAIN_HEADS),
     "deepseek_v3": _config("deepseek_v3", "DeepseekV3", _LATENT),
     "nemotron_h": _config("nemotron_h", "NemotronH", _MAMBA),
 }
@@ -257,3 +261,47 @@ def assert_logits_agree(seen, oracle, most=12):
     assert len(sample[-1][1]) >= 2
     for tokens, path in sample:
         np.testing.assert_allclose(seen[tokens, path], oracle.logits(tokens, path), atol=5e-4)
+
+
+WORDS = 10  # the ids from 2 on
+SENTENCE = 20
+
+
+def sentences(count, seed):
+    """A toy language, [count, SENTENCE]. A word is the one before it plus a step that the sentence
+    keeps, or plus one if that word is the first of all."""
+    rng = torch.Generator().manual_seed(seed)
+    word, step = torch.randint(WORDS, (2, count), generator=rng)
+    words = []
+    for _ in range(SENTENCE):
+        words.append(word + 2)
+        word = (word + torch.where(word == 0, 1, 1 + step % 3)) % WORDS
+    return torch.stack(words, 1)
+
+
+def learn(network, steps, logits_and_labels):
+    """Trains a network in place. The function is given a batch of sentences."""
+    optimizer = torch.optim.Adam(network.parameters(), 1e-2)
+    for step in range(steps):
+        logits, labels = logits_and_labels(sentences(12, step))
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten()).backward()
+        optimizer.step()
+
+
+def teach_model(oracle, steps=60):
+    model = oracle.model
+    learn(model, steps, lambda ids: (model(ids[:, :-1], use_cache=False).logits, ids[:, 1:]))
+
+
+def teach_mtp(oracle, steps):
+    def guesses(ids):
+        with torch.no_grad():
+            states = oracle.states(ids[:, :-2])
+        return oracle.rows(ids[:, 1:-1], states)[1], ids[:, 2:]
+
+    learn(oracle.drafter, steps, guesses)
+
+
+def teach_assistant(oracle, steps):
+    learn(oracle.drafter, steps, lambda ids: (oracle.chain(ids[:, :9], ids[:, :0]), ids[:, 9]))

@@ -70,7 +70,7 @@ class UnreadStates:
         own.states = self._backend.concatenate([own.states, states])
         own.end += len(states)
         if completed := self.group.tables(sequence)[0][start // size : own.end // size]:
-            self._last_of_block[list(completed)] = states[size - 1 - start % size :: size]
+            self._last_of_block[index_of(list(completed))] = states[size - 1 - start % size :: size]
         return bool(completed)
 
     def indices(self, sequence: Sequence, end: int | None = None) -> range:
@@ -83,7 +83,7 @@ class UnreadStates:
         own = self._unread.of(sequence)
         before = own.states[len(own.states) - (own.end - indices.start + 1) :][: len(indices)]
         # The newest stays, for the next root. A copy lets go of a long chunk's memory.
-        own.states, own.first = own.states[[-1]], indices.stop
+        own.states, own.first = self._backend.concatenate([own.states[-1:]]), indices.stop
         return before
 
     def _up_to(self, sequence: Sequence, end: int) -> _Unread:
@@ -92,6 +92,6 @@ class UnreadStates:
         own = self._unread.of(sequence)
         if own.end != end:
             blocks = self.group.tables(sequence)[0][: end // self.group.block_size]
-            own.states = self._last_of_block[list(blocks[-1:])]
+            own.states = self._last_of_block[blocks[-1] :][:1] if blocks else own.states[:0]
             own.first, own.end = max(1, end), end
         return own

@@ -21,7 +21,7 @@ class TrainingConfig:
         None,
         str,
         "the kind of heads (default: eagle3, or that of --init)",
-        choices=("eagle3", "medusa", "mlp"),
+        choices=("eagle3", "medusa", "mlp", "mtp"),
     )
     time_budget: str | None = option(
         None, str, f"for the whole run, such as 8m or 1h30m (default: {_DEFAULT_BUDGET})"
@@ -29,7 +29,9 @@ class TrainingConfig:
     data: list[str] | None = option(
         None, list, "files of prompts or conversations (default: the model writes its own)"
     )
-    init: str | None = option(None, str, "continue from these heads")
+    init: str | None = option(
+        None, str, "continue from these heads or this model's MTP layer; mtp is the model's own"
+    )
     force: bool = option(False, bool, "replace a drafter, or an unfinished run of other options")
     max_disk_gb: float = option(
         8.0, float, "the most that the model's states take on disk (default: 8)", low=0, high=10**6
@@ -51,6 +53,8 @@ class TrainingConfig:
             raise OptionError("Give --output, the folder for the drafter.")
         if bool(self.steps) != bool(self.conversations) or (self.steps and self.time_budget):
             raise OptionError("Give either --time-budget, or both --conversations and --steps.")
+        if self.method == "mtp" and not self.init:
+            self.init = "mtp"
         if self.draft_vocab_size and (self.init or self.method == "mlp"):
             whose = "--init keeps its heads' own" if self.init else "mlp has no reduced vocabulary"
             raise OptionError(f"--draft-vocab-size cannot be used: {whose}; leave it out.")

@@ -40,6 +40,11 @@ class Model(Protocol):
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor: ...
 
 
+def streams_of(model: Model) -> int:
+    """How many residual streams, each of the hidden size, lie side by side between its layers."""
+    return int(getattr(model, "streams", 1))
+
+
 class ModelConfig(Settings):
     """The settings of a model's config.json."""
 

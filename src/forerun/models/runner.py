@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from forerun.backends.backend import Backend, KvCache, Rows, Span, Weights
 from forerun.backends.ops import Ops, Tensor
+from forerun.backends.pass_counts import PassCounts, last_pass_of
 from forerun.models.model import Model
 from forerun.models.prefill_shortcut import PrefillShortcut, layers_that_keep
 
@@ -76,6 +77,10 @@ class Runner:
         that uses it holds no copy of the table."""
         program = self.backend.compile(lambda ops: [ops.embed(self.model.embedding)], self.weights)
         return lambda tokens: program([Span(tokens, 0, ())])[0]
+
+    def last_pass(self) -> PassCounts:
+        """The work of the last `forward` and the last `logits` together."""
+        return last_pass_of(self._body, self._head)
 
     def take_profile(self) -> dict[str, float]:
         """Seconds by kind of operation since the last call."""

@@ -16,6 +16,7 @@ from forerun.engine.engine import Engine
 from forerun.engine.loader import load_engine
 from forerun.engine.observers import StepObserver
 from forerun.engine.request import Request
+from forerun.models.model import streams_of
 from forerun.models.runner import HiddenStates
 from forerun.sampling.params import SamplingParams
 from forerun.training.features import TrainingSample
@@ -38,12 +39,16 @@ class _Recorder(StepObserver):
         self._backend = engine.runner.backend
         cache, width = engine.cache, engine.runner.model.hidden_size
         blocks = max(cache.blocks, -(-engine.input_processor.max_model_len // cache.block_size))
-        self._store = HiddenStateStore(self._backend, cache, blocks, 1 + len(aux_layers), width)
+        self._streams = streams_of(engine.runner.model)
+        parts = 1 + len(aux_layers) * self._streams
+        self._store = HiddenStateStore(self._backend, cache, blocks, parts, width)
         self._pieces: dict[Sequence, list[Rows]] = {}
         self._lengths: dict[Sequence, int] = {}
 
     def on_hidden_states(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
-        self._store.write(sequence, start, [states.hidden, *states.aux_hidden_states])
+        by_stream = (aux.reshape(len(aux), self._streams, -1) for aux in states.aux_hidden_states)
+        streams = (stream for aux in by_stream for stream in aux.swapaxes(0, 1))
+        self._store.write(sequence, start, [states.hidden, *streams])
         # After a preemption it may resume before or beyond what has been collected.
         first = start if self._lengths.get(sequence) == start else 0
         end = self._lengths[sequence] = start + len(states.hidden)

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from forerun import __version__
 from forerun.backends.torch.weights import to_tensor
 from forerun.checkpoints.heads import FORMAT_VERSION, HeadsCheckpoint
 from forerun.core.target import TargetModel
+from forerun.models.heads.heads_reader import HeadsReader
 from forerun.models.heads.network import Heads
 from forerun.training.files import save_tensors, save_text
 from forerun.training.methods.eagle3 import OUTER_SETTINGS
@@ -24,9 +26,9 @@ tags: [speculative-decoding, {method}, forerun]
 
 # A drafter for {model}
 
-This folder holds {description}, made by `forerun train` {version} from text that the model wrote.
-They fit the weights with the fingerprint `{fingerprint}`, and speed up decoding without changing
-its tokens.
+This folder holds {description}, trained by `forerun train` {version} on text that the model wrote.
+The drafter fits the weights with the fingerprint `{fingerprint}`, and speeds up decoding without
+changing the tokens.
 
     forerun serve {model} --speculative-model THIS_FOLDER
 
@@ -34,7 +36,7 @@ its tokens.
 
 {results}
 
-They derive from the model's weights, so its licence applies to them.
+The drafter derives from the model's weights, so the model's licence applies to it.
 """
 
 
@@ -43,6 +45,27 @@ def in_memory(checkpoint: HeadsCheckpoint) -> InitialHeads:
     cpu = torch.device("cpu")
     tensors = {name: to_tensor(t.read(), cpu) for name, t in checkpoint.tensors.items()}
     return InitialHeads(checkpoint.config, tensors)
+
+
+def as_read(reader: HeadsReader, dtype: torch.dtype) -> InitialHeads:
+    """The tensors that a network has read, as floats, whatever format they were stored in."""
+    cpu = torch.device("cpu")
+    tensors = {name: to_tensor(vector, cpu) for name, vector in reader.vectors.items()}
+    tensors |= {f"{m.name}.weight": to_tensor(m.read(), cpu).to(dtype) for m in reader.matrices}
+    return InitialHeads({"model_type": "mtp"}, joined(tensors, reader))
+
+
+def joined(tensors: dict[str, torch.Tensor], reader: HeadsReader) -> dict[str, torch.Tensor]:
+    """The tensors, with each matrix that the network reads in parts put together again."""
+    tensors = tensors.copy()
+    for name, parts in reader.splits.items():
+        rows = torch.cat([tensors.pop(f"{part}.weight").detach() for part in parts])
+        tensors[f"{name}.weight"] = rows[np.concatenate(list(parts.values())).argsort()]
+    return tensors
+
+
+def stored_type(target: TargetModel) -> torch.dtype:
+    return torch.float32 if target.precision.exact else torch.bfloat16
 
 
 def write_heads(folder: Path, heads: InitialHeads, method: str, target: TargetModel) -> None:
@@ -55,7 +78,7 @@ def write_heads(folder: Path, heads: InitialHeads, method: str, target: TargetMo
         config = OUTER_SETTINGS | config | _speculators_keys(name, target)
     config["forerun"] = {"format_version": FORMAT_VERSION, "base_fingerprint": source.fingerprint}
 
-    dtype = torch.float32 if target.precision.exact else torch.bfloat16
+    dtype = stored_type(target)
     tensors = {
         key: tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
         for key, tensor in heads.tensors.items()

@@ -17,7 +17,7 @@ class TrainingSample(NamedTuple):
     """One conversation's tokens, with the target's hidden states."""
 
     tokens: torch.Tensor  # [length]
-    states: torch.Tensor  # [length - 1, 1 + aux layers, width]: the last state, then the aux
+    states: torch.Tensor  # [length - 1, parts, width]: the last state, then each aux stream
     start: int  # tokens before this are the chat template's opening, which is always the same
     answer_start: int  # of the last answer
 

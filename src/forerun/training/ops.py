@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear, pad
 
 from forerun.backends.cache_spec import KvShape
-from forerun.backends.ops import Attention, Linear, Matrix, Rotary
+from forerun.backends.ops import Attention, Indexer, Linear, Matrix, Rotary
 from forerun.backends.torch import functional
 from forerun.backends.torch.ops import PlainOps
 from forerun.backends.torch.weights import TorchWeights
@@ -84,6 +84,19 @@ class TrainingOps(PlainOps):
     def angles(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
         frequencies = self.weights.vector(rotary.frequencies)
         return functional.rotary_angles(self.positions, frequencies, rotary.scale)
+
+    def attend_sparsely(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        index_queries: Tensor,
+        index_keys: Tensor,
+        attention: Attention,
+        indexer: Indexer,
+    ) -> Tensor:
+        """Training texts are shorter than a published indexer's budget, so it chooses them all."""
+        return self.attend(queries, keys, values, attention)
 
     def attend(
         self, queries: Tensor, keys: Tensor | None, values: Tensor | None, attention: Attention

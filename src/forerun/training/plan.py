@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from forerun.checkpoints.heads import HeadsCheckpoint, find_heads
+from forerun.checkpoints.mtp import find_mtp
 from forerun.checkpoints.repository import Repository
 from forerun.config.engine import EngineConfig
 from forerun.config.training import TrainingConfig
 from forerun.engine.loader import open_target
 from forerun.errors import ModelError, OptionError
-from forerun.models.heads.catalog import read_heads
+from forerun.models.heads.catalog import can_have_own_drafter, read_heads
 from forerun.models.heads.network import Heads
+from forerun.models.model import streams_of
+from forerun.models.source import ModelSource
 from forerun.training.data import read_data
 from forerun.training.features import most_bytes
 from forerun.training.methods.catalog import METHODS
@@ -56,7 +59,7 @@ class TrainingPlan:
         self.method = "mlp_speculator" if options.method == "mlp" else options.method or "eagle3"
         self.aux_layers = default_aux_layers(len(base.layers)) if self.method == "eagle3" else ()
         self.init = self._read_init(options.init) if options.init else None
-        if self.aux_layers and base.hidden_size != getattr(base, "width", base.hidden_size):
+        if self.method == "eagle3" and self.aux_layers and streams_of(base) > 1:
             raise ModelError(
                 f"The layers of {config.model} are wider than its last state, which EAGLE-3 cannot "
                 "read; use --method mlp."
@@ -67,7 +70,8 @@ class TrainingPlan:
         self._length = min(config.max_model_len or _LONGEST_TEXT, _LONGEST_TEXT, base.max_length)
         if self._length < _SHORTEST_TEXT:
             raise OptionError(f"Training needs a max_model_len of at least {_SHORTEST_TEXT}.")
-        self.most_bytes_each = most_bytes(self._length, 1 + len(self.aux_layers), base.hidden_size)
+        parts = 1 + len(self.aux_layers) * streams_of(base)
+        self.most_bytes_each = most_bytes(self._length, parts, base.hidden_size)
         self.most_bytes = int(options.max_disk_gb * 1e9)
         room = self.most_bytes // self.most_bytes_each
         if room < _FEWEST_ON_DISK:
@@ -113,9 +117,22 @@ class TrainingPlan:
         return dataclasses.replace(config, **changes)
 
     def _read_init(self, name: str) -> tuple[HeadsCheckpoint, Heads]:
-        checkpoint = find_heads(Repository(name, None, self.target.config.download_dir))
+        source = self.target.source
+        if name in ("mtp", "[mtp]") and not Path(name, "config.json").exists():
+            name, checkpoint = source.name, None
+        else:
+            repository = Repository(name, None, self.target.config.download_dir)
+            if not (checkpoint := find_heads(repository)):
+                source = ModelSource(repository)
+        if not checkpoint and can_have_own_drafter(source.outline):
+            checkpoint = find_mtp(source.repository, source.checkpoint, may_download=True)
         if checkpoint is None:
-            raise OptionError(f"{name} is a whole model; --init takes Medusa, EAGLE or MLP heads.")
+            raise OptionError(
+                f"{name} is a whole model without an MTP layer; --init takes Medusa, EAGLE or MLP "
+                "heads, or a model that has one, such as a fine-tune's base."
+            )
+        if checkpoint.method not in METHODS:
+            raise OptionError(f"{name} holds a kind of drafter that cannot be trained here.")
         if self.options.method and checkpoint.method != self.method:
             raise OptionError(
                 f"--method is {self.options.method}, but {name} holds {checkpoint.method} heads; "

@@ -11,6 +11,7 @@ from forerun.checkpoints.repository import Repository
 from forerun.config.engine import EngineConfig
 from forerun.config.training import TrainingConfig
 from forerun.errors import ForerunError
+from forerun.models.heads.catalog import read_heads
 from forerun.training import export
 from forerun.training.data_generator import DataGenerator
 from forerun.training.data_loader import DataLoader
@@ -75,7 +76,7 @@ class _Run:
 
         student = self._open_trainer().student
         heads = export.in_memory(_heads_in(workspace.start))
-        heads.tensors.update(student.learnt())
+        heads.tensors.update(export.joined(student.learnt(), student.reader))
         export.write_heads(workspace.finished, heads, plan.method, plan.target)
         results = self._evaluate(student)
         export.write_card(workspace.finished, plan.method, student.network, plan.target, results)
@@ -179,7 +180,11 @@ class _Run:
 
     def _write_initial_heads(self, data_loader: DataLoader) -> None:
         plan, method = self._plan, METHODS[self._plan.method]
-        if plan.init:
+        if plan.init and method.is_part_of_a_model:
+            target = plan.target
+            _, reader = read_heads(plan.init[0], target.source.open(), target.tokenizer)
+            heads = export.as_read(reader, export.stored_type(target))
+        elif plan.init:
             checkpoint, network = plan.init
             heads = method.convert(export.in_memory(checkpoint), network)
         else:

@@ -20,7 +20,8 @@ _UNROLLED_DEPTH = 3
 
 class Student:
     """Heads in training. Their LM heads are frozen, and so are most methods' embeddings: they hold
-    what the target knows of the many tokens that training hardly meets."""
+    what the target knows of the many tokens that training hardly meets. So are routed experts,
+    each of which meets few rows, and whose gradients would take many times the layer's memory."""
 
     def __init__(
         self, checkpoint: HeadsCheckpoint, target: TargetModel, device: torch.device
@@ -29,6 +30,7 @@ class Student:
         self.device = device
         self._product_type = torch.float32 if target.precision.exact else fastest_type(device)
         self.network, reader = read_heads(checkpoint, self.base, target.tokenizer)
+        self.reader = reader
         self.depth = self.network.depth or _UNROLLED_DEPTH
         self._weights = TorchWeights(device, Precision())
         self.parameters: dict[str, Tensor] = {
@@ -40,7 +42,7 @@ class Student:
         embeddings = self.network.embeddings
         for matrix in {*reader.borrowed, *reader.matrices, *self._lm_heads}:
             values, name = to_tensor(matrix.read(), device), f"{matrix.name}.weight"
-            if matrix not in self._lm_heads | embeddings:
+            if matrix not in self._lm_heads | embeddings and ".experts." not in name:
                 values = self.parameters[name] = values.float()
             elif matrix in embeddings and METHODS[self.network.method].learns_embeddings:
                 values = self.tables[name] = values.float()

@@ -13,7 +13,31 @@ from forerun.models.model import ModelConfig
 from forerun.models.routing import sigmoid_routing
 
 
-class DeepseekV3(Llama):
+class DeepseekMoe(Llama):
+    """The base of the families that have DeepSeek-V3's experts after a few dense layers."""
+
+    idle_keys = (
+        *("qk_head_dim", "num_mtp_layers", "ep_size", "aux_loss_alpha", "seq_aux"),
+        *("intermediate_size", "first_k_dense_replace"),
+    )
+
+    def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
+        config.allow_only("moe_layer_freq", 1)
+        super().__init__(config, weights)
+        # MTP layers, which only a drafter runs, follow the model's own.
+        later = (f"model.layers.{layer}." for layer in count(len(self.layers)))
+        weights.ignore_under(*takewhile(lambda name: weights.has(f"{name}enorm.weight"), later))
+
+    def read_mlp(self, layer_name: str, layer: int) -> Block:
+        if self.is_dense(layer):
+            return super().read_mlp(layer_name, layer)
+        return RoutedAndSharedMlp(self.config, self.weights, f"{layer_name}.mlp")
+
+    def is_dense(self, layer: int) -> bool:
+        return layer < self.config.size("first_k_dense_replace", 0, low=0)
+
+
+class DeepseekV3(DeepseekMoe):
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 4096,
         "q_lora_rank": 1536,
@@ -26,30 +50,14 @@ class DeepseekV3(Llama):
         "topk_group": 4,
         "routed_scaling_factor": 2.5,
     }
-    idle_keys = (
-        *("qk_head_dim", "num_mtp_layers", "ep_size", "aux_loss_alpha", "seq_aux"),
-        *("intermediate_size", "first_k_dense_replace"),
-    )
 
     def __init__(self, config: ModelConfig, weights: WeightReader) -> None:
-        config.allow_only("moe_layer_freq", 1)
         # Llama's head is here the part of the one shared key that rotates.
         rotated = config.size("qk_rope_head_dim", 64, high=512)
         super().__init__(config.with_values(head_dim=rotated, num_key_value_heads=1), weights)
-        # Layers that predict further tokens, which only a drafter runs, follow the model's own.
-        later = (f"model.layers.{layer}." for layer in count(len(self.layers)))
-        weights.ignore_under(*takewhile(lambda name: weights.has(f"{name}enorm.weight"), later))
 
     def read_attention(self, name: str, layer: int, **variant: Any) -> Block:
         return LatentAttention(self.config, self.weights, name, layer, self.rotary)
-
-    def read_mlp(self, layer_name: str, layer: int) -> Block:
-        if self.is_dense(layer):
-            return super().read_mlp(layer_name, layer)
-        return RoutedAndSharedMlp(self.config, self.weights, f"{layer_name}.mlp")
-
-    def is_dense(self, layer: int) -> bool:
-        return layer < self.config.size("first_k_dense_replace", 0, low=0)
 
 
 class Glm4MoeLite(DeepseekV3):

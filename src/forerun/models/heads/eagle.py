@@ -12,7 +12,7 @@ from forerun.errors import ModelError
 from forerun.models.blocks import GatedMlp, SelfAttention, kv_shape_from, window_of
 from forerun.models.heads.heads_reader import HeadsReader
 from forerun.models.heads.network import DraftStage, Heads
-from forerun.models.model import ModelConfig
+from forerun.models.model import ModelConfig, streams_of
 from forerun.models.rotary import rotary_from
 
 _AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
@@ -165,7 +165,7 @@ class Eagle3(Eagle):
                     f"size {state_width}; use heads that were made for it."
                 )
             return
-        if getattr(weights.base, "width", state_width) != state_width:
+        if streams_of(weights.base) > 1:
             raise ModelError(
                 f"{config.name} reads the states between layers, and this model's are wider than "
                 "its last state; use another drafter."

@@ -1,7 +1,7 @@
 """Hands draft heads their weights, strictly: every tensor is used, and none has a default."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,8 @@ class HeadsReader(WeightReader):
         self.base = base
         self.borrowed: list[Matrix] = []  # of the target
         self.vectors: dict[str, NDArray[np.float32]] = {}  # by name, for training to update
+        # By the name of a matrix that is read in parts: each part's name, and its rows there.
+        self.splits: dict[str, dict[str, NDArray[np.intp]]] = {}
         self._known_tokens = min(known_tokens, base.vocab_size)
 
     def matches(self, pattern: str) -> list[re.Match[str]]:
@@ -57,6 +59,14 @@ class HeadsReader(WeightReader):
     def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
         self.vectors[name] = super().vector(name, *shape)
         return self.vectors[name]
+
+    def split(
+        self, layer: Linear, parts: Mapping[str, NDArray[np.intp]], sensitive: Collection[str] = ()
+    ) -> list[Linear]:
+        layers = super().split(layer, parts, sensitive)
+        names = (own.matrix.name for own in layers)
+        self.splits[layer.matrix.name] = dict(zip(names, parts.values(), strict=True))
+        return layers
 
     def misfit(self, name: str, wanted: object) -> ModelError:
         return ModelError(

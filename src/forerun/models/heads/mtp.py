@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from forerun.backends.graph import Graph, Step, trace
 from forerun.backends.ops import Attention, Matrix, Ops, Tensor
 from forerun.errors import ModelError
-from forerun.models.architectures.deepseek_v3 import DeepseekV3
+from forerun.models.architectures.deepseek_v3 import DeepseekMoe
 from forerun.models.architectures.llama import Llama
 from forerun.models.architectures.nemotron_h import NemotronH
 from forerun.models.architectures.qwen3_5 import Qwen35
@@ -121,7 +121,7 @@ class QwenMtp(Mtp[Qwen35]):
         )
 
 
-class DeepseekMtp(Mtp[DeepseekV3]):
+class DeepseekMtp(Mtp[DeepseekMoe]):
     """The MTP layer of DeepSeek-V3 and GLM."""
 
     def read_blocks(self) -> list[Block]:
@@ -202,7 +202,7 @@ AnyMtp = Mtp[Any]
 _FAMILIES: dict[type[Llama], type[AnyMtp]] = {
     Qwen4: Qwen4Mtp,
     Qwen35: QwenMtp,
-    DeepseekV3: DeepseekMtp,
+    DeepseekMoe: DeepseekMtp,
     NemotronH: NemotronMtp,
 }
 

@@ -30,6 +30,7 @@ from forerun.utils.log import logger
 
 _BUILT_IN_NAMES = {"lookup", "prediction", "recycling", "datastore", "model", "self", "layerskip"}
 _BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator", "grammar", "mtp", "assistant"}
+_NO_DRAFTER = "A drafter's options are set, but no speculative_model is."
 _SPECS = {"mtp": mtp_spec, "assistant": assistant_spec}
 
 _Plan = TypeVar("_Plan")
@@ -86,10 +87,13 @@ class DrafterSelection:
             self.named = self._spec_of(_mtp_of(source))
         elif self._wants_default():
             source.open()  # the model's own faults are not the drafter's
-            self._is_default = True
+            # Whoever says how to quantize the drafter has asked for it.
+            self._is_default = not config.speculative_model_quantization
             with self._stepping_aside():
                 found = find_mtp(source.repository, source.checkpoint)
                 self.named = self._spec_of(found) if found else None
+            if not (self.named or self._is_default):
+                raise OptionError(_NO_DRAFTER)
 
     def fit(self, plan: Callable[[Footprint], _Plan]) -> _Plan:
         """The plan for the drafter's memory. A default drafter that does not fit is left out."""
@@ -136,13 +140,11 @@ class DrafterSelection:
         if name is None:
             if own := self._own_heads():
                 return own
-            may_apply = config.default_drafters and can_have_own_drafter(
-                self._target.source.outline
-            )
+            may_apply = self._wants_default()
             if config.speculative_model_revision or (
                 config.speculative_model_quantization and not may_apply
             ):
-                raise OptionError("A drafter's options are set, but no speculative_model is.")
+                raise OptionError(_NO_DRAFTER)
             return None
         if name == "[mtp]":
             self._check_method("mtp")

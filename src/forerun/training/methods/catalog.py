@@ -17,6 +17,8 @@ class Method(NamedTuple):
     # Puts the heads that --init names into the layout that is written.
     convert: Callable[[InitialHeads, Heads], InitialHeads] = lambda stored, network: stored
     learns_embeddings: bool = False
+    # Its checkpoints are a model's, in any format, so they are copied as the network reads them.
+    is_part_of_a_model: bool = False
 
 
 METHODS = {
@@ -24,4 +26,5 @@ METHODS = {
     "eagle3": Method(eagle3.eagle3, 2.2e-4, 0.5, eagle3.to_speculators_layout),
     "medusa": Method(medusa.medusa, 1.2e-3, 0.7, medusa.without_backbone),
     "mlp_speculator": Method(mlp.mlp, 3e-4, 0.7, learns_embeddings=True),
+    "mtp": Method(None, 2.2e-4, 0.5, is_part_of_a_model=True),
 }

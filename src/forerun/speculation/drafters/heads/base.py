@@ -83,10 +83,8 @@ class LastStateDrafter(HeadsDrafter[OwnExpansion]):
         # root. So the state stays with the sequence, and rows computed again leave it alone.
         last, own = len(states.hidden) - 1, self._last_states.of(sequence)
         if own.index != start + last == len(sequence.tokens) - 2:
-            own.index, own.parts = (
-                start + last,
-                [part[[last]] for part in self._states_read(states)],
-            )
+            own.index, copy = start + last, self.backend.concatenate
+            own.parts = [copy([part[last:]]) for part in self._states_read(states)]
 
     def last_states(self, expansions: list[OwnExpansion]) -> list[Rows]:
         """The inputs of `Heads.read_target`, with a row for each expansion."""

@@ -105,6 +105,8 @@ def _precision(target: TargetModel, checkpoint: HeadsCheckpoint, usual: str) -> 
 
 
 def _has_few_bits(target: TargetModel) -> bool:
+    if not target.source.is_quantized:
+        return target.precision.quantization == "int4"
     base = target.source.outline
     assert isinstance(base, Llama)
     layers = [matrix for matrix in base.weights.matrices if matrix not in base.weights.tables]

@@ -7,7 +7,7 @@ row is not kept, but computed again from the true state.
 
 from itertools import accumulate
 
-from forerun.backends.backend import Backend, BlockTables, KvCache, Rows, Span, Weights, index_of
+from forerun.backends.backend import Backend, BlockTables, KvCache, Rows, Span, Weights, take_rows
 from forerun.backends.ops import Ops, Tensor
 from forerun.cache.hidden_states import HiddenStateStore
 from forerun.cache.validity import LaggingGroup
@@ -62,8 +62,8 @@ class AttendingDrafter(HeadsDrafter[StateExpansion]):
                 for each in frontier
             ]
             computed, spans = self.compute_known(runs)
-            roots = index_of([end - 1 for end in accumulate(len(span.tokens) for span in spans)])
-            results = [rows[roots] for rows in computed]
+            roots = [end - 1 for end in accumulate(len(span.tokens) for span in spans)]
+            results = [take_rows(self.backend, rows, roots) for rows in computed]
         else:
             spans = [
                 span_of(each.tree, self.tables(each.tree.sequence), each.nodes, fresh)
