@@ -3,6 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "ops/ops.h"
+#include "weights/ggml_blocks.h"
 #include "weights/pack.h"
 
 namespace forerun {
@@ -38,7 +39,7 @@ bool has_shape(const Array<T, 2>& array, size_t rows, size_t columns) {
 void pack_float_bytes(const Matrix& matrix, Device& device, const Array<const uint8_t, 2>& source,
                       Format format, const Matrix* guide) {
   const Layout& layout = matrix.layout;
-  check(has_shape(source, layout.outputs, size_t{1} * layout.inputs * bits_of(format) / 8),
+  check(has_shape(source, layout.outputs, size_t{1} * layout.inputs * coding_of(format).bits / 8),
         "the weights differ in shape from the layout");
   const WithoutGil without_gil;
   pack_floats(device, matrix, source.data(), format, guide);
@@ -48,7 +49,7 @@ void pack_code_arrays(const Matrix& matrix, Device& device, const Array<const ui
                       const Array<const float, 2>& scales,
                       const std::optional<Array<const float, 2>>& offsets) {
   const Layout& layout = matrix.layout;
-  const int groups = ceil_div(layout.inputs, layout.format == Format::int6 ? kRun : layout.group);
+  const int groups = ceil_div(layout.inputs, layout.group);
   check(has_shape(codes, layout.outputs, layout.inputs), "the codes differ from the layout");
   check(has_shape(scales, layout.outputs, groups), "the scales differ from the layout");
   check(offsets ? layout.has_offsets && has_shape(*offsets, layout.outputs, groups)
@@ -57,6 +58,22 @@ void pack_code_arrays(const Matrix& matrix, Device& device, const Array<const ui
   const WithoutGil without_gil;
   pack_codes(device, matrix, codes.data(), aligned_data(scales),
              offsets ? aligned_data(*offsets) : nullptr);
+}
+
+void pack_block_arrays(const Matrix& matrix, Device& device, const Array<const uint8_t, 2>& blocks,
+                       const std::optional<Array<const float, 1>>& factors,
+                       const std::optional<Array<const int8_t, 2>>& grid) {
+  const Layout& layout = matrix.layout;
+  const BlockType type = block_type_of(layout.format);
+  check(type.read && has_shape(blocks, layout.outputs,
+                               size_t{1} * ceil_div(layout.inputs, type.inputs) * type.bytes),
+        "the blocks differ from the layout");
+  check(factors ? layout.has_factors && factors->size() == static_cast<size_t>(layout.outputs)
+                : !layout.has_factors,
+        "the factors differ from the layout");
+  const WithoutGil without_gil;
+  pack_blocks(device, matrix, blocks.data(), factors ? aligned_data(*factors) : nullptr,
+              grid ? std::span(grid->data(), grid->size()) : std::span<const int8_t>());
 }
 
 void init_cache(KvCache* self, const KvLayout& layout, int blocks, const Bytes& memory) {
@@ -98,18 +115,46 @@ void bind_storage(nb::module_& module) {
       .value("bfloat16", Format::bf16)
       .value("int8", Format::int8)
       .value("int4", Format::int4)
-      .value("int6", Format::int6);
+      .value("int4_k", Format::int4_k)
+      .value("fp8", Format::fp8)
+      .value("q8_0", Format::int8)
+      .value("q4_0", Format::int4)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("q2_0", Format::q2_0)
+      .value("q1_0", Format::q1_0)
+      .value("tq2_0", Format::tq2_0)
+      .value("tq1_0", Format::tq1_0)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("mxfp4", Format::mxfp4)
+      .value("nvfp4", Format::nvfp4)
+      .value("q2_k", Format::q2_k)
+      .value("q3_k", Format::q3_k)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k)
+      .value("iq4_xs", Format::iq4_xs)
+      .value("iq3_s", Format::iq3_s)
+      .value("iq3_xxs", Format::iq3_xxs)
+      .value("iq2_s", Format::iq2_s)
+      .value("iq2_xs", Format::iq2_xs)
+      .value("iq2_xxs", Format::iq2_xxs)
+      .value("iq1_s", Format::iq1_s)
+      .value("iq1_m", Format::iq1_m);
   nb::class_<Layout>(module, "Layout")
-      .def(nb::init<Format, int, int, int, bool, bool, bool>(), "format"_a, "outputs"_a, "inputs"_a,
-           "group"_a = kBlock, "wide_scales"_a = false, "has_offsets"_a = false,
-           "balanced"_a = false)
+      .def(nb::init<Format, int, int, int, bool, bool, bool, bool>(), "format"_a, "outputs"_a,
+           "inputs"_a, "group"_a = kStep, "wide_scales"_a = false, "has_offsets"_a = false,
+           "balanced"_a = false, "factors"_a = false)
       .def_ro("bytes", &Layout::bytes);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", init_matrix, "layout"_a, "memory"_a, "permutation"_a = nb::none())
       .def("pack_floats", pack_float_bytes, "device"_a, "source"_a, "format"_a,
            "guide"_a = nb::none())
       .def("pack_codes", pack_code_arrays, "device"_a, "codes"_a, "scales"_a,
-           "offsets"_a = nb::none());
+           "offsets"_a = nb::none())
+      .def("pack_blocks", pack_block_arrays, "device"_a, "blocks"_a, "factors"_a = nb::none(),
+           "grid"_a = nb::none());
 
   nb::enum_<KvType>(module, "KvType")
       .value("float32", KvType::f32)

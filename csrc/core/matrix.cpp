@@ -1,42 +1,61 @@
 #include "core/matrix.h"
 
-#include <algorithm>
-
 #include "core/check.h"
 
 namespace forerun {
+namespace {
 
-Layout::Layout(Format format, int outputs, int inputs, int group, bool wide_scales,
-               bool has_offsets, bool balanced)
+int scale_size(Scaling scaling, bool wide) {
+  if (scaling == Scaling::none) return 0;
+  return scaling == Scaling::power || scaling == Scaling::minifloat ? 1 : wide ? 4 : 2;
+}
+
+int header_size(const Layout& layout, const Coding& coding) {
+  if (coding.scaling == Scaling::multipliers) {
+    return multipliers_start(coding, kSuperblock / coding.run, coding.offsets);
+  }
+  const int offset_size = !layout.has_offsets ? 0 : coding.scaling == Scaling::chosen ? 4 : 2;
+  const int lines = layout.format == Format::tq1_0 ? kSpareTritLines : coding.grid.nibbles;
+  return layout.scale_bytes + kPanel * offset_size + lines * kCacheLine;
+}
+
+}  // namespace
+
+Layout::Layout(Format format, int outputs, int inputs, int chosen_group, bool wide, bool offsets,
+               bool balanced, bool has_factors)
     : format(format),
       outputs(outputs),
       inputs(inputs),
-      group(group),
-      wide_scales(wide_scales),
-      has_offsets(has_offsets),
-      balanced(balanced) {
+      balanced(balanced),
+      has_factors(has_factors) {
   constexpr int kLargestSide = 1 << 24;
+  const Coding& coding = coding_of(format);
+  const bool chooses = coding.scaling == Scaling::chosen;
+  group = chooses ? chosen_group : coding.group ? coding.group : kStep;
+  wide_scales = chooses && wide;
+  has_offsets = chooses ? offsets : coding.offsets;
   check(outputs > 0 && outputs <= kLargestSide, "a matrix needs 1 to 2^24 outputs");
   check(inputs > 0 && inputs <= kLargestSide, "a matrix needs 1 to 2^24 inputs");
-  check(group == kBlock / 2 || (group > 0 && group <= kLargestSide && group % kBlock == 0),
+  check(group == kStep / 2 || (group > 0 && group <= kLargestSide && group % kStep == 0),
         "the group size must be 16 or a multiple of 32");
-  check(is_integer(format) || (group == kBlock && !wide_scales && !has_offsets),
-        "only integer formats have groups, scales and offsets");
-  check(format != Format::int6 ||
-            (group == kRun * kGroupRuns && wide_scales && !has_offsets && !balanced),
-        "int6 has groups of 256 with wide scales, and no offsets or balance");
+  check(format != Format::fp8 || (group >= kStep && !has_offsets && !balanced),
+        "fp8 has groups of 32 or more, and no offsets or balance");
 
-  padded_inputs = round_up(inputs, std::max(group, kBlock));
+  padded_inputs = round_up(inputs, kStep);
   panels = round_up(outputs, kOutputUnit) / kPanel;
-  panel_bytes = size_t{kPanel} * padded_inputs * bits_of(format) / 8 / kStreams;
+  streams = streams_of(coding.bits);
+  panel_bytes = size_t{kPanel} * padded_inputs * coding.bits / 8 / streams;
   // The gap keeps the streams of a power-of-two matrix out of each other's cache sets.
   stream_bytes = panel_bytes * panels + 5 * kCacheLine;
-  headers_start = stream_bytes * kStreams;
-  scale_bytes = is_integer(format) ? kPanel * (wide_scales ? 4 : 2) : 0;
-  header_bytes = scale_bytes + (has_offsets ? kPanel * 4 : 0);
-  if (format == Format::int6) header_bytes += kGroupRuns * kPanel;
-  panel_header_bytes = size_t{1} * header_bytes * (padded_inputs / group);
-  balance_start = headers_start + panel_header_bytes * panels;
+  headers_start = stream_bytes * streams;
+  scale_bytes = kPanel * scale_size(coding.scaling, wide_scales);
+  header_bytes = header_size(*this, coding);
+  panel_header_bytes = size_t{1} * header_bytes * ceil_div(padded_inputs, group);
+  factors_start =
+      headers_start + (panel_header_bytes * panels + kCacheLine - 1) / kCacheLine * kCacheLine;
+  grid_start = factors_start + (has_factors ? sizeof(float) * kPanel * panels : 0);
+  // A gather reads four bytes at the last entry.
+  balance_start = grid_start + (coding.grid.entries ? coding.grid.entries * 2 + kCacheLine : 0);
   bytes = balance_start + (balanced ? padded_inputs * sizeof(float) : 0);
 }
 

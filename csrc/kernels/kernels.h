@@ -7,37 +7,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/matrix.h"
+#include "kernels/matmul_kernel.h"
 
 namespace forerun {
-
-// One tile of a matrix product: a few rows against one panel, or against one in each half of the
-// matrix, so that each of them goes on in unbroken streams.
-struct TileTask {
-  const Matrix* matrix;
-  int panel;
-  const void* prepared;  // the tile's rows, from MatmulKernel::prepare
-  const float* bias;     // for all outputs, or null
-  float* out;            // the tile's first row
-  size_t out_stride;
-  size_t prefetch_start;  // bytes past the panel's start, in each stream
-  int prefetch_divisor;   // prefetches advance this many times slower than the reads
-};
-
-// How far a lone tile prefetches ahead of its reads in each stream. On Zen 4, less is slower once
-// several rows keep the core busy, and more gains nothing.
-constexpr size_t kPrefetchBytes = 1536;
-constexpr int kMostTileRows = 12;
-
-struct MatmulKernel {
-  int most_rows;
-  int panels;        // a tile
-  int step;          // inputs a record
-  int record_bytes;  // prepared rows are [padded_inputs / step][rows in the tile] records
-  // Converts one row [inputs], zero-filled to padded_inputs, to records `stride` apart.
-  void (*prepare)(const float* row, const Matrix& matrix, void* records, int stride);
-  void (*tile[kMostTileRows])(const TileTask&);  // by row count - 1
-};
 
 // In int8, each key and each value is followed by its f32 scale.
 enum class KvType { f32, f16, int8 };
@@ -121,8 +93,9 @@ struct Kernels {
 
   // With `exact`, activations stay in fp32; otherwise they take the fastest type.
   const MatmulKernel& (*matmul)(const Layout& layout, bool exact);
-  // Quantizes [32 inputs][16 outputs] to 16 f16 scales and the block's lines.
-  void (*quantize)(const float* weights, Format format, uint8_t* scales, uint8_t* lines);
+  // Quantizes weights [inputs][16 outputs], a group's or fewer, to its header and lines.
+  void (*quantize)(const float* weights, int inputs, Format format, uint8_t* header,
+                   uint8_t* lines);
 
   AttentionKernel attention[3];  // by KvType
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "weights/chunks.h"
 
 namespace forerun {
 namespace {
@@ -35,7 +36,7 @@ PlannedLinear::PlannedLinear(const Kernels& kernels, Linear layer, int inputs, b
   if (!bias.empty()) bias.resize(out_stride());
   row_bytes = size_t{1} * layout.padded_inputs / kernel->step * kernel->record_bytes;
   tile_panels = layout.panels / kernel->panels;
-  task_panels = static_cast<int>(kLeastTaskBytes / (layout.panel_bytes * kStreams)) + 1;
+  task_panels = static_cast<int>(kLeastTaskBytes / (layout.panel_bytes * layout.streams)) + 1;
   block_tiles = std::max<int>(4, kRowBlockBytes / (row_bytes * kernel->most_rows));
 }
 
@@ -54,7 +55,7 @@ ReadAhead PlannedLinear::reads_from(int panel) const {
   };
   ReadAhead reads;
   for (int own = panel; own < layout.panels; own += tile_panels) {
-    for (int stream = 0; stream < kStreams; ++stream) {
+    for (int stream = 0; stream < layout.streams; ++stream) {
       reads.add(matrix.line(own, stream), run_bytes(layout.panel_bytes));
     }
     reads.add(matrix.header(own, 0), run_bytes(layout.panel_header_bytes));
@@ -106,20 +107,23 @@ void Products::run(const Pass& pass) const {
 // With several tiles, each prefetches its part of the next panel, so memory is never idle.
 void Products::Product::multiply(int panel, int first_tile, int tiles) const {
   const Layout& layout = layer->matrix.layout;
-  for (int turn = 0; turn < tiles; ++turn) {
-    const int row = rows.tiling.start(first_tile + turn);
-    const size_t next_panel_part = layout.panel_bytes + layout.panel_bytes * turn / tiles;
-    layer->kernel->tile[rows.tiling.size(first_tile + turn) - 1]({
-        .matrix = &layer->matrix,
-        .panel = panel,
-        .prepared = rows.memory + row * layer->row_bytes,
-        .bias = layer->bias.empty() ? nullptr : layer->bias.data(),
-        .out = out + row * stride,
-        .out_stride = stride,
-        .prefetch_start = tiles == 1 ? kPrefetchBytes : next_panel_part,
-        .prefetch_divisor = tiles,
-    });
-  }
+  for_each_tile_chunk(*layer->kernel, layer->matrix, panel, [&](const Chunk* chunk) {
+    for (int turn = 0; turn < tiles; ++turn) {
+      const int row = rows.tiling.start(first_tile + turn);
+      const size_t next_panel_part = layout.panel_bytes + layout.panel_bytes * turn / tiles;
+      layer->kernel->tile[rows.tiling.size(first_tile + turn) - 1]({
+          .matrix = &layer->matrix,
+          .panel = panel,
+          .prepared = rows.memory + row * layer->row_bytes,
+          .bias = layer->bias.empty() ? nullptr : layer->bias.data(),
+          .out = out + row * stride,
+          .out_stride = stride,
+          .prefetch_start = tiles == 1 ? kPrefetchBytes : next_panel_part,
+          .prefetch_divisor = tiles,
+          .chunk = chunk,
+      });
+    }
+  });
 }
 
 }  // namespace forerun

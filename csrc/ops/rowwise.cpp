@@ -47,7 +47,7 @@ Value scale_runs(Program& program, Value factors, Value x) {
 Value embed(Program& program, Matrix table) {
   require_spans(program, table.layout.outputs);
   return record(program, {}, table.layout.inputs, [=](const Pass& pass, int row, float* out) {
-    unpack_row(table, pass.batch.tokens[row], out);
+    unpack_row(pass.device.kernels, table, pass.batch.tokens[row], out);
   });
 }
 
@@ -59,7 +59,7 @@ Value embed_positions(Program& program, Matrix table, int offset) {
           "a position lies beyond the model's context");
   });
   return record(program, {}, table.layout.inputs, [=](const Pass& pass, int row, float* out) {
-    unpack_row(table, pass.batch.positions[row] + offset, out);
+    unpack_row(pass.device.kernels, table, pass.batch.positions[row] + offset, out);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "ops/ops.h"
+#include "weights/ggml_blocks.h"
 #include "weights/pack.h"
 
 namespace forerun {
@@ -33,24 +34,40 @@ Floats random_floats(size_t count, int seed, float deviation) {
   return values;
 }
 
+// Weights of about 0.1. Blocks are random bytes that give finite scales, and factors bring each
+// output to that size.
+void pack_random(Device& device, const Matrix& matrix) {
+  const Format format = matrix.layout.format;
+  const Floats weights = random_floats(kWidth * kWidth, 1, 0.1f);
+  std::mt19937 random(3);
+  std::vector<uint8_t> bytes(4 * kWidth * kWidth);
+  for (uint8_t& byte : bytes) byte = random() & (format == Format::fp8 ? 0xbf : 0xbb);
+  if (format == Format::fp8) {
+    return pack_codes(device, matrix, bytes.data(), Floats(weights.size(), 0.2f).data(), nullptr);
+  }
+  if (!matrix.layout.has_factors) {
+    return pack_floats(device, matrix, weights.data(), Format::f32, nullptr);
+  }
+  const Grid& grid = coding_of(format).grid;
+  std::vector<int8_t> values(grid.entries * grid.values);
+  for (int8_t& value : values) value = grid.levels[random() % (grid.values == 4 ? 8 : 3)];
+  Floats factors(kWidth, 1.f), row(kWidth);
+  pack_blocks(device, matrix, bytes.data(), factors.data(), values);
+  for (int output = 0; output < kWidth; ++output) {
+    unpack_row(device.kernels, matrix, output, row.data());
+    factors[output] = 0.3f / std::max({std::ranges::max(row), -std::ranges::min(row), 1e-20f});
+  }
+  pack_blocks(device, matrix, bytes.data(), factors.data(), values);
+}
+
 // One layer with every kind of kernel in it, run over all rows in passes of 1, 2, ... most_rows.
 Floats run_layer(const std::string& isa, const Case& test, int threads, int most_rows) {
   Device device(isa, threads);
-  const bool coded = test.format == Format::int6;
-  const Layout layout(test.format, kWidth, kWidth, coded ? kRun * kGroupRuns : kBlock, coded, false,
-                      false);
+  const bool has_factors = test.format > Format::int4_k;
+  const Layout layout(test.format, kWidth, kWidth, kStep, false, false, false, has_factors);
   std::vector<uint8_t> packed(layout.bytes);
   const Matrix matrix{layout, packed.data(), nullptr};
-  const Floats weights = random_floats(kWidth * kWidth, 1, 0.1f);
-  if (coded) {
-    std::vector<uint8_t> codes;
-    for (float weight : weights) codes.push_back(std::clamp<int>(32.5f + weight * 128, 0, 63));
-    Floats scales(kWidth * kWidth / kRun);
-    for (size_t run = 0; run < scales.size(); ++run) scales[run] = (run % 5 + 2) / 512.f;
-    pack_codes(device, matrix, codes.data(), scales.data(), nullptr);
-  } else {
-    pack_floats(device, matrix, weights.data(), Format::f32, nullptr);
-  }
+  pack_random(device, matrix);
   const KvLayout kv_layout(test.kv, 1, kWidth / kHeadDim, kHeadDim, kBlockSize);
   std::vector<uint8_t> pages(kv_layout.bytes(kBlocks));
 
@@ -101,12 +118,15 @@ bool finds_what_a_scan_does(const Kernels& kernels) {
 }
 
 int check_all(const std::string& isa) {
-  const Case cases[] = {
+  std::vector<Case> cases = {
       {Format::f32, KvType::f32, true, 1e-5f},    {Format::f16, KvType::f16, false, 1e-4f},
       {Format::bf16, KvType::f16, false, 5e-3f},  {Format::int8, KvType::f32, true, 1e-5f},
       {Format::int8, KvType::int8, false, 2e-2f}, {Format::int4, KvType::f16, false, 2e-2f},
-      {Format::int6, KvType::f16, false, 2e-2f},
+      {Format::fp8, KvType::f16, false, 5e-3f},
   };
+  for (int format = static_cast<int>(Format::int4_k); format < kFormats; ++format) {
+    cases.push_back({Format{format}, KvType::f16, false, 3e-2f});
+  }
   int failures = !finds_what_a_scan_does(Device(isa, 1).kernels);
   for (const Case& test : cases) {
     const Floats alone = run_layer(isa, test, 1, 1);

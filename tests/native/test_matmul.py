@@ -5,12 +5,15 @@ import numpy as np
 import pytest
 
 from forerun import _native
+from forerun.backends import ggml_blocks
+from forerun.backends.backend import Span
 from forerun.backends.native.program import NativeProgram
 from forerun.backends.native.weights import PackedWeights
 from forerun.backends.ops import Linear, Matrix
 
 OUTPUTS, INPUTS, ROWS = 75, 200, 27
-FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
+FORMATS = ["float32", "float16", "bfloat16", "int8", "int4", "int4_k"]
+SOME_ROWS = [0, 1, 7, 8, 15, 16, 31, 50, 74]
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.normal(size=(OUTPUTS, INPUTS)).astype(np.float32)
 X = RANDOM.normal(size=(ROWS, INPUTS)).astype(np.float32)
@@ -39,6 +42,13 @@ def multiply(device, matrix, x, exact, bias=None):
 
 def held_weights(device, matrix, inputs=INPUTS):
     return multiply(device, matrix, np.eye(inputs, dtype=np.float32), exact=True).T
+
+
+def embedded(device, matrix, inputs, rows=range(OUTPUTS)):
+    key = Matrix("w", OUTPUTS, inputs, "float32", read=None)
+    weights = PackedWeights({key: matrix}, False)
+    program = NativeProgram(device, lambda ops: [ops.embed(key)], weights, None, [])
+    return program([Span(list(rows), 0, [])])[0]
 
 
 def rounding_bound(name, x, weights):
@@ -146,34 +156,114 @@ def test_codes_keep_their_own_scales_offsets_and_order(device, name, centre, gro
     assert np.all(error <= rounding_bound(name, X, weights))
 
 
-def six_bit_matrix(scales, codes):
-    matrix = empty_matrix("int6", codes.shape, group=256, wide_scales=True)
-    matrix.pack_codes(_native.Device("portable", 1), codes, scales.astype(np.float32))
+@pytest.mark.parametrize("group", [32, 128, 224])
+def test_fp8_keeps_every_value(device, group):
+    codes = RANDOM.choice(np.setdiff1d(np.arange(256), [0x7F, 0xFF]), WEIGHTS.shape).astype(
+        np.uint8
+    )
+    scales = RANDOM.uniform(1e-3, 1e-2, (OUTPUTS, -(-INPUTS // group))).astype(np.float32)
+    matrix = empty_matrix("fp8", group=group, wide_scales=True)
+    matrix.pack_codes(device, codes, scales)
+    values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    weights = values * scales[:, np.arange(INPUTS) // group]
+    identity = np.eye(INPUTS, dtype=np.float32)
+    for exact in (True, False):
+        assert np.array_equal(multiply(device, matrix, identity, exact).T, weights)
+    assert np.array_equal(embedded(device, matrix, INPUTS), weights)
+    whole = multiply(device, matrix, X, exact=False)
+    assert np.all(np.abs(whole - X @ weights.T) <= rounding_bound("bfloat16", X, weights))
+    for count in range(1, 8):
+        assert np.array_equal(multiply(device, matrix, X[-count:], False), whole[-count:])
+
+
+def test_integer_multipliers_lose_next_to_nothing(device):
+    weights = WEIGHTS * RANDOM.uniform(0.2, 1, 7).astype(np.float32).repeat(32)[:INPUTS]
+    errors = [
+        np.linalg.norm(held_weights(device, packed(device, name, weights)) - weights)
+        for name in ("int4", "int4_k")
+    ]
+    assert errors[1] < 1.01 * errors[0]
+
+
+def random_blocks(block_type, inputs, least=1e-2, most=1e2):
+    """Random bytes, of which those blocks are kept whose largest value lies within bounds."""
+    size, block_bytes = ggml_blocks.sizes_of(block_type)
+    count = OUTPUTS * -(-inputs // size)
+    blocks = RANDOM.integers(256, size=(40 * count, block_bytes), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(ggml_blocks.dequantize(blocks, block_type)).max(1)
+    kept = blocks[(largest >= least) & (largest <= most)]
+    return np.resize(kept, (OUTPUTS, count // OUTPUTS * block_bytes))
+
+
+def block_matrix(device, block_type, blocks, inputs, factors=None):
+    matrix = empty_matrix(block_type.lower(), (OUTPUTS, inputs), factors=factors is not None)
+    matrix.pack_blocks(device, blocks, factors, ggml_blocks.grid_of(block_type))
     return matrix
 
 
-@pytest.mark.parametrize("inputs", [200, 512, 530])
-def test_six_bit_codes_are_held_exactly(isa, device, inputs):
-    runs = -(-inputs // 16)
-    codes = RANDOM.integers(64, size=(OUTPUTS, inputs), dtype=np.uint8)
-    multipliers = RANDOM.integers(-128, 128, size=(OUTPUTS, runs))
-    multipliers[:4] = [[0], [-128], [127], [126]]
-    multipliers[4:12, :2] = -128, 127
-    halves = RANDOM.normal(scale=3e-4, size=(OUTPUTS, 3)).astype(np.float16)  # some are denormal
-    scales = halves.astype(np.float64).repeat(16, axis=1)[:, :runs] * multipliers
-    weights = scales.repeat(16, axis=1)[:, :inputs] * (codes - 32.0)
-    matrix = six_bit_matrix(scales, codes)
-    assert np.array_equal(held_weights(device, matrix, inputs), weights.astype(np.float32))
+# Two chunks, and a last block and a last step that are short.
+BLOCK_INPUTS = 512 + 256 + 48
 
-    x = RANDOM.normal(size=(ROWS, inputs)).astype(np.float32)
-    whole = multiply(device, matrix, x, exact=False)
-    assert np.all(np.abs(whole - x @ weights.T) <= rounding_bound("int6", x, weights))
-    for count in range(1, 8):
-        alone = multiply(_native.Device(isa, 1), matrix, x[-count:], exact=False)
+
+@pytest.mark.parametrize("block_type", ggml_blocks.TYPES)
+def test_blocks_keep_the_values_of_the_gguf_package(device, block_type):
+    blocks = random_blocks(block_type, BLOCK_INPUTS, least=0, most=1e30)
+    weights = ggml_blocks.dequantize(blocks, block_type)[:, :BLOCK_INPUTS]
+    matrix = block_matrix(device, block_type, blocks, BLOCK_INPUTS)
+    assert np.array_equal(
+        embedded(device, matrix, BLOCK_INPUTS, rows=SOME_ROWS), weights[SOME_ROWS]
+    )
+    columns = [0, 255, 256, 600, BLOCK_INPUTS - 1]
+    picks = np.eye(BLOCK_INPUTS, dtype=np.float32)[columns]
+    assert np.array_equal(multiply(device, matrix, picks, exact=True).T, weights[:, columns])
+
+
+@pytest.mark.parametrize("block_type", ggml_blocks.TYPES)
+def test_blocks_multiply_whole_numbers_without_rounding_them(isa, device, block_type):
+    """Every run has a 127 beside a 0, and no pair adds up to more, so no activation is rounded."""
+    blocks = random_blocks(block_type, BLOCK_INPUTS)
+    factors, bias = RANDOM.normal(size=(2, OUTPUTS)).astype(np.float32)
+    weights = ggml_blocks.dequantize(blocks, block_type)[:, :BLOCK_INPUTS] * factors[:, None]
+    x = RANDOM.integers(-63, 64, (8, BLOCK_INPUTS)).astype(np.float32)
+    x[:, ::16], x[:, 1::16] = 127, 0
+    x *= 2.0 ** np.arange(8, dtype=np.float32)[:, None]
+    matrix = block_matrix(device, block_type, blocks, BLOCK_INPUTS, factors)
+    whole = multiply(device, matrix, x, False, bias)
+    error = np.abs(whole - (x.astype(np.float64) @ weights.T + bias))
+    assert np.all(error <= 1e-5 * np.abs(x) @ np.abs(weights).T)
+    for count in (1, 2, 3, 5, 6):
+        alone = multiply(_native.Device(isa, 1), matrix, x[-count:], False, bias)
         assert np.array_equal(alone, whole[-count:])
 
 
-@pytest.mark.parametrize("pair", [(1, 129), (1, np.pi), (128, -128), (1, np.nan), (1e-9, 0)])
-def test_scales_that_six_bits_cannot_hold_are_refused(pair):
-    with pytest.raises(ValueError, match="int8 multiples"):
-        six_bit_matrix(np.array([[*pair, 1]]), np.zeros((1, 48), np.uint8))
+@pytest.mark.parametrize("block_type", ggml_blocks.TYPES)
+def test_extreme_blocks_and_activations_do_not_overflow(device, block_type):
+    """Each output's bytes are all alike, which gives the largest and the smallest codes."""
+    size, block_bytes = ggml_blocks.sizes_of(block_type)
+    fills = np.resize(np.array([0x00, 0xFF, 0x77, 0x80, 0x7F], np.uint8), OUTPUTS)
+    blocks = np.tile(fills[:, None, None], (1, 256 // size, block_bytes))
+    scales_at = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64, "IQ1_M": 54}
+    start = scales_at.get(block_type, 0)
+    has_offset = block_type in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
+    blocks[:, :, start : start + (4 if has_offset else 2)] = 0x70 if block_type == "MXFP4" else 0x2C
+    blocks = blocks.reshape(OUTPUTS, -1)
+    weights = ggml_blocks.dequantize(blocks, block_type).astype(np.float64)
+    x = np.array([[1], [-1]], np.float32).repeat(256, axis=1)
+    result = multiply(device, block_matrix(device, block_type, blocks, 256), x, exact=False)
+    assert np.all(np.abs(result - x @ weights.T) <= 0.01 * np.abs(weights).sum(1) + 1e-2)
+
+
+@pytest.mark.parametrize("block_type", ggml_blocks.TYPES)
+def test_blocks_take_little_more_memory_than_in_their_file(block_type):
+    size, block_bytes = ggml_blocks.sizes_of(block_type)
+    layout = _native.Layout(_native.Format[block_type.lower()], 2048, 2048)
+    assert layout.bytes <= 1.065 * 2048 * 2048 / size * block_bytes
+
+
+@pytest.mark.parametrize("block_type", ["Q4_0", "Q4_K", "IQ1_M", "MXFP4"])
+def test_scales_that_are_not_finite_are_refused(block_type):
+    blocks = random_blocks(block_type, 256)
+    blocks[-1] = 0xFF
+    with pytest.raises(ValueError, match="not finite"):
+        block_matrix(_native.Device("portable", 2), block_type, blocks, 256)

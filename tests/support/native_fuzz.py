@@ -16,6 +16,7 @@ from functools import partial
 import numpy as np
 
 from forerun import _native
+from forerun.backends import ggml_blocks
 from forerun.backends.native.machine import allocate
 
 _INTEGERS = [-(2**31), -1, 0, 1, 33, 1025, 2**24 + 1, 2**28 - 1, 2**31 - 1, 2**31, 2**64]
@@ -113,8 +114,11 @@ class Fuzzer:
         return values if self.flip() else []
 
     def matrix(self, outputs, inputs):
-        form = self.random.choice(list(_native.Format))
-        if form.name == "int6" or (form.name.startswith("int") and self.flip()):
+        if self.random.random() < 0.3:
+            return self.block_matrix(self.random.choice(ggml_blocks.TYPES), outputs, inputs)
+        names = ["float32", "float16", "bfloat16", "int8", "int4", "int4_k", "fp8"]
+        form = _native.Format[self.random.choice(names)]
+        if form.name == "fp8" or (form.name in ("int8", "int4") and self.flip()):
             return self.coded_matrix(form, outputs, inputs)
         layout = self.make(_native.Layout, form, outputs, inputs, 32, False, False, self.flip())
         matrix = self.make(_native.Matrix, layout, np.zeros(layout.bytes, np.uint8))
@@ -124,17 +128,30 @@ class Fuzzer:
 
     def coded_matrix(self, form, outputs, inputs):
         group, wide_scales, has_offsets = self.random.choice([16, 32, 96]), self.flip(), self.flip()
-        if form.name == "int6":
-            group, wide_scales, has_offsets = 256, True, False
+        if form.name == "fp8":
+            group, has_offsets = max(group, 32), False
         layout = self.make(_native.Layout, form, outputs, inputs, group, wide_scales, has_offsets)
         order = self.numbers.permutation(inputs).astype(np.int32) if self.flip() else None
         matrix = self.make(_native.Matrix, layout, np.zeros(layout.bytes, np.uint8), order)
         codes = self.numbers.integers(256, size=(outputs, inputs), dtype=np.uint8)
-        runs = math.ceil(inputs / (16 if form.name == "int6" else group))
+        runs = math.ceil(inputs / group)
         scales = (self.floats(outputs, runs) * 8).round() / 8
         self.method(
             matrix, "pack_codes", self.device, codes, scales, scales if has_offsets else None
         )
+        return matrix
+
+    def block_matrix(self, block_type, outputs, inputs):
+        size, block_bytes = ggml_blocks.sizes_of(block_type)
+        form, has_factors = _native.Format[block_type.lower()], self.flip()
+        options = 32, False, False, False, has_factors
+        layout = self.make(_native.Layout, form, outputs, inputs, *options)
+        matrix = self.make(_native.Matrix, layout, np.zeros(layout.bytes, np.uint8))
+        shape = outputs, math.ceil(inputs / size) * block_bytes
+        blocks = self.numbers.integers(256, size=shape, dtype=np.uint8) & 0xBB  # finite scales
+        factors = self.floats(outputs) if has_factors else None
+        grid = ggml_blocks.grid_of(block_type)
+        self.method(matrix, "pack_blocks", self.device, blocks, factors, grid)
         return matrix
 
     def cache(self, heads, dim):

@@ -57,3 +57,54 @@ FORERUN_STAND_IN __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) 
 FORERUN_STAND_IN __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
   return __builtin_convertvector(bytes, __m512i);
 }
+
+FORERUN_STAND_IN __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+  for (int i = 0; i < 32; ++i) sum[i / 2] += int16_t(__m512bh(a)[i]) * int16_t(__m512bh(b)[i]);
+  return sum;
+}
+
+FORERUN_STAND_IN __m512i _mm512_cvtepi8_epi16(__m256i bytes) {
+  using Bytes = int8_t __attribute__((vector_size(32)));
+  return __m512i(__builtin_convertvector(Bytes(bytes), __m512bh));
+}
+
+FORERUN_STAND_IN __m512i _mm512_broadcast_i32x4(__m128i part) {
+  const __m128i parts[] = {part, part, part, part};
+  return forerun::load<__m512i>(parts);
+}
+
+// Each 16 bytes are shuffled among themselves.
+FORERUN_STAND_IN __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+  using Bytes = uint8_t __attribute__((vector_size(64)));
+  auto bytes = Bytes(indices);
+  for (int i = 0; i < 64; ++i)
+    bytes[i] = bytes[i] & 0x80 ? 0 : Bytes(table)[i / 16 * 16 + bytes[i] % 16];
+  return __m512i(bytes);
+}
+
+FORERUN_STAND_IN __m512i _mm512_permutex2var_epi16(__m512i low, __m512i indices, __m512i high) {
+  auto shorts = __m512bh(indices);
+  for (int i = 0; i < 32; ++i) shorts[i] = __m512bh(shorts[i] & 32 ? high : low)[shorts[i] % 32];
+  return __m512i(shorts);
+}
+
+FORERUN_STAND_IN uint32_t _mm512_test_epi16_mask(__m512i a, __m512i b) {
+  uint32_t mask = 0;
+  for (int i = 0; i < 32; ++i) mask |= uint32_t{__m512bh(a & b)[i] != 0} << i;
+  return mask;
+}
+
+FORERUN_STAND_IN uint32_t _mm512_testn_epi16_mask(__m512i a, __m512i b) {
+  return ~_mm512_test_epi16_mask(a, b);
+}
+
+FORERUN_STAND_IN __m512i _mm512_mask_blend_epi16(uint32_t mask, __m512i clear, __m512i set) {
+  __m512bh shorts{};
+  for (int i = 0; i < 32; ++i) shorts[i] = __m512bh(mask >> i & 1 ? set : clear)[i];
+  return __m512i(shorts);
+}
+
+FORERUN_STAND_IN __m512i _mm512_mask_permutexvar_epi16(__m512i others, uint32_t mask,
+                                                       __m512i indices, __m512i table) {
+  return _mm512_mask_blend_epi16(mask, others, _mm512_permutex2var_epi16(table, indices, table));
+}

@@ -34,12 +34,23 @@ FORERUN_INLINE void store_halves(void* to, Floats values);
 FORERUN_INLINE Ints load_bytes(const int8_t* from);
 FORERUN_INLINE void store_bytes(int8_t* to, Ints values);  // each from -127 to 127
 FORERUN_INLINE bool any_above(Floats values, Floats threshold);
+// Replaces each byte, which is below 16, by that entry of a table of 16 bytes.
+FORERUN_INLINE Words translate_bytes(Words indices, const uint8_t* table);
+// Replaces each lane of both vectors by that entry of a table, two bytes past which may be read.
+template <int kEntries>
+FORERUN_INLINE void look_up(const uint16_t* table, Words& first, Words& second);
 // A non-temporal store to an aligned address, where the processor has one.
 FORERUN_INLINE void store_past_caches(float* to, Floats values);
 
 // Subtracting zero keeps every bit, so the compiler emits a bare broadcast.
 FORERUN_INLINE Floats splat(float value) { return value - Floats{}; }
 FORERUN_INLINE Ints splat_word(const void* from) { return load<int32_t>(from) - Ints{}; }
+
+// `look_up` for a processor that has no gather.
+FORERUN_INLINE void look_up_by_lane(const uint16_t* table, Words& indices) {
+  FORERUN_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) indices[lane] = table[indices[lane]];
+}
 
 // NaN becomes `low`.
 FORERUN_INLINE Floats clamp(Floats x, float low, float high) {

@@ -37,22 +37,33 @@ FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
   return vmaxvq_u32(vcgtq_f32(values, threshold)) != 0;
 }
 
+FORERUN_INLINE Words translate_bytes(Words indices, const uint8_t* table) {
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+
+template <int kEntries>
+FORERUN_INLINE void look_up(const uint16_t* table, Words& first, Words& second) {
+  look_up_by_lane(table, first);
+  look_up_by_lane(table, second);
+}
+
 constexpr int kTileRows = 6;  // 24 sums, 4 weights and an activation in 32 registers
 
-// sdot takes signed bytes on both sides. A code of four or six bits already is one.
-template <Format kFormat>
-struct SignedQuads : IntegerDot<kFormat, kTileRows> {
+// sdot takes signed bytes on both sides. A code below 128 already is one, and flipping the top bit
+// of the others subtracts their zero.
+template <Format kFormat, int kRun>
+struct SignedQuads : IntegerDot<kFormat, kTileRows, kRun> {
+  using Base = IntegerDot<kFormat, kTileRows, kRun>;
+  static constexpr int kUnpackedShift = Base::kCoding.largest > 127 ? 128 : 0;
+  static constexpr int kShift = kUnpackedShift ? kUnpackedShift : Base::kShift;
+
+  template <int kPart>
+  static FORERUN_INLINE Ints unpack(const StepLines<kFormat>& lines, int vector) {
+    return Ints(unpack_quad<kFormat, kPart>(lines, vector) ^ kUnpackedShift * kEachByte);
+  }
+
   static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
     return vdotq_s32(sum, int8x16_t(weights), int8x16_t(splat_word(x)));
-  }
-};
-
-// Flipping a code's top bit subtracts its centre.
-struct CentredBytes : SignedQuads<Format::int8> {
-  static constexpr float kCentre = 0;
-
-  static FORERUN_INLINE Ints unpack(const uint8_t* line, int, int vector) {
-    return Ints(load<Words>(line + vector * kVectorBytes) ^ 0x80808080u);
   }
 };
 
@@ -60,9 +71,9 @@ struct Neon {
   static constexpr int kPanelsAtOnce = 1;
   static constexpr int kFloatRows = kTileRows;
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
-  using Int8Dot = CentredBytes;
-  using Int6Dot = SignedQuads<Format::int6>;
-  using Int4Dot = SignedQuads<Format::int4>;
+  using Fp8Dot = FloatDot<Format::fp8, kFloatRows>;
+  template <Format kFormat, int kRun>
+  using ByteDot = SignedQuads<kFormat, kRun>;
 };
 
 }  // namespace

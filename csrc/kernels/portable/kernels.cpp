@@ -38,13 +38,24 @@ FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
   return above[0] | above[1] | above[2] | above[3];
 }
 
+FORERUN_INLINE Words translate_bytes(Words indices, const uint8_t* table) {
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  auto bytes = Bytes(indices);
+  for (int i = 0; i < kVectorBytes; ++i) bytes[i] = table[bytes[i]];
+  return Words(bytes);
+}
+
+template <int kEntries>
+FORERUN_INLINE void look_up(const uint16_t* table, Words& first, Words& second) {
+  look_up_by_lane(table, first);
+  look_up_by_lane(table, second);
+}
+
 struct Portable {
   static constexpr int kPanelsAtOnce = 1;
   static constexpr int kFloatRows = 2;  // 8 sums, 4 weights and a product in 16 registers
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
-  using Int8Dot = FloatDot<Format::int8, kFloatRows>;
-  using Int6Dot = FloatDot<Format::int6, kFloatRows>;
-  using Int4Dot = FloatDot<Format::int4, kFloatRows>;
+  using Fp8Dot = FloatDot<Format::fp8, kFloatRows>;
 };
 
 }  // namespace

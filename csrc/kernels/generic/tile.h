@@ -1,0 +1,279 @@
+// The matrix kernel. Each weight is unpacked once for all the rows of a tile, so while memory
+// is the limit, further rows are free.
+#pragma once
+
+#include "kernels/generic/records.h"
+
+#define FORERUN_EACH(index, count) \
+  FORERUN_UNROLL                   \
+  for (int index = 0; index < count; ++index)
+
+namespace forerun {
+namespace {
+
+template <class Dot, int kPanels, int kRows>
+class Tile {
+ public:
+  static void run(const TileTask& task) {
+    const Layout& layout = task.matrix->layout;
+    const Chunk* chunk = kFormat == Format::int8 ? task.chunk : nullptr;
+    auto output_of = [&](int column) {
+      const int panel = task.panel + column / kPanelVectors * (layout.panels / kPanels);
+      return panel * kPanel + column % kPanelVectors * kLanes;
+    };
+    Totals totals = {};
+    if (chunk && chunk->first_input > 0) {
+      FORERUN_EACH(column, kColumns) {
+        const float* out = task.out + output_of(column);
+        FORERUN_EACH(row, kRows) totals[row][column] = load<Floats>(out + row * task.out_stride);
+      }
+    }
+
+    Tile tile(task, chunk);
+    if constexpr (is_plain_float(kFormat)) {
+      tile.sum_floats(totals);
+    } else if constexpr (kInSuperblocks<Dot>) {
+      tile.sum_superblocks(totals);
+    } else {
+      tile.sum_groups(totals);
+    }
+
+    const bool is_whole = !chunk || chunk->first_input + chunk->inputs == layout.padded_inputs;
+    const uint8_t* factors = task.matrix->data + layout.factors_start;
+    FORERUN_EACH(column, kColumns) {
+      const int output = output_of(column);
+      // Both leave every bit as it is.
+      Floats factor = splat(1), bias = splat(-0.f);
+      if (is_whole && layout.has_factors) factor = load<Floats>(factors + output * sizeof(float));
+      if (is_whole && task.bias) bias = load<Floats>(task.bias + output);
+      FORERUN_EACH(row, kRows) {
+        store(task.out + row * task.out_stride + output, totals[row][column] * factor + bias);
+      }
+    }
+  }
+
+ private:
+  static constexpr Format kFormat = Dot::kFormat;
+  static constexpr const Coding& kCoding = kCodingOf<kFormat>;
+  static constexpr int kColumns = kPanels * kPanelVectors;  // vectors of outputs
+  static constexpr int kStepLines = kCoding.bits * Dot::kInputs / kStep;
+  static constexpr int kStepBytes = kStepLines / streams_of(kCoding.bits) * kCacheLine;  // a stream
+  static constexpr int kRuns = Dot::kInputs / Dot::kRun;  // in a step
+  static constexpr int kRunParts = Dot::kParts / kRuns;
+  using Sums = typename Dot::Sum[kRows][kColumns];
+  using Totals = Floats[kRows][kColumns];
+
+  FORERUN_INLINE Tile(const TileTask& task, const Chunk* chunk) {
+    const Layout& layout = chunk ? chunk->layout : task.matrix->layout;
+    const uint8_t* data = chunk ? chunk->data : task.matrix->data;
+    const int panel = chunk ? 0 : task.panel;
+    lines_ = data + panel * layout.panel_bytes;
+    end_ = lines_ + (chunk ? chunk->inputs / kStep * kStepBytes : layout.panel_bytes);
+    stream_bytes_ = layout.stream_bytes;
+    lines_apart_ = layout.panels / kPanels * layout.panel_bytes;
+    ahead_ = lines_ + task.prefetch_start;
+    advance_ = ceil_div(kStepBytes, task.prefetch_divisor);
+    header_ = data + layout.headers_start + panel * layout.panel_header_bytes;
+    headers_apart_ = layout.panels / kPanels * layout.panel_header_bytes;
+    header_bytes_ = layout.header_bytes;
+    group_ = layout.group;
+    wide_scales_ = layout.wide_scales;
+    has_offsets_ = layout.has_offsets;
+    rows_ = static_cast<const Record<Dot>*>(task.prepared);
+    if (chunk) rows_ += chunk->first_input / kStep * kRows;
+  }
+
+  FORERUN_INLINE void next_step() {
+    lines_ += kStepBytes;
+    ahead_ += advance_;
+    rows_ += kRows;
+  }
+
+  FORERUN_INLINE const uint8_t* header_of(int column) const {
+    return header_ + column / kPanelVectors * headers_apart_;
+  }
+
+  // The sums need all the registers, so what they are added to is kept in memory.
+  static FORERUN_INLINE void keep_in_memory(const void* array) {
+    __asm__ volatile("" : : "r"(array) : "memory");
+  }
+
+  // Prefetches go one to a line, in the order of the reads: bursts of them are a third slower.
+  template <int kPart, int kEnd>
+  FORERUN_INLINE void add_parts(Sums& sums) const {
+    constexpr int kLine = ceil_div(kPart * kStepLines, Dot::kParts);
+    if constexpr (kLine < ceil_div((kPart + 1) * kStepLines, Dot::kParts)) {
+      FORERUN_EACH(panel, kPanels) {
+        prefetch(StepLines<kFormat>{ahead_ + panel * lines_apart_, stream_bytes_}[kLine]);
+      }
+    }
+    decltype(Dot::template unpack<0>({}, 0)) weights[kColumns];
+    FORERUN_EACH(column, kColumns) {
+      const uint8_t* lines = lines_ + column / kPanelVectors * lines_apart_;
+      weights[column] = Dot::template unpack<kPart>({lines, stream_bytes_}, column % kPanelVectors);
+    }
+    FORERUN_EACH(row, kRows) {
+      const auto* x = rows_[row].values + kPart * (Dot::kInputs / Dot::kParts);
+      FORERUN_EACH(column, kColumns) {
+        sums[row][column] = Dot::add(sums[row][column], weights[column], x);
+      }
+    }
+    if constexpr (kPart + 1 < kEnd) add_parts<kPart + 1, kEnd>(sums);
+  }
+
+  template <int kRun>
+  FORERUN_INLINE void sum_run(Sums& sums) const {
+    FORERUN_EACH(row, kRows) {
+      typename Dot::Sum start{};
+      if constexpr (kRoundsInputs<Dot>) {
+        if (Dot::kShift != Dot::kUnpackedShift) start = splat_word(&rows_[row].runs[kRun].start);
+      }
+      FORERUN_EACH(column, kColumns) sums[row][column] = start;
+    }
+    add_parts<kRun * kRunParts, (kRun + 1) * kRunParts>(sums);
+  }
+
+  FORERUN_INLINE void sum_floats(Totals& totals) {
+    FORERUN_NO_UNROLL
+    for (; lines_ < end_; next_step()) add_parts<0, Dot::kParts>(totals);
+  }
+
+  // totals += offsets * the total of the run's activations
+  static FORERUN_INLINE void add_offsets(Floats offsets, const Record<Dot>* rows, int run,
+                                         int column, Totals& totals) {
+    FORERUN_EACH(row, kRows) {
+      const Floats total = splat(rows[row].runs[run].total);
+      totals[row][column] = multiply_add(offsets, total, totals[row][column]);
+    }
+  }
+
+  // totals += (a run's sums, in the activations' units) * scale, for each run of the step
+  template <int kRun = 0>
+  FORERUN_INLINE void add_scaled_runs(int& group_left, Totals& totals) {
+    if constexpr (kRows > Dot::kResidentRows) keep_in_memory(totals);
+    Sums sums;
+    sum_run<kRun>(sums);
+    Floats scales[kColumns];
+    FORERUN_EACH(column, kColumns) {
+      if (column % kPanelVectors == 0) prefetch(header_of(column) + kPrefetchBytes);
+      scales[column] =
+          unpack_scale<kFormat>(header_of(column), wide_scales_, column % kPanelVectors);
+    }
+    FORERUN_EACH(row, kRows) {
+      FORERUN_EACH(column, kColumns) {
+        Floats sum = Dot::widen(sums[row][column]);
+        if constexpr (kRoundsInputs<Dot>) {
+          sum = multiply_add(sum, splat(rows_[row].scale), splat(rows_[row].runs[kRun].correction));
+        }
+        totals[row][column] = multiply_add(sum, scales[column], totals[row][column]);
+      }
+    }
+    if constexpr (is_integer(kFormat)) {
+      if (kCoding.scaling == Scaling::chosen ? __builtin_expect(has_offsets_, false)
+                                             : kCoding.offsets) {
+        const int scale_bytes = kPanel * (wide_scales_ ? 4 : 2);
+        FORERUN_EACH(column, kColumns) {
+          add_offsets(
+              unpack_offset<kFormat>(header_of(column), scale_bytes, 0, column % kPanelVectors),
+              rows_, kRun, column, totals);
+        }
+      }
+    }
+    if (kRuns > 1 || kCoding.group == kStep || (group_left -= kStep) == 0) {
+      group_left = group_;
+      header_ += header_bytes_;
+    }
+    if constexpr (kRun + 1 < kRuns) add_scaled_runs<kRun + 1>(group_left, totals);
+  }
+
+  FORERUN_INLINE void sum_groups(Totals& totals) {
+    int group_left = group_;
+    FORERUN_NO_UNROLL
+    for (; lines_ < end_; next_step()) add_scaled_runs(group_left, totals);
+  }
+
+  // wholes += a run's sums * multiplier, for each run of the step
+  template <int kRun = 0>
+  FORERUN_INLINE void add_multiplied_runs(int step, Sums& wholes) const {
+    if constexpr (kRows > Dot::kResidentRows) keep_in_memory(wholes);
+    Sums sums;
+    sum_run<kRun>(sums);
+    FORERUN_EACH(column, kColumns) {
+      const Ints factor = Dot::factor_of(unpack_multiplier<kFormat>(
+          header_of(column), step * kRuns + kRun, column % kPanelVectors));
+      FORERUN_EACH(row, kRows) {
+        wholes[row][column] = Dot::add_multiple(wholes[row][column], sums[row][column], factor);
+      }
+    }
+    if constexpr (kRun + 1 < kRuns) add_multiplied_runs<kRun + 1>(step, wholes);
+  }
+
+  // The one step in floats that a superblock takes. `rows` are those of its first step.
+  FORERUN_INLINE void add_superblock(const Sums& wholes, const Record<Dot>* rows, int steps,
+                                     Totals& totals) const {
+    Floats scales[kColumns];
+    Totals parts;
+    FORERUN_EACH(column, kColumns) {
+      scales[column] = header_halves(header_of(column), column % kPanelVectors);
+      FORERUN_EACH(row, kRows) parts[row][column] = to_floats(wholes[row][column]) * scales[column];
+    }
+    const int offset_runs = kCoding.offsets ? steps * kRuns : 0;
+    FORERUN_NO_UNROLL
+    for (int run = 0; run < offset_runs; ++run) {
+      FORERUN_EACH(column, kColumns) {
+        const int vector = column % kPanelVectors;
+        Floats offsets = unpack_offset<kFormat>(header_of(column), 0, run, vector);
+        if constexpr (Dot::kShift != 0) {
+          const Floats multiplier =
+              to_floats(unpack_multiplier<kFormat>(header_of(column), run, vector));
+          offsets = multiply_add(multiplier, scales[column] * float{Dot::kShift}, offsets);
+        }
+        add_offsets(offsets, rows + run / kRuns * kRows, run % kRuns, column, parts);
+      }
+    }
+    FORERUN_EACH(row, kRows) {
+      FORERUN_EACH(column, kColumns) {
+        totals[row][column] =
+            multiply_add(parts[row][column], splat(rows[row].scale), totals[row][column]);
+      }
+    }
+  }
+
+  FORERUN_INLINE void sum_superblocks(Totals& totals) {
+    constexpr int kHeaderBytes =
+        multipliers_start(kCoding, kSuperblock / Dot::kRun, kCoding.offsets);
+    FORERUN_NO_UNROLL
+    for (; lines_ < end_; header_ += kHeaderBytes) {
+      const Record<Dot>* rows = rows_;
+      const int steps = smaller(kSuperblockSteps, static_cast<int>((end_ - lines_) / kStepBytes));
+      Sums wholes = {};
+      FORERUN_NO_UNROLL
+      for (int step = 0; step < steps; ++step, next_step()) {
+        FORERUN_EACH(panel, kPanels) {
+          const uint8_t* header = header_ + panel * headers_apart_;
+          prefetch(header + step * (kHeaderBytes / kSuperblockSteps) + kPrefetchBytes);
+        }
+        add_multiplied_runs(step, wholes);
+      }
+      if constexpr (kRows > 2) keep_in_memory(totals);
+      add_superblock(wholes, rows, steps, totals);
+    }
+  }
+
+  const uint8_t* lines_;  // in the first stream
+  const uint8_t* end_;
+  size_t stream_bytes_;
+  size_t lines_apart_;  // of the tile's panels
+  const uint8_t* ahead_;
+  size_t advance_;
+  const uint8_t* header_;
+  size_t headers_apart_;
+  int header_bytes_;
+  int group_;
+  bool wide_scales_;
+  bool has_offsets_;
+  const Record<Dot>* rows_;
+};
+
+}  // namespace
+}  // namespace forerun
