@@ -51,7 +51,7 @@ use_project_flags(_native)
 
 # Only these objects are compiled for a particular processor. One is chosen at run time.
 function(add_kernels name folder)
-  add_library(${name} OBJECT csrc/kernels/${folder}/kernels.cpp)
+  add_library(${name} OBJECT csrc/kernels/${folder}/kernels.cpp csrc/kernels/${folder}/matmul.cpp)
   use_project_flags(${name})
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(_native PRIVATE ${name})

@@ -24,11 +24,14 @@ std::shared_ptr<const int32_t[]> checked_permutation(const Array<const int32_t, 
   return copy;
 }
 
-void init_matrix(Matrix* self, const Layout& layout, const Bytes& memory,
+template <class Byte>
+void init_matrix(Matrix* self, const Layout& layout, const Array<Byte, 1>& memory,
                  const std::optional<Array<const int32_t, 1>>& permutation) {
   check(memory.size() == layout.bytes, "the memory differs in size from the layout");
   const auto order = permutation ? checked_permutation(*permutation, layout.inputs) : nullptr;
-  new (self) Matrix{layout, memory.data(), order.get(), owner_of(memory), order};
+  new (self) Matrix{layout,      const_cast<uint8_t*>(memory.data()),
+                    order.get(), owner_of(memory),
+                    order,       std::is_const_v<Byte>};
 }
 
 template <class T>
@@ -36,9 +39,14 @@ bool has_shape(const Array<T, 2>& array, size_t rows, size_t columns) {
   return array.shape(0) == rows && array.shape(1) == columns;
 }
 
+const Layout& writable_layout(const Matrix& matrix) {
+  check(!matrix.is_read_only, "the matrix's memory is read-only");
+  return matrix.layout;
+}
+
 void pack_float_bytes(const Matrix& matrix, Device& device, const Array<const uint8_t, 2>& source,
                       Format format, const Matrix* guide) {
-  const Layout& layout = matrix.layout;
+  const Layout& layout = writable_layout(matrix);
   check(has_shape(source, layout.outputs, size_t{1} * layout.inputs * coding_of(format).bits / 8),
         "the weights differ in shape from the layout");
   const WithoutGil without_gil;
@@ -48,7 +56,7 @@ void pack_float_bytes(const Matrix& matrix, Device& device, const Array<const ui
 void pack_code_arrays(const Matrix& matrix, Device& device, const Array<const uint8_t, 2>& codes,
                       const Array<const float, 2>& scales,
                       const std::optional<Array<const float, 2>>& offsets) {
-  const Layout& layout = matrix.layout;
+  const Layout& layout = writable_layout(matrix);
   const int groups = ceil_div(layout.inputs, layout.group);
   check(has_shape(codes, layout.outputs, layout.inputs), "the codes differ from the layout");
   check(has_shape(scales, layout.outputs, groups), "the scales differ from the layout");
@@ -63,7 +71,7 @@ void pack_code_arrays(const Matrix& matrix, Device& device, const Array<const ui
 void pack_block_arrays(const Matrix& matrix, Device& device, const Array<const uint8_t, 2>& blocks,
                        const std::optional<Array<const float, 1>>& factors,
                        const std::optional<Array<const int8_t, 2>>& grid) {
-  const Layout& layout = matrix.layout;
+  const Layout& layout = writable_layout(matrix);
   const BlockType type = block_type_of(layout.format);
   check(type.read && has_shape(blocks, layout.outputs,
                                size_t{1} * ceil_div(layout.inputs, type.inputs) * type.bytes),
@@ -143,12 +151,14 @@ void bind_storage(nb::module_& module) {
       .value("iq1_s", Format::iq1_s)
       .value("iq1_m", Format::iq1_m);
   nb::class_<Layout>(module, "Layout")
-      .def(nb::init<Format, int, int, int, bool, bool, bool, bool>(), "format"_a, "outputs"_a,
+      .def(nb::init<Format, int, int, int, bool, bool, bool, bool, bool>(), "format"_a, "outputs"_a,
            "inputs"_a, "group"_a = kStep, "wide_scales"_a = false, "has_offsets"_a = false,
-           "balanced"_a = false, "factors"_a = false)
+           "balanced"_a = false, "factors"_a = false, "one_stream"_a = prefers_one_stream())
       .def_ro("bytes", &Layout::bytes);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", init_matrix, "layout"_a, "memory"_a, "permutation"_a = nb::none())
+      .def("__init__", init_matrix<uint8_t>, "layout"_a, "memory"_a, "permutation"_a = nb::none())
+      .def("__init__", init_matrix<const uint8_t>, "layout"_a, "memory"_a,
+           "permutation"_a = nb::none())
       .def("pack_floats", pack_float_bytes, "device"_a, "source"_a, "format"_a,
            "guide"_a = nb::none())
       .def("pack_codes", pack_code_arrays, "device"_a, "codes"_a, "scales"_a,

@@ -1,5 +1,9 @@
 #include "core/matrix.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "core/check.h"
 
 namespace forerun {
@@ -21,13 +25,27 @@ int header_size(const Layout& layout, const Coding& coding) {
 
 }  // namespace
 
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  static const bool is_zen5_or_later = [] {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+    return __builtin_cpu_is("amd") && (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= 0x1a;  // the family
+  }();
+  return is_zen5_or_later;
+#else
+  return false;
+#endif
+}
+
 Layout::Layout(Format format, int outputs, int inputs, int chosen_group, bool wide, bool offsets,
-               bool balanced, bool has_factors)
+               bool balanced, bool has_factors, bool one_stream)
     : format(format),
       outputs(outputs),
       inputs(inputs),
       balanced(balanced),
-      has_factors(has_factors) {
+      has_factors(has_factors),
+      one_stream(one_stream) {
   constexpr int kLargestSide = 1 << 24;
   const Coding& coding = coding_of(format);
   const bool chooses = coding.scaling == Scaling::chosen;
@@ -43,10 +61,13 @@ Layout::Layout(Format format, int outputs, int inputs, int chosen_group, bool wi
 
   padded_inputs = round_up(inputs, kStep);
   panels = round_up(outputs, kOutputUnit) / kPanel;
-  streams = streams_of(coding.bits);
+  streams = one_stream ? 1 : streams_of(coding.bits);
   panel_bytes = size_t{kPanel} * padded_inputs * coding.bits / 8 / streams;
   // The gap keeps the streams of a power-of-two matrix out of each other's cache sets.
   stream_bytes = panel_bytes * panels + 5 * kCacheLine;
+  line_stride = one_stream ? kCacheLine : stream_bytes;
+  round_stride = kCacheLine * streams_of(coding.bits) / streams;
+  prefetch_bytes = one_stream ? 4096 : kPrefetchBytes;
   headers_start = stream_bytes * streams;
   scale_bytes = kPanel * scale_size(coding.scaling, wide_scales);
   header_bytes = header_size(*this, coding);

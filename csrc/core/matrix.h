@@ -12,6 +12,7 @@
 //
 // The lines of all panels, in order, are dealt out in turn to a few streams that lie far apart. A
 // kernel so reads several places at once, which memory serves to one core up to half again as fast.
+// A processor that can follow one stream far ahead gets only one: see `prefers_one_stream`.
 //
 // Formats with scales go on with a header for each [panel][group of inputs]. Each of its fields is
 // [16 outputs], in the order of `Scaling`: scales, offsets, each run's multipliers, and each run's
@@ -39,6 +40,10 @@ constexpr int kPanel = 16;               // outputs a panel
 constexpr int kOutputUnit = 2 * kPanel;  // outputs are padded, since a kernel may take two panels
 constexpr int kStreams = 4;              // in the formats of 4 bits, and of 8 or more
 
+// On Zen 4, prefetching less far is slower once several rows keep the core busy, and more gains
+// nothing.
+constexpr size_t kPrefetchBytes = 1536;
+
 // Each stream gets an equal share of a step's lines.
 static constexpr int streams_of(int bits) { return bits == 6 ? 3 : bits < 8 ? bits : kStreams; }
 
@@ -48,10 +53,15 @@ static constexpr int grid_shift(int value) {
   return value % 2 * 8 + value / 2 % 2 * 4 + value / 4 * 2;
 }
 
+// Zen 5 has five times the first-level miss buffers of its forerunners. There, one stream that is
+// prefetched 4 KB ahead into the first level is a fifth faster than four into the second.
+bool prefers_one_stream();
+
 struct Layout {
   // A format that fixes its groups and headers ignores `group`, `wide_scales` and `has_offsets`.
   Layout(Format format, int outputs, int inputs, int group = kStep, bool wide_scales = false,
-         bool has_offsets = false, bool balanced = false, bool has_factors = false);
+         bool has_offsets = false, bool balanced = false, bool has_factors = false,
+         bool one_stream = prefers_one_stream());
 
   Format format;
   int outputs;
@@ -67,6 +77,11 @@ struct Layout {
   int streams;
   size_t panel_bytes;   // a panel's lines in one stream
   size_t stream_bytes;  // from one stream to the next
+  // Kernels read in rounds of `streams_of(bits)` lines, however many streams there are.
+  size_t line_stride;  // within a round
+  size_t round_stride;
+  bool one_stream;
+  size_t prefetch_bytes;  // how far a lone tile prefetches ahead of its reads in each stream
   size_t headers_start;
   int scale_bytes;  // a group's scales
   int header_bytes;
@@ -85,6 +100,7 @@ struct Matrix {
   // What those two point into, which so lasts as long as any program that uses the matrix.
   std::shared_ptr<const void> data_owner = nullptr;
   std::shared_ptr<const void> permutation_owner = nullptr;
+  bool is_read_only = false;
 
   // For packing. Kernels do not call these, since the linker would share them between sets.
   uint8_t* line(int panel, unsigned index) const {

@@ -91,8 +91,7 @@ struct SketchTask {
 struct Kernels {
   const char* name;
 
-  // With `exact`, activations stay in fp32; otherwise they take the fastest type.
-  const MatmulKernel& (*matmul)(const Layout& layout, bool exact);
+  ChooseMatmul* matmul;
   // Quantizes weights [inputs][16 outputs], a group's or fewer, to its header and lines.
   void (*quantize)(const float* weights, int inputs, Format format, uint8_t* header,
                    uint8_t* lines);

@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// Some inputs of one panel, or of a tile's two, unpacked to int8 with f32 scales.
+// Some inputs of one panel, or of a tile's two, unpacked to int8 with f32 scales, in one stream.
 struct Chunk {
   Layout layout;
   uint8_t* data;
@@ -31,9 +31,6 @@ struct TileTask {
   const Chunk* chunk = nullptr;
 };
 
-// How far a lone tile prefetches ahead of its reads in each stream. On Zen 4, less is slower once
-// several rows keep the core busy, and more gains nothing.
-constexpr size_t kPrefetchBytes = 1536;
 constexpr int kMostTileRows = 12;
 
 struct MatmulKernel {
@@ -48,5 +45,8 @@ struct MatmulKernel {
   void (*widen)(const Matrix& matrix, int panel, const Chunk& chunk, int to);
   void (*tile[kMostTileRows])(const TileTask&);  // by row count - 1
 };
+
+// With `exact`, activations stay in fp32; otherwise they take the fastest type.
+using ChooseMatmul = const MatmulKernel&(const Layout& layout, bool exact);
 
 }  // namespace forerun

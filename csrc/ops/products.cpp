@@ -118,7 +118,7 @@ void Products::Product::multiply(int panel, int first_tile, int tiles) const {
           .bias = layer->bias.empty() ? nullptr : layer->bias.data(),
           .out = out + row * stride,
           .out_stride = stride,
-          .prefetch_start = tiles == 1 ? kPrefetchBytes : next_panel_part,
+          .prefetch_start = tiles == 1 ? layout.prefetch_bytes : next_panel_part,
           .prefetch_divisor = tiles,
           .chunk = chunk,
       });

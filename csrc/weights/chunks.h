@@ -19,7 +19,9 @@ void for_each_chunk(const MatmulKernel& kernel, const Matrix& matrix, int panel,
   alignas(kCacheLine) uint8_t memory[kOutputUnit * kInputs * 3 / 2 + 32 * kCacheLine];
   const Layout& layout = matrix.layout;
   const int run = std::min(layout.group, coding_of(layout.format).run);
-  Chunk chunk{{Format::int8, kOutputUnit, kInputs, run, true, layout.has_offsets}, memory, 0, 0};
+  const Layout wide(Format::int8, kOutputUnit, kInputs, run, true, layout.has_offsets, false, false,
+                    true);
+  Chunk chunk{wide, memory, 0, 0};
   for (; chunk.first_input < layout.padded_inputs; chunk.first_input += kInputs) {
     chunk.inputs = std::min(kInputs, layout.padded_inputs - chunk.first_input);
     for (int i = 0; i < panels; ++i) kernel.widen(matrix, panel + i * layout.panels / 2, chunk, i);

@@ -21,13 +21,12 @@ void clear_panel(const Matrix& matrix, int panel) {
 // Writes one output's four bytes in each line of a step.
 template <int kLines>
 void write_words(const Matrix& matrix, int output, int step, const uint32_t (&words)[kLines]) {
-  constexpr int kLineStreams = streams_of(kLines);
-  const size_t stream_bytes = matrix.layout.stream_bytes;
+  constexpr int kRound = streams_of(kLines);
+  const size_t line_stride = matrix.layout.line_stride, round_stride = matrix.layout.round_stride;
   uint8_t* first = matrix.data + output / kPanel * matrix.layout.panel_bytes +
-                   size_t{kLines / kLineStreams * kCacheLine} * step + output % kPanel * 4;
+                   round_stride * (kLines / kRound) * step + output % kPanel * 4;
   for (int line = 0; line < kLines; ++line) {
-    store(first + line % kLineStreams * stream_bytes + line / kLineStreams * kCacheLine,
-          words[line]);
+    store(first + line % kRound * line_stride + line / kRound * round_stride, words[line]);
   }
 }
 

@@ -64,6 +64,7 @@ class Layout:
         has_offsets: bool = False,
         balanced: bool = False,
         factors: bool = False,
+        one_stream: bool = ...,
     ) -> None: ...
 
 class Matrix:

@@ -254,6 +254,29 @@ def test_extreme_blocks_and_activations_do_not_overflow(device, block_type):
     assert np.all(np.abs(result - x @ weights.T) <= 0.01 * np.abs(weights).sum(1) + 1e-2)
 
 
+@pytest.mark.parametrize("name", [*FORMATS, "Q3_K", "Q5_0", "Q6_K", "IQ3_S"])
+def test_one_stream_and_several_give_the_same_bits(device, name):
+    blocks = random_blocks(name, INPUTS) if name.isupper() else None
+    results = []
+    for one_stream in (False, True):
+        if blocks is None:
+            matrix = packed(device, name, one_stream=one_stream)
+        else:
+            matrix = empty_matrix(name.lower(), one_stream=one_stream)
+            matrix.pack_blocks(device, blocks, grid=ggml_blocks.grid_of(name))
+        results.append(multiply(device, matrix, X, exact=False))
+    assert np.array_equal(*results)
+
+
+def test_read_only_memory_is_not_packed():
+    layout = _native.Layout(_native.Format.int8, *WEIGHTS.shape)
+    matrix = _native.Matrix(layout, np.frombuffer(bytes(layout.bytes), np.uint8))
+    with pytest.raises(ValueError, match="read-only"):
+        matrix.pack_floats(
+            _native.Device("portable", 1), WEIGHTS.view(np.uint8), _native.Format.float32
+        )
+
+
 @pytest.mark.parametrize("block_type", ggml_blocks.TYPES)
 def test_blocks_take_little_more_memory_than_in_their_file(block_type):
     size, block_bytes = ggml_blocks.sizes_of(block_type)

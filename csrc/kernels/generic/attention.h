@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "kernels/generic/vectors.h"
+#include "kernels/kernels.h"
 
 namespace forerun {
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/generic/vectors.h"
+#include "kernels/kernels.h"
 
 namespace forerun {
 namespace {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/generic/attention.h"
-#include "kernels/generic/matmul.h"
 #include "kernels/generic/quantize.h"
 #include "kernels/generic/recurrence.h"
 #include "kernels/generic/rowwise.h"
@@ -12,12 +11,12 @@
 namespace forerun {
 namespace {
 
-template <class Isa>
-constexpr Kernels make_kernels(const char* name) {
-  constexpr int kSums = Isa::kFloatRows * Isa::kPanelsAtOnce * kPanelVectors;
+// The matrix kernel is compiled apart, since its many instances take long.
+template <int kSums>
+constexpr Kernels make_kernels(const char* name, ChooseMatmul* matmul) {
   return {
       .name = name,
-      .matmul = choose_matmul<Isa>,
+      .matmul = matmul,
       .quantize = quantize,
       .attention = {Attention<float, kSums>::kernel(), Attention<uint16_t, kSums>::kernel(),
                     Attention<int8_t, kSums>::kernel()},

@@ -57,7 +57,7 @@ class Tile {
   static constexpr const Coding& kCoding = kCodingOf<kFormat>;
   static constexpr int kColumns = kPanels * kPanelVectors;  // vectors of outputs
   static constexpr int kStepLines = kCoding.bits * Dot::kInputs / kStep;
-  static constexpr int kStepBytes = kStepLines / streams_of(kCoding.bits) * kCacheLine;  // a stream
+  static constexpr int kStepRounds = kStepLines / StepLines<kFormat>::kRound;
   static constexpr int kRuns = Dot::kInputs / Dot::kRun;  // in a step
   static constexpr int kRunParts = Dot::kParts / kRuns;
   using Sums = typename Dot::Sum[kRows][kColumns];
@@ -68,11 +68,13 @@ class Tile {
     const uint8_t* data = chunk ? chunk->data : task.matrix->data;
     const int panel = chunk ? 0 : task.panel;
     lines_ = data + panel * layout.panel_bytes;
-    end_ = lines_ + (chunk ? chunk->inputs / kStep * kStepBytes : layout.panel_bytes);
-    stream_bytes_ = layout.stream_bytes;
+    line_stride_ = layout.line_stride;
+    round_stride_ = layout.round_stride;
     lines_apart_ = layout.panels / kPanels * layout.panel_bytes;
     ahead_ = lines_ + task.prefetch_start;
-    advance_ = ceil_div(kStepBytes, task.prefetch_divisor);
+    advance_ = ceil_div(kStepRounds * static_cast<int>(round_stride_), task.prefetch_divisor);
+    // Full tiles are bound by arithmetic, so they are spared the branches.
+    is_soon_ = kRows < Dot::kRows && layout.one_stream && task.prefetch_divisor == 1;
     header_ = data + layout.headers_start + panel * layout.panel_header_bytes;
     headers_apart_ = layout.panels / kPanels * layout.panel_header_bytes;
     header_bytes_ = layout.header_bytes;
@@ -81,10 +83,15 @@ class Tile {
     has_offsets_ = layout.has_offsets;
     rows_ = static_cast<const Record<Dot>*>(task.prepared);
     if (chunk) rows_ += chunk->first_input / kStep * kRows;
+    end_ = rows_ + (chunk ? chunk->inputs : layout.padded_inputs) / Dot::kInputs * kRows;
+  }
+
+  FORERUN_INLINE StepLines<kFormat> lines_at(const uint8_t* first, int panel) const {
+    return {first + panel * lines_apart_, line_stride_, round_stride_};
   }
 
   FORERUN_INLINE void next_step() {
-    lines_ += kStepBytes;
+    lines_ += kStepRounds * round_stride_;
     ahead_ += advance_;
     rows_ += kRows;
   }
@@ -103,14 +110,12 @@ class Tile {
   FORERUN_INLINE void add_parts(Sums& sums) const {
     constexpr int kLine = ceil_div(kPart * kStepLines, Dot::kParts);
     if constexpr (kLine < ceil_div((kPart + 1) * kStepLines, Dot::kParts)) {
-      FORERUN_EACH(panel, kPanels) {
-        prefetch(StepLines<kFormat>{ahead_ + panel * lines_apart_, stream_bytes_}[kLine]);
-      }
+      FORERUN_EACH(panel, kPanels) { prefetch_weights(lines_at(ahead_, panel)[kLine], is_soon_); }
     }
     decltype(Dot::template unpack<0>({}, 0)) weights[kColumns];
     FORERUN_EACH(column, kColumns) {
-      const uint8_t* lines = lines_ + column / kPanelVectors * lines_apart_;
-      weights[column] = Dot::template unpack<kPart>({lines, stream_bytes_}, column % kPanelVectors);
+      weights[column] = Dot::template unpack<kPart>(lines_at(lines_, column / kPanelVectors),
+                                                    column % kPanelVectors);
     }
     FORERUN_EACH(row, kRows) {
       const auto* x = rows_[row].values + kPart * (Dot::kInputs / Dot::kParts);
@@ -135,7 +140,7 @@ class Tile {
 
   FORERUN_INLINE void sum_floats(Totals& totals) {
     FORERUN_NO_UNROLL
-    for (; lines_ < end_; next_step()) add_parts<0, Dot::kParts>(totals);
+    for (; rows_ < end_; next_step()) add_parts<0, Dot::kParts>(totals);
   }
 
   // totals += offsets * the total of the run's activations
@@ -155,7 +160,8 @@ class Tile {
     sum_run<kRun>(sums);
     Floats scales[kColumns];
     FORERUN_EACH(column, kColumns) {
-      if (column % kPanelVectors == 0) prefetch(header_of(column) + kPrefetchBytes);
+      if (column % kPanelVectors == 0)
+        prefetch_weights(header_of(column) + kPrefetchBytes, is_soon_);
       scales[column] =
           unpack_scale<kFormat>(header_of(column), wide_scales_, column % kPanelVectors);
     }
@@ -189,7 +195,7 @@ class Tile {
   FORERUN_INLINE void sum_groups(Totals& totals) {
     int group_left = group_;
     FORERUN_NO_UNROLL
-    for (; lines_ < end_; next_step()) add_scaled_runs(group_left, totals);
+    for (; rows_ < end_; next_step()) add_scaled_runs(group_left, totals);
   }
 
   // wholes += a run's sums * multiplier, for each run of the step
@@ -243,15 +249,16 @@ class Tile {
     constexpr int kHeaderBytes =
         multipliers_start(kCoding, kSuperblock / Dot::kRun, kCoding.offsets);
     FORERUN_NO_UNROLL
-    for (; lines_ < end_; header_ += kHeaderBytes) {
+    for (; rows_ < end_; header_ += kHeaderBytes) {
       const Record<Dot>* rows = rows_;
-      const int steps = smaller(kSuperblockSteps, static_cast<int>((end_ - lines_) / kStepBytes));
+      const int steps = smaller(kSuperblockSteps, static_cast<int>((end_ - rows_) / kRows));
       Sums wholes = {};
       FORERUN_NO_UNROLL
       for (int step = 0; step < steps; ++step, next_step()) {
         FORERUN_EACH(panel, kPanels) {
           const uint8_t* header = header_ + panel * headers_apart_;
-          prefetch(header + step * (kHeaderBytes / kSuperblockSteps) + kPrefetchBytes);
+          prefetch_weights(header + step * (kHeaderBytes / kSuperblockSteps) + kPrefetchBytes,
+                           is_soon_);
         }
         add_multiplied_runs(step, wholes);
       }
@@ -261,11 +268,12 @@ class Tile {
   }
 
   const uint8_t* lines_;  // in the first stream
-  const uint8_t* end_;
-  size_t stream_bytes_;
+  size_t line_stride_;
+  size_t round_stride_;
   size_t lines_apart_;  // of the tile's panels
   const uint8_t* ahead_;
   size_t advance_;
+  bool is_soon_;
   const uint8_t* header_;
   size_t headers_apart_;
   int header_bytes_;
@@ -273,6 +281,7 @@ class Tile {
   bool wide_scales_;
   bool has_offsets_;
   const Record<Dot>* rows_;
+  const Record<Dot>* end_;
 };
 
 }  // namespace

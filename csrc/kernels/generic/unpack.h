@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/generic/vectors.h"
+#include "kernels/matmul_kernel.h"
 
 namespace forerun {
 namespace {
@@ -10,10 +11,10 @@ namespace {
 // The lines of one step of a panel.
 template <Format kFormat>
 struct StepLines {
-  static constexpr int kLineStreams = streams_of(kCodingOf<kFormat>.bits);
+  static constexpr int kRound = streams_of(kCodingOf<kFormat>.bits);
 
   FORERUN_INLINE size_t offset(int line) const {
-    return line % kLineStreams * stream_bytes + line / kLineStreams * kCacheLine;
+    return line % kRound * line_stride + line / kRound * round_stride;
   }
   FORERUN_INLINE const uint8_t* operator[](int line) const { return first + offset(line); }
   FORERUN_INLINE Words words(int line, int vector) const {
@@ -21,8 +22,15 @@ struct StepLines {
   }
 
   const uint8_t* first;
-  size_t stream_bytes;
+  size_t line_stride;
+  size_t round_stride;
 };
+
+// `is_soon` suits a layout with one stream, for what the same tile will read.
+FORERUN_INLINE void prefetch_weights(const uint8_t* address, bool is_soon) {
+  if (is_soon) return __builtin_prefetch(address, 0, 3);
+  prefetch(address);
+}
 
 struct CodeTable {
   alignas(16) uint8_t codes[16];

@@ -1,15 +1,19 @@
 // Vector types and arithmetic at the width of the including instruction set.
 //
-// Each instruction set's kernels.cpp defines FORERUN_VECTOR_BYTES, includes this file, and then
+// Each instruction set's primitives.h defines FORERUN_VECTOR_BYTES, includes this file, and then
 // defines the primitives declared here. All of generic/ has internal linkage and uses nothing
 // from the standard library that the linker could share between instruction sets.
 #pragma once
 
 #include <utility>
 
-#include "kernels/kernels.h"
+#include "core/matrix.h"
 
+#if defined(FORERUN_EMULATING)
+#define FORERUN_INLINE inline  // such builds are for checking, and compile faster so
+#else
 #define FORERUN_INLINE inline __attribute__((always_inline))
+#endif
 #define FORERUN_UNROLL _Pragma("GCC unroll 16")
 #define FORERUN_NO_UNROLL _Pragma("GCC unroll 1")
 

@@ -107,17 +107,16 @@ FORERUN_INLINE WideStep unpack_step(const StepLines<kFormat>& lines, const uint8
 template <Format kFormat>
 void widen_format(const Matrix& matrix, int panel, const Chunk& chunk, int to) {
   constexpr const Coding& kCoding = kCodingOf<kFormat>;
-  constexpr int kAdvance = kCoding.bits / streams_of(kCoding.bits) * kCacheLine;
   const Layout layout = matrix.layout;
   const Layout wide_layout = chunk.layout;
+  const size_t advance = kCoding.bits / StepLines<kFormat>::kRound * layout.round_stride;
   const int group = kCoding.group ? kCoding.group : layout.group;
   const int run_inputs = kCoding.group ? kCoding.run : wide_layout.group;
   const uint8_t* headers = matrix.data + layout.headers_start + panel * layout.panel_header_bytes;
   const auto* grid = reinterpret_cast<const uint16_t*>(matrix.data + layout.grid_start);
   StepLines<kFormat> lines{
-      matrix.data + panel * layout.panel_bytes + chunk.first_input / kStep * size_t{kAdvance},
-      layout.stream_bytes};
-  const StepLines<Format::int8> wide_lines{nullptr, wide_layout.stream_bytes};
+      matrix.data + panel * layout.panel_bytes + chunk.first_input / kStep * advance,
+      layout.line_stride, layout.round_stride};
   uint8_t* codes = chunk.data + to * wide_layout.panel_bytes;
   uint8_t* scales = chunk.data + wide_layout.headers_start + to * wide_layout.panel_header_bytes;
 
@@ -126,13 +125,13 @@ void widen_format(const Matrix& matrix, int panel, const Chunk& chunk, int to) {
     const uint8_t* header = headers + size_t{input / group} * layout.header_bytes;
     const int step = input % group / kStep;
     prefetch(header + step * kCacheLine + kPrefetchBytes);
-    for (int line = 0; line < kCoding.bits; ++line) prefetch(lines[line] + kPrefetchBytes);
+    for (int line = 0; line < kCoding.bits; ++line) prefetch(lines[line] + layout.prefetch_bytes);
     FORERUN_NO_UNROLL
     for (int vector = 0; vector < kPanelVectors; ++vector) {
       const WideStep wide = unpack_step(lines, header, step, grid, vector);
       FORERUN_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
-        store(codes + wide_lines.offset(quad) + vector * kVectorBytes,
+        store(codes + quad * kCacheLine + vector * kVectorBytes,
               wide.quads[quad] + (128u - kCoding.zero) * kEachByte);
       }
       for (int run = 0; run < kStep / run_inputs; ++run) {
@@ -146,8 +145,8 @@ void widen_format(const Matrix& matrix, int panel, const Chunk& chunk, int to) {
               unpack_offset<kFormat>(own, layout.scale_bytes, in_group, vector));
       }
     }
-    lines.first += kAdvance;
-    codes += kQuads / kStreams * kCacheLine;
+    lines.first += advance;
+    codes += kQuads * kCacheLine;
     scales += kStep / run_inputs * wide_layout.header_bytes;
   }
 }

@@ -1,83 +1,13 @@
 // Arm NEON with the dot product extension: Apple silicon, and Graviton 2 and later.
-#include <arm_neon.h>
-
-#define FORERUN_VECTOR_BYTES 16
+#include "kernels/neon/primitives.h"
+// The generic kernels are written against those.
 #include "kernels/generic/table.h"
 
 namespace forerun {
-namespace {
 
-FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
-  return vfmaq_f32(addend, a, b);
-}
+constexpr int kSums = 24;  // that fit the registers
 
-// NEON's own maximum and minimum treat NaN in another way than the generic kernels expect.
-FORERUN_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
-FORERUN_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
-
-FORERUN_INLINE Floats load_halves(const void* from) {
-  return vcvt_f32_f16(load<float16x4_t>(from));
-}
-
-FORERUN_INLINE void store_halves(void* to, Floats values) { store(to, vcvt_f16_f32(values)); }
-
-FORERUN_INLINE Ints load_bytes(const int8_t* from) {
-  const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from)));
-  return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
-}
-
-FORERUN_INLINE void store_bytes(int8_t* to, Ints values) {
-  const int16x4_t shorts = vmovn_s32(values);
-  store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
-}
-
-FORERUN_INLINE void store_past_caches(float* to, Floats values) { store(to, values); }
-
-FORERUN_INLINE bool any_above(Floats values, Floats threshold) {
-  return vmaxvq_u32(vcgtq_f32(values, threshold)) != 0;
-}
-
-FORERUN_INLINE Words translate_bytes(Words indices, const uint8_t* table) {
-  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
-}
-
-template <int kEntries>
-FORERUN_INLINE void look_up(const uint16_t* table, Words& first, Words& second) {
-  look_up_by_lane(table, first);
-  look_up_by_lane(table, second);
-}
-
-constexpr int kTileRows = 6;  // 24 sums, 4 weights and an activation in 32 registers
-
-// sdot takes signed bytes on both sides. A code below 128 already is one, and flipping the top bit
-// of the others subtracts their zero.
-template <Format kFormat, int kRun>
-struct SignedQuads : IntegerDot<kFormat, kTileRows, kRun> {
-  using Base = IntegerDot<kFormat, kTileRows, kRun>;
-  static constexpr int kUnpackedShift = Base::kCoding.largest > 127 ? 128 : 0;
-  static constexpr int kShift = kUnpackedShift ? kUnpackedShift : Base::kShift;
-
-  template <int kPart>
-  static FORERUN_INLINE Ints unpack(const StepLines<kFormat>& lines, int vector) {
-    return Ints(unpack_quad<kFormat, kPart>(lines, vector) ^ kUnpackedShift * kEachByte);
-  }
-
-  static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
-    return vdotq_s32(sum, int8x16_t(weights), int8x16_t(splat_word(x)));
-  }
-};
-
-struct Neon {
-  static constexpr int kPanelsAtOnce = 1;
-  static constexpr int kFloatRows = kTileRows;
-  using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
-  using Fp8Dot = FloatDot<Format::fp8, kFloatRows>;
-  template <Format kFormat, int kRun>
-  using ByteDot = SignedQuads<kFormat, kRun>;
-};
-
-}  // namespace
-
-extern constinit const Kernels neon_kernels = make_kernels<Neon>("neon");
+ChooseMatmul neon_matmul;
+extern constinit const Kernels neon_kernels = make_kernels<kSums>("neon", neon_matmul);
 
 }  // namespace forerun
