@@ -100,7 +100,8 @@ def backend(request, monkeypatch, no_falling_back):
     torch.set_num_threads(threads)  # the option `threads` sets it for the whole process
 
 
-@pytest.fixture(params=_native.supported_isas())
+# AMX has only a matrix kernel of its own, whose tests choose their sets themselves.
+@pytest.fixture(params=[name for name in _native.supported_isas() if name != "emulated-amx"])
 def isa(request, monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", request.param)
     return request.param

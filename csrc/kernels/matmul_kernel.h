@@ -21,6 +21,7 @@ struct Chunk {
 struct TileTask {
   const Matrix* matrix;
   int panel;
+  int rows;
   const void* prepared;  // the tile's rows, from MatmulKernel::prepare
   const float* bias;     // for all outputs, or null
   float* out;            // the tile's first row
@@ -31,7 +32,7 @@ struct TileTask {
   const Chunk* chunk = nullptr;
 };
 
-constexpr int kMostTileRows = 12;
+constexpr int kMostTileRows = 16;
 
 struct MatmulKernel {
   int most_rows;

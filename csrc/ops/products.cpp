@@ -114,6 +114,7 @@ void Products::Product::multiply(int panel, int first_tile, int tiles) const {
       layer->kernel->tile[rows.tiling.size(first_tile + turn) - 1]({
           .matrix = &layer->matrix,
           .panel = panel,
+          .rows = rows.tiling.size(first_tile + turn),
           .prepared = rows.memory + row * layer->row_bytes,
           .bias = layer->bias.empty() ? nullptr : layer->bias.data(),
           .out = out + row * stride,

@@ -1,5 +1,7 @@
 """The matrix kernels of every instruction set that runs here, against numpy in float64."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -56,6 +58,11 @@ def rounding_bound(name, x, weights):
     if name.startswith("int"):
         return np.abs(x).max(1, keepdims=True) / 127 * np.linalg.norm(weights, axis=1) * 3
     return 2**-8 * np.abs(x) @ np.abs(weights).T if name == "bfloat16" else 1e-4
+
+
+@pytest.fixture(params=_native.supported_isas())
+def isa(request):
+    return request.param
 
 
 @pytest.fixture
@@ -123,7 +130,7 @@ def test_products_match_numpy(device, name):
 def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(isa, device, name, exact):
     matrix = packed(device, name)
     whole = multiply(device, matrix, X, exact)
-    for count in range(1, 15):
+    for count in (*range(1, 14), 16, 17):
         other = _native.Device(isa, 1 + count % 3)
         assert np.array_equal(multiply(other, matrix, X[-count:], exact), whole[-count:])
 
@@ -185,6 +192,7 @@ def test_integer_multipliers_lose_next_to_nothing(device):
     assert errors[1] < 1.01 * errors[0]
 
 
+@cache
 def random_blocks(block_type, inputs, least=1e-2, most=1e2):
     """Random bytes, of which those blocks are kept whose largest value lies within bounds."""
     size, block_bytes = ggml_blocks.sizes_of(block_type)
@@ -286,7 +294,7 @@ def test_blocks_take_little_more_memory_than_in_their_file(block_type):
 
 @pytest.mark.parametrize("block_type", ["Q4_0", "Q4_K", "IQ1_M", "MXFP4"])
 def test_scales_that_are_not_finite_are_refused(block_type):
-    blocks = random_blocks(block_type, 256)
+    blocks = random_blocks(block_type, 256).copy()
     blocks[-1] = 0xFF
     with pytest.raises(ValueError, match="not finite"):
         block_matrix(_native.Device("portable", 2), block_type, blocks, 256)

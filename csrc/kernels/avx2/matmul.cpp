@@ -1,8 +1,8 @@
 // The matrix kernel for AVX2, with and without AVX-VNNI.
 #include "kernels/avx2/primitives.h"
 // The generic kernels are written against those.
-#include "kernels/generic/matmul.h"
 #include "kernels/generic/emulation.h"
+#include "kernels/generic/matmul.h"
 
 namespace forerun {
 namespace {

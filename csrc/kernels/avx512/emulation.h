@@ -13,7 +13,7 @@ using __m512bh = uint16_t __attribute__((vector_size(64)));
 constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 constexpr int _CMP_GT_OQ = 30;
 
-#define FORERUN_STAND_IN static __attribute__((noinline))
+#define FORERUN_STAND_IN static __attribute__((noinline, unused))
 
 FORERUN_STAND_IN __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 sum) {
   for (int lane = 0; lane < 16; ++lane) sum[lane] = __builtin_fmaf(a[lane], b[lane], sum[lane]);

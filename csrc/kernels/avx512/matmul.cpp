@@ -1,6 +1,7 @@
-// The matrix kernel for AVX-512 with VNNI, with and without BF16.
+// The matrix kernel for AVX-512 with VNNI: with AMX, with BF16, or with neither.
 #include "kernels/avx512/primitives.h"
 // The generic kernels are written against those.
+#include "kernels/avx512/amx.h"
 #include "kernels/generic/matmul.h"
 
 namespace forerun {
@@ -59,6 +60,39 @@ struct Avx512 {
   using ByteDot = ByteQuads<kFormat, kRun>;
 };
 
+// AMX sums bf16 in an order of its own, so it takes every count of rows.
+struct AmxBfloats : BfloatPairs<Format::bf16, kAmxRows> {
+  static constexpr int kInputs = kStep;
+  static constexpr int kRun = kStep;
+  static constexpr int kParts = kStep / 2;
+  template <int kPanels, int>
+  using TileFor = Tile<AmxBfloats, kPanels, kAmxRows, AmxUnit<AmxBfloats>>;
+};
+
+// Integer sums are exact, so a few rows go to VNNI, which need not pass through memory.
+template <Format kFormat>
+struct AmxBytes : ByteQuads<kFormat, kStep> {
+  using Vnni = ByteQuads<kFormat, kStep>;
+  static constexpr int kRows = kAmxRows;
+  template <int kPanels, int kCount>
+  using TileFor = std::conditional_t<kCount <= Vnni::kRows, Tile<Vnni, kPanels, kCount>,
+                                     Tile<AmxBytes, kPanels, kRows, AmxUnit<AmxBytes>>>;
+
+  // AMX's sums start from zero, so the shift is subtracted from the codes.
+  template <int kPart>
+  static FORERUN_INLINE Ints unpack(const StepLines<kFormat>& lines, int vector) {
+    using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+    return Ints(Bytes(unpack_quad<kFormat, kPart>(lines, vector)) - uint8_t{Vnni::kShift});
+  }
+};
+
+// Sapphire Rapids and later. With runs of 16, storing the sums would cost more than AMX saves.
+struct Amx : Avx512 {
+  using Bf16Dot = AmxBfloats;
+  template <Format kFormat, int kRun>
+  using ByteDot = std::conditional_t<kRun == kStep, AmxBytes<kFormat>, ByteQuads<kFormat, kRun>>;
+};
+
 // Cascade Lake and Ice Lake.
 struct Avx512WithoutBf16 : Avx512 {
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
@@ -71,7 +105,15 @@ struct Avx512WithoutBf16 : Avx512 {
 const MatmulKernel& emulated_avx512_matmul(const Layout& layout, bool exact) {
   return choose_matmul<Avx512>(layout, exact);
 }
+
+const MatmulKernel& emulated_amx_matmul(const Layout& layout, bool exact) {
+  return choose_matmul<Amx>(layout, exact);
+}
 #else
+const MatmulKernel& amx_matmul(const Layout& layout, bool exact) {
+  return choose_matmul<Amx>(layout, exact);
+}
+
 const MatmulKernel& avx512_matmul(const Layout& layout, bool exact) {
   return choose_matmul<Avx512>(layout, exact);
 }

@@ -9,6 +9,7 @@
 //   kParts         how many operands a step unpacks into
 //   kRows          the most rows whose sums fit the registers
 //   kResidentRows  for weights with scales, the most whose scaled totals fit beside them
+//   kRowsAtOnce    that one instruction multiplies: 1 or 2
 //   unpack         one vector of outputs of one part
 //   add            sum += operand . this part's activations
 //   widen          a Sum as floats
@@ -35,6 +36,7 @@ struct FloatDot {
   static constexpr int kParts = kInputs;
   static constexpr int kRows = kMostRows;
   static constexpr int kResidentRows = kRows / 2;
+  static constexpr int kRowsAtOnce = 1;
 
   template <int kPart>
   static FORERUN_INLINE Floats unpack(const StepLines<kFormat>& lines, int vector) {
@@ -81,6 +83,7 @@ struct IntegerDot {
   static constexpr int kParts = kQuads;
   static constexpr int kRows = kMostRows;
   static constexpr int kResidentRows = kRows / 2;
+  static constexpr int kRowsAtOnce = 1;
   static constexpr bool kBoundsPairs = false;  // see largest_in
   static constexpr bool kSplitsSums = false;   // each half of a lane sums one pair of every quad
   static constexpr int kUnpackedShift = 0;     // the part of kShift that `unpack` has subtracted

@@ -9,6 +9,16 @@
 namespace forerun {
 namespace {
 
+// A dot may leave some counts of rows to another that gives the same bits.
+template <class Dot, int kPanels, int kRows>
+constexpr auto tile_for() {
+  if constexpr (requires { typename Dot::template TileFor<kPanels, kRows>; }) {
+    return Dot::template TileFor<kPanels, kRows>::run;
+  } else {
+    return Tile<Dot, kPanels, kRows>::run;
+  }
+}
+
 template <class Dot, int kPanels, int... kIndices>
 constexpr MatmulKernel make_matmul(std::integer_sequence<int, kIndices...>) {
   return {Dot::kRows,
@@ -17,7 +27,7 @@ constexpr MatmulKernel make_matmul(std::integer_sequence<int, kIndices...>) {
           sizeof(Record<Dot>),
           prepare<Dot>,
           Dot::kFormat == Format::int8 ? widen : nullptr,
-          {Tile<Dot, kPanels, kIndices + 1>::run...}};
+          {tile_for<Dot, kPanels, kIndices + 1>()...}};
 }
 
 template <class Isa, class Dot>

@@ -6,12 +6,18 @@
 
 #define FORERUN_EACH(index, count) \
   FORERUN_UNROLL                   \
-  for (int index = 0; index < count; ++index)
+  for (int index = 0; index < (count); ++index)
 
 namespace forerun {
 namespace {
 
-template <class Dot, int kPanels, int kRows>
+// A `Unit` multiplies whole matrices in place of the dot: see avx512/amx.h. A tile that has one
+// takes any count of rows up to kRows.
+struct NoUnit {
+  explicit NoUnit(int) {}
+};
+
+template <class Dot, int kPanels, int kRows, class Unit = NoUnit>
 class Tile {
  public:
   static void run(const TileTask& task) {
@@ -21,15 +27,17 @@ class Tile {
       const int panel = task.panel + column / kPanelVectors * (layout.panels / kPanels);
       return panel * kPanel + column % kPanelVectors * kLanes;
     };
+    Unit unit(task.rows);
+    Tile tile(task, chunk, unit);
     Totals totals = {};
     if (chunk && chunk->first_input > 0) {
       FORERUN_EACH(column, kColumns) {
         const float* out = task.out + output_of(column);
-        FORERUN_EACH(row, kRows) totals[row][column] = load<Floats>(out + row * task.out_stride);
+        FORERUN_EACH(row, tile.row_count())
+        totals[row][column] = load<Floats>(out + row * task.out_stride);
       }
     }
 
-    Tile tile(task, chunk);
     if constexpr (is_plain_float(kFormat)) {
       tile.sum_floats(totals);
     } else if constexpr (kInSuperblocks<Dot>) {
@@ -46,7 +54,7 @@ class Tile {
       Floats factor = splat(1), bias = splat(-0.f);
       if (is_whole && layout.has_factors) factor = load<Floats>(factors + output * sizeof(float));
       if (is_whole && task.bias) bias = load<Floats>(task.bias + output);
-      FORERUN_EACH(row, kRows) {
+      FORERUN_EACH(row, tile.row_count()) {
         store(task.out + row * task.out_stride + output, totals[row][column] * factor + bias);
       }
     }
@@ -60,10 +68,13 @@ class Tile {
   static constexpr int kStepRounds = kStepLines / StepLines<kFormat>::kRound;
   static constexpr int kRuns = Dot::kInputs / Dot::kRun;  // in a step
   static constexpr int kRunParts = Dot::kParts / kRuns;
+  static constexpr bool kHasUnit = !std::is_same_v<Unit, NoUnit>;
+  using Operands = decltype(Dot::template unpack<0>({}, 0))[kColumns];
   using Sums = typename Dot::Sum[kRows][kColumns];
   using Totals = Floats[kRows][kColumns];
 
-  FORERUN_INLINE Tile(const TileTask& task, const Chunk* chunk) {
+  FORERUN_INLINE Tile(const TileTask& task, const Chunk* chunk, Unit& unit)
+      : unit_(unit), row_count_(task.rows) {
     const Layout& layout = chunk ? chunk->layout : task.matrix->layout;
     const uint8_t* data = chunk ? chunk->data : task.matrix->data;
     const int panel = chunk ? 0 : task.panel;
@@ -82,9 +93,12 @@ class Tile {
     wide_scales_ = layout.wide_scales;
     has_offsets_ = layout.has_offsets;
     rows_ = static_cast<const Record<Dot>*>(task.prepared);
-    if (chunk) rows_ += chunk->first_input / kStep * kRows;
-    end_ = rows_ + (chunk ? chunk->inputs : layout.padded_inputs) / Dot::kInputs * kRows;
+    if (chunk) rows_ += chunk->first_input / kStep * row_count();
+    end_ = rows_ + (chunk ? chunk->inputs : layout.padded_inputs) / Dot::kInputs * row_count();
   }
+
+  FORERUN_INLINE int row_count() const { return kHasUnit ? smaller(row_count_, kRows) : kRows; }
+  FORERUN_INLINE int steps_left() const { return static_cast<int>((end_ - rows_) / row_count()); }
 
   FORERUN_INLINE StepLines<kFormat> lines_at(const uint8_t* first, int panel) const {
     return {first + panel * lines_apart_, line_stride_, round_stride_};
@@ -93,7 +107,7 @@ class Tile {
   FORERUN_INLINE void next_step() {
     lines_ += kStepRounds * round_stride_;
     ahead_ += advance_;
-    rows_ += kRows;
+    rows_ += row_count();
   }
 
   FORERUN_INLINE const uint8_t* header_of(int column) const {
@@ -106,47 +120,97 @@ class Tile {
   }
 
   // Prefetches go one to a line, in the order of the reads: bursts of them are a third slower.
-  template <int kPart, int kEnd>
-  FORERUN_INLINE void add_parts(Sums& sums) const {
-    constexpr int kLine = ceil_div(kPart * kStepLines, Dot::kParts);
-    if constexpr (kLine < ceil_div((kPart + 1) * kStepLines, Dot::kParts)) {
-      FORERUN_EACH(panel, kPanels) { prefetch_weights(lines_at(ahead_, panel)[kLine], is_soon_); }
+  template <int kPart>
+  FORERUN_INLINE void unpack_part(Operands& weights) const {
+    constexpr int kFirst = ceil_div(kPart * kStepLines, Dot::kParts);
+    FORERUN_EACH(line, ceil_div((kPart + 1) * kStepLines, Dot::kParts) - kFirst) {
+      FORERUN_EACH(panel, kPanels)
+      prefetch_weights(lines_at(ahead_, panel)[kFirst + line], is_soon_);
     }
-    decltype(Dot::template unpack<0>({}, 0)) weights[kColumns];
     FORERUN_EACH(column, kColumns) {
       weights[column] = Dot::template unpack<kPart>(lines_at(lines_, column / kPanelVectors),
                                                     column % kPanelVectors);
     }
-    FORERUN_EACH(row, kRows) {
-      const auto* x = rows_[row].values + kPart * (Dot::kInputs / Dot::kParts);
+  }
+
+  template <int kPart, int kEnd>
+  FORERUN_INLINE void add_parts(Sums& sums) const {
+    constexpr int kInput = kPart * (Dot::kInputs / Dot::kParts);
+    Operands weights;
+    unpack_part<kPart>(weights);
+    FORERUN_EACH(row, kRows / Dot::kRowsAtOnce) {
       FORERUN_EACH(column, kColumns) {
-        sums[row][column] = Dot::add(sums[row][column], weights[column], x);
+        if constexpr (Dot::kRowsAtOnce == 2) {
+          Dot::add(sums[2 * row][column], sums[2 * row + 1][column], weights[column],
+                   rows_[2 * row].values + kInput, rows_[2 * row + 1].values + kInput);
+        } else {
+          sums[row][column] =
+              Dot::add(sums[row][column], weights[column], rows_[row].values + kInput);
+        }
       }
     }
     if constexpr (kPart + 1 < kEnd) add_parts<kPart + 1, kEnd>(sums);
   }
 
-  template <int kRun>
-  FORERUN_INLINE void sum_run(Sums& sums) const {
-    FORERUN_EACH(row, kRows) {
-      typename Dot::Sum start{};
-      if constexpr (kRoundsInputs<Dot>) {
-        if (Dot::kShift != Dot::kUnpackedShift) start = splat_word(&rows_[row].runs[kRun].start);
+  // A dot that takes two rows at once mixes their sums, and this exchange is its own inverse.
+  static FORERUN_INLINE void exchange_pairs(Sums& sums) {
+    if constexpr (Dot::kRowsAtOnce == 2) {
+      FORERUN_EACH(row, kRows / 2) {
+        FORERUN_EACH(column, kColumns)
+        Dot::exchange(sums[2 * row][column], sums[2 * row + 1][column]);
       }
-      FORERUN_EACH(column, kColumns) sums[row][column] = start;
     }
-    add_parts<kRun * kRunParts, (kRun + 1) * kRunParts>(sums);
+  }
+
+  // Unpacks the next few steps for the unit, and has it multiply them.
+  template <int... kPart>
+  FORERUN_INLINE void feed_unit(std::integer_sequence<int, kPart...>) const {
+    const int steps = smaller(Unit::kSteps, steps_left());
+    Tile later = *this;
+    FORERUN_NO_UNROLL
+    for (int step = 0; step < steps; ++step, later.next_step()) {
+      (later.template unpack_part<kPart>(unit_.weights[step][kPart]), ...);
+    }
+    unit_.multiply(rows_, steps);
+  }
+
+  // Returns a run's sums: `sums`, or the unit's.
+  template <int kRun>
+  FORERUN_INLINE const Sums& sum_run(Sums& sums) const {
+    if constexpr (kHasUnit) {
+      if (unit_.is_spent()) feed_unit(std::make_integer_sequence<int, Dot::kParts>());
+      return unit_.take_sums();
+    } else {
+      FORERUN_EACH(row, kRows) {
+        typename Dot::Sum start{};
+        if constexpr (kRoundsInputs<Dot>) {
+          if (Dot::kShift != Dot::kUnpackedShift) start = splat_word(&rows_[row].runs[kRun].start);
+        }
+        FORERUN_EACH(column, kColumns) sums[row][column] = start;
+      }
+      exchange_pairs(sums);
+      add_parts<kRun * kRunParts, (kRun + 1) * kRunParts>(sums);
+      exchange_pairs(sums);
+      return sums;
+    }
   }
 
   FORERUN_INLINE void sum_floats(Totals& totals) {
     FORERUN_NO_UNROLL
-    for (; rows_ < end_; next_step()) add_parts<0, Dot::kParts>(totals);
+    for (; rows_ < end_; next_step()) {
+      if constexpr (kHasUnit) {
+        sum_run<0>(totals);  // the unit keeps adding to its own
+      } else {
+        add_parts<0, Dot::kParts>(totals);
+      }
+    }
+    if constexpr (kHasUnit) unit_.store_totals(totals);
   }
 
   // totals += offsets * the total of the run's activations
-  static FORERUN_INLINE void add_offsets(Floats offsets, const Record<Dot>* rows, int run,
-                                         int column, Totals& totals) {
-    FORERUN_EACH(row, kRows) {
+  FORERUN_INLINE void add_offsets(Floats offsets, const Record<Dot>* rows, int run, int column,
+                                  Totals& totals) const {
+    FORERUN_EACH(row, row_count()) {
       const Floats total = splat(rows[row].runs[run].total);
       totals[row][column] = multiply_add(offsets, total, totals[row][column]);
     }
@@ -156,8 +220,8 @@ class Tile {
   template <int kRun = 0>
   FORERUN_INLINE void add_scaled_runs(int& group_left, Totals& totals) {
     if constexpr (kRows > Dot::kResidentRows) keep_in_memory(totals);
-    Sums sums;
-    sum_run<kRun>(sums);
+    Sums own;
+    const Sums& sums = sum_run<kRun>(own);
     Floats scales[kColumns];
     FORERUN_EACH(column, kColumns) {
       if (column % kPanelVectors == 0)
@@ -165,7 +229,7 @@ class Tile {
       scales[column] =
           unpack_scale<kFormat>(header_of(column), wide_scales_, column % kPanelVectors);
     }
-    FORERUN_EACH(row, kRows) {
+    FORERUN_EACH(row, row_count()) {
       FORERUN_EACH(column, kColumns) {
         Floats sum = Dot::widen(sums[row][column]);
         if constexpr (kRoundsInputs<Dot>) {
@@ -200,14 +264,14 @@ class Tile {
 
   // wholes += a run's sums * multiplier, for each run of the step
   template <int kRun = 0>
-  FORERUN_INLINE void add_multiplied_runs(int step, Sums& wholes) const {
+  FORERUN_INLINE void add_multiplied_runs(int step, Sums& wholes) {
     if constexpr (kRows > Dot::kResidentRows) keep_in_memory(wholes);
-    Sums sums;
-    sum_run<kRun>(sums);
+    Sums own;
+    const Sums& sums = sum_run<kRun>(own);
     FORERUN_EACH(column, kColumns) {
       const Ints factor = Dot::factor_of(unpack_multiplier<kFormat>(
           header_of(column), step * kRuns + kRun, column % kPanelVectors));
-      FORERUN_EACH(row, kRows) {
+      FORERUN_EACH(row, row_count()) {
         wholes[row][column] = Dot::add_multiple(wholes[row][column], sums[row][column], factor);
       }
     }
@@ -221,7 +285,8 @@ class Tile {
     Totals parts;
     FORERUN_EACH(column, kColumns) {
       scales[column] = header_halves(header_of(column), column % kPanelVectors);
-      FORERUN_EACH(row, kRows) parts[row][column] = to_floats(wholes[row][column]) * scales[column];
+      FORERUN_EACH(row, row_count())
+      parts[row][column] = to_floats(wholes[row][column]) * scales[column];
     }
     const int offset_runs = kCoding.offsets ? steps * kRuns : 0;
     FORERUN_NO_UNROLL
@@ -234,10 +299,10 @@ class Tile {
               to_floats(unpack_multiplier<kFormat>(header_of(column), run, vector));
           offsets = multiply_add(multiplier, scales[column] * float{Dot::kShift}, offsets);
         }
-        add_offsets(offsets, rows + run / kRuns * kRows, run % kRuns, column, parts);
+        add_offsets(offsets, rows + run / kRuns * row_count(), run % kRuns, column, parts);
       }
     }
-    FORERUN_EACH(row, kRows) {
+    FORERUN_EACH(row, row_count()) {
       FORERUN_EACH(column, kColumns) {
         totals[row][column] =
             multiply_add(parts[row][column], splat(rows[row].scale), totals[row][column]);
@@ -251,7 +316,7 @@ class Tile {
     FORERUN_NO_UNROLL
     for (; rows_ < end_; header_ += kHeaderBytes) {
       const Record<Dot>* rows = rows_;
-      const int steps = smaller(kSuperblockSteps, static_cast<int>((end_ - rows_) / kRows));
+      const int steps = smaller(kSuperblockSteps, steps_left());
       Sums wholes = {};
       FORERUN_NO_UNROLL
       for (int step = 0; step < steps; ++step, next_step()) {
@@ -267,6 +332,8 @@ class Tile {
     }
   }
 
+  Unit& unit_;
+  int row_count_;
   const uint8_t* lines_;  // in the first stream
   size_t line_stride_;
   size_t round_stride_;

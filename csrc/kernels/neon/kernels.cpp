@@ -10,4 +10,10 @@ constexpr int kSums = 24;  // that fit the registers
 ChooseMatmul neon_matmul;
 extern constinit const Kernels neon_kernels = make_kernels<kSums>("neon", neon_matmul);
 
+// Graviton 3 and later. Apple's processors have i8mm too, but gain nothing from it.
+#if defined(__linux__)
+ChooseMatmul i8mm_matmul;
+extern constinit const Kernels i8mm_kernels = make_kernels<kSums>("i8mm", i8mm_matmul);
+#endif
+
 }  // namespace forerun
