@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "ops/products.h"
+#include "weights/chunks.h"
 
 namespace forerun {
 namespace {
@@ -86,15 +87,19 @@ struct SketchedLinear {
     pool.run(static_cast<int>(tiles.size()), [&](int task, int) {
       if (tiles[task] < 0) return;
       const int row = task / count;
-      layer.kernel->tile[0]({
-          .matrix = &layer.matrix,
-          .panel = tiles[task],
-          .prepared = prepared + row * layer.row_bytes,
-          .bias = layer.bias.empty() ? nullptr : layer.bias.data(),
-          .out = pass.row(out, row),
-          .out_stride = static_cast<size_t>(out.stride()),
-          .prefetch_start = kPrefetchBytes / 3,  // the next panel is not wanted
-          .prefetch_divisor = 1,
+      for_each_tile_chunk(*layer.kernel, layer.matrix, tiles[task], [&](const Chunk* chunk) {
+        layer.kernel->tile[0]({
+            .matrix = &layer.matrix,
+            .panel = tiles[task],
+            .rows = 1,
+            .prepared = prepared + row * layer.row_bytes,
+            .bias = layer.bias.empty() ? nullptr : layer.bias.data(),
+            .out = pass.row(out, row),
+            .out_stride = static_cast<size_t>(out.stride()),
+            .prefetch_start = kPrefetchBytes / 3,  // the next panel is not wanted
+            .prefetch_divisor = 1,
+            .chunk = chunk,
+        });
       });
     });
   }
