@@ -1,11 +1,16 @@
 import errno
 import os
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from forerun.backends.native import weights
-from forerun.backends.native.weight_cache import WeightCache
+from forerun.backends.native import machine, weight_cache, weights
+from forerun.backends.native.weight_cache import MappedEntry, WeightCache
 from forerun.errors import OptionError
 from support.architectures import write_model
 from support.logits import our_logits
@@ -26,7 +31,12 @@ def cache(tmp_path, monkeypatch):
 def start(monkeypatch):
     """Loads a model, and gives its logits and whether any matrix had to be packed."""
     packed, fill = [], weights._fill
-    monkeypatch.setattr(weights, "_fill", lambda *given: packed.append(fill(*given)))
+
+    def noting_fill(device, matrix, *rest):
+        packed.extend([matrix] if matrix.name != "a sample" else [])
+        fill(device, matrix, *rest)
+
+    monkeypatch.setattr(weights, "_fill", noting_fill)
 
     def run(model, **options):
         packed.clear()
@@ -52,9 +62,11 @@ def test_new_weights_or_a_new_packing_are_packed_anew(tmp_path, start, monkeypat
     assert start(tmp_path / "model", quantization="int4") == (logits, True)
 
 
-def test_float_weights_are_not_cached(tiny, start, cache):
-    start(tiny)
+def test_float_weights_are_cached_unless_they_are_few(tiny, start, cache, monkeypatch):
+    logits, _ = start(tiny)
     assert not cache.exists()
+    monkeypatch.setattr(weights, "_LEAST_CACHED_FLOAT_BYTES", 1000)
+    assert [start(tiny), start(tiny)] == [(logits, True), (logits, False)]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +81,7 @@ def test_float_weights_are_not_cached(tiny, start, cache):
 )
 def test_a_damaged_entry_is_replaced(tiny, start, cache, caplog, damage):
     logits, _ = start(tiny, quantization="int4")
-    (entry,) = cache.iterdir()
+    (entry,) = cache.glob("*.packed-*")
     entry.write_bytes(damage(entry.read_bytes()))
     assert start(tiny, quantization="int4") == (logits, True)
     assert "are damaged" in caplog.text
@@ -92,27 +104,99 @@ def test_a_folder_that_cannot_be_made_costs_only_time(tiny, start, cache, caplog
     assert "Could not cache" in caplog.text
 
 
+def entry(key, size=1000, is_vital=False, pack=None):
+    def fill(memory):
+        memory[:] = np.arange(size) % 251
+        yield from (memory[:77], memory[77:])
+
+    return WeightCache().entry(key, size, pack or fill, is_vital)
+
+
+def never(memory):
+    raise AssertionError("packed again")
+
+
+def keys_in(cache):
+    return sorted({path.stem for path in cache.iterdir()})
+
+
 def test_the_entries_unused_for_longest_make_room(cache, monkeypatch):
     monkeypatch.setenv("FORERUN_CACHE_GB", "0.0000025")
-    store, memory = WeightCache(), np.ones(1000, np.uint8)
-    store.store("a", memory)
-    store.store("b", memory)
+    entry("a"), entry("b")
     for name in ("notes.txt", "killed.0123456789ab.partial"):
         (cache / name).touch()
-    for age, path in enumerate(sorted(cache.iterdir())):
+    for age, path in enumerate(sorted(cache.glob("*.checked"))):
         os.utime(path, (age, age))
-    assert store.fetch("a", memory)
-    store.store("c", memory)
-    store.store("too-large", np.ones(3000, np.uint8))
-    assert sorted(path.stem for path in cache.iterdir()) == ["a", "c", "notes"]
+    entry("a", pack=never)
+    entry("c")
+    assert entry("too-large", 3000) is entry("too-large", 3000, is_vital=True) is None
+    assert keys_in(cache) == ["a", "c", "notes"]
 
 
-def test_an_entry_of_many_chunks_comes_back_whole():
-    memory = np.random.default_rng(0).integers(0, 256, 20_000_003, np.uint8)
-    WeightCache().store("a", memory)
-    fetched = np.zeros_like(memory)
-    assert WeightCache().fetch("a", fetched)
-    assert np.array_equal(fetched, memory)
+def test_an_entry_in_use_is_not_evicted(cache, monkeypatch):
+    monkeypatch.setenv("FORERUN_CACHE_GB", "0.0000015")
+    held = entry("a")
+    entry("b")
+    entry("c")
+    assert keys_in(cache) == ["a", "c"]
+    shutil.rmtree(cache)
+    held.check_unchanged()
+    assert np.array_equal(held.memory, np.arange(1000) % 251)
+
+
+def test_the_default_limit_gives_way_to_weights_that_must_be_mapped(monkeypatch):
+    monkeypatch.setattr(weight_cache, "_DEFAULT_LIMIT_GB", 1e-6)
+    assert entry("a", 3000) is None
+    assert entry("a", 3000, is_vital=True).size == 3000
+
+
+def test_an_entry_is_hashed_once_after_each_boot(monkeypatch):
+    hashed, matches = [], MappedEntry.matches_its_checksum
+    monkeypatch.setattr(
+        MappedEntry, "matches_its_checksum", lambda *given: hashed.append(1) or matches(*given)
+    )
+    entry("a", 5_000_003), entry("a", 5_000_003, pack=never)
+    assert not hashed
+    monkeypatch.setattr(machine, "boot_id", lambda: "the next")
+    entry("a", 5_000_003, pack=never), entry("a", 5_000_003, pack=never)
+    assert hashed == [1]
+
+
+def test_what_a_power_cut_has_lost_is_not_served(cache, monkeypatch, caplog):
+    entry("a")
+    (path,) = cache.glob("*.packed-*")
+    path.write_bytes(bytes(500) + path.read_bytes()[500:])
+    # Blocks that never reached the disk leave no trace in the file's times.
+    path.with_suffix(".checked").write_bytes(MappedEntry(path).note)
+    monkeypatch.setattr(machine, "boot_id", lambda: "the next")
+    assert np.array_equal(entry("a").memory, np.arange(1000) % 251)
+    assert "are damaged" in caplog.text
+
+
+def test_of_two_that_start_together_one_packs():
+    packing, packed = threading.Event(), []
+
+    def slow(memory):
+        packed.append(1)
+        packing.set()
+        time.sleep(0.1)
+        memory.fill(7)
+        yield memory
+
+    first = threading.Thread(target=entry, args=["a", 1000, False, slow])
+    first.start()
+    packing.wait()
+    assert set(entry("a", pack=slow).memory) == {7}
+    first.join()
+    assert packed == [1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_weights_are_a_shared_read_only_mapping_from_the_first_start(tiny, cache):
+    llm = plain(tiny, quantization="int4")
+    (path,) = cache.glob("*.packed-*")
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    assert llm and "r--s" in [line.split()[1] for line in lines if line.endswith(str(path))]
 
 
 def test_the_limit_can_turn_the_cache_off(tiny, start, cache, monkeypatch):
@@ -129,8 +213,8 @@ def test_only_its_owner_can_read_the_cache(tiny, start, cache):
         return [path.stat().st_mode & 0o777 for path in (cache, *cache.iterdir())]
 
     start(tiny, quantization="int4")
-    assert (cache.parent.stat().st_mode & 0o777, modes()) == (0o700, [0o700, 0o600])
+    assert (cache.parent.stat().st_mode & 0o777, modes()) == (0o700, [0o700, 0o600, 0o600])
     for path in (cache, *cache.iterdir()):
         path.chmod(0o755)
     assert not start(tiny, quantization="int4")[1]
-    assert modes() == [0o700, 0o600]
+    assert modes() == [0o700, 0o600, 0o600]

@@ -27,7 +27,9 @@ GEMMA = {"query_pre_attn_scalar": 32}
 # Where each type keeps its float16 scales, which random bytes would make infinite.
 SCALE_BYTES = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q8_0": [0]}
 SCALE_BYTES |= {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
-CONVERTED = {"Q2_K": [80, 82], "Q3_K": [108], "IQ4_NL": [0], "IQ4_XS": [0]}
+SCALE_BYTES |= {"Q2_K": [80, 82], "Q3_K": [108], "TQ1_0": [52], "TQ2_0": [64]}
+SCALE_BYTES |= {name: [0] for name in ("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ1_S")}
+SCALE_BYTES |= {name: [0] for name in ("IQ2_S", "IQ2_XS", "IQ2_XXS")}
 
 
 @pytest.fixture(scope="module")
@@ -56,14 +58,13 @@ def random_matrix(path, kind, scale_bytes):
     )
 
 
-@pytest.mark.parametrize("name", SCALE_BYTES | CONVERTED)
-def test_blocks_keep_their_values_or_are_rounded_to_int8(tmp_path, name, isa):
+@pytest.mark.parametrize("name", SCALE_BYTES)
+def test_blocks_keep_their_values(tmp_path, name, isa):
     kind, backend = gguf.GGMLQuantizationType[name], NativeBackend(1)
-    layer, expected = random_matrix(tmp_path / "a.gguf", kind, (SCALE_BYTES | CONVERTED)[name])
-    tolerance = np.abs(expected).max() * (1 / 200 if name in CONVERTED else 3e-7)
+    layer, expected = random_matrix(tmp_path / "a.gguf", kind, SCALE_BYTES[name])
     weights = backend.load([layer.matrix], Precision(), lambda matrix: None)
     rows = backend.compile(lambda ops: [ops.embed(layer.matrix)], weights)
-    np.testing.assert_allclose(rows([Span(range(40), 0, [])])[0], expected, atol=tolerance, rtol=0)
+    np.testing.assert_array_equal(rows([Span(range(40), 0, [])])[0], expected)
 
     x = np.random.default_rng(1).normal(size=(5, 512)).astype(np.float32)
     product = backend.compile(lambda ops, x: [ops.linear(x, layer)], weights, input_widths=[512])
@@ -118,13 +119,6 @@ def test_a_whole_model_has_the_values_of_its_file(backend, floats, tmp_path, nam
     np.testing.assert_allclose(
         our_logits(llm, TOKENS, 40), oracle_logits(oracle, TOKENS), atol=3e-4
     )
-
-
-def test_conversion_is_logged(tmp_path, caplog):
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
-    plain(write_gguf(write_model(tmp_path, "llama", **sizes), tmp_path / "a.gguf", "TQ2_0"))
-    assert "The TQ2_0 tensors of" in caplog.text
-    assert "are converted to int8" in caplog.text
 
 
 def test_the_file_brings_its_tokenizer_and_template(floats, q4):

@@ -141,7 +141,8 @@ def test_a_checkpoint_too_large_for_memory_is_not_told_to_quantize(gptq):
         LLM(str(gptq))
 
 
-W8A8 = {"targets": ["Linear"], "weights": {"num_bits": 8}, "input_activations": {"num_bits": 8}}
+ROTATED = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+ROTATED["transform_config"] = {"config_groups": {"u": {"type": "hadamard"}}}
 
 
 @pytest.mark.parametrize(
@@ -157,15 +158,11 @@ W8A8 = {"targets": ["Linear"], "weights": {"num_bits": 8}, "input_activations": 
         ({"dynamic": {"-:(": {}}}, "dynamic has a bad pattern"),
         ({"adapter": {"name": "lora"}}, "sets adapter"),
         ({"quant_method": "awq", "version": "gemv"}, "sets version to gemv"),
-        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "pack-quantized"),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "format": "pack-quantized",
-                "config_groups": {"all": W8A8},
-            },
-            "sets input_activations",
-        ),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "pack-quantized"),
+        (ROTATED, "sets transform_config"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "sets fmt"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 48]}, "sets weight_block_size"),
+        ({"quant_method": "bitsandbytes"}, "quantized with bitsandbytes"),
     ],
 )
 def test_settings_that_cannot_be_honoured_are_refused(gptq, changes, complaint):
@@ -215,8 +212,8 @@ def test_naming_one_of_two_files_as_advised(floats, tmp_path, chosen):
     assert_equals_its_twin(awq, twin)
 
 
-def test_modelopt_is_refused_by_its_side_file(gptq):
+def test_an_algorithm_of_modelopt_that_is_not_read_is_named(gptq):
     edit_json(gptq / "config.json", without=["quantization_config"])
-    (gptq / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    with pytest.raises(ModelError, match="quantized with modelopt fp8"):
+    (gptq / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "INT4_AWQ"}}')
+    with pytest.raises(ModelError, match="quantized with ModelOpt's INT4_AWQ"):
         LLM(str(gptq))

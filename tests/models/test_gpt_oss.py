@@ -100,7 +100,7 @@ def test_experts_of_floats_with_another_limit_and_slope(backend, tmp_path, caplo
 def test_mxfp4_is_sized_before_its_download():
     source = ModelSource(Repository(str(shared_path("data/configs/gpt-oss-20b"))))
     size = sum(packed_bytes(matrix, Precision()) for matrix in source._outline_matrices)
-    assert size == pytest.approx(19.1e9 * 9 / 8 + 1.8e9 * 2, rel=0.01)
+    assert size == pytest.approx(19.1e9 * 4.25 / 8 + 1.8e9 * 2, rel=0.01)
 
 
 def test_a_stack_without_its_scales_is_named(tmp_path):

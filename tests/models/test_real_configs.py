@@ -89,20 +89,16 @@ def test_an_embedding_model_is_saved_without_a_prefix_or_a_head(name, tmp_path):
             llm.generate(PROMPT, params)
 
 
-def unsupported_format(folder, config):
+def unsupported_format(folder):
     """A pattern for the name of the weights' format, if it is one that cannot be read."""
-    if folder.name == "Genz-70b-GPTQ":
-        return "3-bit"
-    is_quantized = "quantization_config" in config or (folder / "hf_quant_config.json").exists()
-    is_read = folder.name in LOADED or config["model_type"] == "gpt_oss"
-    return "fp8|float|modelopt" if is_quantized and not is_read else None
+    return "3-bit" if folder.name == "Genz-70b-GPTQ" else None
 
 
 def test_every_config_is_read_in_silence_or_refused_by_name(tiny, caplog):
     for path in sorted(shared_path("data/configs").glob("*/config.json")):
         name, config = path.parent.name, json.loads(path.read_text())
         is_known = not name.startswith("head-") and config["model_type"] in architectures()
-        if is_known and not (weight_format := unsupported_format(path.parent, config)):
+        if is_known and not (weight_format := unsupported_format(path.parent)):
             caplog.clear()
             ModelSource(Repository(str(path.parent)))  # at its full size
             assert not caplog.text or name.startswith("DeepSeek-R1"), name

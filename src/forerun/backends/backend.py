@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,6 +75,8 @@ class Precision:
 
     def format_of(self, matrix: Matrix) -> str:
         if matrix.quant_spec:
+            if matrix.quant_spec.format == "fp8":
+                return "fp8"
             return f"int{matrix.quant_spec.bits}"
         if self.quantization:
             return "int8" if matrix.sensitive else self.quantization
@@ -111,6 +113,14 @@ class OwnMemory(Protocol):
         """The most bytes that the work holds at once."""
 
 
+@runtime_checkable
+class PagesWeights(Protocol):
+    """A backend that maps its weights from the disk, so that they need not all fit in memory."""
+
+    def paging_obstacle(self, weight_bytes: int) -> str | None:
+        """What the user must provide before so many bytes can be mapped, if anything."""
+
+
 class Backend(Protocol):
     """Loads weights, allocates the cache, compiles programs and samples, on one device."""
 
@@ -141,7 +151,7 @@ class Backend(Protocol):
     ) -> Weights:
         """Reads the matrices into the backend's own format.
 
-        `origin` identifies the matrices' contents, and lets the result be cached on disk.
+        `origin` identifies the matrices' contents, and lets the result be kept on disk.
         """
 
     def block_bytes(self, shape: KvShape, block_size: int, precision: Precision) -> int: ...

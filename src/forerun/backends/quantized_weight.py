@@ -8,16 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends import ggml_blocks
+from forerun.errors import ModelError
 
 # Picks rows of any array that has one for each output.
 RowPicker = Callable[[NDArray[Any]], NDArray[Any]]
 
-_FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+# Makes the error for values that cannot be, from the reason. It names the file.
+Complaint = Callable[[str], ModelError]
 
 
 class QuantizedWeight(NamedTuple):
@@ -60,7 +61,7 @@ class CodeSpec:
         codes, scales, offsets, permutation = self.read()
         groups = np.arange(codes.shape[1]) // self.group
         centre = np.float32(2 ** (self.bits - 1))
-        weights = (_FP8_VALUES[codes] if self.is_fp8 else codes - centre) * scales[:, groups]
+        weights = (_e4m3_values()[codes] if self.is_fp8 else codes - centre) * scales[:, groups]
         if offsets is not None:
             weights += offsets[:, groups]
         return _in_input_order(weights, permutation)
@@ -83,6 +84,7 @@ class BlockSpec:
     read_blocks: Callable[[], BlockWeight]
     has_factors: bool = False
     permuted: bool = False
+    damaged: Complaint = ModelError  # for a backend that finds a scale that is not finite
 
     @property
     def format(self) -> str:
@@ -133,6 +135,13 @@ class BlockSpec:
 
 
 QuantSpec = CodeSpec | BlockSpec
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    """The value of each byte: a sign, four bits of exponent and three of fraction."""
+    exponents, fractions = np.divmod(np.arange(128), 8)
+    sizes = np.where(exponents, 8 + fractions, 2 * fractions) * 2.0 ** (exponents - 10)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
 def _in_input_order(

@@ -12,6 +12,7 @@ from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.stored import StoredTensor
 from forerun.checkpoints.tensors import open_file, weight_files
 from forerun.checkpoints.weight_reader import FLOAT_TYPES, ShapeReader, WeightReader
+from forerun.utils.pinned_file import PinnedFile
 from forerun.utils.textfiles import read_json_object
 
 # The keys of config.json that a checkpoint reads for itself. The model reads the rest.
@@ -29,6 +30,10 @@ class Checkpoint(Protocol):
     @property
     def files(self) -> list[Path]:
         """The files of weights, downloaded if need be."""
+
+    @property
+    def stamps(self) -> list[str]:
+        """What tells those files' contents from others, as it was before they were opened."""
 
     def generation_config(self) -> dict[str, Any]: ...
 
@@ -48,13 +53,13 @@ class _Stored(Protocol):
     def config(self) -> Mapping[str, Any]: ...
 
 
-def identity_of(checkpoint: _Stored) -> str:
-    """A text that changes whenever the checkpoint does. No weights are read for it."""
-    files = []
-    for path in checkpoint.files:
-        status = path.stat()
-        files.append([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    return json.dumps([files, checkpoint.config], sort_keys=True)
+def identity_of(checkpoint: _Stored, stamps: list[str] | None = None) -> str:
+    """A text that changes whenever the checkpoint does. No weights are read for it.
+
+    `stamps` are those of its files when they were opened, in case they have been replaced since.
+    """
+    stamps = stamps or [PinnedFile(path).stamp for path in checkpoint.files]
+    return json.dumps([stamps, checkpoint.config], sort_keys=True)
 
 
 class FolderCheckpoint:
@@ -77,6 +82,10 @@ class FolderCheckpoint:
     def files(self) -> list[Path]:
         return weight_files(self._repository, any_name=self.is_quantized)
 
+    @cached_property
+    def stamps(self) -> list[str]:
+        return [PinnedFile(path).stamp for path in self.files]
+
     def generation_config(self) -> dict[str, Any]:
         eos = {"eos_token_id": self._setting("eos_token_id")}
         return eos | self._repository.json("generation_config.json")
@@ -86,7 +95,7 @@ class FolderCheckpoint:
 
     def weights(self) -> WeightReader:
         tensors: dict[str, StoredTensor] = {}
-        for path in self.files:
+        for path, _ in zip(self.files, self.stamps, strict=True):  # stamped first
             tensors |= open_file(path)
         return WeightReader(self._repository.name, tensors, self.scheme)
 

@@ -1,6 +1,7 @@
 """One model on the Hugging Face hub, through that library's downloads and cache."""
 
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,12 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+import numpy as np
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from numpy.typing import NDArray
 
+from forerun.checkpoints.stored import damaged
 from forerun.errors import ModelError, first_line
 from forerun.utils.log import logger
+from forerun.utils.pinned_file import PinnedFile
 
 _RETRY_SECONDS = (1, 4)
+_MOST_SKIPPED_BYTES = 64 << 20
 
 
 class HubModel:
@@ -33,6 +40,7 @@ class HubModel:
         self._cache_dir = download_dir and os.path.expanduser(download_dir)
         self._commit: str | None = None
         self._found: dict[str, Path | None] = {}
+        self._offered: dict[str, Path | HubFile | None] = {}
         self.fault: ModelError | None = None  # why the cached copy serves
 
     @property
@@ -45,6 +53,66 @@ class HubModel:
         if filename not in self._found:
             self._found[filename] = self._fetch(filename)
         return self._found[filename]
+
+    def offer(self, filename: str) -> "Path | HubFile | None":
+        """Like `find`, but a file that would have to be downloaded is only described."""
+        if filename not in self._offered:
+            size = self._size_to_download(filename)
+            self._offered[filename] = HubFile(self, filename, size) if size else self.find(filename)
+        return self._offered[filename]
+
+    def _size_to_download(self, filename: str) -> int | None:
+        """None where `find` has nothing to download, or must say what is wrong."""
+        if not self.exists and not self._resolve(filename) and not self.fault:
+            self._found[filename] = None
+        if not self._commit or self.fault or filename in self._found:
+            return None
+        if isinstance(
+            hub.try_to_load_from_cache(filename=filename, **self._where(self._commit)), str
+        ):
+            return None
+        with suppress(ModelError), self._explained(filename):
+            url = hub.hf_hub_url(self._repo_id, filename, revision=self._commit)
+            return hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size
+        return None
+
+    def check_room(self, files: "list[HubFile]") -> None:
+        """Refuses files that the disk cannot take, counting what broken downloads have left."""
+        cache = Path(self._cache_dir or constants.HF_HUB_CACHE).absolute()
+        blobs = cache / f"models--{self._repo_id.replace('/', '--')}" / "blobs"
+        size = sum(file.size for file in files)
+        with suppress(OSError):
+            begun = sum(path.stat().st_size for path in blobs.glob("*.incomplete"))
+            free = shutil.disk_usage(next(path for path in blobs.parents if path.exists())).free
+            if size > free + begun:
+                raise ModelError(
+                    f"{self._name} is too large: it has {size / 1e9:.1f} GB, and the disk of "
+                    f"{cache} has {free / 1e9:.1f} GB free; use a smaller file, or --download-dir."
+                )
+
+    def read_range(self, filename: str, start: int, size: int) -> bytes | None:
+        """Part of a file, or None if the server does not give it."""
+        url = hub.hf_hub_url(self._repo_id, filename, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+        headers["Accept-Encoding"] = "identity"
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with (
+            suppress(ModelError),
+            self._explained(filename),
+            hub.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=timeout
+            ) as response,
+        ):
+            # Some mirrors ignore the range, and send the file from its start.
+            skipped = {206: 0, 200: start}.get(response.status_code)
+            if skipped is None or skipped > _MOST_SKIPPED_BYTES:
+                return None
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= skipped + size:
+                    return bytes(data[skipped : skipped + size])
+        return None
 
     def list_files(self) -> list[str] | None:
         """The names of the commit's files, or None if only the cached copy can say."""
@@ -161,6 +229,35 @@ class HubModel:
                 f"Could not download {wanted} of {name} from the hub ({reason}); check the "
                 "name, the connection and the disk, and try again."
             ) from None
+
+
+class HubFile:
+    """Implements `RemoteFile`: a file whose header can be judged before the download."""
+
+    def __init__(self, model: HubModel, filename: str, size: int) -> None:
+        self.size = size
+        self._model = model
+        self._filename = filename
+        self._downloaded: PinnedFile | None = None
+
+    @property
+    def path(self) -> Path:
+        return self._downloaded.path if self._downloaded else Path(self._filename)
+
+    def read(self, start: int, size: int) -> NDArray[np.uint8]:
+        if not self._downloaded and (data := self._model.read_range(self._filename, start, size)):
+            return np.frombuffer(data, np.uint8)
+        return self.download().read(start, size)
+
+    def download(self) -> PinnedFile:
+        if not self._downloaded:
+            path = self._model.find(self._filename)
+            if path is None:
+                raise ModelError(f"The hub no longer has {self._filename}; try again.")
+            if (file := PinnedFile(path)).size != self.size:
+                raise damaged(path, f"the hub's copy has {self.size} bytes")
+            self._downloaded = file
+        return self._downloaded
 
 
 def _is_plain_404(error: BaseException | None) -> bool:

@@ -14,24 +14,24 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.stored import StoredTensor, damaged, leading_bytes
+from forerun.checkpoints.stored import StoredTensor, damaged, leading_bytes, numpy_type
 from forerun.errors import ModelError, refusing
+from forerun.utils.pinned_file import PinnedFile
 
-_STORAGE_TYPES: dict[str, type] = {
-    "DoubleStorage": np.float64,
-    "FloatStorage": np.float32,
-    "HalfStorage": np.float16,
-    "BFloat16Storage": ml_dtypes.bfloat16,
-    "LongStorage": np.int64,
-    "IntStorage": np.int32,
-    "ShortStorage": np.int16,
-    "CharStorage": np.int8,
-    "ByteStorage": np.uint8,
-    "BoolStorage": np.bool_,
+_STORAGE_TYPES: dict[str, str] = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
 }
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 # Training scripts save the weights under one of these keys, beside the optimizer's state.
@@ -45,7 +45,7 @@ class _Storage(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(_STORAGE_TYPES[self.type_name])
+        return numpy_type(_STORAGE_TYPES[self.type_name])
 
 
 class _View(NamedTuple):
@@ -58,8 +58,10 @@ class _View(NamedTuple):
 
 
 class _Bytes(NamedTuple):
+    """A storage's bytes, of which `read` gives so many from some start on."""
+
     size: int
-    read: Callable[[], NDArray[np.uint8]]
+    read: Callable[[int, int], NDArray[np.uint8]]
 
 
 class _Unpickler(pickle.Unpickler):
@@ -125,15 +127,15 @@ def _load_dictionary(unpickler: _Unpickler) -> Mapping[str, Any]:
     return contents
 
 
-def _mapped(path: Path, start: int, size: int) -> _Bytes:
-    if size < 0 or start + size > path.stat().st_size:
+def _in_file(file: PinnedFile, start: int, size: int) -> _Bytes:
+    if size < 0 or start + size > file.size:
         raise ValueError("a tensor lies beyond its end")
-    return _Bytes(size, partial(np.memmap, path, np.uint8, "r", start, size))
+    return _Bytes(size, lambda offset, count: file.read(start + offset, count))
 
 
-def _unzipped(path: Path, entry: zipfile.ZipInfo) -> NDArray[np.uint8]:
+def _unzipped(path: Path, entry: zipfile.ZipInfo, start: int, size: int) -> NDArray[np.uint8]:
     with zipfile.ZipFile(path) as archive:
-        return np.frombuffer(archive.read(entry), np.uint8, entry.file_size)
+        return np.frombuffer(archive.read(entry), np.uint8, size, start)
 
 
 def _read_zip(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
@@ -141,6 +143,7 @@ def _read_zip(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
 
     One folder holds data.pkl, and each storage as data/KEY.
     """
+    pinned = PinnedFile(path)
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         folder = archive.namelist()[0].partition("/")[0]
         order = f"{folder}/byteorder"
@@ -156,7 +159,7 @@ def _read_zip(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
                 # A local header is 30 bytes, ending in the lengths of the two fields after it.
                 file.seek(entry.header_offset + 26)
                 start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-                data[key] = _mapped(path, start, entry.file_size)
+                data[key] = _in_file(pinned, start, entry.file_size)
             else:
                 data[key] = _Bytes(entry.file_size, partial(_unzipped, path, entry))
     return contents, data
@@ -167,6 +170,7 @@ def _read_old_format(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
 
     It is five pickles, then each storage as its 8-byte count and its elements.
     """
+    pinned = PinnedFile(path)
     with path.open("rb") as file:
         if _Unpickler(file, path).load() != _OLD_FORMAT_MAGIC:
             raise ValueError("torch.save did not write it")
@@ -178,7 +182,7 @@ def _read_old_format(path: Path) -> tuple[Mapping[str, Any], dict[str, _Bytes]]:
     data = {}
     for key in keys:
         storage = unpickler.storages[key]
-        data[key] = _mapped(path, end + 8, storage.elements * storage.dtype.itemsize)
+        data[key] = _in_file(pinned, end + 8, storage.elements * storage.dtype.itemsize)
         end += 8 + data[key].size
     return contents, data
 
@@ -210,6 +214,7 @@ def _stored(path: Path, view: _View, data: Mapping[str, _Bytes]) -> StoredTensor
 
     def read() -> NDArray[Any]:
         with refusing(partial(damaged, path)):
-            return np.ndarray(shape, dtype, source.read(), offset * dtype.itemsize, byte_strides)
+            span = source.read(offset * dtype.itemsize, (last + 1 - offset) * dtype.itemsize)
+            return np.ndarray(shape, dtype, span, 0, byte_strides)
 
-    return StoredTensor(shape, dtype.name, read)
+    return StoredTensor(shape, dtype.name, read, path=path)

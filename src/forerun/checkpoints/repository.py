@@ -12,7 +12,7 @@ from forerun.utils.textfiles import read_json_object
 
 if TYPE_CHECKING:
     from forerun.checkpoints.gguf.header import GgufModel
-    from forerun.checkpoints.hub import HubModel
+    from forerun.checkpoints.hub import HubFile, HubModel
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".index.json")
 
@@ -65,14 +65,16 @@ class Repository:
         filename = self._gguf_filename()
         if filename is None:
             return None
-        paths = []
+        sources = []
         for part in parts_of(filename):
-            if (path := self._locate(part)) is None:
+            if (source := self._source_of(part)) is None:
                 raise self.missing(part)
-            paths.append(path)
+            sources.append(source)
+        if not self.folder:
+            self._hub.check_room([source for source in sources if not isinstance(source, Path)])
         from forerun.checkpoints.gguf.header import open_gguf  # a slow import
 
-        return open_gguf(self.name, paths)
+        return open_gguf(self.name, sources)
 
     def find(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""
@@ -121,7 +123,7 @@ class Repository:
 
     def _gguf_filename(self) -> str | None:
         if choice := self._gguf_choice:
-            if not self._is_tag or (is_gguf(choice) and self._locate(choice)):
+            if not self._is_tag or (is_gguf(choice) and self._source_of(choice)):
                 return choice
             names = self.list_files()
             if not self.folder and self._hub.fault and not models_among(names, choice):
@@ -142,15 +144,22 @@ class Repository:
             return None
         return choose(self._home, names, None)
 
+    def _source_of(self, filename: str) -> "Path | HubFile | None":
+        """Like `_locate`, but it downloads nothing."""
+        return self._locate(filename) if self.folder else self._hub.offer(self._checked(filename))
+
     def _locate(self, filename: str) -> Path | None:
+        if not self.folder:
+            return self._hub.find(self._checked(filename))
+        path = self.folder / self._checked(filename)
+        return path if os.path.isfile(path) else None
+
+    def _checked(self, filename: str) -> str:
         if Path(filename).is_absolute() or ".." in Path(filename).parts:
             raise ModelError(f"{self.name} names the file {filename}, outside its own folder.")
         if not filename.isprintable():
             raise ModelError(f"{self.name} names the file {filename!r:.80}, which cannot be one.")
-        if not self.folder:
-            return self._hub.find(filename)
-        path = self.folder / filename
-        return path if os.path.isfile(path) else None
+        return filename
 
 
 def _split_name(name: str) -> tuple[str, str | None]:

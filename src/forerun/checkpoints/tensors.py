@@ -7,30 +7,30 @@ import re
 import struct
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
 from forerun.checkpoints.pickles import open_pickle
 from forerun.checkpoints.repository import Repository
-from forerun.checkpoints.stored import StoredTensor, damaged, leading_bytes
+from forerun.checkpoints.stored import StoredTensor, damaged, leading_bytes, numpy_type
 from forerun.errors import ModelError, first_line
+from forerun.utils.pinned_file import PinnedFile
 
-_TYPES: dict[str, Any] = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "I64": np.int64,
-    "I32": np.int32,
-    "I16": np.int16,
-    "I8": np.int8,
-    "U8": np.uint8,
-    "BOOL": np.bool_,
+_TYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "uint8",  # an exponent, as other files give it too
+    "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
 }
 # Of the tensors of an MTP layer, in all checkpoints but DeepSeek's and GLM's.
 MTP_PREFIX = re.compile(r"(model\.)?(language_model\.)?mtp\.")
@@ -95,13 +95,14 @@ def open_file(path: Path) -> dict[str, StoredTensor]:
     return open_safetensors(path) if path.suffix == ".safetensors" else open_pickle(path)
 
 
-def open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The tensors of a .safetensors file, by name.
+def open_safetensors(path: Path, mapped: bool = False) -> dict[str, StoredTensor]:
+    """The tensors of a .safetensors file, by name. They are `mapped` only on request, which is for
+    a file that nobody can write to.
 
-    The library checks the file. Each tensor is then mapped alone, and unmapped after use: reading
-    through the library would copy it and keep the whole file resident.
+    The library only checks the file: reading through it would keep the whole file resident.
     """
     leading_bytes(path)
+    pinned = PinnedFile(path)
     try:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
             (header_bytes,) = struct.unpack("<Q", file.read(8))
@@ -113,9 +114,11 @@ def open_safetensors(path: Path) -> dict[str, StoredTensor]:
     for name, entry in header.items():
         if entry["dtype"] not in _TYPES:
             raise ModelError(f"{path} stores {name} as {entry['dtype']}, which is not supported.")
-        dtype = np.dtype(_TYPES[entry["dtype"]])
+        dtype = _TYPES[entry["dtype"]]
         shape = tuple(entry["shape"])
         offset = 8 + header_bytes + entry["data_offsets"][0]
-        read = partial(np.memmap, path, dtype, "r", offset, shape)
-        tensors[name] = StoredTensor(shape, dtype.name, read)
+        tensors[name] = StoredTensor.in_file(pinned, offset, shape, dtype)
+        if mapped:
+            read = partial(np.memmap, path, numpy_type(dtype), "r", offset, shape)
+            tensors[name] = StoredTensor(shape, dtype, read)
     return tensors

@@ -1,27 +1,31 @@
 """Hands a model its weights, checking each against the shape that its config implies."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.ops import Linear, Matrix, Norm
-from forerun.checkpoints.quantized.scheme import Scheme
+from forerun.checkpoints.quantized.scheme import FLOAT_TYPES as FLOAT_TYPES
+from forerun.checkpoints.quantized.scheme import Parts, Scheme
 from forerun.checkpoints.stored import StoredTensor, row_reader
 from forerun.errors import ModelError
 
-FLOAT_TYPES = ("float32", "bfloat16", "float16")
 # A config with absurd counts must not take minutes to size. Both are well above any real model's.
 _MOST_MATRICES = 2**17
 _MOST_VECTOR_VALUES = 2**26
 _LONGEST_SIDE = 2**24  # of a matrix, as the kernels index it
 _ROWS_COMPARED = 16384
-# Tables that the config implies, and the scales of an fp8 KV cache.
+# Tables that the config implies, and scales for rounding KV and activations to few bits.
 _BUFFERS: tuple[str, ...] = (".inv_freq", ".cos_cached", ".sin_cached", "._extra_state")
-_BUFFERS += (".k_scale", ".v_scale", ".kv_scale")
+_BUFFERS += (".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", ".output_scale")
+_BUFFERS += ("input_scale", "input_scale_ub", "input_global_scale", "activation_scale")
+_BUFFERS += (".input_zero_point", ".k_zero_point", ".v_zero_point")
 
 
 class WeightReader:
@@ -40,6 +44,7 @@ class WeightReader:
         self._used: set[str] = set()
         self._sensitive: set[str] = set()
         self._table_names: set[str] = set()
+        self._renames: list[tuple[str, str]] = []
 
     def unused(self) -> list[str]:
         """The tensors that nothing has read, apart from those that never change a result."""
@@ -66,10 +71,18 @@ class WeightReader:
 
     def rename(self, prefix: str, new_prefix: str) -> None:
         """Replaces the prefix in every tensor's name that has it."""
+        self._renames.append((prefix, new_prefix))
         self._tensors = {
             new_prefix + name.removeprefix(prefix) if name.startswith(prefix) else name: tensor
             for name, tensor in self._tensors.items()
         }
+
+    def spellings_of(self, name: str) -> list[str]:
+        """The name, and those from which `rename` could have made it."""
+        names = [name]
+        for old, new in reversed(self._renames):
+            names += [old + own.removeprefix(new) for own in names if own.startswith(new)]
+        return names
 
     def provide(self, name: str, tensor: StoredTensor) -> None:
         """Adds a tensor that is made from stored ones, such as one expert of a stack."""
@@ -90,15 +103,32 @@ class WeightReader:
         stored = self._tensors.get(f"{name}.weight")
         if not stored or stored.shape != (original.outputs, original.inputs) or original.quant_spec:
             return False
-        for start in range(0, original.outputs, _ROWS_COMPARED):
-            rows = slice(start, start + _ROWS_COMPARED)
-            # Each read maps the file anew, so only these rows stay in memory.
-            if not _are_equal(stored.read()[rows], original.read()[rows]):
-                return False
-        return True
+        if self._has_codes(name):
+            return False
+        # The first rows alone tell most heads from their embeddings.
+        edges = 0, *range(1, original.outputs, _ROWS_COMPARED), original.outputs
+        pair = stored, self._tensors[f"{original.name}.weight"]
+        return all(
+            _are_equal(*(tensor.rows(slice(start, end)).read() for tensor in pair))
+            for start, end in pairwise(edges)
+        )
 
     def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
-        tensor = self._tensors.get(name)
+        """A tensor of this shape. A quantized matrix or stack can stand for floats."""
+        stored, module = self._tensors.get(name), name.removesuffix(".weight")
+        if self._scheme and stored and stored.dtype not in FLOAT_TYPES and types == FLOAT_TYPES:
+            scheme = self._scheme
+            if len(shape) == 2 and scheme.has_codes(_Module(self, module)):
+                return scheme.matrix(_Module(self, module), *shape)
+            if len(shape) == 3 and stored.shape[:1] == shape[:1]:
+                parts = [_Member(self, name, at) for at in range(shape[0])]
+                if scheme.has_codes(parts[0]):
+                    return StoredTensor.stack([scheme.matrix(own, *shape[1:]) for own in parts])
+        return self._checked(name, stored, shape, types)
+
+    def _checked(
+        self, name: str, tensor: StoredTensor | None, shape: tuple[int, ...], types: tuple[str, ...]
+    ) -> StoredTensor:
         if tensor is None:
             raise ModelError(
                 f"{self._name} lacks the tensor {name} of shape {list(shape)}; check that its "
@@ -133,9 +163,8 @@ class WeightReader:
     def lookup_table(self, name: str, rows: int, width: int) -> Matrix:
         """A table that is only looked up by token, and so need not be in memory."""
         table = self.table(name, rows, width)
-        stored = self._tensors.get(f"{name}.weight")
-        expand_rows = stored.read_rows if stored else None
-        read_rows = expand_rows if table.quant_spec else row_reader(table.read)
+        read_rows = self.unlisted(name, rows, width).read_rows
+        read_rows = read_rows or (None if table.quant_spec else row_reader(table.read))
         self.matrices[-1] = replace(table, read_rows=read_rows)
         self.tables ^= {table, self.matrices[-1]}
         return self.matrices[-1]
@@ -160,8 +189,7 @@ class WeightReader:
                 "check the sizes in its config.json."
             )
         if self._scheme and self._has_codes(name):
-            quant_spec = self._scheme.quant_spec(_Parts(self, name), outputs, inputs)
-            tensor = StoredTensor((outputs, inputs), "float32", quant_spec.read_floats, quant_spec)
+            tensor = self._scheme.matrix(_Module(self, name), outputs, inputs)
         elif transposed:
             tensor = self.tensor(f"{name}.weight", inputs, outputs).transposed()
         else:
@@ -217,7 +245,7 @@ class WeightReader:
         return Norm(gain, epsilon, bias, centred=True)
 
     def _has_codes(self, name: str) -> bool:
-        return self._scheme is not None and self.has(f"{name}.{self._scheme.marker}")
+        return self._scheme is not None and self._scheme.has_codes(_Module(self, name))
 
 
 def _are_equal(a: NDArray[Any], b: NDArray[Any]) -> bool:
@@ -248,24 +276,53 @@ class ShapeReader(WeightReader):
 
     def _has_codes(self, name: str) -> bool:
         is_table = name in self._table_names or name == "lm_head"
-        return self._scheme is not None and self._scheme.covers(name, by_default=not is_table)
+        if not self._scheme or self.has(f"{name}.weight"):
+            return False
+        return self._scheme.covers(_Module(self, name), by_default=not is_table)
 
 
-@dataclass
-class _Parts:
-    """Implements `Parts`."""
+class _Module(Parts):
+    """The parts of a module that has tensors of its own."""
 
-    reader: WeightReader
-    name: str
+    def __init__(self, reader: WeightReader, name: str) -> None:
+        self._reader = reader
+        self.name = name
+        self.spellings = reader.spellings_of(name)
 
-    def has(self, part: str) -> bool:
-        return self.reader.has(f"{self.name}.{part}")
+    def stored(self, part: str) -> StoredTensor | None:
+        return self._reader._tensors.get(self._full_name(part))
+
+    def tensor(self, part: str, *shape: int, types: tuple[str, ...]) -> StoredTensor:
+        return self._reader.tensor(self._full_name(part), *shape, types=types)
 
     def ignore(self, part: str) -> None:
-        self.reader.ignore(f"{self.name}.{part}")
+        self._reader.ignore(self._full_name(part))
 
-    def floats(self, part: str, *shape: int) -> StoredTensor:
-        return self.reader.tensor(f"{self.name}.{part}", *shape)
+    def _full_name(self, part: str) -> str:
+        own = f"{self.name}.{part}"
+        if part == "weight_scale" and not self._reader.has(own):
+            return re.sub(r"\.shard_\d+(?=\.weight_scale$)", "", own)  # one for a table's shards
+        return own
 
-    def words(self, part: str, *shape: int) -> StoredTensor:
-        return self.reader.tensor(f"{self.name}.{part}", *shape, types=("int32",))
+
+class _Member(_Module):
+    """The parts of one matrix in a stack of experts, whose scales are stacked likewise."""
+
+    def __init__(self, reader: WeightReader, stack: str, index: int) -> None:
+        super().__init__(reader, stack)
+        self._index = index
+
+    def stored(self, part: str) -> StoredTensor | None:
+        stack = super().stored(part)
+        if stack and math.prod(stack.shape) > 1:
+            count = self._reader.shape_of(self.name)[0]
+            return stack.at(self._index) if stack.shape[0] == count else None
+        return stack
+
+    def tensor(self, part: str, *shape: int, types: tuple[str, ...]) -> StoredTensor:
+        return self._reader._checked(self._full_name(part), self.stored(part), shape, types)
+
+    def _full_name(self, part: str) -> str:
+        """The part weight_scale of a stack `up` is called up_weight_scale or up_scale."""
+        long = f"{self.name}_{part}"
+        return long if self._reader.has(long) else self.name + part.removeprefix("weight")

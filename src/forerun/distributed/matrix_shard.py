@@ -84,8 +84,6 @@ def by_inputs(matrix: Matrix, columns: range) -> Matrix:
     if spec is None:
         return dataclasses.replace(matrix, inputs=len(columns), read=lambda: read()[:, cut])
     group = group_from(matrix, columns.start)
-    if isinstance(spec, BlockSpec) and not group:
-        return by_inputs(dataclasses.replace(matrix, quant_spec=spec.widened), columns)
     assert group
     own = (
         _blocks_in(spec, columns)

@@ -22,6 +22,7 @@ class MemoryPlan(NamedTuple):
     drafter_blocks: int  # in each of the drafter's groups
     drafter_slots: int
     max_model_len: int
+    paging: str = ""  # what it costs that some experts stay on the disk, if any do
 
 
 class CacheSizer:
@@ -42,7 +43,7 @@ class CacheSizer:
         self._typical_blocks = -(-min(_TYPICAL_TOKENS, most_tokens) // size)
 
     def bytes_of(self, plan: MemoryPlan) -> int:
-        (pages, slots, log_rows), drafter_blocks, drafter_slots, _ = plan
+        (pages, slots, log_rows), drafter_blocks, drafter_slots, _ = plan[:4]
         own, drafter = self._own, self._drafter
         states = slots * own.slot_bytes + log_rows * own.log_row_bytes
         drafters = drafter_blocks * drafter.block_bytes + drafter_slots * drafter.slot_bytes

@@ -1,8 +1,11 @@
 """Fits the weights and one budget for the cache, shared by target and drafter, into memory."""
 
-from typing import cast
+from functools import reduce
+from typing import NamedTuple, cast
 
-from forerun.backends.backend import OwnMemory, Span, StateSlots, Weights
+from forerun.backends.backend import OwnMemory, PagesWeights, Span, StateSlots, Weights
+from forerun.backends.graph import trace
+from forerun.backends.ops import Experts, Ops, Tensor
 from forerun.backends.sampling import SamplingFilters, SamplingMetadata
 from forerun.cache.scratch import ScratchSequence
 from forerun.cache.states import SLOTS_A_SEQUENCE, SNAPSHOTS_A_TURN
@@ -22,6 +25,8 @@ _DEFAULT_KV_BYTES = 4 << 30
 _WORKING_BYTES = 300 << 20
 # Bounds the bookkeeping for tiny models, whose blocks are tiny too.
 _MOST_DEFAULT_BLOCKS = 1 << 16
+# A usual SSD's, by which the cost of paging is put in seconds.
+_DISK_BYTES_A_SECOND = 2e9
 
 
 def plan_memory(
@@ -39,9 +44,12 @@ def plan_memory(
         )
     sizer = CacheSizer(target, drafter, length)
     weight_bytes = target.weight_bytes + drafter.weight_bytes
-    spare_bytes = free_bytes - weight_bytes - _WORKING_BYTES - (step_bytes or 0)
-    if spare_bytes < sizer.bytes_for(0) + 2 * sizer.block_bytes:
-        raise _too_large(target, weight_bytes, free_bytes)
+    room = free_bytes - _WORKING_BYTES - (step_bytes or 0)
+    spare_bytes, least = room - weight_bytes, sizer.bytes_for(0) + 2 * sizer.block_bytes
+    experts = None
+    if spare_bytes < least:
+        experts = _experts_to_page(target, weight_bytes, room - least, free_bytes)
+        spare_bytes += experts.all - experts.active
 
     most_by_default = _MOST_DEFAULT_BLOCKS * sizer.block_bytes
     blocks = config.num_gpu_blocks_override
@@ -63,7 +71,9 @@ def plan_memory(
             # The longest sequence's pages are no use to another pool, which needs its own share.
             others = budget // 2 if sizer.has_unlike_pools else 0
             budget = max(budget, sizer.bytes_for(length + MOST_ROWS_A_TREE) + others)
-        budget = min(budget, int(0.8 * spare_bytes))
+        # Memory that the cache leaves holds paged experts.
+        share = 0.25 if experts and not config.max_model_len else 0.8
+        budget = min(budget, max(int(share * spare_bytes), least))
 
     plan = sizer.with_blocks(blocks) if blocks else sizer.divide(budget)
     if plan.max_model_len < (config.max_model_len or min(2, length)):
@@ -73,22 +83,63 @@ def plan_memory(
             f"The KV cache holds {plan.max_model_len:,} tokens{beside}, fewer than max_model_len "
             f"({length:,}); lower that, or raise kv_cache_memory_bytes or num_gpu_blocks_override."
         )
+    if experts:
+        plan = plan._replace(paging=_paging_cost(experts, spare_bytes + experts.active))
     return plan
 
 
-def _too_large(target: TargetModel, weight_bytes: int, free_bytes: int) -> ModelError:
-    config = target.config
+class _ExpertBytes(NamedTuple):
+    all: int
+    active: int  # those that one token reads
+
+
+def _experts_to_page(
+    target: TargetModel, weight_bytes: int, room: int, free_bytes: int
+) -> _ExpertBytes:
+    """Refuses weights that exceed `room`, unless routed experts can wait on the disk. Every token
+    reads all the other weights, so those must fit."""
+    backend, config = target.backend, target.config
     is_final = target.source.is_quantized or config.quantization == "int4"
     remedy = "" if is_final else "--quantization int8 or int4, or "
     if config.gpu_memory_utilization:
         remedy = f"a higher --gpu-memory-utilization, or {remedy}"
-    return ModelError(
+    total = active = 0
+    if isinstance(backend, PagesWeights):
+        for layer in _routed_experts(target.source.outline):
+            matrices = [matrix for member in layer.members for matrix in member if matrix]
+            size = backend.weight_bytes(matrices, target.precision)
+            total, active = total + size, active + size * layer.active // len(layer.members)
+        if total and weight_bytes - total + active <= room:
+            obstacle = backend.paging_obstacle(target.weight_bytes)
+            if obstacle is None:
+                return _ExpertBytes(total, active)
+            remedy = f"{obstacle}, so that its experts can stay on the disk, or {remedy}"
+    raise ModelError(
         f"{config.model} is too large: its weights need {weight_bytes / 1e9:.1f} GB of memory "
         f"and {free_bytes / 1e9:.1f} GB is free; use {remedy}a smaller model."
     )
 
 
+def _routed_experts(model: Model) -> list[Experts]:
+    def body(ops: Ops) -> list[Tensor]:
+        return [reduce(lambda x, layer: layer(ops, x), model.layers, model.embed(ops))]
+
+    return [step.arguments[-1] for step in trace(body, 0).steps if step.operation == "experts"]
+
+
+def _paging_cost(experts: _ExpertBytes, room: int) -> str:
+    missed = experts.active * (1 - room / experts.all)
+    return (
+        f"Only {room / 1e9:.1f} GB of its {experts.all / 1e9:.1f} GB of experts fit in memory, and "
+        "the others are read from the disk as they are needed. If all are used evenly, that is "
+        f"{missed / 1e6:,.0f} MB for each generated token, or {missed / _DISK_BYTES_A_SECOND:.2f} "
+        f"s at {_DISK_BYTES_A_SECOND / 1e9:.0f} GB/s, and each chunk of a prompt may read them all."
+    )
+
+
 def report_limits(config: EngineConfig, plan: MemoryPlan, model_limit: int) -> None:
+    if plan.paging:
+        logger.warning("%s is larger than the free memory. %s", config.model, plan.paging)
     length, slots = plan.max_model_len, plan.target.state_slots
     if config.enable_prefix_caching and 0 < slots < SLOTS_A_SEQUENCE + SNAPSHOTS_A_TURN:
         logger.warning(

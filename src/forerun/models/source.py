@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
-
 from forerun.backends.backend import Backend, Precision, Weights
 from forerun.checkpoints.checkpoint import Checkpoint, FolderCheckpoint, identity_of
 from forerun.checkpoints.heads import FULL_MEDUSA_PREFIX, is_full_medusa
+from forerun.checkpoints.quantized.catalog import method_named
 from forerun.checkpoints.repository import Repository
+from forerun.checkpoints.stored import numpy_type
 from forerun.checkpoints.weight_reader import WeightReader
 from forerun.config.model_overrides import with_overrides
 from forerun.errors import OptionError
@@ -67,7 +67,7 @@ class ModelSource:
 
         Naming a checkpoint's format only confirms it.
         """
-        if asked in (None, "none", self.checkpoint.method):
+        if asked is None or method_named(asked) in ("none", self.checkpoint.method):
             return None
         if asked in _OWN_QUANTIZATIONS and not self.is_quantized:
             return asked
@@ -125,8 +125,10 @@ class ModelSource:
         middle = matrices[len(matrices) // 2 :][:_FINGERPRINT_MATRICES]
         digest = hashlib.sha256()
         for matrix in middle + matrices[-_FINGERPRINT_MATRICES:]:
-            rows = matrix.read()[:_FINGERPRINT_ROWS].astype("float32")
-            digest.update(rows.astype(ml_dtypes.bfloat16).tobytes())
+            spec = matrix.quant_spec and matrix.quant_spec.rows(lambda a: a[:_FINGERPRINT_ROWS])
+            rows = (spec.read_floats() if spec else matrix.read())[:_FINGERPRINT_ROWS]
+            rows = rows.astype("float32")
+            digest.update(rows.astype(numpy_type("bfloat16")).tobytes())
         return digest.hexdigest()[:16]
 
     def load(self, backend: Backend, precision: Precision) -> Weights:
@@ -137,7 +139,7 @@ class ModelSource:
                 matrices,
                 precision,
                 lambda matrix: advance(matrix.outputs * matrix.inputs),
-                identity_of(self.checkpoint),
+                identity_of(self.checkpoint, self.checkpoint.stamps),
             )
 
 

@@ -14,6 +14,7 @@ from forerun.backends.native import machine
 from forerun.backends.native.cache import NativeKvCache, kv_layout, state_layout
 from forerun.backends.native.program import NativeProgram
 from forerun.backends.native.sketch import sketch_of
+from forerun.backends.native.weight_cache import WeightCache
 from forerun.backends.native.weights import PackedWeights, pack, packed_bytes
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.sampling import Ranking, SamplingMetadata
@@ -51,6 +52,9 @@ class NativeBackend:
 
     def weight_bytes(self, matrices: Sequence[Matrix], precision: Precision) -> int:
         return sum(packed_bytes(matrix, precision) for matrix in matrices)
+
+    def paging_obstacle(self, weight_bytes: int) -> str | None:
+        return WeightCache().obstacle(weight_bytes)
 
     def load(
         self,

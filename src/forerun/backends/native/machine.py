@@ -16,6 +16,7 @@ from forerun.errors import ModelError, OptionError
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _HUGE_PAGE = 2 << 20
 
 
@@ -87,3 +88,29 @@ def allocate(size: int) -> NDArray[np.uint8]:
     memory = np.frombuffer(pages, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE
     return memory[start : start + size]
+
+
+def map_file(descriptor: int, size: int, access: int) -> mmap.mmap:
+    """A shared mapping, in huge pages where the file system has them."""
+    pages = mmap.mmap(descriptor, size, access=access)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Gives an empty file this many zero bytes, with their room on the disk."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, 0, size)
+    else:
+        os.ftruncate(descriptor, size)
+
+
+def touch(memory: NDArray[np.uint8]) -> None:
+    """Brings mapped bytes into memory, so that the first pass does not wait for them."""
+    memory[:: mmap.PAGESIZE].max(initial=0)
+
+
+def boot_id() -> str:
+    """A text that changes whenever the system starts anew."""
+    return "".join(_words(_BOOT_ID)) or str(psutil.boot_time())

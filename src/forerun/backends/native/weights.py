@@ -3,26 +3,28 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
+from forerun.backends import ggml_blocks
 from forerun.backends.backend import Precision
-from forerun.backends.native.machine import allocate
-from forerun.backends.native.weight_cache import WeightCache
+from forerun.backends.native import machine
+from forerun.backends.native.weight_cache import Bytes, MappedEntry, WeightCache
 from forerun.backends.ops import Matrix
+from forerun.backends.quantized_weight import BlockSpec, BlockWeight, QuantizedWeight, QuantSpec
 from forerun.errors import ModelError
+from forerun.utils.pinned_file import reading_once
 
 # Raise this when the same files would pack to other bytes, such as after a fix to a reader of
 # quantized checkpoints. Changes to the native packer are noticed without it.
 PACKING_VERSION = 1
 _CACHE_LINE = 64
-SIX_BIT_BLOCK = 256
-
-Bytes = NDArray[np.uint8]
+# Fewer bytes of floats are packed in no time, and are not worth sharing.
+_LEAST_CACHED_FLOAT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,25 @@ class PackedWeights:
 
     matrices: dict[Matrix, _native.Matrix]
     exact: bool
+    entry: MappedEntry | None = None  # the file that they are mapped from
+
+    def check_unchanged(self) -> None:
+        if self.entry:
+            self.entry.check_unchanged()
+
+
+class _Coding(NamedTuple):
+    """The arguments of a native layout, apart from the shape."""
+
+    format: str
+    group: int = 32
+    wide_scales: bool = False
+    has_offsets: bool = False
+    balanced: bool = False
+    factors: bool = False
+
+    def layout(self, outputs: int, inputs: int) -> _native.Layout:
+        return _native.Layout(_native.Format[self.format], outputs, inputs, *self[1:])
 
 
 def packed_bytes(matrix: Matrix, precision: Precision) -> int:
@@ -49,68 +70,110 @@ def pack(
     on_loaded: Callable[[Matrix], None],
     origin: str | None = None,
 ) -> PackedWeights:
-    """Packs the matrices, or fetches them from the cache on disk.
+    """Maps the matrices from the cache on disk, after packing them into it if need be.
 
-    It reads one matrix at a time, so that loading needs little more memory than the result.
+    Without the cache they are packed into memory. Either way one matrix is read at a time.
     """
     for table in matrices:
         if table.read_rows:  # it stays in its file, which this opens for good
             table.read_rows([0])
             on_loaded(table)
-    matrices = [matrix for matrix in matrices if not matrix.read_rows]
-    memory = allocate(sum(packed_bytes(matrix, precision) for matrix in matrices))
-    # Floats pack nearly as fast as a copy of them would be read.
-    is_slow = any(precision.format_of(matrix).startswith("int") for matrix in matrices)
-    cache = WeightCache()
-    key = _cache_key(device, matrices, precision, origin) if origin and is_slow else None
-    is_cached = key is not None and cache.fetch(key, memory)
+    matrices = _largest_first([matrix for matrix in matrices if not matrix.read_rows])
+    size = sum(packed_bytes(matrix, precision) for matrix in matrices)
+    fits, waiting = size <= machine.free_memory(), set(matrices)
+
+    def report(matrix: Matrix) -> None:
+        if matrix in waiting:
+            waiting.remove(matrix)
+            on_loaded(matrix)
+
+    def pack_into(memory: Bytes) -> Iterator[Bytes]:
+        packed: dict[Matrix, _native.Matrix] = {}
+        for matrix, layout, place in _places(matrices, precision, memory):
+            packed[matrix] = _native.Matrix(layout, place[: layout.bytes])
+            guide = packed.get(matrix.guide) if matrix.guide else None
+            _fill(device, matrix, packed[matrix], _permutation_in(place, matrix, layout), guide)
+            report(matrix)
+            yield place
+
+    def pack_for_good(memory: Bytes) -> Iterator[Bytes]:
+        with reading_once() as end_step:
+            for place in pack_into(memory):
+                end_step()
+                yield place
+
+    entry = None
+    is_small = size < _LEAST_CACHED_FLOAT_BYTES
+    if origin and size and not (is_small and all(_is_float(m, precision) for m in matrices)):
+        key = _cache_key(device, matrices, precision, origin)
+        entry = WeightCache().entry(key, size, pack_for_good, is_vital=not fits)
+    if entry:
+        memory = entry.memory
+    elif fits:
+        memory = machine.allocate(size)
+        for _ in pack_into(memory):
+            pass
+    else:
+        raise ModelError(
+            f"The weights need {size / 1e9:.1f} GB, more than the free memory, and cannot be kept "
+            "on disk; make room in FORERUN_CACHE_DIR, or use a smaller model."
+        )
 
     packed: dict[Matrix, _native.Matrix] = {}
-    for matrix, layout, data, permutation in _places(matrices, precision, memory):
-        if not is_cached:
-            guide = packed.get(matrix.guide) if matrix.guide else None
-            _fill(device, matrix, _native.Matrix(layout, data), permutation, guide)
-        packed[matrix] = _native.Matrix(layout, data, permutation)
-        on_loaded(matrix)
-    if key and not is_cached:
-        cache.store(key, memory)
-    return PackedWeights(packed, precision.exact)
+    for matrix, layout, place in _places(matrices, precision, memory):
+        if fits:
+            machine.touch(place)
+        permutation = _permutation_in(place, matrix, layout)
+        packed[matrix] = _native.Matrix(layout, place[: layout.bytes], permutation)
+        report(matrix)
+    return PackedWeights(packed, precision.exact, entry)
+
+
+def _largest_first(matrices: list[Matrix]) -> list[Matrix]:
+    """Moves the embeddings and the LM head to the front, where their sources add nothing to the
+    peak of memory. A matrix stays behind its guide."""
+    largest = max((matrix.outputs * matrix.inputs for matrix in matrices), default=0)
+    return sorted(matrices, key=lambda m: bool(m.guide) or m.outputs * m.inputs < largest)
+
+
+def _is_float(matrix: Matrix, precision: Precision) -> bool:
+    return not matrix.quant_spec and not precision.quantization
 
 
 def _is_permuted(matrix: Matrix) -> bool:
     return matrix.quant_spec is not None and matrix.quant_spec.permuted
 
 
-def _layout_arguments(matrix: Matrix, precision: Precision) -> tuple[str, dict[str, Any]]:
+def _coding_of(matrix: Matrix, precision: Precision) -> _Coding:
+    spec = matrix.quant_spec
+    if isinstance(spec, BlockSpec):
+        return _Coding(spec.format, factors=spec.has_factors)
+    if spec:
+        return _Coding(spec.format, spec.group, spec.wide_scales, spec.has_offsets)
     name = precision.format_of(matrix)
-    options: dict[str, Any] = {"balanced": precision.quantization == "int4"}
-    if quant_spec := matrix.quant_spec:
-        options = {key: getattr(quant_spec, key) for key in ("group", "wide_scales", "has_offsets")}
-        if quant_spec.format == "q6_k":
-            name, options["group"] = "int6", SIX_BIT_BLOCK
-    return name, {"outputs": matrix.outputs, "inputs": matrix.inputs, **options}
+    return _Coding("int4_k" if name == "int4" else name, balanced=precision.quantization == "int4")
 
 
 def _layout_of(matrix: Matrix, precision: Precision) -> _native.Layout:
-    name, options = _layout_arguments(matrix, precision)
-    return _native.Layout(_native.Format[name], **options)
+    return _coding_of(matrix, precision).layout(matrix.outputs, matrix.inputs)
 
 
 def _places(
     matrices: Sequence[Matrix], precision: Precision, memory: Bytes
-) -> Iterator[tuple[Matrix, _native.Layout, Bytes, NDArray[np.int32] | None]]:
+) -> Iterator[tuple[Matrix, _native.Layout, Bytes]]:
     start = 0
     for matrix in matrices:
-        layout = _layout_of(matrix, precision)
-        end = start + layout.bytes
-        permutation = memory[end : end + 4 * matrix.inputs] if _is_permuted(matrix) else None
-        yield (
-            matrix,
-            layout,
-            memory[start:end],
-            None if permutation is None else permutation.view(np.int32),
-        )
-        start += packed_bytes(matrix, precision)
+        end = start + packed_bytes(matrix, precision)
+        yield matrix, _layout_of(matrix, precision), memory[start:end]
+        start = end
+
+
+def _permutation_in(
+    place: Bytes, matrix: Matrix, layout: _native.Layout
+) -> NDArray[np.int32] | None:
+    if not _is_permuted(matrix):
+        return None
+    return place[layout.bytes :][: 4 * matrix.inputs].view(np.int32)
 
 
 def _fill(
@@ -120,53 +183,61 @@ def _fill(
     permutation: NDArray[np.int32] | None,
     guide: _native.Matrix | None,
 ) -> None:
-    if matrix.quant_spec is None:
+    spec, order = matrix.quant_spec, None
+    if spec is None:
         source = np.ascontiguousarray(matrix.read()).view(np.uint8)
         packed.pack_floats(device, source, _native.Format[matrix.stored_type], guide)
-        return
-    codes, scales, offsets, order = matrix.quant_spec.read()
-    codes = np.ascontiguousarray(codes, np.uint8)
-    scales = np.ascontiguousarray(scales, np.float32)
-    offsets = None if offsets is None else np.ascontiguousarray(offsets, np.float32)
-    if matrix.quant_spec.format == "q6_k":
-        if not np.isfinite(scales).all():
-            raise ModelError(f"{matrix.name} has scales that are not finite; the file is damaged.")
-        codes = codes - np.uint8(128 - 32)
-    packed.pack_codes(device, codes, scales, offsets)
+    elif isinstance(spec, BlockSpec):
+        blocks, factors, order = spec.read_blocks()
+        grid = ggml_blocks.grid_of(spec.block_type)
+        try:
+            packed.pack_blocks(device, np.ascontiguousarray(blocks), _floats(factors), grid)
+        except ValueError as error:
+            raise spec.damaged(f"in {matrix.name}, {error}") from None
+    else:
+        codes, scales, offsets, order = spec.read()
+        scales = np.ascontiguousarray(scales, np.float32)
+        packed.pack_codes(device, np.ascontiguousarray(codes, np.uint8), scales, _floats(offsets))
     if permutation is not None and order is not None:
         permutation[:] = order
+
+
+def _floats(array: NDArray[np.float32] | None) -> NDArray[np.float32] | None:
+    return None if array is None else np.ascontiguousarray(array, np.float32)
 
 
 def _cache_key(
     device: _native.Device, matrices: Sequence[Matrix], precision: Precision, origin: str
 ) -> str:
+    codings = [_coding_of(matrix, precision) for matrix in matrices]
     contents = [
-        [
-            matrix.name,
-            _is_permuted(matrix),
-            bool(matrix.guide),
-            *_layout_arguments(matrix, precision),
-        ]
-        for matrix in matrices
+        [matrix.name, matrix.outputs, matrix.inputs, _is_permuted(matrix), bool(matrix.guide), own]
+        for matrix, own in zip(matrices, codings, strict=True)
     ]
-    description = json.dumps([PACKING_VERSION, origin, contents]).encode()
-    return hashlib.sha256(description + _packing_sample(device)).hexdigest()[:32]
+    digest = hashlib.sha256(json.dumps([PACKING_VERSION, origin, contents]).encode())
+    for coding, matrix in dict(zip(codings, matrices, strict=True)).items():
+        digest.update(_packing_sample(device, coding, matrix.quant_spec))
+    return digest.hexdigest()[:32]
 
 
-def _packing_sample(device: _native.Device) -> bytes:
-    """One small matrix in every format. It changes if the layout or the quantizer does."""
-    source = np.tan(np.arange(32 * 64, dtype=np.float32)).round(3).reshape(32, 64)
-    sample = b""
-    for packed_format in _native.Format:
-        is_coded = packed_format.name == "int6"  # it cannot be made from floats
-        group, balanced = SIX_BIT_BLOCK if is_coded else 32, packed_format.name == "int4"
-        layout = _native.Layout(packed_format, 32, 64, group, is_coded, balanced=balanced)
-        data = allocate(layout.bytes)
-        matrix = _native.Matrix(layout, data)
-        if is_coded:
-            codes = source.view(np.uint8)[:, ::4].copy()
-            matrix.pack_codes(device, codes, (codes[:, :4] // 2).astype(np.float32))
-        else:
-            matrix.pack_floats(device, source.view(np.uint8), _native.Format.float32)
-        sample += data.tobytes()
-    return sample
+def _packing_sample(device: _native.Device, coding: _Coding, spec: QuantSpec | None) -> bytes:
+    """A small matrix of fixed values. It changes if the layout or the quantizer does."""
+    outputs, inputs = 48, 512
+    floats = np.tan(np.arange(outputs * inputs, dtype=np.float32)).round(3).reshape(outputs, -1)
+    # Without their seventh bit, any of these bytes are a finite scale or weight.
+    noise = (np.abs(floats) * 1000).astype(np.uint32).astype(np.uint8) & 0xBF
+    if isinstance(spec, BlockSpec):
+        spec = replace(spec, inputs=inputs)
+        blocks = np.resize(noise & 0x3F, (outputs, spec.row_bytes))
+        weight = BlockWeight(blocks, floats[:, 0] if spec.has_factors else None)
+        spec = replace(spec, read_blocks=lambda: weight)
+    elif spec:
+        scales = floats[:, : -(-inputs // spec.group)]
+        offsets = -scales if spec.has_offsets else None
+        codes = QuantizedWeight(np.asarray(noise >> 8 - spec.bits, np.uint8), scales, offsets)
+        spec = replace(spec, read=lambda: codes)
+    layout = coding.layout(outputs, inputs)
+    data = machine.allocate(layout.bytes)
+    sample = Matrix("a sample", outputs, inputs, "float32", lambda: floats, quant_spec=spec)
+    _fill(device, sample, _native.Matrix(layout, data), None, None)
+    return data.tobytes()

@@ -2,20 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gguf import LlamaFileType
 
 from forerun.checkpoints.gguf.architectures import translation_of
-from forerun.checkpoints.gguf.ggml_types import is_float, keeps_values
+from forerun.checkpoints.gguf.ggml_types import FLOAT_NAMES, is_float
 from forerun.checkpoints.gguf.header import GgufModel
 from forerun.checkpoints.gguf.settings import sampling_defaults
 from forerun.checkpoints.gguf.tokenizer import end_of_text_ids
-from forerun.checkpoints.weight_reader import WeightReader
-from forerun.utils.log import logger
+from forerun.checkpoints.stored import StoredTensor
+from forerun.checkpoints.weight_reader import FLOAT_TYPES, WeightReader
 
-_FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Names such as Q4_K_M, by their number.
 _MIXTURES = {str(kind.value): kind.name.removeprefix("MOSTLY_") for kind in LlamaFileType}
 
@@ -36,26 +38,31 @@ class GgufCheckpoint:
         usual = max(sizes, key=sizes.__getitem__)
         self.is_quantized = not all(map(is_float, sizes))
         mixture = _MIXTURES.get(str(model.metadata.values.get("general.file_type")), usual.name)
-        self.stored_type: str = mixture if self.is_quantized else _FLOAT_NAMES[usual.name]
-        if converted := [kind.name for kind in sizes if not keeps_values(kind)]:
-            logger.warning(
-                "The %s tensors of %s are converted to int8, which rounds them slightly and takes "
-                "more memory than the file.",
-                ", ".join(converted),
-                model.metadata.name,
-            )
+        self.stored_type: str = mixture if self.is_quantized else FLOAT_NAMES[usual.name]
 
     @property
     def files(self) -> list[Path]:
         return self._model.paths
+
+    @property
+    def stamps(self) -> list[str]:
+        return [file.stamp for file in self._model.download()]
 
     def generation_config(self) -> dict[str, Any]:
         metadata = self._model.metadata
         return {"eos_token_id": end_of_text_ids(metadata)} | sampling_defaults(metadata)
 
     def shapes(self) -> WeightReader:
-        """The real weights' reader: each tensor has its own type, so only the file gives sizes."""
-        return self.weights()
+        """Each tensor has its own type, so the header gives the sizes. All floats are zeros."""
+        tensors = {name: _as_zeros(tensor) for name, tensor in self._tensors.items()}
+        return WeightReader(self._model.metadata.name, tensors)
 
     def weights(self) -> WeightReader:
+        self._model.download()
         return WeightReader(self._model.metadata.name, self._tensors)
+
+
+def _as_zeros(tensor: StoredTensor) -> StoredTensor:
+    if tensor.dtype not in FLOAT_TYPES:  # integers come from the metadata
+        return tensor
+    return replace(tensor, read=partial(np.zeros, tensor.shape, np.float32))

@@ -1,1 +1,1 @@
-"""GPTQ, AWQ and compressed-tensors checkpoints. Each reader unpacks codes and never rounds."""
+"""Checkpoints that a tool has quantized. Each reader unpacks codes and never rounds."""

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from forerun.backends.quantized_weight import QuantSpec
-from forerun.checkpoints.quantized.scheme import Grid, Parts
+from forerun.checkpoints.quantized.scheme import Grid, ModuleList, Parts
 from forerun.checkpoints.settings import Settings
+from forerun.checkpoints.stored import StoredTensor
 
 # The output that each nibble of a word belongs to, from the low bits up.
 _ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -14,7 +14,6 @@ class Awq:
     """The `Scheme` of 4-bit AWQ checkpoints."""
 
     method = "awq"
-    marker = "qweight"
 
     def __init__(self, settings: Settings) -> None:
         settings = settings.with_defaults(
@@ -26,12 +25,15 @@ class Awq:
         settings.allow_only("zero_point", True)
         settings.allow_only("bits", 4)
         self._grid = Grid.of(settings, "bits", symmetric=False)
-        self._skipped = settings.items("modules_to_not_convert", str)
+        self._skipped = ModuleList.of(settings, "modules_to_not_convert")
 
-    def covers(self, module: str, by_default: bool) -> bool:
-        return by_default and not any(f".{skipped}." in f".{module}." for skipped in self._skipped)
+    def covers(self, parts: Parts, by_default: bool) -> bool:
+        return by_default and not self._skipped.has(parts)
 
-    def quant_spec(self, parts: Parts, outputs: int, inputs: int) -> QuantSpec:
+    def has_codes(self, parts: Parts) -> bool:
+        return parts.has("qweight")
+
+    def matrix(self, parts: Parts, outputs: int, inputs: int) -> StoredTensor:
         grid, groups = self._grid, self._grid.groups(inputs)
         codes = parts.words("qweight", inputs, grid.words(outputs))
         zeros = parts.words("qzeros", groups, grid.words(outputs))
@@ -44,4 +46,4 @@ class Awq:
                 grid.unpack_rows(zeros.read().T, outputs, _ORDER),
             )
 
-        return grid.quant_spec(parts.name, inputs, scales.dtype, read)
+        return grid.matrix(parts.name, outputs, inputs, scales, read)

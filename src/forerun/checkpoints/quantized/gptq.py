@@ -3,16 +3,15 @@
 import re
 from typing import Any
 
-from forerun.backends.quantized_weight import QuantSpec
 from forerun.checkpoints.quantized.scheme import Grid, Parts, compile_patterns
 from forerun.checkpoints.settings import Settings
+from forerun.checkpoints.stored import StoredTensor
 
 
 class Gptq:
     """The `Scheme` of GPTQ checkpoints, with or without activation order."""
 
     method = "gptq"
-    marker = "qweight"
 
     def __init__(self, settings: Settings) -> None:
         settings.allow_only("is_marlin_format", False)
@@ -28,12 +27,15 @@ class Gptq:
         self._grid = Grid.of(settings, "bits", symmetric, reordered)
         self._has_head = settings.flag("lm_head", False)
 
-    def covers(self, module: str, by_default: bool) -> bool:
-        if any(pattern.match(module) for pattern in self._excluded):
+    def covers(self, parts: Parts, by_default: bool) -> bool:
+        if any(pattern.match(name) for pattern in self._excluded for name in parts.spellings):
             return False
-        return by_default or (module == "lm_head" and self._has_head)
+        return by_default or (parts.name == "lm_head" and self._has_head)
 
-    def quant_spec(self, parts: Parts, outputs: int, inputs: int) -> QuantSpec:
+    def has_codes(self, parts: Parts) -> bool:
+        return parts.has("qweight")
+
+    def matrix(self, parts: Parts, outputs: int, inputs: int) -> StoredTensor:
         grid, groups = self._grid, self._grid.groups(inputs)
         codes = parts.words("qweight", grid.words(inputs), outputs)
         zeros = parts.words("qzeros", groups, grid.words(outputs))
@@ -45,7 +47,7 @@ class Gptq:
             true_zeros = (stored_zeros + self._zero_bias) & 2**grid.bits - 1
             return grid.unpack_columns(codes.read().T, inputs), scales.read().T, true_zeros.T
 
-        return grid.quant_spec(parts.name, inputs, scales.dtype, read, group_ids)
+        return grid.matrix(parts.name, outputs, inputs, scales, read, group_ids)
 
 
 def _exclusions(settings: Settings) -> list[re.Pattern[str]]:

@@ -1,40 +1,86 @@
 """What the quantized formats have in common."""
 
+import fnmatch
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.quantized_weight import CodeSpec, QuantizedWeight, QuantSpec
+from forerun.backends.quantized_weight import CodeSpec, QuantizedWeight
 from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.stored import StoredTensor
 from forerun.errors import ModelError
 
+FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
-class Parts(Protocol):
+
+class Parts(ABC):
     """The tensors of one quantized module, by the last part of their names."""
 
     name: str
+    # Its name here, and those that it may have in the files and in the config's lists.
+    spellings: Sequence[str]
 
-    def has(self, part: str) -> bool: ...
+    @abstractmethod
+    def stored(self, part: str) -> StoredTensor | None:
+        """A look at a tensor, which does not count as using it."""
+
+    @abstractmethod
+    def tensor(self, part: str, *shape: int, types: tuple[str, ...]) -> StoredTensor:
+        """A tensor that must be there, with this shape and one of these types."""
+
+    @abstractmethod
     def ignore(self, part: str) -> None: ...
-    def floats(self, part: str, *shape: int) -> StoredTensor: ...
-    def words(self, part: str, *shape: int) -> StoredTensor: ...
+
+    def has(self, part: str) -> bool:
+        return self.stored(part) is not None
+
+    def floats(self, part: str, *shape: int) -> StoredTensor:
+        return self.tensor(part, *shape, types=FLOAT_TYPES)
+
+    def words(self, part: str, *shape: int) -> StoredTensor:
+        return self.tensor(part, *shape, types=("int32",))
 
 
 class Scheme(Protocol):
     """A quantized checkpoint format: which modules it covers, and how to unpack them."""
 
     method: str  # as --quantization spells it
-    marker: str  # the part that only a quantized module has
 
-    def covers(self, module: str, by_default: bool) -> bool:
+    def covers(self, parts: Parts, by_default: bool) -> bool:
         """Whether the config has this module quantized. Only sizing before a download asks."""
 
-    def quant_spec(self, parts: Parts, outputs: int, inputs: int) -> QuantSpec: ...
+    def has_codes(self, parts: Parts) -> bool:
+        """Whether the tensors have it quantized."""
+
+    def matrix(self, parts: Parts, outputs: int, inputs: int) -> StoredTensor: ...
+
+
+@dataclass(frozen=True)
+class ModuleList:
+    """Modules that a config names by runs of whole words, in which * stands for anything."""
+
+    names: frozenset[str]
+    wildcards: re.Pattern[str]
+
+    @classmethod
+    def of(cls, settings: Settings, *keys: str) -> "ModuleList":
+        entries = [entry for key in keys for entry in settings.items(key, str)]
+        wildcards = "|".join(fnmatch.translate(entry) for entry in entries if "*" in entry)
+        return cls(frozenset(entries), re.compile(wildcards or "$^"))
+
+    def has(self, parts: Parts) -> bool:
+        for name in parts.spellings:
+            words = name.split(".")
+            runs = (".".join(words[a:b]) for a, b in combinations(range(len(words) + 1), 2))
+            if self.wildcards.match(name) or not self.names.isdisjoint(runs):
+                return True
+        return False
 
 
 def compile_patterns(settings: Settings, key: str, patterns: list[str]) -> list[re.Pattern[str]]:
@@ -100,14 +146,15 @@ class Grid:
             codes[:, row] = words >> field * self.bits & 2**self.bits - 1
         return codes.reshape(-1, words.shape[1])[:count]
 
-    def quant_spec(
+    def matrix(
         self,
         name: str,
+        outputs: int,
         inputs: int,
-        scale_type: str,
+        stored_scales: StoredTensor,
         read: Callable[[], tuple[NDArray[np.uint8], NDArray[Any], NDArray[Any] | None]],
         group_ids: StoredTensor | None = None,
-    ) -> QuantSpec:
+    ) -> StoredTensor:
         """A matrix on this grid, yet to be read.
 
         `read` gives codes [outputs, inputs], then scales and zeros [outputs, groups].
@@ -123,6 +170,8 @@ class Grid:
         def read_codes() -> QuantizedWeight:
             codes, scales, zeros = read()
             scales = scales.astype(np.float32)
+            if not np.isfinite(scales).all():
+                raise stored_scales.damaged(f"a scale of {name} is not finite")
             offsets = permutation = None
             if zeros is not None and not self.symmetric:
                 offsets = scales * (centre - zeros.astype(np.float32))
@@ -137,7 +186,6 @@ class Grid:
                     raise disagrees("group indices")
             return QuantizedWeight(codes, scales, offsets, permutation)
 
-        wide_scales = scale_type != "float16"
-        return CodeSpec(
-            self.bits, group, read_codes, wide_scales, not self.symmetric, self.reordered
-        )
+        wide_scales, has_offsets = stored_scales.dtype != "float16", not self.symmetric
+        spec = CodeSpec(self.bits, group, read_codes, wide_scales, has_offsets, self.reordered)
+        return StoredTensor.quantized(spec, outputs, inputs)
