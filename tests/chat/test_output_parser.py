@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from forerun.chat.chat_request import Tool
 from forerun.chat.events import ReasoningDelta, TextDelta, fold
 from forerun.chat.output_parser import OutputParser
+from forerun.chat.tools.formats.hermes import HERMES
+from forerun.chat.tools.formats.llama import LLAMA
+from forerun.chat.tools.formats.mistral import MISTRAL, MISTRAL_ARGS
 from forerun.chat.tools.tool_choice import ToolChoice
-from forerun.chat.tools.tool_formats import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, TAGS
 
 A = json.dumps({"text": 'a "}" \\ </tool_call> é', "n": [1, {}]}, ensure_ascii=False)
 SAY, NOW = f'{{"name": "say", "arguments": {A}}}', '{"name": "now", "arguments": {}}'
@@ -61,6 +63,12 @@ def test_two_calls_cut_at_every_position(format, is_required):
         (HERMES, f"<tool_call>{NOW}", "", BOTH[1:]),
         (HERMES, '<tool_call>{"arguments":"{}","name":"now"}</tool_call> Done', "Done", BOTH[1:]),
         (HERMES, f"<tool_call>oops <tool_call>{NOW}</tool_call>", "<tool_call>oops", BOTH[1:]),
+        (HERMES, f"<tool_call>\n{SAY[:-1]}\n</tool_call>", "", BOTH[:1]),
+        (HERMES, f"<tool_call>{NOW} junk", "junk", BOTH[1:]),
+        # These have begun to stream, and stay open.
+        (HERMES, f"<tool_call>{SAY[:40]}", "", [("say", A[:11])]),
+        (HERMES, f"<tool_call>{SAY[:40]}\\ud800!", "!", [("say", A[:11])]),
+        (HERMES, f'<tool_call>{SAY[:40]}" oops}}}}', "oops}}", [("say", A[:11] + '"')]),
         (LLAMA, f"<|python_tag|>{SAY}\n{NOW}", "", BOTH),
         (MISTRAL, f"Sure. [TOOL_CALLS] [{SAY},{NOW}]", "Sure.", BOTH),
         (MISTRAL_ARGS, f"[TOOL_CALLS]say[CALL_ID]a1b2c3d4e[ARGS]{A}[TOOL_CALLS]now{{}}", "", BOTH),
@@ -75,19 +83,16 @@ def test_other_ways_in_which_models_write_calls(format, text, content, calls):
     [
         (HERMES, " plain <tool text \n"),
         (HERMES, "Use a <tool_call> tag, then </tool_call>.\n"),
-        (HERMES, f"<tool_call>\n{SAY[:-1]}\n</tool_call>"),
         (HERMES, f"<tool_call>\n{SAY[:30]}"),
-        (HERMES, f"<tool_call>{NOW} junk</tool_call>"),
         (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "say", "arguments": [1]}</tool_call>'),
         (HERMES, '<tool_call>{"name": "say", "arguments": {"n": NaN}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "say", "arguments": {"n": 1e999}}</tool_call>'),
-        (HERMES, '<tool_call>{"name": "say", "arguments": {"s": "\\ud800"}}</tool_call>'),
         (HERMES, "<tool_call>[]</tool_call>"),
         (HERMES, "<tool_call>" + "[" * 300 + "]" * 300),
         (LLAMA, ' {"name": "Ada", "born": 1815}'),
         (LLAMA, f"It looks like {NOW}"),
-        (MISTRAL, "[TOOL_CALLS][{'name': 'now'}]"),
+        (MISTRAL, "[TOOL_CALLS][{name: now}]"),
         (MISTRAL_ARGS, "[TOOL_CALLS]now[ARGS]"),
     ],
     ids=lambda value: value[:50] if isinstance(value, str) else "",
@@ -122,6 +127,7 @@ def test_text_is_not_held_back_longer_than_it_must_be():
     assert reader.feed("p", False) == [TextDelta(" <top")]
 
 
+TAGS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
 FRAGMENTS = [*TAGS, "<think>", "</think>", SAY, NOW, "now", *'{}[]"\\;, \n<a']
 
 

@@ -13,8 +13,8 @@ from forerun import ForerunError, SamplingParams
 from forerun.config.server import ServerConfig
 from forerun.errors import ContextLengthError
 from forerun.sampling.params import PoolingParams
+from forerun.server.protocols.dispatch import decode
 from forerun.server.protocols.openai import unknown_fields
-from forerun.server.protocols.openai.dispatch import decode
 from forerun.server.protocols.openai.schemas import TokenizeBody, parse_body
 from forerun.server.protocols.openai.tokenize import tokenize
 from forerun.server.protocols.served_model import ServedModel
@@ -223,7 +223,6 @@ def test_no_limit_means_the_whole_context(short):
         ("tool", "'tools'"),
         ("presense_penality", "'presence_penalty'"),
         ("mirostat", "mirostat is not supported"),
-        ("thinking_token_budget", "thinking_token_budget is not supported"),
     ],
 )
 def test_refused_fields_are_named(short, field, words):
@@ -308,6 +307,7 @@ def said(*turns):
 TURNS = "{% for m in messages if m.role in ('user', 'assistant') %}[{{ m.content }}]{% endfor %}"
 ONE_SYSTEM = "{% if messages[0].role == 'system' %}({{ messages[0].content }}){% endif %}" + TURNS
 STRICT = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('no') }}{% endfor %}"
+IN_TURN = "{% for m in messages %}{{ 1 / loop.changed(m.role) and '' }}{% endfor %}"
 EVERY = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
 
 
@@ -316,9 +316,11 @@ EVERY = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
     [
         (ONE_SYSTEM, ["system a", "developer b", "user c"], "(a\n\nb)[c]"),
         (STRICT + ONE_SYSTEM, ["system a", "developer b", "user c"], "(a\n\nb)[c]"),
-        (ONE_SYSTEM, ["system a", "user b", "system c", "user d"], "(a\n\nc)[b][d]"),
-        (ONE_SYSTEM, ["user a", "assistant b", "system c", "user d"], "(c)[a][b][d]"),
-        (TURNS, ["system a", "user b", "system c"], "[a\n\nc\n\nb]"),
+        (ONE_SYSTEM, ["system a", "user b", "system c", "user d"], "(a)[b][c][d]"),
+        (ONE_SYSTEM, ["user a", "assistant b", "system c", "user d"], "[a][b][c][d]"),
+        (STRICT + ONE_SYSTEM, ["user a", "assistant b", "system c"], "[a][b][c]"),
+        (IN_TURN + TURNS, ["user a", "user b", "assistant c", "assistant d"], "[a\n\nb][c\n\nd]"),
+        (TURNS, ["system a", "user b", "system c"], "[a\n\nb][c]"),
         (TURNS, ["user a", "function b"], "[a][<tool_response>\nb\n</tool_response>]"),
         (EVERY, ["system a", "system b", "cat c"], "system=a;system=b;cat=c;"),
     ],

@@ -13,8 +13,9 @@ from forerun.chat.chat_request import ChatRequest, Message
 from forerun.chat.events import Finish, fold
 from forerun.chat.messages import read_tools
 from forerun.chat.output_parser import OutputParser
+from forerun.chat.tools.formats.hermes import HERMES
+from forerun.chat.tools.formats.llama import LLAMA
 from forerun.chat.tools.tool_choice import ToolChoice
-from forerun.chat.tools.tool_formats import HERMES, LLAMA
 from forerun.config.chat import ChatConfig
 from forerun.engine.stop_strings import StopScope, StopStrings
 from support.runs import answer, essence, use_free_rows

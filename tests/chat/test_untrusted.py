@@ -111,7 +111,9 @@ def test_who_is_trusted(llm, oracle):
         *every,
     ]
     # The model's own special tokens never show in its text, so these were spelt out.
-    assert placed(answer) == ["<think>", "</think>", "[ARGS]"]
+    assert placed(answer) == ["<think>", "</think>"]
+    mistral = "{# [TOOL_CALLS] #}{{ messages | tojson }}{{ tools | tojson }}"
+    assert placed(answer, chat_template=mistral) == ["<think>", "</think>", "[ARGS]"]
 
     for role in ("user", "tool", "function", ATTACK):
         assert placed({"role": role, "content": ATTACK, "name": ATTACK}) == []

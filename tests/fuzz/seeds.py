@@ -8,7 +8,6 @@ import torch
 from safetensors.numpy import load_file
 
 from forerun.chat.chat_request import PastCall
-from forerun.chat.tools.prompting import _written
 from forerun.checkpoints.gguf.header import open_gguf
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
@@ -78,7 +77,7 @@ class Seeds:
         starts = ("", "<think>\nHm\n</think>\n\n", "Hm</think>")
         past = [PastCall(*call) for call in calls]
         return [
-            bytes([mode]) + (starts[mode >> 4] + _written(FORMATS[mode % 4], past)).encode()
+            bytes([mode]) + (starts[mode >> 4] + FORMATS[mode % 4].written(past)).encode()
             for mode in range(48)
         ]
 

@@ -14,7 +14,9 @@ from forerun import LLM, SamplingParams
 from forerun.chat.chat_request import Tool
 from forerun.chat.events import fold
 from forerun.chat.output_parser import OutputParser
-from forerun.chat.tools import tool_formats
+from forerun.chat.tools.formats.hermes import HERMES
+from forerun.chat.tools.formats.llama import LLAMA
+from forerun.chat.tools.formats.mistral import MISTRAL, MISTRAL_ARGS
 from forerun.chat.tools.tool_choice import ToolChoice
 from forerun.checkpoints.chat_template import read_template
 from forerun.checkpoints.repository import Repository
@@ -36,7 +38,7 @@ NAMES = (
     *("tool_calls", "model", "heads", "tokenizer", "gguf_layout", "gguf_bytes", "pickle"),
     *("datastore", "prompts", "training_data", "yaml_config", "chat_template"),
 )
-FORMATS = (tool_formats.HERMES, tool_formats.LLAMA, tool_formats.MISTRAL, tool_formats.MISTRAL_ARGS)
+FORMATS = (HERMES, LLAMA, MISTRAL, MISTRAL_ARGS)
 GGUF_BYTES = 2**19  # a header is followed by zeros up to this size
 _SMALL = {"threads": 1, "num_gpu_blocks_override": 32, "backend": "native"}
 
@@ -90,8 +92,6 @@ class Targets:
         assert _read_answer(pieces, reasoning, tools) == whole
         assert _read_answer([*text, ""], reasoning, tools) == whole
         json.dumps(whole, ensure_ascii=False).encode()
-        if not tools.is_certain:
-            assert all(isinstance(json.loads(arguments), dict) for _, arguments in whole[2])
         return whole
 
     def model(self, data):
@@ -175,4 +175,6 @@ def _read_answer(pieces, reasoning, tools):
     for place, piece in enumerate(pieces, 1):
         events += parser.feed(piece, place == len(pieces))
     answer = fold(events)
+    if parser.has_whole_calls:
+        assert all(isinstance(json.loads(call.arguments), dict) for call in answer.calls)
     return answer.reasoning, answer.text, [[call.name, call.arguments] for call in answer.calls]

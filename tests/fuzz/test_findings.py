@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from forerun.chat import output_parser
+from forerun.chat.text_cursor import TextCursor
 from forerun.checkpoints.pickles import open_pickle
 from forerun.errors import ForerunError
 from fuzz.layouts import describe_folder
@@ -134,7 +134,7 @@ def test_false_starts_of_calls_are_read_in_linear_time(targets, monkeypatch, mod
             passed[-1] += abs(value - vars(cursor).get("at", 0))
         vars(cursor)[name] = value
 
-    monkeypatch.setattr(output_parser._TextScanner, "__setattr__", note)
+    monkeypatch.setattr(TextCursor, "__setattr__", note)
     for text in (start * 100, start * 400):
         passed.append(0)
         assert targets.tool_calls(bytes([mode]) + text.encode()) == ("", text, [])

@@ -171,10 +171,11 @@ def test_garbled_unwanted_and_cut_calls(hermes):
     text = DIALECTS["hermes"][1] % (RED, BLUE)
     hermes.script(text)
     assert gist(ask(hermes, tools=TOOLS, tool_choice="none")) == (None, text, [], "stop")
-    _, content, calls, reason = gist(ask(hermes, tools=TOOLS, max_tokens=50))
+    _, content, calls, reason = gist(ask(hermes, tools=TOOLS, max_tokens=20))
     assert text.startswith(content) and (calls, reason) == ([], "length")
-    _, _, [(_, part)], reason = gist(ask(hermes, tools=STRICT, max_tokens=50))
-    assert part and RED.startswith(part) and reason == "length"
+    for tools in (TOOLS, STRICT):
+        _, _, [(_, part)], reason = gist(ask(hermes, tools=tools, max_tokens=62))
+        assert part and RED.startswith(part) and reason == "length"
 
 
 @pytest.mark.parametrize("rambling", ["\n\nI have painted it red. ", "\n<tool_response>\nDone. "])
@@ -263,7 +264,7 @@ def test_earlier_calls_reach_a_template_that_only_mentions_them(scripted, mentio
 
 
 def test_an_unknown_format_needs_a_parser_or_a_forced_call(scripted):
-    source = template(f"<tool_call><function={NAME}>")
+    source = template(f"<call>{NAME}</call>")
     use(scripted, source)
     scripted.script(DIALECTS["hermes"][1] % (RED, BLUE))
     with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):

@@ -1,6 +1,7 @@
 """A model as something to converse with: chat requests in, engine requests and events out."""
 
 from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -8,8 +9,7 @@ from forerun.chat.chat_request import ChatRequest
 from forerun.chat.events import Event, Finish
 from forerun.chat.output_parser import OutputParser
 from forerun.chat.renderer import Renderer
-from forerun.chat.tools.tool_choice import ToolChoice, tool_choice
-from forerun.chat.tools.tool_formats import TAGS
+from forerun.chat.tools.tool_choice import tool_choice
 from forerun.chat.untrusted import MarkerGuard
 from forerun.checkpoints.chat_template import read_template
 from forerun.checkpoints.tokenizer import TooManyTokens
@@ -20,7 +20,7 @@ from forerun.engine.stop_strings import StopScope
 from forerun.errors import RequestError
 from forerun.outputs import CompletionOutput
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.structured import END_THINK, THINK
+from forerun.sampling.reasoning import THINK_TAGS
 
 # The layer sets these variables itself, or does not offer them.
 _RESERVED = {
@@ -45,10 +45,12 @@ class EventStream:
         parser, reason = self._parser, output.finish_reason
         events = parser.feed(output.text[self._characters_read :], reason is not None)
         self._characters_read = len(output.text)
-        starts, end = output.text_offsets, parser.reasoning_end
-        count = len(starts) if end is None else bisect_left(starts, end)
-        self.reasoning_tokens = count - bisect_left(starts, parser.reasoning_start)
-        if reason == "stop" and parser.calls and not parser.is_within_call:
+        starts = output.text_offsets
+        self.reasoning_tokens = sum(
+            (len(starts) if end is None else bisect_left(starts, end)) - bisect_left(starts, start)
+            for start, end in parser.reasoning_ranges
+        )
+        if reason == "stop" and parser.has_whole_calls:
             reason = "tool_calls"
         return [*events, Finish(reason, output.stop_reason)] if reason else events
 
@@ -58,12 +60,11 @@ class PreparedChat:
     """A request for the engine, and how to read what it answers."""
 
     request: Request
-    reasoning: str | None
-    tools: ToolChoice | None
+    parser: Callable[[], OutputParser]
 
     def events(self) -> EventStream:
         """A new event stream, for one choice."""
-        return EventStream(OutputParser(self.reasoning, self.tools))
+        return EventStream(self.parser())
 
 
 class ChatModel:
@@ -81,7 +82,7 @@ class ChatModel:
         self._with_tools = self._plain if for_tools is template else Renderer(for_tools, config)
         self.has_template = template.source is not None
         self.tool_format = self._with_tools.tool_format  # None if it is not known
-        self.reasons = self._plain.reasons
+        self.reasons = self._plain.reasoning_format is not None
 
     def prompt(self, request: ChatRequest, limit: int | None = None) -> RenderedPrompt:
         """The rendered conversation. One that is far over `limit` tokens raises TooManyTokens."""
@@ -114,31 +115,48 @@ class ChatModel:
         params = self._input_processor.checked(params)
         form = params.structured_outputs
         tools = tool_choice(request, self.tool_format, form)
+        if request.thinking_budget is None:
+            request = replace(request, thinking_budget=params.thinking_token_budget)
         try:
             context = self._input_processor.max_model_len
             prompt = self.prompt(request, None if params.truncate_prompt_tokens else context)
         except TooManyTokens as error:
             raise self._input_processor.too_long(error.count, is_exact=False) from None
+        renderer = self._renderer(request)
+        format = renderer.reasoning_format or THINK_TAGS
         reasoning = form.reasoning if form else None
-        reasoning = reasoning or self._renderer(request).reasoning_after(prompt.text, request)
+        reasoning = reasoning or renderer.reasoning_after(prompt.text, request)
         grammars, vocabulary = self._input_processor.grammars, self._tokenizer.vocabulary
         if tools and tools.needs_grammar:
-            params.structured_outputs = tools.grammar(grammars, vocabulary, reasoning)
+            params.structured_outputs = tools.grammar(grammars, vocabulary, reasoning, format)
         elif form:
-            params.structured_outputs = replace(form, reasoning=reasoning)
+            is_begun = request.continue_final_message and not reasoning  # and so needs no header
+            name = None if is_begun else format.name
+            params.structured_outputs = replace(form, reasoning=reasoning, reasoning_format=name)
+        params.thinking_token_budget = request.thinking_budget
+        handover = vocabulary.get(tools.format.handover) if tools else None
+        if handover is not None and handover not in self._input_processor.eos_token_ids:
+            params.stop_token_ids = [*(params.stop_token_ids or ()), handover]
 
-        tags = [*(TAGS if tools else ()), *((THINK, END_THINK) if reasoning else ())]
-        closers = [END_THINK, *([tools.format.closer] if tools else [])]
-        scope = StopScope(partial(OutputParser, reasoning, tools), list(filter(None, closers)))
+        texts = [*(tools.format.texts if tools else ())]
+        texts += format.texts if reasoning or format.has_channels else ()
+        parser = partial(OutputParser, reasoning, tools, format)
+        closers = [format.closer, *([tools.format.closer] if tools else [])]
         [engine_request] = self._input_processor.requests(
             [prompt._replace(cache_salt=request.cache_salt)],
             params,
             request.add_special_tokens,
-            shown={vocabulary[tag] for tag in tags if tag in vocabulary},
-            stop_scope=scope if reasoning or tools else None,
+            shown={vocabulary[tag] for tag in self._tags(texts) if tag in vocabulary},
+            stop_scope=StopScope(parser, list(filter(None, closers))) if texts else None,
             max_total_tokens=max_total_tokens,
+            reasoning=(format, reasoning == "started"),
         )
-        return PreparedChat(engine_request, reasoning, tools)
+        return PreparedChat(engine_request, parser)
+
+    def _tags(self, texts: Iterable[str]) -> set[str]:
+        """The vocabulary's markers in a format's texts."""
+        text = "\n".join(texts)
+        return {text[start:end] for start, end in self._tokenizer.find_markers(text)}
 
     def _renderer(self, request: ChatRequest) -> Renderer:
         return self._with_tools if request.tools else self._plain
@@ -150,8 +168,11 @@ class ChatModel:
         An answer's text shows the tags that are parsed, and markers that are not flagged as
         special. Of those, the ones that divide turns cannot have been the model's own.
         """
-        tokenizer, sample = self._tokenizer, self._plain.sample()
+        tokenizer, sample = self._tokenizer, self._plain.traits.sample()
         special = {tokenizer.piece(token) for token in tokenizer.special_ids}
         of_turns = {sample[start:end] for start, end in tokenizer.find_markers(sample)}
         shown = tokenizer.markers - special - of_turns
-        return MarkerGuard(tokenizer, shown | {*TAGS, THINK, END_THINK})
+        format, texts = self._plain.reasoning_format or THINK_TAGS, list[str]()
+        if not format.has_channels:  # whose tags also divide turns, and are in no answer's text
+            texts = [*format.texts, *(self.tool_format.texts if self.tool_format else ())]
+        return MarkerGuard(tokenizer, shown | self._tags(texts))

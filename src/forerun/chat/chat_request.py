@@ -54,15 +54,17 @@ class Message:
     def text(self) -> str:
         return "\n".join(self.parts)
 
-    def for_template(self, lists_parts: bool = False) -> Json:
+    def for_template(self, lists_parts: bool = False, reasoning_as_part: bool = False) -> Json:
         """The message as a chat template takes it.
 
         Templates test whether a key is there, so an empty one is left out.
         """
         parts = [{"type": "text", "text": part} for part in self.parts or [""]]
         shown = {"role": self.role, "content": parts if lists_parts else self.text, **self.extras}
-        if self.reasoning:
-            shown |= {"reasoning": self.reasoning, "reasoning_content": self.reasoning}
+        if self.reasoning and reasoning_as_part:
+            shown["content"] = [{"type": "thinking", "thinking": self.reasoning}, *parts]
+        elif self.reasoning:
+            shown |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), self.reasoning)
         if self.calls:
             shown["tool_calls"] = [call.for_template() for call in self.calls]
         return shown
@@ -80,6 +82,7 @@ class ChatRequest:
     parses_calls: bool = True  # if not, calls may be in a format that the layer cannot parse
     thinking: bool | None = None  # None leaves it to the template
     reasoning_effort: str | None = None
+    thinking_budget: int | None = None  # in tokens; by default, that of the `SamplingParams`
     documents: Sequence[Json] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continue_final_message: bool = False

@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 
 TextRange = tuple[int, int]  # start and end, in characters
 
-_BRACKETED = re.compile(r"[<\[◁].*\w.*[>\]▷]")
+_BRACKETED = re.compile(r"[<\[◁].*\w.*[>\]▷]|<\|.+\|>|\uff5c\w+\uff5c")
 # Some vocabularies hold these whole, only because web pages are full of them.
 _HTML = re.compile(
     r"<!DOCTYPE>|</?(a|b|i|u|s|p|em|br|hr|h[1-6]|t[dhr]|[ou]l|li|img|div|span|su[bp]|code|strong"

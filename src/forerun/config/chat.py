@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.config.fields import check_options, option
+from forerun.config.parser_names import REASONING_PARSERS, TOOL_PARSERS
 
 
 @dataclass
@@ -25,13 +26,13 @@ class ChatConfig:
         None,
         str,
         "how the model writes tool calls (default: as its chat template says)",
-        choices=("hermes", "llama3_json", "mistral"),
+        choices=tuple(TOOL_PARSERS),
     )
     reasoning_parser: str | None = option(
         None,
         str,
-        "both read <think> tags (default: on if the chat template has them)",
-        choices=("qwen3", "deepseek_r1", "none"),
+        "how the model sets its reasoning apart (default: as its chat template says)",
+        choices=tuple(REASONING_PARSERS),
     )
     exclude_tools_when_tool_choice_none: bool = option(
         False, bool, "leave the tools out of a prompt whose answer may not call them"

@@ -13,7 +13,7 @@ _SAMPLING_KEYS = (
     *("temperature", "top_k", "top_p", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens"),
 )
-_KEYS = (*_SAMPLING_KEYS, "max_new_tokens", "do_sample", "eos_token_id")
+_KEYS = (*_SAMPLING_KEYS, "max_new_tokens", "do_sample", "eos_token_id", "suppress_tokens")
 
 
 def chosen_generation_config(config: EngineConfig, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,6 +51,12 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {name: generation_config.get(name) for name in _SAMPLING_KEYS}
     defaults["max_tokens"] = generation_config.get("max_new_tokens")
     return {name: value for name, value in defaults.items() if value is not None}
+
+
+def suppressed_tokens(generation_config: Mapping[str, Any], vocab_size: int) -> list[int]:
+    """The tokens that are never sampled, such as those with which Gemma would open an image."""
+    listed = _listed(generation_config.get("suppress_tokens"))
+    return [token for token in listed if isinstance(token, int) and 0 <= token < vocab_size]
 
 
 def _read(config: EngineConfig) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from forerun.checkpoints.tokenizer import Tokenizer, TooManyTokens
 from forerun.config.engine import EngineConfig
 from forerun.core.sequence import Sequence
 from forerun.engine.detokenizer import Detokenizer
-from forerun.engine.generation_defaults import sampling_defaults
+from forerun.engine.generation_defaults import sampling_defaults, suppressed_tokens
 from forerun.engine.output_processor import CompletionState
 from forerun.engine.pooling import Pooler
 from forerun.engine.request import Request
@@ -19,7 +19,9 @@ from forerun.engine.stop_strings import StopScope
 from forerun.errors import ContextLengthError, RequestError
 from forerun.sampling.grammars import Grammars
 from forerun.sampling.params import SamplingParams
+from forerun.sampling.reasoning import THINK_TAGS, ReasoningFormat
 from forerun.sampling.sampler import Sampler, SamplingRules
+from forerun.sampling.thinking_budget import ThinkingBudget
 
 
 class RenderedPrompt(NamedTuple):
@@ -39,6 +41,10 @@ class _Tokenized(NamedTuple):
 # Text, ids, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may have a "cache_salt".
 Prompt = str | list[int] | Mapping[str, Any] | RenderedPrompt
 
+# The format of an answer's reasoning, and whether the prompt has opened it.
+_Reasoning = tuple[ReasoningFormat, bool]
+
+_TAG_TOKENS = 16  # hold a tag and the blanks after it
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "type"}
 _NOT_A_PROMPT = 'A prompt must be text or {"prompt_token_ids": [...]}.'
 # Odd, so that no two choices of a request share a seed.
@@ -69,6 +75,7 @@ class InputProcessor:
         eos = generation_config.get("eos_token_id")
         listed = [*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id]
         self.eos_token_ids = {token for token in listed if isinstance(token, int)}
+        self._suppressed = suppressed_tokens(generation_config, vocab_size)
         self.grammars = Grammars(tokenizer, vocab_size, self.eos_token_ids)
         # The system's generator has no state for forked processes to share.
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
@@ -91,6 +98,7 @@ class InputProcessor:
         shown: Collection[int] = (),
         stop_scope: StopScope | None = None,
         max_total_tokens: int | None = None,
+        reasoning: _Reasoning | None = None,
     ) -> list[Request]:
         """Tokenizes the prompts, and makes a request of each.
 
@@ -98,10 +106,11 @@ class InputProcessor:
 
         The special tokens in `shown` appear in the text even where others are skipped. Each
         choice holds a copy of its prompt, and `max_total_tokens` limits the sum of those.
+        `reasoning` is for a thinking budget, which by default looks for <think> tags.
         """
         params = self.checked(params)
         tokenized = self._tokenized(prompts, params, add_special_tokens, max_total_tokens)
-        return self._requests(tokenized, params, shown, stop_scope)
+        return self._requests(tokenized, params, shown, stop_scope, reasoning)
 
     def embedding_requests(
         self,
@@ -174,14 +183,18 @@ class InputProcessor:
         params: SamplingParams,
         shown: Collection[int] = (),
         stop_scope: StopScope | None = None,
+        reasoning: _Reasoning | None = None,
     ) -> list[Request]:
         form = params.structured_outputs
         grammar = self.grammars.compiled(form) if form else None
-        rules = SamplingRules(params, self.tokenizer, self.vocab_size, self.eos_token_ids, grammar)
+        rules = SamplingRules(
+            params, self.tokenizer, self.vocab_size, self.eos_token_ids, grammar, self._suppressed
+        )
         prediction = self._prediction_tokens(params.prediction)
         stop_tokens = self._stop_tokens(params, shown)
         requests = []
         for text, tokens, cache_salt in tokenized:
+            budget = self._thinking_budget(params, tokens, reasoning)
             choices = [
                 CompletionState(
                     sequence,
@@ -189,15 +202,29 @@ class InputProcessor:
                     stop_tokens,
                     stop_scope,
                 )
-                for sequence in self._sequences(tokens, rules, prediction)
+                for sequence in self._sequences(tokens, rules, prediction, budget)
             ]
             requests.append(Request(str(next(self._ids)), text, tokens, params, choices))
             if cache_salt is not None:
                 requests[-1].isolate(f"cache_salt {cache_salt}")
         return requests
 
+    def _thinking_budget(
+        self, params: SamplingParams, prompt: list[int], reasoning: _Reasoning | None
+    ) -> ThinkingBudget | None:
+        if params.thinking_token_budget is None:
+            return None
+        if not reasoning:
+            ending = self.tokenizer.decode(prompt[-_TAG_TOKENS:]).rstrip()
+            reasoning = THINK_TAGS, ending.endswith(THINK_TAGS.opener)
+        return ThinkingBudget(params.thinking_token_budget, *reasoning, self.tokenizer)
+
     def _sequences(
-        self, tokens: list[int], rules: SamplingRules, prediction: list[int]
+        self,
+        tokens: list[int],
+        rules: SamplingRules,
+        prediction: list[int],
+        budget: ThinkingBudget | None,
     ) -> list[Sequence]:
         params = rules.params
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -207,7 +234,7 @@ class InputProcessor:
         sequences: list[Sequence] = []
         for index in range(params.best_of or params.n):
             own_tokens = tokens.copy()
-            sampler = Sampler(rules, own_tokens, (seed + index * _CHOICE_STRIDE) % 2**64)
+            sampler = Sampler(rules, own_tokens, (seed + index * _CHOICE_STRIDE) % 2**64, budget)
             sequence = Sequence(own_tokens, len(tokens), max_length, sampler, prediction)
             sequence.leader = sequences[0] if sequences else None
             sequence.reads_cache = index > 0 or params.prompt_logprobs is None

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 
 from llguidance import LLTokenizer
 
@@ -13,8 +14,10 @@ from forerun.errors import RequestError, refusing
 from forerun.sampling.constraint import FEWEST_STATES, Grammar
 from forerun.sampling.grammar_sandbox import check_in_isolation
 from forerun.sampling.json_schema import keyword_in
-from forerun.sampling.structured import END_THINK, THINK, StructuredOutputsParams
-from forerun.sampling.syntax.expressions import literal, nested
+from forerun.sampling.reasoning import REASONING_FORMATS, THINK_TAGS, ReasoningFormat
+from forerun.sampling.speller import Speller
+from forerun.sampling.structured import StructuredOutputsParams
+from forerun.sampling.syntax.expressions import nested
 from forerun.sampling.syntax.translate import as_lark
 
 _MOST_KEPT = 128
@@ -30,7 +33,7 @@ class Grammars:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self._kept: OrderedDict[tuple[str, str | None], Grammar] = OrderedDict()
+        self._kept: OrderedDict[tuple[str, str | None, str | None], Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
     def prepare(self) -> None:
@@ -39,7 +42,7 @@ class Grammars:
             self._vocabulary_index()
 
     def compiled(self, form: StructuredOutputsParams) -> Grammar:
-        key = form.lark(), form.reasoning
+        key = form.lark(), form.reasoning, form.reasoning_format
         with self._lock:
             grammar = self._kept.get(key)
         if grammar is None or grammar.start.fault:
@@ -51,28 +54,26 @@ class Grammars:
                 self._kept.popitem(last=False)
         return grammar
 
-    def marker(self, text: str) -> str:
-        """Lark's expression for a tag, which some vocabularies hold as a token that is not text."""
-        token = self._special_token(text)
-        return literal(text) if token is None else f"<[{token}]>"
+    @cached_property
+    def speller(self) -> Speller:
+        tokenizer, index = self._tokenizer, self._vocabulary_index()
+        special = filter(index.is_special_token, tokenizer.added_ids)
+        return Speller({tokenizer.piece(token): token for token in special})
 
-    def text_until(self, tag: str) -> str:
-        """Lark's expression for any text up to and including a tag."""
-        if self._special_token(tag) is None:
-            return nested(f"start: text\ntext[lazy]: /(?s:.*)/ {literal(tag)}")
-        return f"/(?s:.+)/? {self.marker(tag)}"
-
-    def _special_token(self, text: str) -> int | None:
-        token = self._tokenizer.vocabulary.get(text)
-        is_special = token is not None and self._vocabulary_index().is_special_token(token)
-        return token if is_special else None
+    def thought(self, reasoning: str | None, format: ReasoningFormat) -> str:
+        """Lark's expression for reasoning that is "optional" or "started"; none for None."""
+        if not reasoning:
+            return ""
+        after = self.speller.spell(format.next_message) or r"/\n\n?/?"
+        rest = f"{self.speller.text_until(format.closer)} {after}"
+        opener = self.speller.spell(format.opener)
+        return f"({opener} {rest})?" if reasoning == "optional" else rest
 
     def _compile(self, lark: str, form: StructuredOutputsParams) -> Grammar:
-        if form.reasoning:
-            thought = rf"{self.text_until(END_THINK)} /\n\n?/?"
-            if form.reasoning == "optional":
-                thought = f"({self.marker(THINK)} {thought})?"
-            lark = f"start: {thought} {nested(lark)}"
+        format = REASONING_FORMATS.get(form.reasoning_format or "", THINK_TAGS)
+        if form.reasoning or format.answer_header:
+            header = self.speller.spell(format.answer_header)
+            lark = f"start: {self.thought(form.reasoning, format)} {header} {nested(lark)}"
         check_in_isolation(lark)
         grammar = Grammar(lark, self._vocabulary_index())
         if fault := grammar.start.fault:

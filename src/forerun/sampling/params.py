@@ -81,7 +81,7 @@ class SamplingParams:
         16, int, "the most tokens an answer; None fills the context", low=0
     )
     thinking_token_budget: int | None = option(
-        None, int, "in a chat, end the reasoning after this many tokens; -1 is no limit", low=-1
+        None, int, "end the reasoning after this many tokens; -1 is no limit", low=-1
     )
     logprobs: int | None = option(
         None, int, "return each token's logprob, and those of so many top tokens", low=0

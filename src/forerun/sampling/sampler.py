@@ -13,6 +13,7 @@ from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import RequestError
 from forerun.sampling.constraint import Constraint, Grammar, Place
 from forerun.sampling.params import SamplingParams
+from forerun.sampling.thinking_budget import BudgetTracker, ThinkingBudget
 
 # Below this, 1 / temperature is too large to compute with, and the answer is greedy anyway.
 _LEAST_TEMPERATURE = 1e-5
@@ -29,7 +30,10 @@ class SamplingRules:
         vocab_size: int,
         eos_token_ids: Collection[int],
         grammar: Grammar | None = None,
+        suppressed: Collection[int] = (),
     ) -> None:
+        self.vocab_size = vocab_size
+        self.suppressed = list(suppressed)  # never sampled
         self.params = params
         self.grammar = grammar
         self.greedy = params.temperature < _LEAST_TEMPERATURE
@@ -67,10 +71,17 @@ class Sampler:
     `tokens` is the sequence's own list: the prompt now, and the answer as it grows.
     """
 
-    def __init__(self, rules: SamplingRules, tokens: list[int], seed: int) -> None:
+    def __init__(
+        self,
+        rules: SamplingRules,
+        tokens: list[int],
+        seed: int,
+        budget: ThinkingBudget | None = None,
+    ) -> None:
         self.rules = rules
         self.seed = seed
         self.constraint = Constraint(rules.grammar, tokens) if rules.grammar else None
+        self._budget = BudgetTracker(budget, tokens) if budget else None
         self._tokens = tokens
         self._prompt_length = len(tokens)
         self._history = _NO_IDS  # `tokens` as an array, when penalties need it
@@ -78,12 +89,18 @@ class Sampler:
     def metadata(self, path: Sequence[int] = ()) -> SamplingMetadata:
         position = len(self._tokens) + len(path) - self._prompt_length
         edits = self._edits(path, position)
-        if self.constraint:
+        if (forced := self._forced(path)) is not None:
+            edits = self.rules.fixed_edits._replace(
+                allowed=_bitmask([forced], self.rules.vocab_size)
+            )
+        elif self.constraint:
             edits = self._within_grammar(self.constraint.place(path), edits)
         return SamplingMetadata(edits, self.rules.filters, self.seed, position)
 
     def allows(self, path: Sequence[int], token: int) -> bool:
-        """Whether the grammar, if there is one, lets the token follow the path."""
+        """Whether the grammar and the thinking budget, if any, let the token follow the path."""
+        if (forced := self._forced(path)) is not None:
+            return token == forced
         return not self.constraint or self.constraint.place(path).allows(token)
 
     def dead_end(self, path: Sequence[int]) -> RequestError:
@@ -95,6 +112,13 @@ class Sampler:
             "No token can be sampled: allowed_token_ids, bad_words, min_tokens and any grammar "
             "rule out all of them, or the model's logits are not numbers."
         )
+
+    def _forced(self, path: Sequence[int]) -> int | None:
+        """The token that the thinking budget forces. It waits until any grammar allows that."""
+        token = self._budget.forced(path) if self._budget else None
+        if token is None or not self.constraint:
+            return token
+        return token if self.constraint.place(path).mask()[token // 32] >> token % 32 & 1 else None
 
     def _within_grammar(self, place: Place, edits: LogitEdits | None) -> LogitEdits:
         """The edits with the grammar's bitmask applied.
@@ -109,7 +133,9 @@ class Sampler:
 
     def _edits(self, path: Sequence[int], position: int) -> LogitEdits | None:
         rules = self.rules
-        banned = self._bad_endings(path, position)
+        banned = self._bad_endings(path, position) + rules.suppressed
+        if self._budget and not self.constraint:  # a grammar allows only one reasoning
+            banned += self._budget.banned(path)
         if position < rules.params.min_tokens:
             banned += rules.held_back
         if not banned and not rules.always_edits:

@@ -8,10 +8,12 @@ from typing import Any
 from forerun.config.fields import check_options, drop_defaults, option, options_of, unknown_name
 from forerun.errors import OptionError
 from forerun.sampling.json_schema import check_size, prepared_schema
+from forerun.sampling.reasoning import REASONING_FORMATS
 from forerun.sampling.syntax.expressions import literal
 from forerun.utils.textfiles import BYTE_ORDER_MARK
 
-THINK, END_THINK = "<think>", "</think>"
+# llguidance's options for JSON that is spaced as by json.dumps.
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _FORMS = ("json", "json_object", "regex", "choice", "grammar")
 # vLLM's other options, at the values at which they change nothing.
@@ -41,6 +43,9 @@ class StructuredOutputsParams:
         str,
         "the answer may first think in <think> tags, or the prompt has already opened them",
         choices=("optional", "started"),
+    )
+    reasoning_format: str | None = option(
+        None, str, "the reasoning's tags, if not <think>", choices=tuple(REASONING_FORMATS)
     )
 
     def __init__(self, /, **options: Any) -> None:
@@ -85,7 +90,7 @@ class StructuredOutputsParams:
         schema = prepared_schema(given)
         layout: dict[str, Any] = {"whitespace_pattern": self.whitespace_pattern or _ANY_WHITESPACE}
         if self.disable_any_whitespace and not self.whitespace_pattern:
-            layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+            layout = ONE_LINE
         closed = self.disable_additional_properties
         return schema_rule(json.dumps(schema, ensure_ascii=False), closed, json.dumps(layout))
 

@@ -1,24 +1,25 @@
 """What a request's `tools` and `tool_choice` ask for, and the grammar that holds a model to it."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from forerun.chat.chat_request import ChatRequest, Tool
-from forerun.chat.tools.tool_formats import HERMES, TAGS, ToolFormat
+from forerun.chat.chat_request import ChatRequest, Json, Tool
+from forerun.chat.tools.formats.hermes import HERMES
+from forerun.chat.tools.formats.tool_format import ToolFormat
 from forerun.errors import ForerunError, RequestError
 from forerun.sampling.grammars import Grammars
+from forerun.sampling.json_schema import prepared_schema
+from forerun.sampling.reasoning import ReasoningFormat
+from forerun.sampling.speller import Speller
 from forerun.sampling.structured import StructuredOutputsParams
-from forerun.sampling.syntax.expressions import literal, nested
+from forerun.sampling.syntax.expressions import nested
 from forerun.sampling.syntax.translate import NATIVE, as_lark
 
-_TAG = re.compile(f"({'|'.join(map(re.escape, TAGS))})")
-# The lexer never backs up, so a call that may also be the start of a JSON answer is cut as JSON is.
-_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |[{}]|[^"{}]+')
 # A model that wants to go on in prose, or to invent the result, passes over the end-of-text token.
 # If only a call could follow, it would write calls forever, so it may start these, and is cut off.
-_WAY_OUT = r'("\n" (/[^<]{1,12}/ | "<tool_response>")?)?'
+_WAY_OUT = r'("\n" (/[^<]{1,12}/ | %s)?)?'
+_CALL_ID = "/[0-9A-Za-z]{1,9}/"
 
 
 @dataclass(frozen=True)
@@ -38,65 +39,94 @@ class ToolChoice:
 
     @property
     def is_certain(self) -> bool:
-        """Whether all that starts like a call is a valid one, so it can be sent as it comes."""
+        """Whether all that starts like a call is a valid one, so it can be announced at once."""
         return self.needs_grammar and (self.is_required or not self.answer)
 
     def grammar(
-        self, grammars: Grammars, vocabulary: Mapping[str, int], reasoning: str | None
+        self,
+        grammars: Grammars,
+        vocabulary: Mapping[str, int],
+        reasoning: str | None,
+        reasoning_format: ReasoningFormat,
     ) -> StructuredOutputsParams:
         """The form of the whole answer, compiled here so that a refusal can name its tool."""
-        form = StructuredOutputsParams(
-            grammar=self._lark(grammars, vocabulary), reasoning=reasoning
+        speller = grammars.speller
+        thought = grammars.thought(reasoning, reasoning_format)
+        reply = f"start: {self._reply(speller, vocabulary)}\ncall: " + " | ".join(
+            self._call(function, speller) for function in self.functions
         )
+        lark = f"start: {thought} {nested(reply)}" if thought else reply
+        form = StructuredOutputsParams(grammar=NATIVE + lark)
         try:
             grammars.compiled(form)
         except ForerunError:
             for function in self.functions:
                 with _blaming(function):
-                    grammars.compiled(self._arguments(function))
+                    schema = self._schema(function)
+                    grammars.compiled(
+                        StructuredOutputsParams(json=schema, disable_additional_properties=True)
+                    )
             raise
         return form
 
-    def _lark(self, grammars: Grammars, vocabulary: Mapping[str, int]) -> str:
-        format = self.format
-        calls = " | ".join(self._call(function, grammars) for function in self.functions)
-        more = "" if self.is_single else f"({_spelt(format.between, grammars)} call)*"
-        rest = f"call {more} {_spelt(format.end, grammars)}"
-        if format is HERMES and not self.is_single:
-            rest += f" {_WAY_OUT}"
-        start = f"{_spelt(format.start, grammars)} {rest}"
-        if format.is_bare and not self.is_required:
-            start = f"{grammars.marker(format.opener)}? {start}"
-
+    def _reply(self, speller: Speller, vocabulary: Mapping[str, int]) -> str:
+        """Lark's expression for all that follows the reasoning."""
+        format, calls = self.format, self._calls(speller)
+        start = calls if format.channels else f"{self._spelt(format.start, speller)} {calls}"
+        if format.lead:
+            start = f"({speller.spell(format.lead)})? {start}"
         if self.is_required:
-            other = ""
-        elif self.answer:
-            other = f"| {nested(as_lark(self.answer.lark(), vocabulary))}"
-        elif format.is_bare:
-            other = r"| /[^{<\s](?s:.*)/"
-        else:
-            opening = _spelt(format.start.removeprefix(format.opener), grammars)
-            start, other = f"{grammars.text_until(format.opener)} {opening} {rest}", "| /(?s:.+)/"
-        return f"{NATIVE}start: {start} {other}\ncall: {calls}"
+            return start
+        if format.is_bare:
+            start = f"({speller.spell(format.opener)})? {start}"
+        header = speller.spell(format.channels.answer_header) if format.channels else ""
+        if self.answer:
+            return f"{start} | {header} {nested(as_lark(self.answer.lark(), vocabulary))}"
+        if format.channels:
+            return f"{start} | {header} /(?s:.+)/"
+        if format.is_bare:
+            return rf"{start} | /[^\{(format.start + format.before_name)[0]}<\s](?s:.*)/"
+        opening = self._spelt(format.start.removeprefix(format.opener), speller)
+        return f"{speller.text_until(format.opener)} {opening} {calls} | /(?s:.+)/"
 
-    def _call(self, function: Tool, grammars: Grammars) -> str:
-        format = self.format
+    def _calls(self, speller: Speller) -> str:
+        """Lark's expression for the calls, from the first one to the end."""
+        format, between, is_single = self.format, self.format.between, self.is_single
+        if format.channels:
+            between = format.end + format.channels.closer + format.channels.next_message
+            is_single = is_single or format.is_one_a_message
+        end = self._spelt(format.end, speller)
+        if is_single:
+            return f"call {end}"
+        has_way_out = between.startswith(f"{format.end}\n<")
+        way_out = _WAY_OUT % speller.spell("<tool_response>") if has_way_out else ""
+        return f"call ({self._spelt(between, speller)} call)* {end} {way_out}"
+
+    def _call(self, function: Tool, speller: Speller) -> str:
+        format, name = self.format, function.name
         with _blaming(function):
-            arguments = self._arguments(function).json_rule()
-        head = _spelt(format.before_name + function.name + format.before_arguments, grammars)
-        return f"{head} {arguments} {_spelt(format.after_arguments, grammars)}"
+            arguments = format.arguments.rule(self._schema(function), speller)
+        if format.channels:
+            head = f"({' | '.join(map(speller.spell, format.heads(name)))})"
+        elif format.before_id:
+            head = f"{speller.spell(format.before_name + name)} "
+            head += f"({speller.spell(format.before_id)} {_CALL_ID})? "
+            head += speller.spell(format.before_arguments)
+        else:
+            head = self._spelt(format.before_name + name + format.before_arguments, speller)
+        return f"{head} {arguments} {self._spelt(format.after_arguments, speller)}"
 
-    def _arguments(self, function: Tool) -> StructuredOutputsParams:
+    def _spelt(self, text: str, speller: Speller) -> str:
+        return speller.spell(text, self.format.is_json_object)
+
+    def _schema(self, function: Tool) -> Json:
         schema = function.parameters or {"properties": {}}
         types = schema.get("type") or "object"
         if "object" not in (types if isinstance(types, list) else [types]):
             raise ForerunError("The schema's keyword type must be object.")
         # Under `auto`, a function that is not strict may have a schema that cannot be compiled.
         is_enforced = self.is_required or function.strict
-        return StructuredOutputsParams(
-            json=(schema if is_enforced else {}) | {"type": "object"},
-            disable_additional_properties=True,
-        )
+        return prepared_schema(schema if is_enforced else {}) | {"type": "object"}
 
 
 @contextmanager
@@ -135,13 +165,3 @@ def tool_choice(
     functions = [named[name] for name in allowed]
     is_single = not request.parallel_tool_calls
     return ToolChoice(format or HERMES, functions, is_required, is_single, answer)
-
-
-def _spelt(text: str, grammars: Grammars) -> str:
-    """Lark's expression for a text that may hold tags."""
-    return " ".join(
-        grammars.marker(part)
-        if part in TAGS
-        else " ".join(map(literal, _JSON_LEXEME.findall(part)))
-        for part in _TAG.split(text)
-    )

@@ -1,13 +1,15 @@
 """Translates a JSON Schema into an expression of Lark."""
 
 import json
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
 
 from forerun.errors import OptionError
 from forerun.sampling.schema.builder import ShapeBuilder
 from forerun.sampling.schema.cases import too_complex
 from forerun.sampling.schema.document import refusal
-from forerun.sampling.schema.shapes import UnsatisfiableError
+from forerun.sampling.schema.shapes import Shape, UnsatisfiableError
 from forerun.sampling.schema.writer import write_shape
 from forerun.sampling.syntax.expressions import UnsupportedSyntaxError
 
@@ -21,8 +23,15 @@ def schema_rule(schema: str, closed: bool, layout: str) -> str:
 
     `schema` is JSON, and so is `layout`, which has llguidance's options for blanks.
     """
+    return written_schema(
+        json.loads(schema), closed, partial(write_shape, layout=json.loads(layout))
+    )
+
+
+def written_schema(schema: dict[str, Any], closed: bool, write: Callable[[Shape], str]) -> str:
+    """What `write` makes of a schema's shape, with each fault as an error for the user."""
     try:
-        rule = write_shape(ShapeBuilder(json.loads(schema), closed).build(), json.loads(layout))
+        rule = write(ShapeBuilder(schema, closed).build())
     except UnsatisfiableError as error:
         raise OptionError(f"The schema is invalid, as no text can match it: {error}.") from None
     except UnsupportedSyntaxError as error:

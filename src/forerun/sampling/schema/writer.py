@@ -53,7 +53,7 @@ def write_shape(shape: Shape, layout: dict[str, Any]) -> str:
     try:
         return _native(shape, layout)
     except _BeyondCompilerError:
-        return _RuleWriter(layout).grammar(shape)
+        return RuleWriter(layout).grammar(shape)
 
 
 def _native(root: Shape, layout: dict[str, Any]) -> str:
@@ -125,10 +125,11 @@ def _within_quotes(chars: Chars) -> str:
     return " | ".join([plain, *(literal(json.dumps(char)[1:-1]) for char in escapes)])
 
 
-class _RuleWriter:
+class RuleWriter:
     """Writes a shape as Lark rules.
 
-    It cuts lexemes as llguidance's compiler does, so that the two can stand side by side.
+    It cuts lexemes as llguidance's compiler does, so that the two can stand side by side. A
+    subclass can write constants, members and punctuation in another syntax.
     """
 
     def __init__(self, layout: dict[str, Any]) -> None:
@@ -168,6 +169,18 @@ class _RuleWriter:
                 return self._object(shape)
         return self._writer.rule(_native(shape, self._layout))
 
+    def _constant(self, value: Any) -> str:
+        return _spelt(value)
+
+    def _member(self, owner: ObjectShape, key: str | Expr, value: Shape) -> str:
+        """A key, or any of a set of keys, with its value."""
+        name = _spelt(key) if isinstance(key, str) else self._string(key)
+        return f"{name} {self._colon} {self._use(value)}"
+
+    def _punctuation(self, owner: ObjectShape) -> tuple[str, str, str]:
+        """What stands before, between and after an object's members."""
+        return '"{"', self._comma, '"}"'
+
     def _string(self, texts: Expr) -> str:
         return self._writer.lexeme(f'"\\"" {self._writer.terminal(texts)} "\\""')
 
@@ -177,7 +190,10 @@ class _RuleWriter:
         The rule's parameter has a bit for each value that has been written.
         """
         more = f"more_{self._names[shape]}"
-        steps = [f"{_spelt(value)} {more}::set_bit({at})" for at, value in enumerate(shape.values)]
+        steps = [
+            f"{self._constant(value)} {more}::set_bit({at})"
+            for at, value in enumerate(shape.values)
+        ]
         options = [f'"" %if bit_count_ge(_, {shape.least})' if shape.least else '""']
         for at, step in enumerate(steps):
             test = f"bit_clear({at})"
@@ -187,7 +203,9 @@ class _RuleWriter:
         if shape.least == len(steps):
             options[0] = f'"" %if is_ones([0:{shape.least}])'
         self._writer.lines.append(f"{more}::_ : {' | '.join(options)}")
-        firsts = [f"{_spelt(value)} {more}::{1 << at:#x}" for at, value in enumerate(shape.values)]
+        firsts = [
+            f"{self._constant(value)} {more}::{1 << at:#x}" for at, value in enumerate(shape.values)
+        ]
         return f'"[" ({" | ".join(firsts)}){"" if shape.least else "?"} "]"'
 
     def _array(self, shape: ArrayShape) -> str:
@@ -207,27 +225,29 @@ class _RuleWriter:
 
         `rests` has what can follow so many keys, if anything.
         """
+        opener, comma, closer = self._punctuation(shape)
         items = [(key, value) for key, value in shape.properties.items() if value]
         top = min(len(items), max(shape.least, 1) if shape.most is None else shape.most + 1)
         if len(items) * top > _MOST_OBJECT_STATES:
             raise too_complex("it counts too many optional properties")
         rests = [self._other_keys(shape, count) for count in range(top + 1)]
         for key, value in reversed(items):
-            item = f"{_spelt(key)} {self._colon} {self._use(value)}"
+            item = self._member(shape, key, value)
             for count, without in enumerate(rests):
                 after = rests[min(count + 1, top)]
-                given = None if after is None else f"{self._comma if count else ''} {item} {after}"
+                given = None if after is None else f"{comma if count else ''} {item} {after}"
                 if key in shape.required or without is None:
                     rests[count] = given
                 elif after == without and count:
-                    rest = f"({self._comma} {item})? {after}"
+                    rest = f"({comma} {item})? {after}"
                     rests[count] = rest if len(rest) < _MOST_INLINED else self._writer.rule(rest)
                 elif given:
                     rests[count] = self._writer.rule(f"{given} | {without}")
-        return f'"{{" {rests[0]} "}}"'
+        return f"{opener} {rests[0]} {closer}"
 
     def _other_keys(self, shape: ObjectShape, count: int) -> str | None:
         """What can follow so many of the listed keys."""
+        comma = self._punctuation(shape)[1]
         least = max(shape.least - count, 0)
         most = None if shape.most is None else shape.most - count
         if most is not None and most < 0:
@@ -236,13 +256,10 @@ class _RuleWriter:
             return None if least else '""'
         unlisted = Intersection((ANY_TEXT, any_of(map(exactly, shape.properties))), negated=True)
         item = self._writer.rule(
-            " | ".join(
-                f"{self._string(keys or unlisted)} {self._colon} {self._use(value)}"
-                for keys, value in shape.others
-            )
+            " | ".join(self._member(shape, keys or unlisted, value) for keys, value in shape.others)
         )
         if count:
-            return f"({self._comma} {item}){suffix(least, most)}"
+            return f"({comma} {item}){suffix(least, most)}"
         counts = suffix(max(least - 1, 0), None if most is None else most - 1)
-        more = "" if most == 1 else f"({self._comma} {item}){counts}"
+        more = "" if most == 1 else f"({comma} {item}){counts}"
         return f"({item} {more}){'' if least else '?'}"
