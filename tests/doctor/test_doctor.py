@@ -10,9 +10,13 @@ from safetensors.torch import load_file, save_file
 from forerun.backends.native.backend import NativeBackend
 from forerun.cli.main import main
 from forerun.speculation.drafters.heads.parallel import ParallelDrafter
+from support import blocks
+from support.architectures import edit_json
 from support.drafts import first_rate
-from support.heads import HEADS, Eagle, Eagle3, Language, Medusa, Mlp, fit
-from support.runs import drafted, greedy, shared_path
+from support.heads import HEADS, HIDDEN, Eagle, Eagle3, Language, Medusa, Mlp, fit
+from support.models import write_llama
+from support.mtp import AssistantOracle, MtpOracle
+from support.runs import answer, drafted, greedy, plain, random_prompt, shared_path
 
 PROMPTS = ["Why is the sky blue?", "Name a red fruit.", "How far is the moon?", "Write a poem."]
 
@@ -243,3 +247,89 @@ def test_the_text_report(doctor, language, tmp_path):
 
 def test_a_fault_of_the_model_is_not_blamed_on_the_drafter(doctor, tiny, bad):
     assert doctor(tiny, "--max-model-len", "99999", drafters=[bad]) == (1, "")
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    """The target of the block drafters, with a file of prompts in its language."""
+    folder = tmp_path_factory.mktemp("models") / "toy"
+    blocks.write_toy(folder)
+    prompts = folder.with_name("prompts.jsonl")
+    prompts.write_text("".join(json.dumps(own) + "\n" for own in blocks.PROMPTS))
+    return str(folder), "--prompts", str(prompts), "--speculative-model-quantization", "none"
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash2", "dspark"])
+def test_good_block_drafters(name, doctor, toy):
+    code, report = doctor(*toy, drafters=[blocks.RECORDED / name])
+    own = entry(report, blocks.RECORDED / name)
+    assert (code, own["cause"]) == (0, None)
+    assert "layers 1, 3" in own["fit"]["sizes"]
+    assert len(own["agreement"]) == blocks.depth_of(name)
+    assert all(row["top_1"] > 0.6 for row in own["agreement"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause", "advice"),
+    [
+        ("dflash", {"sample_from_anchor": True}, "shifted", "set to false"),
+        ("dflash2", {"mask_token_id": 9000}, "refused", "masks with token 9000"),
+    ],
+)
+def test_block_drafters_with_a_wrong_setting(name, change, cause, advice, doctor, toy, tmp_path):
+    drafter = blocks.rewritten(name, tmp_path / "drafter", lambda config: config | change)
+    code, report = doctor(*toy, drafters=[drafter])
+    found = entry(report, drafter)["cause"]
+    assert (code, found["name"]) == (1, cause)
+    assert advice in found["explanation"]
+
+
+def test_pard(doctor, tiny, tmp_path):
+    pard = write_llama(tmp_path / "pard")
+    edit_json(tmp_path / "pard" / "config.json", pard_token=5)
+    own = entry(doctor(tiny, "--speculative-model-quantization", "none", drafters=[pard])[1], pard)
+    assert "PARD" in own["description"]
+    first, second, *_ = (row["top_1"] for row in own["agreement"])
+    assert first == 1 > 0.5 > second  # it has the model's weights, and never learnt its masks
+
+
+class _OneLayersWork(Eagle3):
+    """Heads that read what one layer adds, so that its neighbours tell them nothing."""
+
+    def __init__(self, language):
+        super().__init__(language)
+        one = 30 * torch.eye(HIDDEN)
+        self.fc.requires_grad_(False).weight.copy_(torch.cat([-one, one, 0 * one], 1))
+
+
+def test_layer_ids_that_are_off_by_one(doctor, language, tmp_path):
+    heads = fit(_OneLayersWork, language, before_norm=True).save(tmp_path / "heads")
+    edit_json(tmp_path / "heads" / "config.json", eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    cause = entry(doctor(language.path, drafters=[heads])[1], heads)["cause"]
+    assert cause["name"] == "other_layers"
+    assert "Add 1 to each" in cause["explanation"]
+
+
+@pytest.mark.parametrize("kind", ["[mtp]", "assistant"])
+def test_a_models_own_drafter(kind, doctor, tmp_path):
+    """It is random. What the doctor counts is still what transformers does."""
+    is_mtp = kind == "[mtp]"
+    oracle = MtpOracle(tmp_path / "model", "qwen35") if is_mtp else AssistantOracle(tmp_path)
+    named = [] if is_mtp else [oracle.drafter_path]
+    prompt = random_prompt(20)
+    (tmp_path / "own.jsonl").write_text(json.dumps(prompt))
+    flags = "--prompts", str(tmp_path / "own.jsonl"), "--speculative-model-quantization", "none"
+    code, report = doctor(oracle.path, *flags, drafters=named)
+    own = entry(report, [*named, kind][0])
+    assert (code, own["status"]) == (1, "broken")
+    assert own["cause"]["name"] == "untrained"
+    assert ("--speculative-model '[ngram]'" in report["command"]) == is_mtp  # which turns it off
+
+    params = greedy(max_tokens=48, ignore_eos=False)
+    tokens = [*prompt["prompt_token_ids"], *answer(plain(oracle.path), prompt, params).token_ids]
+    hits = [
+        tokens[end] in oracle.logits(tokens[:end], ()).argsort()[-5:]
+        for end in range(21, len(tokens))
+    ]
+    first = own["agreement"][0]
+    assert (first["samples"], first["top_5"]) == (len(hits), pytest.approx(sum(hits) / len(hits)))

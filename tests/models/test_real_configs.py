@@ -94,7 +94,7 @@ def unsupported_format(folder):
     return "3-bit" if folder.name == "Genz-70b-GPTQ" else None
 
 
-def test_every_config_is_read_in_silence_or_refused_by_name(tiny, caplog):
+def test_every_config_is_read_in_silence_or_refused_by_name(caplog):
     for path in sorted(shared_path("data/configs").glob("*/config.json")):
         name, config = path.parent.name, json.loads(path.read_text())
         is_known = not name.startswith("head-") and config["model_type"] in architectures()
@@ -110,8 +110,8 @@ def test_every_config_is_read_in_silence_or_refused_by_name(tiny, caplog):
                 ModelSource(Repository(str(path.parent)))
         if "dflash_config" in config:
             assert "dflash_config" in str(refusal.value) or "is_causal" in str(refusal.value)
-            with pytest.raises(ModelError, match=config["architectures"][0]):
-                LLM(tiny, speculative_model=str(path.parent))
+            with pytest.raises(ModelError, match="give the model first"):
+                LLM(str(path.parent))
         elif name.startswith("head-"):
             assert "draft heads" in str(refusal.value) or "Eagle3DraftModel" in str(refusal.value)
         elif is_known:

@@ -18,7 +18,12 @@ def main(source, model, output, options):
     # It knows published tokenizers by their hashes, and would refuse the tests' own.
     TextModel.get_vocab_base_pre = converter.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     transformers.AutoTokenizer.from_pretrained = transformers.TokenizersBackend.from_pretrained
-    converter.set_vocab = converter._set_vocab_gpt2
+    worded = converter  # a drafter takes its tokens from its target's converter
+    if target := options.get("target_model_dir"):
+        options["target_model_dir"] = Path(target)
+        theirs = ModelBase.load_hparams(Path(target), False)
+        worded = get_model_class(get_model_architecture(theirs, ModelType.TEXT))
+    worded.set_vocab = worded._set_vocab_gpt2
     converter.no_mtp = options.pop("no_mtp", False)
     converter.mtp_only = options.pop("mtp_only", False)
     kind = gguf.LlamaFileType.MOSTLY_F16

@@ -53,7 +53,7 @@ class HeadsCheckpoint:
     """The method, config and unread tensors of a checkpoint of draft heads."""
 
     repository: Repository
-    method: str  # medusa, eagle, eagle3, mlp_speculator, mtp or assistant
+    method: str  # medusa, eagle, eagle3, mlp_speculator, mtp, assistant, or a block drafter's
     config: dict[str, Any]  # empty if there is no config.json
     tensors: dict[str, StoredTensor]  # without those of a model that they are stored with
     has_backbone: bool
@@ -156,10 +156,10 @@ def gguf_heads(repository: Repository) -> HeadsCheckpoint | None:
 
 
 def _is_drafter_alone(repository: Repository) -> bool:
-    """Whether it is a GGUF file with an assistant, or with an MTP layer but not its model."""
+    """Whether it is a GGUF file of an assistant or DFlash, or an MTP layer without its model."""
     if not (model := repository.gguf):
         return False
-    if "nextn.pre_projection.weight" in model.tensors:
+    if model.tensors.keys() & {"nextn.pre_projection.weight", "fc.weight", "dflash_fc.weight"}:
         return True
     has_mtp = any(".nextn." in name for name in model.tensors)
     return has_mtp and not any(name.startswith("blk.0.") for name in model.tensors)
@@ -199,12 +199,18 @@ def _check_kind(name: str, config: dict[str, Any]) -> None:
         named = str(config.get("architectures"))[:80]
         raise ModelError(
             f"{name} holds a {str(kind)[:40]} drafter ({named}), a kind that is not supported; "
-            "use Medusa, EAGLE or MLP heads, or a draft model."
+            "see docs/drafters.md for those that are."
         )
 
 
 def _speaks_of_heads(config: dict[str, Any]) -> bool:
-    marks = ("medusa_num_heads", "speculators_config", "n_predict", "draft_vocab_size")
+    marks: tuple[str, ...] = (
+        "medusa_num_heads",
+        "speculators_config",
+        "n_predict",
+        "draft_vocab_size",
+    )
+    marks += ("dflash_config", "target_layer_ids")
     types = *_SIGNS, "mtp", *_ASSISTANT_TYPES
     return str(config.get("model_type")) in types or any(key in config for key in marks)
 

@@ -148,7 +148,7 @@ class EngineConfig:
     disable_log_stats: bool = option(False, bool, "leave out the periodic log of statistics")
 
     speculative_model: str | None = option(
-        None, str, "the drafter: a model's name or folder, [ngram], [self] or [layerskip]"
+        None, str, "the drafter: auto, a name or folder, [ngram], [self] or [layerskip]"
     )
     num_speculative_tokens: int | None = option(
         None,
@@ -164,6 +164,9 @@ class EngineConfig:
         choices=_QUANTIZATIONS,
     )
     speculative_model_revision: str | None = option(None, str, "the drafter's branch or commit")
+    parallel_drafting: bool | None = option(
+        None, bool, "the drafter guesses a block of tokens in one pass (default: if it can)"
+    )
     speculative_max_model_len: int | None = option(
         None, int, "longer sequences go on without drafts", low=1, is_size=True
     )

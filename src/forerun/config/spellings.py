@@ -49,6 +49,7 @@ _SPECULATIVE_KEYS = {
     "num_speculative_tokens": "num_speculative_tokens",
     "quantization": "speculative_model_quantization",
     "revision": "speculative_model_revision",
+    "parallel_drafting": "parallel_drafting",
     "max_model_len": "speculative_max_model_len",
     "disable_by_batch_size": "speculative_disable_by_batch_size",
     "draft_tensor_parallel_size": "speculative_draft_tensor_parallel_size",
@@ -62,7 +63,8 @@ _SPECULATIVE_KEYS = {
 _POOLER_KEYS = {"pooling_type": "pooling", "seq_pooling_type": "pooling"}
 
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix", "[ngram]")
-_MODEL_METHODS = ("draft_model", "medusa", "eagle", "eagle3", "mlp_speculator")
+_MODEL_METHODS: tuple[str, ...] = ("draft_model", "medusa", "eagle", "eagle3", "mlp_speculator")
+_MODEL_METHODS += ("dflash", "dflash2", "dspark")
 
 
 @functools.cache

@@ -222,7 +222,7 @@ SPECULATIVE_CONFIG = ForeignOptions(
         draft_lm_head_quantization draft_load_config draft_sample_method draft_temperature_scale
         dspark_draft_topk enable_adaptive_verification enforce_eager fly_entropy_threshold
         fly_entropy_top_k fly_window_size index_share_for_mtp_iteration kv_cache_dtype moe_backend
-        num_speculative_tokens_per_batch_size parallel_drafting speculative_token_tree
+        num_speculative_tokens_per_batch_size speculative_token_tree
         suffix_decoding_corpus_tokens suffix_decoding_max_cached_requests
         suffix_decoding_max_spec_factor suffix_decoding_min_token_prob use_local_argmax_reduction
         xpress_topc""",

@@ -16,10 +16,10 @@ from forerun.doctor.probe import EngineProbe, Transcript
 from forerun.doctor.replay import replay
 from forerun.doctor.templates import other_templates
 from forerun.errors import ForerunError
+from forerun.models.heads.dflash import DFlash
 from forerun.models.runner import HiddenStates
 from forerun.prompt_files import PromptRecord
 from forerun.speculation.drafters.autoregressive import AnyAutoregressiveDrafter
-from forerun.speculation.drafters.heads.base import HeadsDrafter
 
 # Shares of right first guesses. Under the first a drafter is broken, whatever the cause. Between
 # the two it is broken only if another choice of states or of its map does far better.
@@ -95,15 +95,23 @@ class Diagnosis:
     ) -> None:
         self._probe = probe
         self._drafter = drafter
-        self._network = drafter.network if isinstance(drafter, HeadsDrafter) else None
+        self._network = subject.network
         self._subject = subject
         self._transcripts = transcripts
         self._records = records
 
-    def find_cause(self, first: Agreement) -> Cause | None:
-        """The fault, or None if there is none. `first` is the agreement at the first position."""
-        found = _Rate(first.top_1, first.samples)
-        if found.samples < _LEAST_SAMPLES or found.share >= _GOOD_AGREEMENT:
+    def find_cause(self, agreement: list[Agreement]) -> Cause | None:
+        """The fault, or None if there is none."""
+        found = _Rate(agreement[0].top_1, agreement[0].samples)
+        if found.samples < _LEAST_SAMPLES:
+            return None
+        network, is_poor = self._network, any(a.top_1 < _GOOD_AGREEMENT for a in agreement[1:2])
+        remedies = (
+            [self._other_first_guess(network)] if is_poor and isinstance(network, DFlash) else []
+        )
+        if cause := _best_cure(remedies):
+            return cause
+        if found.share >= _GOOD_AGREEMENT:
             return None
         if found.share >= _POOR_AGREEMENT:
             return _best_cure(self._other_states_and_maps(found))
@@ -111,7 +119,7 @@ class Diagnosis:
         if own and all(map(is_noise, own)):
             return Cause(
                 "untrained",
-                "The heads are untrained: each of their layers is zero or random noise, as before "
+                "The drafter is untrained: each of its layers is zero or random noise, as before "
                 "training. Check that the trained weights were saved, and not a fresh copy.",
             )
         named = self._subject.other_base
@@ -159,6 +167,7 @@ class Diagnosis:
                 "The heads were trained on states before the final norm: {} when they read "
                 "those. Train them again on the states that the LM head reads.",
             )
+        yield from self._other_layers(found)
         if network and network.token_map is not None:
             picks = self._picks(self._transcripts)
             for way, ids in _other_maps(network.token_map).items():
@@ -171,8 +180,23 @@ class Diagnosis:
                     "Write the map again: token_map holds ids, and d2t each id less its index.",
                 )
 
+    def _other_layers(self, found: _Rate) -> Iterator[_Remedy]:
+        """Some configs name layers by their outputs, and others by their inputs."""
+        layers = self._network.aux_layers if self._network else ()
+        last = len(self._probe.engine.runner.model.layers)
+        for step, way in ((1, "later"), (-1, "earlier")):
+            if layers and layers[0] + step >= 0 and layers[-1] + step <= last:
+                moved = self._probe.with_layers(self._transcripts, [at + step for at in layers])
+                yield _Remedy(
+                    found,
+                    _rate(self._picks(moved)),
+                    "other_layers",
+                    f"It reads the wrong layers: {{}} when each is one {way}. Add {step} to each "
+                    "layer id in its config.",
+                )
+
     def _shifts(self) -> Iterator[_Remedy]:
-        if not self._network:
+        if not self._network or isinstance(self._network, DFlash):
             return
         # A first head that is blind to its token can echo the model's guess, so try the second.
         depth = int(not self._network.reads_tokens and self._network.depth != 1)
@@ -187,6 +211,23 @@ class Diagnosis:
             moved = self._picks(self._transcripts, _moved_by(step), depth)
             explanation = shifted.format(f"they read the state of the token one {way}")
             yield _Remedy(_rate(picks), _rate(moved), "shifted", explanation)
+
+    def _other_first_guess(self, network: DFlash) -> _Remedy:
+        """A block's rows guess their own tokens or the next ones, and only a setting says which.
+        The first guess may be right either way, so this looks at the second."""
+        before, given = _rate(self._picks(self._transcripts, depth=1)), network.first_guess
+        network.first_guess = 1 - given
+        try:
+            after = _rate(self._picks(self._transcripts, depth=1))
+        finally:
+            network.first_guess = given
+        return _Remedy(
+            before,
+            after,
+            "shifted",
+            "The block is shifted by one position: at the second, {} with sample_from_anchor set "
+            f"to {'true' if given else 'false'}. Set that in its config.",
+        )
 
     def _other_templates(self, found: _Rate) -> Iterator[_Remedy]:
         template = self._probe.engine.tokenizer.chat_template

@@ -19,6 +19,7 @@ from forerun.errors import ForerunError
 from forerun.models.heads.heads_reader import VocabularyMapError
 from forerun.prompt_files import PromptRecord
 from forerun.sampling.params import SamplingParams
+from forerun.speculation.drafters.known import known_drafter
 from forerun.utils.progress import progress_bar
 
 # Prompts differ more than the parts of one answer do, so many short answers forecast best.
@@ -57,6 +58,12 @@ class Doctor:
         if given[0].num_speculative_tokens == 0:
             findings.notes.append(
                 "num_speculative_tokens is 0, which turns speculation off; it is unset below."
+            )
+        known = known_drafter(target.source)
+        if known and all(candidate.name != known.name for candidate in candidates):
+            findings.notes.append(
+                f"{known.name} may be faster ({known.reason}). `--speculative-model auto` "
+                "downloads and examines it."
             )
         self._seconds /= len(candidates)
         if len(candidates) > 2:

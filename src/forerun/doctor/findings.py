@@ -13,6 +13,7 @@ CauseName = Literal[
     "untrained",
     "shifted",
     "before_final_norm",
+    "other_layers",
     "vocabulary_map",
     "chat_template",
     "other_weights",

@@ -21,7 +21,6 @@ from forerun.speculation.drafters.autoregressive import (
     AnyAutoregressiveDrafter,
     AutoregressiveDrafter,
 )
-from forerun.speculation.drafters.heads.base import HeadsDrafter
 
 _ROW_COUNTS = (1, 2, 4, 8, 16)
 _POSITIONS = 4  # of a drafter that sets no limit itself
@@ -52,7 +51,7 @@ def measure_drafter(
     )
     subject = describe(engine, drafter)
     report.description, report.fit = subject.description, subject.fit
-    network = drafter.network if isinstance(drafter, HeadsDrafter) else None
+    network = subject.network
     probe = EngineProbe(engine, network.aux_layers if network else ())
     watch, scorecard = Stopwatch(), Scorecard(engine)
     transcripts: list[Transcript] = []
@@ -72,7 +71,7 @@ def measure_drafter(
         _fill_in(report, engine, drafter, watch, scorecard)
         if drafter and report.agreement and not subject.is_built_in:
             diagnosis = Diagnosis(probe, drafter, subject, transcripts, records)
-            report.cause = diagnosis.find_cause(report.agreement[0])
+            report.cause = diagnosis.find_cause(report.agreement)
         if report.cause:
             report.status = "broken"
 

@@ -8,7 +8,7 @@ from forerun.core.sequence import Sequence
 from forerun.doctor.findings import Speed
 from forerun.engine.engine import Engine
 from forerun.engine.observers import StepObserver
-from forerun.models.runner import HiddenStates
+from forerun.models.runner import HiddenStates, Runner
 from forerun.prompt_files import PromptRecord
 from forerun.sampling.sampler import SamplingRules
 
@@ -82,6 +82,17 @@ class EngineProbe(StepObserver):
         parts = zip(*(self._rows[at] for at in range(len(tokens) - 1)), strict=True)
         hidden, *aux_hidden_states = map(self.engine.target.backend.stack, parts)
         return Transcript(tokens, len(prompt), rules, HiddenStates(hidden, aux_hidden_states))
+
+    def with_layers(self, transcripts: list[Transcript], layers: list[int]) -> list[Transcript]:
+        """The transcripts with the inputs of these layers as their aux states."""
+        own = self.engine.runner
+        runner = Runner(own.backend, own.model, own.weights, own.cache, aux_layers=layers)
+        changed = []
+        for transcript in transcripts:
+            tokens = transcript.tokens[:-1]
+            states = runner.forward([self.engine.scratch(len(tokens)).extend(tokens)])
+            changed.append(transcript._replace(states=states))
+        return changed
 
     def on_hidden_states(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
         for index, parts in enumerate(

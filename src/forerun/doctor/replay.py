@@ -17,6 +17,7 @@ from forerun.sampling.sampler import Sampler
 from forerun.speculation.draft import DraftLimits, DraftTree
 from forerun.speculation.drafter import DraftBatch
 from forerun.speculation.drafters.autoregressive import AnyAutoregressiveDrafter
+from forerun.speculation.drafters.heads.base import HeadsDrafter
 from forerun.speculation.drafters.model.base import SelfDrafter
 from forerun.speculation.planning.calibration import Calibration
 from forerun.speculation.planning.planner import RowPrices
@@ -47,16 +48,19 @@ def replay(
     engine.cache.allocate(sequence)
     # A tight budget for windows may not hold the whole answer at once.
     tokens = tokens[: engine.cache.reserve(sequence, len(tokens))]
-    if drafter.reads_states:
-        drafter.observe(sequence, 0, states.pick(slice(len(tokens) - 1)))
+    reads_kv = isinstance(drafter, SelfDrafter) or (
+        isinstance(drafter, HeadsDrafter) and drafter.reads_target_kv
+    )
+    observed = 0
 
     calibration, limits = Calibration(), DraftLimits(depth, depth, fixed=True)
     # In ascending order, since a recurrent state cannot go back.
     for root in reversed(range(len(tokens) - 2, prompt_length - 1, -stride)):
         known += tokens[len(known) : root + 1]
         if drafter.reads_states:
-            drafter.observe(sequence, root - 1, states.pick([root - 1]))
-        elif isinstance(drafter, SelfDrafter):
+            drafter.observe(sequence, observed, states.pick(slice(observed, root)))
+            observed = root
+        if reads_kv:
             _prefill_target(engine, sequence, root)
             engine.cache.reserve(sequence, min(root + depth, len(tokens)))
         tree = DraftTree(sequence, limits, calibration, engine.input_processor.vocab_size)

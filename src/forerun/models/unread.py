@@ -37,7 +37,7 @@ _BOOKKEEPING = re.compile(
     | num_(beams|beam_groups|return_sequences) | .*_penalty | .*no_repeat_ngram_size | prefix
     | bad_words_ids | (begin_)?suppress_tokens | remove_invalid_values | task_specific_params
     # Layers that predict further tokens, which only a drafter runs.
-    | mtp(_.*)? | num_mtp_layers | num_nextn_predict_layers
+    | mtp(_.*)? | num_mtp_layers | num_nextn_predict_layers | pard_token | spd_type
     # Classifiers' heads.
     | id2label | label2id | num_labels | problem_type | finetuning_task | summary_.*
     # The checkpoint's reader checks these.

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from forerun.checkpoints.block_drafters import BLOCK_METHODS, find_block_drafter
 from forerun.checkpoints.heads import HeadsCheckpoint, find_heads, is_full_medusa
 from forerun.checkpoints.mtp import find_mtp
 from forerun.checkpoints.repository import Repository
@@ -14,9 +16,11 @@ from forerun.models.heads.catalog import can_have_own_drafter
 from forerun.models.source import ModelSource
 from forerun.speculation.drafter import AnyDrafter, Drafter, UserDrafter
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
+from forerun.speculation.drafters.block.spec import dflash_spec, is_pard, pard_spec
 from forerun.speculation.drafters.grammar import GrammarDrafter
 from forerun.speculation.drafters.heads.own_spec import assistant_spec, mtp_spec
 from forerun.speculation.drafters.heads.spec import heads_spec
+from forerun.speculation.drafters.known import resolve_auto, suggest_drafter
 from forerun.speculation.drafters.model.draft_model import draft_model
 from forerun.speculation.drafters.model.layer_skip import layer_skip
 from forerun.speculation.drafters.model.quantized_self import quantized_self
@@ -30,8 +34,10 @@ from forerun.utils.log import logger
 
 _BUILT_IN_NAMES = {"lookup", "prediction", "recycling", "datastore", "model", "self", "layerskip"}
 _BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator", "grammar", "mtp", "assistant"}
+_BUILT_IN_NAMES |= {*BLOCK_METHODS, "pard"}
 _NO_DRAFTER = "A drafter's options are set, but no speculative_model is."
 _SPECS = {"mtp": mtp_spec, "assistant": assistant_spec}
+_SPECS |= dict.fromkeys(BLOCK_METHODS, dflash_spec)
 
 _Plan = TypeVar("_Plan")
 
@@ -44,8 +50,8 @@ class DrafterSelection:
     """
 
     def __init__(self, target: TargetModel) -> None:
-        self._target = target
-        config = target.config
+        config = resolve_auto(target.config, target.source)
+        self._target = target = replace(target, config=config)
         self._lookup = LookupDrafter(
             config.ngram_prompt_lookup_min,
             config.ngram_prompt_lookup_max,
@@ -110,6 +116,9 @@ class DrafterSelection:
         named: list[AnyDrafter] = []
         with self._stepping_aside():
             named += [self.named.build(resources)] if self.named else []
+        is_open = self._is_default or not (named or config.speculative_model)
+        if is_open and config.default_drafters and all(d.name != "assistant" for d in named):
+            suggest_drafter(self._target)
         prediction, grammar = PredictionDrafter(), GrammarDrafter()
         lookup: list[AnyDrafter] = [self._lookup] if config.default_drafters else []
         planned: list[AnyDrafter] = [prediction, *lookup, *self._extras, grammar, *named]
@@ -164,9 +173,12 @@ class DrafterSelection:
                 f"There is no drafter {name}; use [mtp], [ngram], [self] or [layerskip]."
             )
         repository = Repository(name, config.speculative_model_revision, config.download_dir)
-        heads = find_heads(repository)
+        heads = find_block_drafter(repository) or find_heads(repository)
         if not heads and config.speculative_method == "mtp":  # a whole model lends its layer
             heads = _mtp_of(ModelSource(repository))
+        if not heads and is_pard(repository) and config.parallel_drafting is not False:
+            self._check_method("pard")
+            return pard_spec(self._target, repository)
         self._check_method(heads.method if heads else "draft_model")
         return self._spec_of(heads) if heads else draft_model(self._target, repository)
 
@@ -211,11 +223,16 @@ class DrafterSelection:
         config = self._target.config
         given = config.speculative_method
         # vLLM takes draft_model for any drafter, eagle for any version of it, and mtp for Gemma's.
-        family = {"eagle3": "eagle", "assistant": "mtp"}.get(found)
+        family = {"eagle3": "eagle", "dflash2": "dflash", "assistant": "mtp"}.get(found)
         if given not in (None, "draft_model", found, family):
             raise OptionError(
                 f"The method is given as {given!r}, but that of {config.speculative_model} is "
                 f"{found!r}; correct it, or leave it out."
+            )
+        if config.parallel_drafting and found not in (*BLOCK_METHODS, "pard", "medusa"):
+            raise OptionError(
+                f"parallel_drafting is set, but {config.speculative_model} drafts one token a "
+                "pass; leave it out, or use DFlash, DSpark or a model with a pard_token."
             )
 
 

@@ -25,12 +25,7 @@ def heads_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
     config, backend = target.config, target.backend
     name = checkpoint.repository.name
     outline, weights = read_heads(checkpoint, target.source.outline, target.tokenizer)
-    if outline.depth and (config.num_speculative_tokens or 0) > outline.depth:
-        raise OptionError(
-            f"num_speculative_tokens is {config.num_speculative_tokens}, but {name} holds "
-            f"{outline.description}; unset it, or set it to at most {outline.depth}."
-        )
-
+    check_length(target, name, outline)
     precision = heads_precision(target, checkpoint, backend.drafter_quantization)
     # What the heads borrow is packed again, in their own format: an LM head is most of their cost.
     footprint = Footprint(backend.weight_bytes(weights.matrices + weights.borrowed, precision))
@@ -64,6 +59,15 @@ def heads_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
         prepare=lambda: warn_of_other_base(target, checkpoint),
         aux_layers=outline.aux_layers,
     )
+
+
+def check_length(target: TargetModel, name: str, outline: Heads) -> None:
+    config = target.config
+    if outline.depth and (config.num_speculative_tokens or 0) > outline.depth:
+        raise OptionError(
+            f"num_speculative_tokens is {config.num_speculative_tokens}, but {name} holds "
+            f"{outline.description}; unset it, or set it to at most {outline.depth}."
+        )
 
 
 def heads_precision(target: TargetModel, checkpoint: HeadsCheckpoint, usual: str) -> Precision:
