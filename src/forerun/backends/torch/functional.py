@@ -97,11 +97,11 @@ def chosen_keys(
     queries: Tensor, keys: Tensor, positions: Tensor, visible: Tensor, indexer: Indexer
 ) -> Tensor:
     """Narrows `visible`, [rows, keys], to what the indexer chooses. It takes the index queries,
-    the index keys as [keys, dim], and each key's position."""
+    the index keys as [keys, dim], and each key's position from the first that is visible."""
     heads = queries.reshape(len(queries), -1, indexer.head_dim).unbind(1)
     scores = torch.stack([(head @ keys.T).relu() for head in heads]).sum(0)
     ends_a_group = visible & (positions % indexer.group == indexer.group - 1)
-    groups = (positions // indexer.group).expand_as(visible)
+    groups = (positions // indexer.group).clamp(min=0).expand_as(visible)
     by_group = scores.new_full((len(scores), int(groups.max()) + 1), -1.0)  # -1 if unfinished
     by_group.scatter_reduce_(1, groups, scores.where(ends_a_group, -1.0), "amax")
     is_seen = (by_group < 0).scatter_(1, _best(by_group, indexer.groups), True)
