@@ -1,7 +1,7 @@
 """The target's hidden states, kept for a drafter that has yet to read them."""
 
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from forerun.backends.backend import Backend, Index, Rows, index_of
 from forerun.cache.manager import CacheManager
@@ -42,7 +42,7 @@ class HiddenStateStore:
 class _Unread:
     """One sequence's newest states."""
 
-    states: Rows  # those of the last tokens before `end`
+    pieces: list[Rows] = field(default_factory=list)  # of the last tokens before `end`
     first: int = 1  # the first index that the drafter has no KV for; index 0 needs none
     end: int = 0
 
@@ -58,7 +58,7 @@ class UnreadStates:
         self.group = cache.add_group(blocks)
         self._backend = backend
         self._last_of_block = backend.new_rows(blocks, width)
-        self._unread = DrafterState(lambda _: _Unread(self._last_of_block[:0]))
+        self._unread = DrafterState(lambda _: _Unread())
 
     @staticmethod
     def block_bytes(width: int) -> int:
@@ -67,11 +67,13 @@ class UnreadStates:
     def add(self, sequence: Sequence, start: int, states: Rows) -> bool:
         """Takes the states of the tokens from `start` on. Returns whether they complete a block."""
         own, size = self._up_to(sequence, start), self.group.block_size
-        own.states = self._backend.concatenate([own.states, states])
+        own.pieces.append(states)
         own.end += len(states)
-        if completed := self.group.tables(sequence)[0][start // size : own.end // size]:
-            self._last_of_block[index_of(list(completed))] = states[size - 1 - start % size :: size]
-        return bool(completed)
+        if start // size == own.end // size:
+            return False
+        completed = self.group.tables(sequence)[0][start // size : own.end // size]
+        self._last_of_block[index_of(list(completed))] = states[size - 1 - start % size :: size]
+        return True
 
     def indices(self, sequence: Sequence, end: int | None = None) -> range:
         """The indices that lack KV, among the `end` tokens that the target has computed."""
@@ -81,10 +83,10 @@ class UnreadStates:
     def take(self, sequence: Sequence, indices: range) -> Rows:
         """The state before each of these indices, which from now on count as having KV."""
         own = self._unread.of(sequence)
-        before = own.states[len(own.states) - (own.end - indices.start + 1) :][: len(indices)]
+        states = self._backend.concatenate(own.pieces)
         # The newest stays, for the next root. A copy lets go of a long chunk's memory.
-        own.states, own.first = self._backend.concatenate([own.states[-1:]]), indices.stop
-        return before
+        own.pieces, own.first = [self._backend.concatenate([states[-1:]])], indices.stop
+        return states[len(states) - (own.end - indices.start + 1) :][: len(indices)]
 
     def _up_to(self, sequence: Sequence, end: int) -> _Unread:
         """The sequence's states. One that does not go on where it was starts at a block's border:
@@ -92,6 +94,6 @@ class UnreadStates:
         own = self._unread.of(sequence)
         if own.end != end:
             blocks = self.group.tables(sequence)[0][: end // self.group.block_size]
-            own.states = self._last_of_block[blocks[-1] :][:1] if blocks else own.states[:0]
+            own.pieces = [self._last_of_block[block : block + 1] for block in blocks[-1:]]
             own.first, own.end = max(1, end), end
         return own

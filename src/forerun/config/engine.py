@@ -148,7 +148,7 @@ class EngineConfig:
     disable_log_stats: bool = option(False, bool, "leave out the periodic log of statistics")
 
     speculative_model: str | None = option(
-        None, str, "the drafter: auto, a name or folder, [ngram], [self] or [layerskip]"
+        None, str, "the drafter: auto, a name or folder, [mtp], [ngram], [self] or [layerskip]"
     )
     num_speculative_tokens: int | None = option(
         None,
@@ -174,7 +174,7 @@ class EngineConfig:
         None, int, "make no drafts while this many sequences, or more, are decoding", low=2
     )
     default_drafters: bool = option(
-        True, bool, "run prompt lookup and token recycling when the draft size is automatic"
+        True, bool, "draft with prompt lookup, token recycling and the model's own MTP layer"
     )
     share_drafts: bool = option(
         False, bool, "let the default drafters learn across requests (timing can then leak text)"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from forerun.backends.backend import Backend, Rows, Span, Weights
-from forerun.backends.ops import Matrix, Ops, Tensor
+from forerun.backends.ops import Ops, Tensor
 from forerun.cache.manager import CacheManager
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.models.heads.assistant import Assistant, TokenClusters
@@ -32,11 +32,8 @@ class AssistantDrafter(LastStateDrafter[StateExpansion]):
         super().__init__(backend, network, runner.model, costs)
         self._layers = backend.compile(network.advance, weights, runner.cache, [network.width] * 2)
         self._embeddings, self._cache = runner.embedder(), cache
-        self._head = (
-            _ClusteredHead(backend, weights, network.lm_head.matrix, network.clusters)
-            if network.clusters
-            else draft_heads(backend, network, weights)[network.lm_head]
-        )
+        self._head = draft_heads(backend, network, weights)[network.lm_head]
+        self._clusters = network.clusters and _ClusterMask(backend, weights, network.clusters)
 
     def begin(self, batch: DraftBatch, tree: DraftTree) -> StateExpansion:
         return StateExpansion(tree)
@@ -60,32 +57,29 @@ class AssistantDrafter(LastStateDrafter[StateExpansion]):
         states, last = self._layers(spans, embedded, before)
         for (expansion, node), state in zip(waiting, states, strict=True):
             expansion.states[node] = state
-        return self._head(last), BatchShape.of(spans)
+        logits = self._head(last)
+        return self._clusters(last, logits) if self._clusters else logits, BatchShape.of(spans)
 
 
-class _ClusteredHead:
-    """An LM head that reads only the rows in the best clusters. Other tokens are never offered."""
+class _ClusterMask:
+    """Leaves a row only the tokens of its best clusters, as ordered embeddings are trained to.
 
-    def __init__(
-        self, backend: Backend, weights: Weights, table: Matrix, clusters: TokenClusters
-    ) -> None:
-        def rank(ops: Ops, x: Tensor) -> list[Tensor]:
+    Reading just their rows of the head, which lie scattered, takes longer than `DraftHead` does.
+    """
+
+    def __init__(self, backend: Backend, weights: Weights, clusters: TokenClusters) -> None:
+        def scores(ops: Ops, x: Tensor) -> list[Tensor]:
             return [ops.linear(x, clusters.centroids)]
 
-        def score(ops: Ops, x: Tensor) -> list[Tensor]:
-            return [ops.dots(ops.embed(table), x, 1)]
-
         self._backend, self._clusters = backend, clusters
-        self._rank = self._backend.compile(rank, weights, input_widths=[table.inputs])
-        self._score = self._backend.compile(score, weights, input_widths=[table.inputs])
+        self._scores = backend.compile(scores, weights, None, [clusters.centroids.matrix.inputs])
 
-    def __call__(self, x: Rows) -> Rows:
-        backend, (_, tokens, active) = self._backend, self._clusters
-        scores = backend.to_numpy(self._rank((), x)[0])
-        logits = backend.new_rows(len(x), tokens.size)
-        logits -= np.inf
-        for row, best in enumerate(np.argpartition(-scores, active - 1)[:, :active]):
-            ids = tokens[best].ravel()
-            copies = x[np.full(len(ids), row)]
-            logits[row, ids] = self._score([Span(ids.tolist(), 0, ())], copies)[0][:, 0]
-        return logits
+    def __call__(self, x: Rows, logits: Rows) -> Rows:
+        _, tokens, active = self._clusters
+        scores = self._backend.to_numpy(self._scores((), x)[0])
+        ids = tokens[np.argpartition(-scores, active - 1)[:, :active]].reshape(len(x), -1)
+        places = np.arange(len(x))[:, None], ids
+        masked = self._backend.new_rows(*logits.shape)
+        masked[:] = -np.inf
+        masked[places] = logits[places]
+        return masked

@@ -21,7 +21,12 @@ from forerun.speculation.drafter import AnyDrafter
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
 from forerun.speculation.drafters.heads.assistant import AssistantDrafter
 from forerun.speculation.drafters.heads.mtp import MtpDrafter
-from forerun.speculation.drafters.heads.spec import describe, heads_precision, warn_of_other_base
+from forerun.speculation.drafters.heads.spec import (
+    describe,
+    heads_precision,
+    sketch_bytes,
+    warn_of_other_base,
+)
 from forerun.utils.log import logger
 
 # A model whose layers take fewer bits a weight than this has its MTP layer held in int4.
@@ -40,7 +45,8 @@ def mtp_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
     precision = _precision(target, checkpoint, "int4" if _has_few_bits(target) else "int8")
     spec = _cache_spec(outline, target)
     kv_bytes = sum(backend.block_bytes(page, block_size, precision) for page in spec.pages)
-    footprint = Footprint(backend.weight_bytes(weights.matrices, precision), kv_bytes)
+    weight_bytes = backend.weight_bytes(weights.matrices, precision) + sketch_bytes(outline)
+    footprint = Footprint(weight_bytes, kv_bytes)
 
     def build(resources: DrafterResources) -> AnyDrafter:
         network, weights = read_heads(checkpoint, resources.runner.model, target.tokenizer)
@@ -77,7 +83,7 @@ def assistant_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterS
             "another drafter, or one rank."
         )
     precision = _precision(target, checkpoint, "int8")
-    footprint = Footprint(backend.weight_bytes(weights.matrices, precision))
+    footprint = Footprint(backend.weight_bytes(weights.matrices, precision) + sketch_bytes(outline))
 
     def build(resources: DrafterResources) -> AnyDrafter:
         network, weights = read_heads(checkpoint, resources.runner.model, target.tokenizer)

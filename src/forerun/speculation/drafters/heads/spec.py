@@ -4,6 +4,7 @@ from typing import Any
 
 from forerun.backends.backend import Precision
 from forerun.backends.cache_spec import CacheSpec
+from forerun.backends.sketch import LEAST_OUTPUTS, Sketch
 from forerun.cache.hidden_states import HiddenStateStore
 from forerun.checkpoints.heads import HeadsCheckpoint
 from forerun.core.target import Footprint, TargetModel
@@ -28,7 +29,8 @@ def heads_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
     check_length(target, name, outline)
     precision = heads_precision(target, checkpoint, backend.drafter_quantization)
     # What the heads borrow is packed again, in their own format: an LM head is most of their cost.
-    footprint = Footprint(backend.weight_bytes(weights.matrices + weights.borrowed, precision))
+    weight_bytes = backend.weight_bytes(weights.matrices + weights.borrowed, precision)
+    footprint = Footprint(weight_bytes + sketch_bytes(outline))
     state_bytes = 0
     state_shape = outline.states_read, target.source.outline.hidden_size
     if outline.kv_shape:
@@ -83,6 +85,12 @@ def heads_precision(target: TargetModel, checkpoint: HeadsCheckpoint, usual: str
     if quantization == "none":
         return Precision(target.precision.float_type, None, target.precision.exact)
     return Precision(quantization=quantization)
+
+
+def sketch_bytes(network: Heads) -> int:
+    """The most that `DraftHead` holds beside the network's LM heads."""
+    large = (head for head in network.lm_heads if head.outputs >= LEAST_OUTPUTS)
+    return sum(sum(Sketch.part_bytes(head)) for head in large)
 
 
 def describe(name: str, network: Heads, weights: HeadsReader, precision: Precision) -> str:
