@@ -1,5 +1,7 @@
 import re
 import shutil
+import struct
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -30,6 +32,9 @@ SCALE_BYTES |= {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 SCALE_BYTES |= {"Q2_K": [80, 82], "Q3_K": [108], "TQ1_0": [52], "TQ2_0": [64]}
 SCALE_BYTES |= {name: [0] for name in ("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ1_S")}
 SCALE_BYTES |= {name: [0] for name in ("IQ2_S", "IQ2_XS", "IQ2_XXS")}
+# Where the others keep the top bits of their scales, and a range for those bytes.
+BYTE_SCALES = {"IQ1_M": (55, 16, 48), "MXFP4": (0, 118, 126), "NVFP4": (slice(4), 0, 127)}
+SCALE_BYTES |= {name: [] for name in BYTE_SCALES}
 
 
 @pytest.fixture(scope="module")
@@ -42,34 +47,90 @@ def q4(floats, tmp_path):
     return Path(write_gguf(floats, tmp_path / "tiny-Q4_0.gguf", "Q4_0"))
 
 
-def random_matrix(path, kind, scale_bytes):
-    """[40, 512] of random blocks, as we list it and as the gguf package reads it."""
+def random_blocks(name, *shape):
+    """Blocks [..., bytes] for a tensor of this shape, and their values by the gguf package."""
+    kind = gguf.GGMLQuantizationType[name]
     random, (block_weights, block_bytes) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (40, 512 // block_weights, block_bytes), np.uint8)
-    for at in scale_bytes:
-        scales = random.normal(0, 0.01, (*blocks.shape[:2], 1)).astype(np.float16)
+    blocks = random.integers(0, 256, (*shape[:-1], shape[-1] // block_weights, block_bytes), "u1")
+    for at in SCALE_BYTES[name]:
+        scales = random.normal(0, 0.01, (*blocks.shape[:-1], 1)).astype(np.float16)
         blocks[..., at : at + 2] = scales.view(np.uint8)
+    if name in BYTE_SCALES:
+        place, low, high = BYTE_SCALES[name]
+        blocks[..., place] = blocks[..., place] % (high - low) + low
+    blocks = blocks.reshape(*shape[:-1], -1)
+    return blocks, gguf.dequantize(blocks, kind)
+
+
+def read_back(path, tensors):
+    """Writes (bytes, type) or floats by name, and gives our tensors of that file."""
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tensor("a.weight", blocks.reshape(40, -1), raw_dtype=kind)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind and gguf.GGMLQuantizationType[kind])
     finish(writer)
-    tensors = {"a.weight": stored_tensor(open_gguf("a", [path]).tensors["a.weight"])}
-    return WeightReader("a", tensors).linear("a", 40, 512), gguf.dequantize(
-        blocks.reshape(40, -1), kind
+    return open_gguf("a", [path]).tensors
+
+
+def assert_is_loaded_as(tensor, expected):
+    """Bit for bit by rows, and as a product. Returns the bits of a weight in memory."""
+    layer = WeightReader("a", {"a.weight": stored_tensor(tensor)}).linear("a", *expected.shape)
+    backend, (outputs, inputs) = NativeBackend(1), expected.shape
+    weights = backend.load([layer.matrix], Precision(), lambda matrix: None)
+    rows = backend.compile(lambda ops: [ops.embed(layer.matrix)], weights)
+    np.testing.assert_array_equal(rows([Span(range(outputs), 0, [])])[0], expected)
+    np.testing.assert_array_equal(stored_tensor(tensor).read_rows([5, 2]), expected[[5, 2]])
+
+    x = np.random.default_rng(1).normal(size=(5, inputs)).astype(np.float32)
+    product = backend.compile(lambda ops, x: [ops.linear(x, layer)], weights, input_widths=[inputs])
+    error = product((), x)[0] - x @ expected.T
+    assert np.linalg.norm(error) < 0.02 * np.linalg.norm(x @ expected.T)
+    return (
+        8
+        * backend.weight_bytes([replace(layer.matrix, outputs=2**16)], Precision())
+        / 2**16
+        / inputs
     )
 
 
 @pytest.mark.parametrize("name", SCALE_BYTES)
-def test_blocks_keep_their_values(tmp_path, name, isa):
-    kind, backend = gguf.GGMLQuantizationType[name], NativeBackend(1)
-    layer, expected = random_matrix(tmp_path / "a.gguf", kind, SCALE_BYTES[name])
-    weights = backend.load([layer.matrix], Precision(), lambda matrix: None)
-    rows = backend.compile(lambda ops: [ops.embed(layer.matrix)], weights)
-    np.testing.assert_array_equal(rows([Span(range(40), 0, [])])[0], expected)
+def test_blocks_keep_their_values_and_their_width(tmp_path, name):
+    blocks, expected = random_blocks(name, 40, 512)
+    tensor = read_back(tmp_path / "a.gguf", {"a.weight": (blocks, name)})["a.weight"]
+    assert assert_is_loaded_as(tensor, expected) <= 1.08 * 8 * blocks.size / expected.size
 
-    x = np.random.default_rng(1).normal(size=(5, 512)).astype(np.float32)
-    product = backend.compile(lambda ops, x: [ops.linear(x, layer)], weights, input_widths=[512])
-    error = product((), x)[0] - x @ expected.T
-    assert np.linalg.norm(error) < 0.02 * np.linalg.norm(x @ expected.T)
+
+@pytest.mark.parametrize(
+    ("number", "block", "values"),
+    [
+        (41, [0, 0x38, 0b00000110, *[255] * 15], [-0.5, 0.5, 0.5, *[-0.5] * 5, *[0.5] * 120]),
+        (42, [0, 0x38, 0b11100100, *[0b01010101] * 15], [-0.5, 0, 0.5, 1, *[0] * 60]),
+        (43, [0x38, 0xC4, 0x01, 0x7E, *[0] * 28], [1, -3, 2**-9, 448, *[0] * 28]),
+    ],
+    ids=["Q1_0", "Q2_0", "F8_E4M3"],
+)
+def test_types_that_the_gguf_package_cannot_expand(tmp_path, number, block, values):
+    header = b"GGUF" + struct.pack("<IQQQ1sIQQIQ", 3, 1, 0, 1, b"a", 2, len(values), 8, number, 0)
+    (tmp_path / "a").write_bytes(header.ljust(96, b"\0") + bytes(block) * 8)
+    assert_is_loaded_as(open_gguf("a", [tmp_path / "a"]).tensors["a"], np.float32([values] * 8))
+
+
+def test_each_expert_gets_its_own_nvfp4_scale(tmp_path):
+    (blocks, values), scales = random_blocks("NVFP4", 3, 40, 128), np.float32([0.3, 7, 1e-3])
+    given = {"a.weight": (blocks, "NVFP4"), "a.scale": (scales, None)}
+    tensors = read_back(tmp_path / "a.gguf", given | {"a.input_scale": (scales, None)})
+    assert list(tensors) == ["a.weight"]
+    for expert, own, scale in zip(tensors["a.weight"].unstacked(), values, scales, strict=True):
+        assert_is_loaded_as(expert.part(8, 32), own[8:] * scale)
+    with pytest.raises(ModelError, match=r"a\.scale does not fit a\.weight"):
+        read_back(tmp_path / "b.gguf", given | {"a.scale": (scales[:2], None)})
+
+
+def test_a_scale_that_is_not_finite_names_the_file(q4):
+    start = open_gguf("a", [q4]).tensors["blk.1.ffn_up.weight"].start
+    data = q4.read_bytes()
+    q4.write_bytes(data[:start] + np.float16("nan").tobytes() + data[start + 2 :])
+    with pytest.raises(ModelError, match=rf"{q4} is truncated or damaged.*1\.mlp\.up_proj"):
+        LLM(str(q4))
 
 
 @pytest.mark.parametrize(

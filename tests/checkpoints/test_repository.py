@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
 
 from forerun import LLM
@@ -39,16 +40,27 @@ class HubHandler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
             self.reply(200, json.dumps(listing).encode())
         elif "/resolve/" in path and name in files:
-            self.server.sent.update([name] if self.command == "GET" else [])
-            self.reply(200, files[name].read_bytes())
+            self.send_file(files[name])
         else:
             self.reply(404, b"", "" if self.server.is_mirror else "EntryNotFound")
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, error=""):
+    def send_file(self, path):
+        body, asked = path.read_bytes(), self.headers["Range"]
+        if self.command == "HEAD":
+            self.reply(200, body, size=self.server.sizes.get(path.name))
+        elif asked and not self.server.is_mirror:
+            first, last = map(int, asked.removeprefix("bytes=").split("-"))
+            self.server.ranges += 1
+            self.reply(206, body[first : last + 1].ljust(last + 1 - first, b"\0"))
+        else:
+            self.server.sent.add(path.name)
+            self.reply(200, body)
+
+    def reply(self, status, body, error="", size=None):
         self.send_response(status)
-        self.send_header("Content-Length", len(body))
+        self.send_header("Content-Length", size or len(body))
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("X-Error-Code", error)
@@ -66,6 +78,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.home, self.folder, self.commit = home, None, "c" * 40
         self.requests, self.sent, self.blips = 0, set(), []
+        self.sizes, self.ranges = {}, 0  # of files that are listed as longer, and parts sent
         self.is_gated = self.is_down = self.is_mirror = False
 
     def load(self, name, *flags, **variables):
@@ -195,6 +208,31 @@ def test_a_model_too_large_for_memory_is_refused_before_its_download(hub, tmp_pa
     edit_json(hub.folder / "config.json", intermediate_size=2**24, hidden_size=2**14)
     assert "is too large" in hub.load("owner/model").stderr
     assert "model.safetensors" not in hub.sent
+
+
+def test_a_gguf_file_that_cannot_run_is_refused_before_its_download(hub, tmp_path):
+    floats = write_model(tmp_path / "floats", "llama", intermediate_size=128)
+    hub.folder = tmp_path
+
+    def write(name, amend):
+        write_gguf(floats, tmp_path / name, "Q8_0", amend)
+
+    write("novel.gguf", lambda writer: writer.add_clamp_kqv(8.0))
+    assert "sets attention.clamp_kqv" in hub.load("owner/model:novel").stderr
+    # Its rotary factors, which the config needs, are fetched alone too.
+    write("a.gguf", lambda writer: writer.add_tensor("rope_freqs.weight", np.ones(12, "f4")))
+    assert "exceeds the" in hub.load("owner/model:a", "--kv-cache-memory-bytes=9000G").stderr
+    assert hub.ranges == 3
+    hub.sizes["a.gguf"] = 10**15
+    assert "is too large: it has 1000000.0 GB" in hub.load("owner/model:a").stderr
+    assert (hub.ranges, hub.sent) == (3, set())
+
+
+def test_a_gguf_file_comes_from_a_mirror_that_ignores_ranges(hub, tmp_path):
+    floats = write_model(tmp_path / "floats", "llama", intermediate_size=128)
+    hub.folder, hub.is_mirror = tmp_path, True
+    write_gguf(floats, tmp_path / "a.gguf", "Q4_0", split_max_tensors=12)
+    assert hub.load("owner/model/a-00001-of-00003.gguf").returncode == 0
 
 
 @pytest.mark.parametrize("name", ["owner/gated", "owner/gated:Q4_0"])

@@ -103,7 +103,7 @@ def pack(
                 yield place
 
     entry = None
-    is_small = size < _LEAST_CACHED_FLOAT_BYTES
+    is_small = fits and size < _LEAST_CACHED_FLOAT_BYTES
     if origin and size and not (is_small and all(_is_float(m, precision) for m in matrices)):
         key = _cache_key(device, matrices, precision, origin)
         entry = WeightCache().entry(key, size, pack_for_good, is_vital=not fits)
