@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from forerun.backends.native import machine, weight_cache, weights
+from forerun.backends.native import huge_pages, machine, weight_cache, weights
 from forerun.backends.native.weight_cache import MappedEntry, WeightCache
-from forerun.errors import OptionError
+from forerun.errors import ModelError, OptionError
 from support.architectures import write_model
 from support.logits import our_logits
 from support.quantizers import write_quantized
@@ -197,6 +197,32 @@ def test_the_weights_are_a_shared_read_only_mapping_from_the_first_start(tiny, c
     (path,) = cache.glob("*.packed-*")
     lines = Path("/proc/self/maps").read_text().splitlines()
     assert llm and "r--s" in [line.split()[1] for line in lines if line.endswith(str(path))]
+
+
+@pytest.mark.parametrize("size", [0, None])
+def test_an_entry_that_is_written_over_in_use_gives_an_error(tiny, cache, size):
+    llm = plain(tiny, quantization="int4")
+    (path,) = cache.glob("*.packed-*")
+    path.write_bytes(bytes(path.stat().st_size)[:size])
+    with pytest.raises(ModelError, match="was written over while it was in use"):
+        our_logits(llm, TOKENS, 8)
+
+
+@pytest.mark.parametrize(
+    ("huge_share", "spare_share", "is_mapped"), [(1, 1, True), (0, 1, False), (0, 0, True)]
+)
+def test_weights_are_copied_only_for_huge_pages_and_with_room_to_spare(
+    tiny, monkeypatch, huge_share, spare_share, is_mapped
+):
+    expected = our_logits(plain(tiny, quantization="int4"), TOKENS, 8)
+    monkeypatch.setattr(huge_pages, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(huge_pages, "_COPIED_AT_ONCE", 1 << 16)
+    monkeypatch.setattr(huge_pages, "_has_huge_pages", lambda: True)
+    monkeypatch.setattr(huge_pages, "_huge_share", lambda mapped: huge_share)
+    monkeypatch.setattr(huge_pages, "_MOST_COPIED_SHARE", spare_share)
+    llm = plain(tiny, quantization="int4")
+    assert bool(llm._engine.runner.weights.entry) == is_mapped
+    np.testing.assert_array_equal(our_logits(llm, TOKENS, 8), expected)
 
 
 def test_the_limit_can_turn_the_cache_off(tiny, start, cache, monkeypatch):

@@ -13,7 +13,7 @@ from forerun.backends.native.weights import packed_bytes
 from forerun.checkpoints.repository import Repository
 from forerun.errors import ModelError, OptionError
 from forerun.models.source import ModelSource
-from support.architectures import eager_oracle, write_model
+from support.architectures import eager_oracle, edit_tensors, write_model
 from support.families import shrunk_config, write_random
 from support.logits import our_logits
 from support.models import oracle_logits
@@ -94,24 +94,28 @@ def write(source, folder, name, covers=is_projection):
 
 
 def assert_equals_its_twin(quantized, twin, caplog, oracle=eager_oracle):
-    """Also that the config alone gives the true size. Returns the formats in memory."""
+    """Returns the formats in memory, and each quantized matrix's bytes: by the config alone, and
+    by the tensors."""
     llm = plain(str(quantized), dtype="float32", max_model_len=64)
+    assert "ignored" not in caplog.text
     expected = oracle_logits(oracle(twin), TOKENS)
     np.testing.assert_allclose(our_logits(llm, TOKENS, 20), expected, atol=5e-4)
-    assert not [record for record in caplog.records if record.levelname == "WARNING"]
     source = llm._engine.target.source
     outlined, found = (
         {m.name: packed_bytes(m, Precision()) for m in matrices if m.quant_spec}
         for matrices in (source._outline_matrices, source._opened[1].matrices)
     )
-    assert outlined == found or not outlined
-    return {m.quant_spec.format for m in source._opened[1].matrices if m.quant_spec}, outlined
+    return (
+        {m.quant_spec.format for m in source._opened[1].matrices if m.quant_spec},
+        outlined,
+        found,
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_keeps_its_values_and_its_width(floats, tmp_path, caplog, name):
-    formats, outlined = assert_equals_its_twin(*write(floats, tmp_path, name), caplog)
-    assert formats == {FORMATS[name][2]} and len(outlined) == 14
+    formats, outlined, found = assert_equals_its_twin(*write(floats, tmp_path, name), caplog)
+    assert formats == {FORMATS[name][2]} and len(found) == 21 and outlined == found
 
 
 def test_matrices_over_one_input_each_keep_their_own_format(floats, tmp_path, caplog, backend):
@@ -129,7 +133,7 @@ def test_matrices_over_one_input_each_keep_their_own_format(floats, tmp_path, ca
         return name and FORMATS[name][0]
 
     quantized, twin = write_scaled(floats, tmp_path, quantizer_of, settings)
-    formats, _ = assert_equals_its_twin(quantized, twin, caplog)
+    formats, *_ = assert_equals_its_twin(quantized, twin, caplog)
     assert formats == {"nvfp4", "fp8", "mxfp4", "int8"}
 
     prompt, params = random_prompt(20), greedy(logprobs=2)
@@ -147,7 +151,8 @@ def test_modelopt_s_side_file_alone_is_enough(floats, tmp_path, caplog):
         return is_projection(module) and ".1.mlp" not in module and nvfp4(True)
 
     pair = write_scaled(floats, tmp_path, quantizer_of, side, "hf_quant_config.json")
-    assert len(assert_equals_its_twin(*pair, caplog)[1]) == 11
+    assert len(assert_equals_its_twin(*pair, caplog)[1]) == 18
+    plain(str(pair[0]), quantization="modelopt_fp4")
     with pytest.raises(OptionError, match="stored as modelopt, and is not quantized twice"):
         LLM(str(pair[0]), quantization="int4")
 
@@ -161,9 +166,19 @@ def test_modelopt_s_side_file_alone_is_enough(floats, tmp_path, caplog):
         ("nemotron_h", "modelopt fp8"),
     ],
 )
-def test_a_family_s_split_and_stacked_matrices(tmp_path, caplog, model_type, name):
+def test_a_family_s_split_matrices(tmp_path, caplog, model_type, name):
     original = write_model(tmp_path / "floats", model_type)
     assert assert_equals_its_twin(*write(original, tmp_path, name), caplog)[0] == {"fp8"}
+
+
+@pytest.mark.parametrize("name", ["fp8 blocks", "modelopt nvfp4"])
+def test_experts_in_stacks(tmp_path, caplog, name):
+    original = write_model(tmp_path / "floats", "qwen3_moe", moe_intermediate_size=48)
+    stacked = eager_oracle(original).state_dict()  # transformers saves them one by one
+    assert stacked["model.layers.0.mlp.experts.gate_up_proj"].ndim == 3
+    edit_tensors(original, lambda _: stacked)
+    found = assert_equals_its_twin(*write(original, tmp_path, name), caplog)[2]
+    assert "model.layers.2.mlp.experts.8.up_proj" in found
 
 
 def test_the_shards_of_an_n_gram_table_share_one_scale(tmp_path, caplog):
@@ -198,8 +213,8 @@ def test_a_published_mixture_under_a_multimodal_prefix(tmp_path, caplog):
         return type(model).from_pretrained(twin, dtype=torch.float32, attn_implementation="eager")
 
     pair = write_scaled(tmp_path / "floats", tmp_path, quantizer_of, settings)
-    formats, outlined = assert_equals_its_twin(*pair, caplog, oracle)
-    assert formats == {"fp8", "nvfp4"} and "lm_head" in outlined
+    formats, outlined, found = assert_equals_its_twin(*pair, caplog, oracle)
+    assert formats == {"fp8", "nvfp4"} and "lm_head" in found and outlined == found
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from forerun.errors import ModelError
 from support.architectures import write_model
 from support.runs import answer, essence, greedy, plain, random_prompt
 
-# Each of the 2 layers has 32 experts of 3 * 96 * 320 floats.
-EXPERTS_BYTES = 2 * 32 * 3 * 96 * 320 * 4
+# Each of the 3 layers has 32 experts of 3 * 96 * 320 floats.
+EXPERTS_BYTES = 3 * 32 * 3 * 96 * 320 * 4
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def test_it_runs_from_its_mapping_and_says_what_that_costs(model, limit, caplog,
     assert essence(answer(llm, prompt, params)) == expected
     assert llm._engine.runner.weights.entry.size > EXPERTS_BYTES
     # An eighth of the experts is active, and two thirds of those are missing.
-    assert re.search(r"larger than the free memory.* 2 MB for each generated token", caplog.text)
+    assert re.search(r"larger than the free memory.* 3 MB for each generated token", caplog.text)
 
 
 def test_what_every_token_reads_must_fit(model, limit):

@@ -8,7 +8,10 @@ from forerun.errors import OptionError
 
 MOST_SPECULATIVE_TOKENS = 64
 
-_QUANTIZATIONS = ("int8", "int4", "none", "gptq", "awq", "compressed-tensors", "gguf")
+_QUANTIZATIONS = (
+    *("int8", "int4", "none", "gptq", "awq", "compressed-tensors", "gguf", "mxfp4"),
+    *("fp8", "fbgemm_fp8", "mxfp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8"),
+)
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 # The start of each of vLLM's names for a quantized KV cache.
 _QUANTIZED_KV = ("fp8", "int8_", "int4_", "nvfp4", "turboquant_", "ultraquant_", "octave_")

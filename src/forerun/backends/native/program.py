@@ -256,6 +256,7 @@ class NativeProgram:
         cache: NativeKvCache | None,
         input_widths: Sequence[int],
     ) -> None:
+        self._weights = weights
         self._program = _native.Program(device)
         self._inputs = [self._program.input(width) for width in input_widths]
         recorder = Recorder(device, self._program, weights, cache)
@@ -274,7 +275,9 @@ class NativeProgram:
         for padded, value, given in zip(padded_inputs, self._inputs, inputs, strict=True):
             padded[:, : value.width] = given
         outputs = [np.empty((rows, value.stride), np.float32) for value in self._outputs]
+        self._weights.check_unchanged()  # reading a file that was cut short kills the process
         self.last_pass = PassCounts(*self._program.run(rows, spans, padded_inputs, outputs))
+        self._weights.check_unchanged()
         return [out[:, : value.width] for out, value in zip(outputs, self._outputs, strict=True)]
 
     def take_profile(self) -> dict[str, float]:

@@ -13,6 +13,7 @@ from forerun import _native
 from forerun.backends import ggml_blocks
 from forerun.backends.backend import Precision
 from forerun.backends.native import machine
+from forerun.backends.native.huge_pages import private_copy_if_faster
 from forerun.backends.native.weight_cache import Bytes, MappedEntry, WeightCache
 from forerun.backends.ops import Matrix
 from forerun.backends.quantized_weight import BlockSpec, BlockWeight, QuantizedWeight, QuantSpec
@@ -119,13 +120,19 @@ def pack(
             "on disk; make room in FORERUN_CACHE_DIR, or use a smaller model."
         )
 
-    packed: dict[Matrix, _native.Matrix] = {}
-    for matrix, layout, place in _places(matrices, precision, memory):
+    for matrix, _, place in _places(matrices, precision, memory):
         if fits:
             machine.touch(place)
-        permutation = _permutation_in(place, matrix, layout)
-        packed[matrix] = _native.Matrix(layout, place[: layout.bytes], permutation)
         report(matrix)
+    if entry and fits and (copy := private_copy_if_faster(entry.pages, size)) is not None:
+        entry.check_unchanged()
+        entry, memory = None, copy
+    packed = {
+        matrix: _native.Matrix(
+            layout, place[: layout.bytes], _permutation_in(place, matrix, layout)
+        )
+        for matrix, layout, place in _places(matrices, precision, memory)
+    }
     return PackedWeights(packed, precision.exact, entry)
 
 

@@ -121,7 +121,7 @@ class Datastore:
         damaged = ModelError(f"The datastore {folder} is damaged; {remedy}")
         with _private_copy(path) as copy:
             try:
-                arrays = open_safetensors(copy)
+                arrays = open_safetensors(copy, mapped=True)
                 with safetensors.safe_open(copy, "numpy") as file:
                     metadata = file.metadata() or {}
                 version = metadata["format_version"]
