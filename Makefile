@@ -40,7 +40,8 @@ neon-check:
 	aarch64-linux-gnu-g++ -std=c++20 -O2 -static -march=armv8.2-a+dotprod -Icsrc -ffp-contract=off \
 		-fno-math-errno tests/native/cross_check.cpp csrc/core/*.cpp csrc/ops/*.cpp csrc/weights/*.cpp \
 		csrc/kernels/*.cpp csrc/kernels/portable/*.cpp csrc/kernels/neon/*.cpp -o build/neon-check
-	qemu-aarch64 build/neon-check neon
+	qemu-aarch64 -cpu neoverse-n1 build/neon-check neon
+	qemu-aarch64 -cpu max build/neon-check i8mm
 
 gpu-check: $(GPU_ENV)/.installed
 	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'

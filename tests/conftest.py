@@ -15,6 +15,7 @@ from forerun.backends.torch import backend as torch_backend
 from forerun.engine import memory
 from support.backends import BackendUnderTest
 from support.heads import Language, fit
+from support.interpreter import add_bfloat16
 from support.models import load_oracle, write_llama
 
 
@@ -89,6 +90,7 @@ def kernels(monkeypatch, no_falling_back):
     if not torch.cuda.is_available():  # the interpreter takes a tenth of a second for a row
         monkeypatch.setattr("forerun.backends.torch.kernels.checks._ROWS", 3)
         monkeypatch.setattr("forerun.backends.torch.kernels.checks._ROW_COUNTS", (2, 1))
+        add_bfloat16(monkeypatch)
 
 
 @pytest.fixture(params=["native", pytest.param("torch", marks=pytest.mark.gpu)])

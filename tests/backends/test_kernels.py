@@ -21,8 +21,7 @@ from support.runs import answer, assert_all_accepted, drafted, essence, greedy, 
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels")]
 
-# The interpreter has no bfloat16.
-HALF_TYPES = ["float16", "bfloat16"] if HAS_GPU else ["float16"]
+HALF_TYPES = ["float16", "bfloat16"] if HAS_GPU else ["bfloat16"]
 TOKENS = random_prompt(70 if HAS_GPU else 6)["prompt_token_ids"]
 
 
@@ -259,6 +258,36 @@ def test_a_result_that_moves_with_the_row_count_is_reported(monkeypatch, caplog)
     assert caplog.text.count("drafts and batches may change the tokens") == 1
     assert "Triton" in backend.description
     caplog.clear()
+
+
+def test_tiles_that_round_differently_give_way_to_one_shape(monkeypatch, caplog):
+    from forerun.backends.torch.kernels import matmul
+
+    def multiply(x, weight, bias, tile_rows):
+        return weight.multiply(x[:1]).expand(len(x), -1) * (1 + 1e-6 * (tile_rows or len(x)))
+
+    monkeypatch.setattr(matmul, "multiply", multiply)
+    monkeypatch.setattr("forerun.backends.torch.kernels.checks.check_kernels", id)
+    backend, layer = TorchBackend(enforce_eager=True), Linear(floats(8, 8))
+    weights, x = backend.load([layer.matrix], Precision(exact=True), id), noise(3, 8)
+    for _ in range(2):
+        program = backend.compile(lambda ops, x: [ops.linear(x, layer)], weights, None, [8])
+        assert torch.equal(program((), x)[0][:1], program((), x[:1])[0])
+    assert caplog.text.count("now use one shape") == 1 and "may change" not in caplog.text
+    caplog.clear()
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_card_before_ampere_runs_plainly_in_float16(monkeypatch, caplog, quantization):
+    monkeypatch.setattr("forerun.backends.torch.backend._capability", lambda device: (7, 5))
+    backend, layer = TorchBackend(), Linear(floats(8, 32))
+    assert "Triton" not in backend.description and backend.drafter_quantization == "none"
+    assert "below 8.0" in caplog.text and "Plain PyTorch runs in float16" in caplog.text
+    weights = backend.load([layer.matrix], Precision("bfloat16", quantization), id)
+    [result] = backend.compile(lambda ops, x: [ops.linear(x, layer)], weights)((), noise(2, 32))
+    assert torch.equal(result, result.half().float())
+    assert not torch.equal(result, result.bfloat16().float())
+    assert error_of(result, torch.tensor(noise(2, 32) @ noise(8, 32).T)) < 0.02
 
 
 @needs_gpu

@@ -1,6 +1,7 @@
 """Implements `Backend` with PyTorch."""
 
 import gc
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -58,7 +59,14 @@ class TorchBackend:
             torch.set_num_threads(threads)
         self._compiler: Compiler | None = None
         self.queue = TorchQueue(self)
-        if _has_kernels(self.device):
+        self._float16_only = _capability(self.device) < (8, 0)
+        if self._float16_only:
+            logger.warning(
+                "This GPU's compute capability is below 8.0, where the Triton kernels would use no "
+                "tensor cores. Plain PyTorch runs in float16, on which drafts and batches may "
+                "change the tokens."
+            )
+        elif _has_kernels(self.device):
             with self._falling_back():
                 from forerun.backends.torch.kernels import compiler
 
@@ -89,6 +97,11 @@ class TorchBackend:
             self._compiler = None
         elif level == Level.KERNELS and self._compiler:
             self._compiler.uses_graphs = False
+
+    def release_graphs(self) -> None:
+        """Lets go of all CUDA graphs. Any thread may call it."""
+        if compiler := self._compiler:
+            compiler.release_graphs()
 
     def free_memory(self) -> int:
         if self.device.type != "cuda":
@@ -127,7 +140,7 @@ class TorchBackend:
         on_loaded: Callable[[Matrix], None],
         origin: str | None = None,
     ) -> TorchWeights:
-        weights = TorchWeights(self.device, precision)
+        weights = TorchWeights(self.device, precision, self._float16_only)
         for matrix in matrices:
             weights.add(matrix)
             on_loaded(matrix)
@@ -151,10 +164,11 @@ class TorchBackend:
         weights: TorchWeights,
         cache: Any = None,
         input_widths: Sequence[int] = (),
+        rehearsed: bool = False,
     ) -> Program:
         if self._compiler:
             with self._falling_back():
-                return self._compiler.compile(function, weights, cache, input_widths)
+                return self._compiler.compile(function, weights, cache, input_widths, rehearsed)
         return PlainProgram(function, weights, cache)
 
     def compile_head(self, function: Function, weights: TorchWeights, width: int) -> Program:
@@ -229,6 +243,10 @@ class TorchBackend:
 
 def _has_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _capability(device: torch.device) -> tuple[float, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (math.inf, 0)
 
 
 def _synchronize(device: torch.device) -> None:

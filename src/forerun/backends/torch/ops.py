@@ -81,7 +81,7 @@ class PlainOps:
         return self.concatenate(*map(self.linear, x.chunk(len(layers), -1), layers))
 
     def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        result = weight.multiply(x)
+        result = weight.multiply(x, self.weights.plain_type)
         return result if bias is None else result + bias
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:

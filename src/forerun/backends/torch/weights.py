@@ -1,9 +1,9 @@
-"""Matrices on a torch device, as floats or as integer codes."""
+"""Matrices on a torch device, as floats or packed."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ from torch.nn import functional
 
 from forerun.backends.backend import Precision
 from forerun.backends.ops import Linear, Matrix
-from forerun.backends.torch import quantizer
+from forerun.backends.quantized_weight import BlockSpec, CodeSpec, QuantizedWeight
+from forerun.backends.torch import ggml_formats, packing, quantizer
+from forerun.backends.torch.packing import WHOLE_ROW, Format
 
 # Bounds the memory that quantizing or expanding a matrix takes on the way.
 _WEIGHTS_AT_ONCE = 1 << 24
@@ -22,40 +24,33 @@ _WEIGHTS_AT_ONCE = 1 << 24
 
 @dataclass(frozen=True)
 class Weight:
-    """One matrix [outputs, inputs] on a device.
+    """One matrix [outputs, inputs] on a device."""
 
-    With `bits`, see `QuantizedWeight` for the formula; two 4-bit codes share a byte, the earlier
-    one in its low half, and rows are padded to whole groups.
-    """
-
-    values: Tensor  # floats, or bytes of codes
+    values: Tensor  # floats, or the words of `format`
     inputs: int
-    bits: int = 0
-    group: int = 0
-    scales: Tensor | None = None  # [outputs, groups]
-    offsets: Tensor | None = None  # [outputs, groups]
+    format: Format | None = None
     permutation: Tensor | None = None  # column i multiplies input permutation[i]
     balance: Tensor | None = None  # column i multiplies input i times balance[i]
 
+    @property
+    def table(self) -> Tensor | None:
+        return ggml_formats.table_on(self.values.device, self.format.table) if self.format else None
+
     def rows(self, index: slice | Tensor) -> "Weight":
-        return self._with(lambda name: getattr(self, name)[index])
+        return replace(self, values=self.values[index])
 
     def floats(self) -> Tensor:
         """In float32, with the columns as they are stored."""
-        if self.scales is None:
+        if self.format is None:
             return self.values.float()
-        codes = self.values
-        if self.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1)
-        groups = codes.reshape(len(codes), -1, self.group).float().sub_(2 ** (self.bits - 1))
-        groups *= self.scales[..., None]
-        if self.offsets is not None:
-            groups += self.offsets[..., None]
-        return groups.flatten(1)[:, : self.inputs]
+        return packing.expand(self.format, self.values, self.table, self.inputs)
 
     def look_up(self, index: Tensor) -> Tensor:
         """Rows of the matrix that was loaded, in float32."""
-        rows = self.rows(index).floats()
+        return self.as_loaded(self.rows(index).floats())
+
+    def as_loaded(self, rows: Tensor) -> Tensor:
+        """Stored rows, without their balance and with their columns in the inputs' order."""
         if self.balance is not None:
             rows = rows * self.balance
         return rows if self.permutation is None else rows[:, self.permutation.argsort()]
@@ -66,13 +61,13 @@ class Weight:
             x = x.index_select(1, self.permutation)
         return x if self.balance is None else x * self.balance
 
-    def multiply(self, x: Tensor) -> Tensor:
-        """x @ weight.T, in float32."""
-        if not self.bits:
+    def multiply(self, x: Tensor, packed_type: torch.dtype = torch.float32) -> Tensor:
+        """x @ weight.T as float32. Packed weights are expanded, and multiplied in `packed_type`."""
+        if self.format is None:
             return functional.linear(x.to(self.values.dtype), self.values).float()
-        x = self.prepare(x).float()
-        parts = _slices(len(self.values), self.inputs)
-        return torch.cat([functional.linear(x, self.rows(part).floats()) for part in parts], -1)
+        x = self.prepare(x).to(packed_type)
+        parts = (self.rows(part).floats() for part in _slices(len(self.values), self.inputs))
+        return torch.cat([functional.linear(x, part.to(x.dtype)) for part in parts], -1).float()
 
     def is_like(self, other: "Weight") -> bool:
         """Whether the two can be rows of one matrix."""
@@ -83,19 +78,12 @@ class Weight:
         )
 
     def above(self, others: Sequence["Weight"]) -> "Weight":
-        return self._with(lambda name: torch.cat([getattr(w, name) for w in (self, *others)]))
+        return replace(self, values=torch.cat([each.values for each in (self, *others)]))
 
     @property
     def kind(self) -> tuple[object, ...]:
-        tensors = self.values, self.scales, self.offsets, self.permutation, self.balance
-        return self.bits, self.group, *(None if t is None else t.dtype for t in tensors)
-
-    def _with(self, new: Callable[[str], Any]) -> "Weight":
-        """Replaces each tensor that has a row for each output."""
-        names = [
-            name for name in ("values", "scales", "offsets") if getattr(self, name) is not None
-        ]
-        return replace(self, **{name: new(name) for name in names})
+        tensors = self.values, self.permutation, self.balance
+        return self.format, *(None if t is None else t.dtype for t in tensors)
 
 
 @dataclass(frozen=True)
@@ -116,11 +104,19 @@ class Stack(NamedTuple):
 
 
 class TorchWeights:
-    """A model's matrices and vectors on a device, fused or stacked on first use."""
+    """A model's matrices and vectors on a device, fused or stacked on first use.
 
-    def __init__(self, device: torch.device, precision: Precision) -> None:
+    With `float16_only`, for a GPU whose tensor cores take nothing else, that stands in for
+    bfloat16, and packed weights are multiplied in it.
+    """
+
+    def __init__(
+        self, device: torch.device, precision: Precision, float16_only: bool = False
+    ) -> None:
         self.device = device
         self.precision = precision
+        self._float16_only = float16_only and not precision.exact
+        self.plain_type = torch.float16 if self._float16_only else torch.float32
         self.matrices: dict[Matrix, Weight] = {}
         # By the array's id. The entry holds the array, so that the id is never used again.
         self._vectors: dict[int, tuple[NDArray[Any], Tensor]] = {}
@@ -130,7 +126,7 @@ class TorchWeights:
 
     @cached_property
     def input_type(self) -> torch.dtype:
-        """What a GPU multiplies in: the weights' own type, or a 16-bit one for codes."""
+        """What a GPU multiplies in: the weights' own type, or a 16-bit one for packed ones."""
         types = {weight.values.dtype for weight in self.matrices.values()}
         if self.precision.exact or types == {torch.float32}:
             return torch.float32
@@ -138,7 +134,10 @@ class TorchWeights:
 
     def add(self, matrix: Matrix) -> None:
         """Reads the matrix, whose `read` may give any view, such as a slice of a larger one."""
-        self.matrices[matrix] = _read(matrix, self.precision, self.device, self.matrices)
+        weight = _read(matrix, self.precision, self.device, self.matrices)
+        if self._float16_only and weight.values.dtype == torch.bfloat16:
+            weight = replace(weight, values=_as_float16(weight.values))
+        self.matrices[matrix] = weight
 
     def vector(self, array: NDArray[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         if id(array) not in self._vectors:
@@ -206,17 +205,9 @@ class TorchWeights:
 
 
 def weight_bytes(matrix: Matrix, precision: Precision) -> int:
-    name = precision.format_of(matrix)
-    if not name.startswith("int"):
-        return matrix.outputs * matrix.inputs * _float_type(matrix, precision).itemsize
-    group, header = quantizer.GROUP, 2
-    if quant_spec := matrix.quant_spec:
-        group, header = (
-            quant_spec.group,
-            (4 if quant_spec.wide_scales else 2) + 4 * quant_spec.has_offsets,
-        )
-    groups = -(-matrix.inputs // group)
-    return matrix.outputs * groups * (group * int(name.removeprefix("int")) // 8 + header)
+    if form := format_of(matrix, precision):
+        return matrix.outputs * form.words * 4
+    return matrix.outputs * matrix.inputs * _float_type(matrix, precision).itemsize
 
 
 def to_tensor(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -240,44 +231,100 @@ def _float_type(matrix: Matrix, precision: Precision) -> torch.dtype:
     return dtype
 
 
+def _as_float16(floats: Tensor) -> Tensor:
+    limits = torch.finfo(torch.float16)
+    return floats.float().clamp_(limits.min, limits.max).half()
+
+
+def format_of(matrix: Matrix, precision: Precision) -> Format | None:
+    """How the matrix is packed, unless it is held as floats."""
+    spec, inputs = matrix.quant_spec, matrix.inputs
+    if isinstance(spec, BlockSpec):
+        _, _, shapes, settings = ggml_formats.BLOCK_FORMATS[spec.block_type]
+        factors = {"factors": (32, WHOLE_ROW)} if spec.has_factors else {}
+        return Format.of(inputs, {**shapes, **factors}, **settings)
+    if spec is None:
+        if not (name := precision.format_of(matrix)).startswith("int"):
+            return None
+        bits = int(name.removeprefix("int"))
+        shapes = {"codes": (bits, 1), "scales": (16, quantizer.GROUP)}
+        return Format.of(inputs, shapes, zero=2 ** (bits - 1))
+
+    # A group that is no power of two repeats its scale.
+    per = WHOLE_ROW if spec.group >= inputs else spec.group & -spec.group
+    header = {"scales": (32 if spec.wide_scales else 16, per)}
+    if spec.has_offsets:
+        header["offsets"] = 32, per
+    elif per == WHOLE_ROW:  # it is cheaper to scale the sum
+        header = {"factors": (32, per)}
+    settings = {"values": "e4m3"} if spec.is_fp8 else {"zero": 2 ** (spec.bits - 1)}
+    return Format.of(inputs, {"codes": (spec.bits, 1), **header}, **settings)
+
+
 def _read(
     matrix: Matrix, precision: Precision, device: torch.device, earlier: Mapping[Matrix, Weight]
 ) -> Weight:
-    if quant_spec := matrix.quant_spec:
-        codes, scales, offsets, permutation = (
-            None if part is None else to_tensor(part, device) for part in quant_spec.read()
-        )
-        assert codes is not None and scales is not None
-        packed = _pack(codes, quant_spec.bits, quant_spec.group)
-        scales = scales if quant_spec.wide_scales else scales.half()
-        return Weight(
-            packed, matrix.inputs, quant_spec.bits, quant_spec.group, scales, offsets, permutation
-        )
+    spec, form = matrix.quant_spec, format_of(matrix, precision)
+    if form is None:
+        floats, dtype = to_tensor(matrix.read(), device), _float_type(matrix, precision)
+        is_narrowed = dtype == torch.float16 != floats.dtype
+        return Weight(_as_float16(floats) if is_narrowed else floats.to(dtype), matrix.inputs)
 
-    floats, name = to_tensor(matrix.read(), device), precision.format_of(matrix)
-    if not name.startswith("int"):
-        dtype = _float_type(matrix, precision)
-        if dtype == torch.float16 != floats.dtype:
-            floats = floats.float().clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
-        return Weight(floats.to(dtype), matrix.inputs)
+    order = balance = None
+    if isinstance(spec, BlockSpec):
+        blocks, factors, order = spec.read_blocks()
+        items_of = partial(_block_items, spec.block_type, blocks, factors, device)
+    elif spec:
+        stored = spec.read()
+        order, items_of = stored.permutation, partial(_code_items, spec, form, stored, device)
+    else:
+        floats = to_tensor(matrix.read(), device)
+        if precision.quantization == "int4":  # an int8 matrix among them may be another's guide
+            guide = earlier.get(matrix.guide) if matrix.guide else None
+            balance = guide.balance if guide else None
+            balance = quantizer.balance_of(floats) if balance is None else balance
+        items_of = partial(_quantized_items, floats, balance, form.bits)
 
-    bits, balance = int(name.removeprefix("int")), None
-    if precision.quantization == "int4":  # an int8 matrix among them may be another's guide
-        guide = earlier.get(matrix.guide) if matrix.guide else None
-        balance = guide.balance if guide else None
-        balance = quantizer.balance_of(floats) if balance is None else balance
-    parts = []
-    for rows in _slices(*floats.shape):
-        part = floats[rows].float()
-        codes, scales = quantizer.quantize(part if balance is None else part / balance, bits)
-        packed = _pack(codes, bits, quantizer.GROUP)
-        parts.append(Weight(packed, matrix.inputs, bits, quantizer.GROUP, scales, balance=balance))
-    return parts[0].above(parts[1:])
+    words = torch.empty(matrix.outputs, form.words, dtype=torch.int32, device=device)
+    for rows in _slices(matrix.outputs, matrix.inputs):
+        words[rows] = packing.pack(form, items_of(rows))
+    permutation = None if order is None else to_tensor(order, device)
+    return Weight(words, matrix.inputs, form, permutation, balance)
 
 
-def _pack(codes: Tensor, bits: int, group: int) -> Tensor:
-    codes = functional.pad(codes, (0, -codes.shape[1] % group))
-    return codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+def _block_items(
+    block_type: str,
+    blocks: NDArray[np.uint8],
+    factors: NDArray[np.float32] | None,
+    device: torch.device,
+    rows: slice,
+) -> dict[str, Tensor]:
+    items = ggml_formats.items_of(to_tensor(blocks[rows], device), block_type)
+    return items if factors is None else items | {"factors": to_tensor(factors[rows, None], device)}
+
+
+def _code_items(
+    spec: CodeSpec, form: Format, stored: QuantizedWeight, device: torch.device, rows: slice
+) -> dict[str, Tensor]:
+    def header(values: NDArray[np.float32], field: packing.Field) -> Tensor:
+        groups = np.arange(0, stored.codes.shape[1], field.per) // spec.group
+        floats = to_tensor(values[rows][:, groups], device)
+        return floats.half() if field.bits == 16 else floats.float()
+
+    fields = {"scales": stored.scales, "factors": stored.scales, "offsets": stored.offsets}
+    return {"codes": to_tensor(stored.codes[rows], device)} | {
+        name: header(values, field)
+        for name, values in fields.items()
+        if values is not None and (field := getattr(form, name))
+    }
+
+
+def _quantized_items(
+    floats: Tensor, balance: Tensor | None, bits: int, rows: slice
+) -> dict[str, Tensor]:
+    part = floats[rows].float()
+    codes, scales = quantizer.quantize(part if balance is None else part / balance, bits)
+    return {"codes": codes, "scales": scales}
 
 
 def _slices(outputs: int, inputs: int) -> list[slice]:

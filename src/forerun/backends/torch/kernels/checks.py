@@ -85,7 +85,8 @@ def check_replay(program: KernelProgram) -> None:
         ops, _ = _trial(program, _span(program, rows)._replace(states=states))
         program.function(ops, *_inputs(program, rows))
         store = _store_of(ops)
-        if certain < rows:
+        # A program may share a cache and leave its states alone, as DFlash2's prefill does.
+        if certain < rows and any(log.any() for _, log in store.groups.values()):
             store.replay(_TARGET, _TARGET, range(rows - certain))
         return _joined([group.slots[:, _TARGET].flatten() for group in store.groups.values()])
 

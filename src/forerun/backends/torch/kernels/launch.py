@@ -23,17 +23,19 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
         torch.cuda.set_device(device)
     # Whether the compiler fuses a multiply and an add could vary with a tile's shape.
     constants["enable_fp_fusion"] = False
-    if starts_early(device):
+    if capability_of(device) >= 90:  # programmatic dependent launch came with Hopper
         kernel[grid](*arguments, **constants, EARLY=True, launch_pdl=True)
     else:
         kernel[grid](*arguments, **constants, EARLY=False)
 
 
 @cache
-def starts_early(device: torch.device) -> bool:
-    """Whether the GPU has programmatic dependent launch, which came with Hopper."""
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+def capability_of(device: torch.device) -> int:
+    """An NVIDIA GPU's compute capability, such as 90, or else 0."""
+    if device.type != "cuda" or torch.version.hip:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 @triton.jit

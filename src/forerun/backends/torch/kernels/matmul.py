@@ -1,10 +1,10 @@
-"""Products with float, int8 and int4 weights.
+"""The one matrix product, for floats and every packed format.
 
-One program sums an output from its first input to its last, so no tile shape changes a result.
-The weights are the left operand: tensor cores want 64 of those, and as few as 8 of the other.
+An output is summed from its first input to its last, in segments that depend on the number of
+inputs alone, so no tile shape changes a result. The weights are the left operand: tensor cores
+want 64 of those, and as few as 8 of the other.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.backends.torch.kernels.launch import await_previous, launch, release_next
+from forerun.backends.torch.kernels.launch import (
+    await_inputs,
+    await_previous,
+    capability_of,
+    launch,
+    release_next,
+)
+from forerun.backends.torch.kernels.unpacking import expand, times_factors
+from forerun.backends.torch.packing import LONGEST_STEP
 from forerun.backends.torch.weights import Weight
 
 # While the short kernels before it run, memory would lie idle, so a product asks for this many
 # bytes of its weights, a step of each line at a time.
 _PREFETCH_BYTES = 8 << 20
 _PREFETCH_STEP = tl.constexpr(512)
+# A product with few rows and outputs has too few tiles to fill a GPU. Each of its segments then
+# gets programs of its own.
+_SEGMENTS = 4
+_LEAST_SEGMENTED_INPUTS = 2048
+_MOST_SPLIT_OUTPUTS = 8192
+_ADD_BLOCK = 512
+_WITH_WARP_GROUPS = range(90, 120)  # compute capabilities
 
 
 class Tile(NamedTuple):
@@ -31,54 +46,82 @@ class Tile(NamedTuple):
     stages: int
 
 
-def tile_for(rows: int, outputs: int, weight: Weight, dtype: torch.dtype) -> Tile:
+def tile_for(rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
+    """No 16-bit tile has under 64 outputs. On Hopper it would compile to another instruction, which
+    may group the inputs another way."""
+    step = weight.format.least_step if weight.format else 0
     if dtype == torch.float32:
-        return Tile(16, 32, 32, 4, 2)
+        return Tile(16, 32, max(32, step), 4, 2)
+    if weight.format is None:
+        if rows <= 128:
+            return Tile(16, 64, 128, 4, 4) if rows <= 16 else Tile(64, 64, 128, 4, 3)
+        return Tile(128, 128, 64, 8, 3)
+    stages = 2 if weight.format.values == "table" else 3  # its entries take shared memory too
     if rows <= 16:
-        return Tile(16, 32, 256, 4, 4) if outputs <= 8192 else Tile(16, 64, 128, 4, 4)
-    if rows <= 128:
-        return Tile(64, 32, 128, 4, 4) if outputs <= 8192 else Tile(64, 64, 128, 4, 3)
-    return Tile(128, 128, 64, 8, 3)
+        return Tile(16, 64, LONGEST_STEP, 4, stages + 1)
+    if capability_of(weight.values.device) not in _WITH_WARP_GROUPS:
+        # With more rows, several warps would expand each weight.
+        return Tile(32, 128, LONGEST_STEP if weight.format.sub_offsets else step, 4, stages)
+    return Tile(64, 128, step, 8, 3) if rows <= 128 or step > 128 else Tile(128, 128, step, 8, 3)
 
 
-def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """x @ weight.T + bias in float32, for prepared inputs of the type to multiply in."""
+def multiply(x: Tensor, weight: Weight, bias: Tensor | None, tile_rows: int = 0) -> Tensor:
+    """x @ weight.T + bias in float32, for prepared inputs of the type to multiply in.
+
+    `tile_rows`, unless it is 0, chooses the tile in place of x's own row count.
+    """
     rows, outputs = len(x), len(weight.values)
-    out = x.new_empty(rows, outputs, dtype=torch.float32)
-    tile = tile_for(rows, outputs, weight, x.dtype)
-    grid = triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs)
-    ahead = min(weight.values[0].nbytes, _PREFETCH_BYTES // outputs) // _PREFETCH_STEP.value
-    operands = *_operands(x, weight, out), bias, rows, ahead if rows <= 128 else 0
-    launch(_multiply, grid, *operands, **_constants(weight, tile))
-    return out
+    tile, segment = tile_for(tile_rows or rows, weight, x.dtype), _segment_of(weight.inputs)
+    segments = triton.cdiv(weight.inputs, segment)
+    is_small = rows <= 128 and outputs <= _MOST_SPLIT_OUTPUTS
+    splits = segments if is_small else 1
+    out = x.new_empty(splits, rows, outputs, dtype=torch.float32)
+    line_bytes = min(weight.values[0].nbytes, _PREFETCH_BYTES // outputs) if rows <= 128 else 0
+    launch(
+        _multiply,
+        (triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), splits),
+        *(x, x.stride(0), weight.values, weight.table, out, outputs),
+        *(bias if splits == 1 else None, rows, line_bytes // splits // _PREFETCH_STEP.value),
+        SEGMENT=segment,
+        SEGMENTS=segments // splits,
+        **_constants(weight, tile),
+    )
+    if splits == 1:
+        return out[0]
+    total, grid = torch.empty_like(out[0]), (rows, triton.cdiv(outputs, _ADD_BLOCK))
+    launch(_add_segments, grid, out, bias, total, outputs, SEGMENTS=splits, BLOCK=_ADD_BLOCK)
+    return total
 
 
-def multiply_by_expert(x: Tensor, stacked: Weight, biases: Tensor | None, bounds: Tensor) -> Tensor:
-    """A grouped matrix product.
+def multiply_by_expert(
+    x: Tensor, stacked: Weight, biases: Tensor | None, bounds: Tensor, tile_rows: int = 0
+) -> Tensor:
+    """A grouped matrix product, in one segment.
 
     Rows bounds[e] to bounds[e + 1] of x go to matrix e of the stack.
     """
     experts = len(bounds) - 1
     outputs = len(stacked.values) // experts
     out = x.new_empty(len(x), outputs, dtype=torch.float32)
-    tile = tile_for(len(x) // experts, outputs, stacked, x.dtype)
+    tile = tile_for(tile_rows or len(x) // experts, stacked, x.dtype)
     grid = experts, triton.cdiv(outputs, tile.outputs)
-    operands = _operands(x, stacked, out)
-    launch(_multiply_by_expert, grid, *operands, biases, bounds, **_constants(stacked, tile))
+    operands = x, x.stride(0), stacked.values, stacked.table, out, outputs, biases, bounds
+    launch(_multiply_by_expert, grid, *operands, **_constants(stacked, tile))
     return out
 
 
-def _operands(x: Tensor, weight: Weight, out: Tensor) -> tuple[Any, ...]:
-    matrix = weight.values, weight.values.stride(0), weight.scales, weight.offsets
-    return x, x.stride(0), *matrix, out, out.shape[1], weight.inputs
+def _segment_of(inputs: int) -> int:
+    """The inputs of a segment, which are whole steps of every tile."""
+    count = _SEGMENTS if inputs >= _LEAST_SEGMENTED_INPUTS else 1
+    steps: int = triton.cdiv(inputs, count * LONGEST_STEP)
+    return steps * LONGEST_STEP
 
 
 def _constants(weight: Weight, tile: Tile) -> dict[str, Any]:
     return {
-        "BITS": weight.bits,
-        "GROUP": weight.group,
-        "RUN": math.gcd(weight.group, tile.inputs),  # inputs of a tile that surely share a scale
-        "WHOLE": weight.inputs % tile.inputs == 0,
+        "FORMAT": weight.format,
+        "WIDTH": weight.inputs,
+        "STRIDE": weight.values.stride(0),
         "ROWS": tile.rows,
         "OUTPUTS": tile.outputs,
         "INPUTS": tile.inputs,
@@ -89,44 +132,70 @@ def _constants(weight: Weight, tile: Tile) -> dict[str, Any]:
 
 @triton.jit(do_not_specialize=["rows", "ahead"])
 def _multiply(
-    x, x_stride, values, stride, scales, offsets, out, outputs, inputs, bias, rows, ahead,
-    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EARLY: tl.constexpr,
+    x, x_stride, values, table, out, outputs, bias, rows, ahead,
+    SEGMENT: tl.constexpr, SEGMENTS: tl.constexpr, FORMAT: tl.constexpr, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    """Sums SEGMENTS segments of one tile."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     line = tl.minimum(output, outputs - 1).to(tl.int64)
+    lines, first = values + line * STRIDE, tl.program_id(2)
     if EARLY:
-        _prefetch(values + line * stride, ahead)
+        if FORMAT is None:
+            _prefetch(lines + first * SEGMENT, ahead)
+        else:
+            _prefetch(
+                lines + first * (SEGMENT * FORMAT.codes.bits // FORMAT.codes.per // 32), ahead
+            )
     await_previous(EARLY)
-    sums = _sums(
-        x + row * x_stride, row < rows, values, stride, scales, offsets, line, inputs,
-        BITS, GROUP, RUN, WHOLE, ROWS, OUTPUTS, INPUTS,
-    )  # fmt: skip
+    STEPS: tl.constexpr = SEGMENT // INPUTS
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    x_rows = x + tl.minimum(row, rows - 1) * x_stride
+    for segment in range(SEGMENTS):
+        start = (first + segment) * STEPS
+        end = tl.minimum(start + STEPS, (WIDTH + INPUTS - 1) // INPUTS)
+        total += _sums(x_rows, row < rows, lines, table, start, end, FORMAT, WIDTH, INPUTS)
     release_next(EARLY)
     if bias is not None:
-        sums += tl.load(bias + line)[:, None]
+        total += tl.load(bias + line)[:, None]
     inside = (output < outputs)[:, None] & (row < rows)[None, :]
-    tl.store(out + row[None, :] * outputs + output[:, None], sums, inside)
+    tl.store(out + (first * rows + row)[None, :] * outputs + output[:, None], total, inside)
+
+
+@triton.jit
+def _add_segments(
+    parts, bias, out, outputs, SEGMENTS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+):
+    """The additions that `_multiply` makes when one program has all the segments."""
+    await_inputs(EARLY)
+    row, output = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, total = output < outputs, tl.zeros((BLOCK,), tl.float32)
+    for segment in tl.static_range(SEGMENTS):
+        total += tl.load(parts + (segment * tl.num_programs(0) + row) * outputs + output, inside)
+    if bias is not None:
+        total += tl.load(bias + output, inside)
+    tl.store(out + row * outputs + output, total, inside)
 
 
 @triton.jit
 def _multiply_by_expert(
-    x, x_stride, values, stride, scales, offsets, out, outputs, inputs, biases, bounds,
-    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr,
+    x, x_stride, values, table, out, outputs, biases, bounds,
+    FORMAT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_previous(EARLY)
+    STEPS: tl.constexpr = (WIDTH + INPUTS - 1) // INPUTS
     expert = tl.program_id(0)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     line = expert * outputs + tl.minimum(output, outputs - 1).to(tl.int64)
+    lines = values + line * STRIDE
     first, end = tl.load(bounds + expert), tl.load(bounds + expert + 1)
     while first < end:
         row = first + tl.arange(0, ROWS)
-        sums = _sums(
-            x + row * x_stride, row < end, values, stride, scales, offsets, line, inputs,
-            BITS, GROUP, RUN, WHOLE, ROWS, OUTPUTS, INPUTS,
-        )  # fmt: skip
+        x_rows = x + tl.minimum(row, end - 1) * x_stride
+        sums = _sums(x_rows, row < end, lines, table, 0, STEPS, FORMAT, WIDTH, INPUTS)
         if biases is not None:
             sums += tl.load(biases + line)[:, None]
         inside = (output < outputs)[:, None] & (row < end)[None, :]
@@ -144,37 +213,25 @@ def _prefetch(lines, steps):
 
 @triton.jit
 def _sums(
-    x_rows, is_row, values, stride, scales, offsets, line, inputs,
-    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    x_rows, is_row, lines, table, start, end,
+    FORMAT: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """One tile of the product, [OUTPUTS, ROWS]. `line` holds each output's row of the weights."""
-    PACKED: tl.constexpr = 2 if BITS == 4 else 1
-    sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for step in range(tl.cdiv(inputs, INPUTS)):
+    """One tile of the product, [lines, rows], over the steps from `start` to `end`."""
+    WHOLE: tl.constexpr = WIDTH % INPUTS == 0
+    sums = tl.zeros((lines.shape[0], x_rows.shape[0]), tl.float32)
+    for step in range(start, end):
         at = step * INPUTS + tl.arange(0, INPUTS)
-        cell = step * (INPUTS // PACKED) + tl.arange(0, INPUTS // PACKED)
-        cells = values + line[:, None] * stride + cell[None, :]
-        if WHOLE:
+        if WHOLE and x_rows.shape[0] > 64:  # the masks would cost more than the rows they save
+            x = tl.load(x_rows[None, :] + at[:, None])
+        elif WHOLE:
             x = tl.load(x_rows[None, :] + at[:, None], is_row[None, :], 0)
-            weights = tl.load(cells)
         else:
-            x = tl.load(x_rows[None, :] + at[:, None], is_row[None, :] & (at < inputs)[:, None], 0)
-            weights = tl.load(cells, (cell < stride)[None, :], 0)
-        if BITS:
-            if BITS == 4:
-                weights = tl.interleave(weights & 15, weights >> 4)
-            # A code in the low bits of 2^23 is a float without a conversion, which is slow.
-            weights = (weights.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
-            weights = (weights - (2**23 + 2 ** (BITS - 1))).reshape(OUTPUTS, INPUTS // RUN, RUN)
-            groups = tl.cdiv(inputs, GROUP)
-            group = (step * (INPUTS // RUN) + tl.arange(0, INPUTS // RUN)) // (GROUP // RUN)
-            if not WHOLE:
-                group = tl.minimum(group, groups - 1)
-            header = line[:, None] * groups + group[None, :]
-            weights *= tl.load(scales + header).to(tl.float32)[:, :, None]
-            if offsets is not None:
-                weights += tl.load(offsets + header)[:, :, None]
-            weights = weights.reshape(OUTPUTS, INPUTS).to(x.dtype)
+            x = tl.load(x_rows[None, :] + at[:, None], is_row[None, :] & (at < WIDTH)[:, None], 0)
+        if FORMAT is not None:
+            weights = expand(lines, table, step, FORMAT, INPUTS, WHOLE, x.dtype)
+        elif WHOLE:
+            weights = tl.load(lines[:, None] + at[None, :])
+        else:
+            weights = tl.load(lines[:, None] + at[None, :], (at < WIDTH)[None, :], 0)
         sums = tl.dot(weights, x, sums, input_precision="ieee")
-    return sums
+    return times_factors(sums, lines, FORMAT)

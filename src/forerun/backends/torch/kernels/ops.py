@@ -25,7 +25,7 @@ from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import attention as paged
 from forerun.backends.torch.kernels import convolution as conv
-from forerun.backends.torch.kernels import matmul, routing, rowwise, sparse_attention
+from forerun.backends.torch.kernels import matmul, routing, rowwise, sparse_attention, unpacking
 from forerun.backends.torch.kernels.layout import Layout
 from forerun.backends.torch.kernels.recurrence import recur
 from forerun.backends.torch.ops import PlainOps
@@ -52,11 +52,17 @@ class KernelOps(PlainOps):
     """
 
     def __init__(
-        self, weights: TorchWeights, layout: Layout, cache: TorchKvCache | None, facts: ProgramFacts
+        self,
+        weights: TorchWeights,
+        layout: Layout,
+        cache: TorchKvCache | None,
+        facts: ProgramFacts,
+        tile_rows: int,
     ) -> None:
         super().__init__(weights, Batch((), cache, weights.device), cache)
         self._layout = layout
         self._facts = facts
+        self._tile_rows = tile_rows
         self._narrow = weights.input_type
 
     @property
@@ -71,18 +77,19 @@ class KernelOps(PlainOps):
 
     def embed(self, table: Matrix) -> Tensor:
         self._facts.tokens = min(self._facts.tokens, table.outputs)
-        return self.weights.matrices[table].look_up(self.tokens)
+        return self._look_up(table, self.tokens)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         self._facts.positions = min(self._facts.positions, table.outputs - offset)
-        return self.weights.matrices[table].look_up(self.positions + offset)
+        return self._look_up(table, self.positions + offset)
 
     def embed_ngrams(self, table: NgramTable) -> Tensor:
         self._facts.waits = True
         return super().embed_ngrams(table)
 
     def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        return matmul.multiply(self._input_for(weight.prepare(x), weight), weight, bias)
+        x = self._input_for(weight.prepare(x), weight)
+        return matmul.multiply(x, weight, bias, self._tile_rows)
 
     def head_linears(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:
         stacked, rows, heads = self.weights.stacked_layers(tuple(layers)), len(x), len(layers)
@@ -194,6 +201,12 @@ class KernelOps(PlainOps):
         self._facts.waits = True
         return int(self._layout.depths.max()) + 1
 
+    def _look_up(self, table: Matrix, index: Tensor) -> Tensor:
+        weight = self.weights.matrices[table]
+        if weight.format is None:
+            return weight.look_up(index)
+        return weight.as_loaded(unpacking.look_up(weight, index))
+
     def _store_kv(
         self, layer: int, keys: Tensor | None, values: Tensor | None
     ) -> tuple[tuple[Tensor, Tensor], Layout]:
@@ -217,7 +230,8 @@ class KernelOps(PlainOps):
             x = x.gather(1, permutations[owners])
         if balances is not None:
             x = x * balances[owners]
-        return matmul.multiply_by_expert(self._input_for(x, weight), weight, biases, bounds)
+        x = self._input_for(x, weight)
+        return matmul.multiply_by_expert(x, weight, biases, bounds, self._tile_rows)
 
     def _input_for(self, x: Tensor, weight: Weight) -> Tensor:
-        return x.to(self._narrow if weight.bits else weight.values.dtype)
+        return x.to(self._narrow if weight.format else weight.values.dtype)

@@ -39,12 +39,14 @@ class KernelProgram:
         weights: TorchWeights,
         cache: TorchKvCache | None,
         input_widths: Sequence[int],
+        tile_rows: int = 0,
     ) -> None:
         self.function = function
         self.weights = weights
         self.cache = cache
         self.input_widths = input_widths
         self.facts = ProgramFacts()
+        self.tile_rows = tile_rows  # unless 0, every product has the tile for so many rows
         self._buckets = [rows for rows in BUCKETS if cache or rows <= _MOST_ROWS_WITHOUT_CACHE]
         self._graphs: dict[int, _Graph] = {}
         if cache:
@@ -93,10 +95,9 @@ class KernelProgram:
             raise ValueError("a span whose rows see each other must be a short chain")
         rows = len(inputs[0]) if inputs else len(batch.token_ids)
         inputs = tuple(torch.as_tensor(x, device=device) for x in inputs)
-        if self._graphs and rows <= self._buckets[-1]:
-            bucket = self._buckets[bisect_left(self._buckets, rows)]
-            if outputs := self._replay(batch, bucket, inputs):
-                return [output[:rows].to(torch.float32, copy=True) for output in outputs]
+        bucket = self._buckets[min(bisect_left(self._buckets, rows), len(self._buckets) - 1)]
+        if rows <= bucket and (outputs := self._replay(batch, bucket, inputs)):
+            return [output[:rows].to(torch.float32, copy=True) for output in outputs]
         array = upload(layout.pack(batch, rows), device)
         self._fill_in(array, batch)
         return [output.float() for output in self._run(array, rows, inputs)]
@@ -107,9 +108,11 @@ class KernelProgram:
     def ops(self, array: Tensor, rows: int) -> KernelOps:
         views = Layout.within(array, rows, len(self.cache.spec.tables) if self.cache else 0)
         views = views._replace(tokens=views.tokens[:rows], positions=views.positions[:rows])
-        return KernelOps(self.weights, views, self.cache, self.facts)
+        return KernelOps(self.weights, views, self.cache, self.facts, self.tile_rows)
 
     def _replay(self, batch: Batch, bucket: int, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        if not (graph := self._graphs.get(bucket)):  # another thread may drop them at any time
+            return None
         if batch.trees:
             array = layout.pack(batch, bucket)
             if len(array) > _LAYOUT_CAPACITY:
@@ -118,8 +121,8 @@ class KernelProgram:
             self._fill_in(self._array, batch)
         for held, given in zip(self._inputs, inputs, strict=True):
             held[: len(given)].copy_(given)
-        self._graphs[bucket].graph.replay()
-        return self._graphs[bucket].outputs
+        graph.graph.replay()
+        return graph.outputs
 
     def _fill_in(self, array: Tensor, batch: Batch) -> None:
         if batch.pending:
