@@ -2,16 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
-GPU_ENV := build/gpu
-GPU_PYTHON := $(GPU_ENV)/bin/python
-GPU_TESTS := $(addprefix tests/,backends checkpoints engine models speculation)
 CPP_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 # Rebuilds only what changed. Test builds emulate the instruction sets that a processor may lack.
 INSTALL := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test fuzz bench gpu-check neon-check lint format install dev browser clean
+.PHONY: demo test fuzz bench gpu-check gpu-wheels neon-check lint format install dev browser clean
 
 demo: install
 	$(BIN)/forerun generate HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -43,11 +40,12 @@ neon-check:
 	qemu-aarch64 -cpu neoverse-n1 build/neon-check neon
 	qemu-aarch64 -cpu max build/neon-check i8mm
 
-gpu-check: $(GPU_ENV)/.installed
-	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
-	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -m gpu $(GPU_TESTS) \
-		-n logical --maxprocesses 16 --dist worksteal
-	$(GPU_PYTHON) benchmarks/gpu.py
+# WHEELS names a folder that gpu-wheels has filled, so that no network is needed; see docs/gpu.md.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(if $(WHEELS),--wheels "$(WHEELS)") $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) scripts/gpu_check.py --download $(if $(WHEELS),--wheels "$(WHEELS)")
 
 # The tests of the C++, with every report fatal. The interpreter is not instrumented, so its leaks
 # are not looked for. ThreadSanitizer cannot start threads after a fork.
@@ -129,16 +127,6 @@ dev: .venv/.dev
 	$(BIN)/pip install -q torch==2.13.0
 	$(INSTALL) -Ccmake.define.FORERUN_EMULATED_SETS=ON -e '.[dev]'
 	touch $@ .venv/.installed
-
-# Sees the packages of $(PYTHON), whose PyTorch suits the machine's driver, and adds what they lack.
-$(GPU_ENV)/.installed: pyproject.toml $(NATIVE_SOURCES)
-	$(PYTHON) -m venv --without-pip $(GPU_ENV)
-	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
-		> "$$($(GPU_PYTHON) -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
-	$(GPU_PYTHON) -m pip install -q scikit-build-core nanobind cmake ninja
-	$(GPU_PYTHON) -m pip install -q --no-build-isolation -Cbuild-dir=$(GPU_ENV)/native \
-		-e '.[torch]' hypothesis pytest pytest-xdist scipy
-	touch $@
 
 clean:
 	rm -rf .venv build

@@ -126,7 +126,9 @@ def dump(kernel, *options):
         file.flush()
         command = [tools.cuobjdump.path, *options, file.name]
         environment = os.environ | {"NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
-        return subprocess.check_output(command, text=True, env=environment)
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, env=environment
+        ).stdout
 
 
 def usage_of(kernel):

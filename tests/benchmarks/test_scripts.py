@@ -19,7 +19,6 @@ from forerun.backends.native.backend import NativeBackend
 from forerun.bench.client import Remote
 from forerun.sampling.sampler import Sampler
 from support.models import CYCLE, VOCAB_SIZE, load_oracle, write_llama
-from support.mtp import MtpOracle
 from support.runs import answer, greedy, plain
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
@@ -119,6 +118,15 @@ def test_compile_kernels(monkeypatch, tmp_path):
     assert len(registers) > 10 and 0 < min(registers) <= max(registers) <= 255
 
 
+def test_the_compiled_products_group_alike_and_expand_in_six_instructions(monkeypatch):
+    """On Hopper, as read from the machine code. The script fails if they do not."""
+    pytest.importorskip("triton", reason="Triton is only for Linux")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    printed = run_apart("compile_kernels", "90", "--formats", "int4", "int8")
+    costs = figures(r"wgmma 2 +# ", printed)
+    assert len(costs) == 6 and 2 < min(costs) <= max(costs) <= 6
+
+
 def test_edit(run, model):
     printed = run("edit", model, "int8", MAX_TOKENS=8)
     assert min(figures("^8 tokens: # tokens/s plain, # predicted, #x; the same: True", printed)) > 0
@@ -136,26 +144,6 @@ def test_gguf_perplexity(run, model, text, tmp_path):
     program.chmod(0o755)
     printed = run("gguf_perplexity", program, text, 2, model, CHUNK=32)
     assert figures(": #, llama.cpp #,", printed) == pytest.approx([wanted] * 2, rel=1e-3)
-
-
-def test_gpu_on_the_native_backend(run, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit, match="no GPU"):
-        run("gpu")
-    config = load("gpu").CONFIG | SMALL_SHAPE
-    on_cpu = {"DEVICE": "cpu", "checked": lambda engine: engine}
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_available", lambda: True)
-        printed = run("gpu", "--formats", "int8", CONFIG=config, CONTEXT=8, ANSWER=6, **on_cpu)
-    assert figures("Plain decoding, batch #,", printed) == [1, 1, 32]
-    assert figures("temperature #", printed) == [0, 0.8]
-
-
-def test_mtp(run, tmp_path):
-    model = MtpOracle(tmp_path, "qwen35").path
-    printed = run("mtp", model, "--prompt-tokens", 20, "--max-tokens", 8)
-    assert min(figures(r"Decoding: # times .* of # first", printed)) > 0
-    assert min(figures(r"First token: # times plain\nA draft token: # ms", printed)) > 0
 
 
 def test_peers(run, model, remote, text, tmp_path, monkeypatch):

@@ -57,9 +57,11 @@ class Meeting:
     def sum_parts(self, part):
         return sum(self._all(part))
 
-    def join_parts(self, part, width):
+    def join_parts(self, part, width, for_first=False):
         each = -(-width // len(self._parts))
-        return torch.cat([one[:, :each] for one in self._all(part)], 1)[:, :width]
+        joined = torch.cat([one[:, :each] for one in self._all(part)], 1)[:, :width]
+        self.joined_for_first = for_first
+        return joined * (not for_first or self._rank == 0)
 
     def from_first_rank(self, rows):
         return self._all(rows)[0]
@@ -225,7 +227,9 @@ def test_shards_give_the_logits_of_the_whole(name, count):
     toy = Toy(body)
     plan = plan_for("toy", toy, count)
     assert len(plan.blocks) == blocks
-    found = logits_on(ShardedBackend(ThreadedRanks(count), plan), toy)
+    ranks = ThreadedRanks(count)
+    found = logits_on(ShardedBackend(ranks, plan), toy)
+    assert ranks.first.communicator.joined_for_first
     np.testing.assert_allclose(found, logits_on(TorchBackend("cpu"), toy), atol=1e-4)
 
 

@@ -5,22 +5,36 @@ The group is our own rather than torch's default one, which belongs to the user'
 
 import copy
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from forerun.distributed.cluster import is_loopback
 from forerun.distributed.control_channel import HEARTBEAT_SECONDS, RankProgress
+from forerun.errors import first_line
+from forerun.utils.log import logger
 
 # Its types declare neither the stores nor the groups' options.
 dist: Any = torch.distributed
 
 # Rank 0's watchdog names the rank at fault, so torch's own timeouts must come later.
 _SPARE_SECONDS = 15
+_ABORT_SECONDS = 5.0
+# Each of torch's own ways to end the process on a fault is turned off, so that open requests can
+# still be answered. A group reads these when it is made.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # after a timeout or an error, only clean up
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",  # which kills the process if torch's watchdog is stuck
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
 
 
 class Rendezvous(NamedTuple):
@@ -62,6 +76,7 @@ class Communicator:
         progress: RankProgress,
         store: Any,  # only rank 0 has it open already
     ) -> None:
+        self._rank = rank
         self._ranks = ranks = len(rendezvous.addresses)
         self._device = device
         self._progress = progress
@@ -71,32 +86,47 @@ class Communicator:
         if device.type == "cuda":
             if rendezvous.file:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            # Or torch would end the process on a fault, rather than let requests fail.
-            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
             torch.cuda.set_device(device)
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout
-            self._group = dist.ProcessGroupNCCL(store, rank, ranks, options)
+            with _environment(_NCCL_SETTINGS):
+                self._group = dist.ProcessGroupNCCL(store, rank, ranks, options)
         else:
             options = dist.ProcessGroupGloo._Options()
             options._timeout = timeout
             options._devices = [dist.ProcessGroupGloo.create_device(rendezvous.addresses[rank])]
             self._group = dist.ProcessGroupGloo(store, rank, ranks, options)
-        # NCCL connects on first use, which must not be inside the capture of a graph.
-        self.sum_parts(self.from_first_rank(torch.zeros(1, 1)))
+        self._connect()
 
     def sum_parts(self, part: Tensor) -> Tensor:
         """The sum of all ranks' parts, added in rank order. An all-reduce picks its order by the
-        tensor's size, so a row's sum would depend on how many drafts ran beside it."""
-        total, *others = self._gather(part.float()).unbind()
-        for other in others:
-            total = total + other
-        return total
+        tensor's size, so a row's sum would depend on how many drafts ran beside it.
 
-    def join_parts(self, part: Tensor, width: int) -> Tensor:
-        """All-gathers the ranks' columns into [rows, width], without their padding."""
-        each = -(-width // self._ranks)
-        return self._gather(part[:, :each]).transpose(0, 1).flatten(1)[:, :width].contiguous()
+        Each rank sums one slice and shares the result, which sends as much as a ring would.
+        """
+        part = part.float()
+        if self._ranks == 2 or self._is_muted:  # for two, one gather sends no more
+            return _sum_in_order(self._gather(part))
+        cells = functional.pad(part.flatten(), (0, -part.numel() % self._ranks))
+        slices = self._receiver(cells.shape)
+        self._exchange(self._group.alltoall_base, slices, cells, [], [])
+        sums = self._gather(_sum_in_order(slices.view(self._ranks, -1)))
+        return sums.flatten()[: part.numel()].view_as(part)
+
+    def join_parts(self, part: Tensor, width: int, for_first: bool = False) -> Tensor:
+        """Joins the ranks' columns into [rows, width], without their padding.
+
+        With `for_first` they are sent to rank 0 alone, and the other ranks get zeros.
+        """
+        own = part[:, : -(-width // self._ranks)].contiguous()
+        if not for_first or self._is_muted:
+            return self._gather(own).transpose(0, 1).flatten(1)[:, :width].contiguous()
+        if self._rank == 0:
+            buffers = [self._receiver(own.shape, own.dtype) for _ in range(self._ranks)]
+            self._exchange(self._group.gather, buffers, own, 0)
+            return torch.cat(buffers, 1)[:, :width].contiguous()
+        self._exchange(self._group.gather, [], own, 0)
+        return own.new_zeros(len(own), width)
 
     def from_first_rank(self, rows: Tensor) -> Tensor:
         """Broadcasts rank 0's rows."""
@@ -110,21 +140,32 @@ class Communicator:
         muted._is_muted = True
         return muted
 
-    def abort(self) -> None:
-        """Frees a GPU that waits for a rank which has gone. Gloo sees that by itself."""
+    def abort(self, release_graphs: Callable[[], None]) -> None:
+        """Frees a GPU that waits for a rank which has gone. Gloo sees that by itself.
+
+        NCCL's abort waits for every graph that holds one of its collectives, so those go first.
+        """
         if self._device.type == "cuda":
-            self._group.abort()
+            _within_bounds("Releasing the CUDA graphs", release_graphs)
+            _within_bounds("Aborting NCCL", self._group.abort)
+
+    def _connect(self) -> None:
+        """Uses each collective once: NCCL connects on first use, which a graph cannot capture."""
+        one = self.sum_parts(self.from_first_rank(torch.zeros(1, 1)))
+        self.join_parts(one, self._ranks, for_first=True)
 
     def _gather(self, part: Tensor) -> Tensor:
-        """All-gathers the ranks' parts into [ranks, rows, width]."""
+        """All-gathers the ranks' parts into [ranks, *part's shape]."""
         if self._is_muted:
             self._progress.steps += 1
             return torch.stack([part] * self._ranks)
+        parts = self._receiver((self._ranks * len(part), *part.shape[1:]), part.dtype)
+        self._exchange(self._group._allgather_base, parts, part.contiguous())
+        return parts.view(self._ranks, *part.shape)
+
+    def _receiver(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         with torch.inference_mode(False):  # Gloo fills it from a thread of its own
-            parts = torch.empty((self._ranks, *part.shape), dtype=part.dtype, device=part.device)
-            flat = parts.flatten(0, 1)
-        self._exchange(self._group._allgather_base, flat, part.contiguous())
-        return parts
+            return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _exchange(self, collective: Callable[..., Any], *arguments: Any) -> None:
         self._progress.steps += 1
@@ -134,3 +175,42 @@ class Communicator:
             # Most likely another rank has died, and the watchdog should say so first.
             time.sleep(4 * HEARTBEAT_SECONDS)
             raise
+
+
+def _sum_in_order(parts: Tensor) -> Tensor:
+    total, *others = parts.unbind()
+    for other in others:
+        total = total + other
+    return total
+
+
+def _within_bounds(name: str, work: Callable[[], None]) -> None:
+    """Does work that may hang or fail on a broken GPU, and goes on without it if so."""
+
+    def attempt() -> None:
+        try:
+            work()
+        except RuntimeError as error:
+            logger.warning("%s has failed (%s).", name, first_line(error))
+
+    thread = threading.Thread(target=attempt, name="forerun-abort", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python is exiting, and the driver will free what the process holds
+        return
+    thread.join(_ABORT_SECONDS)
+    if thread.is_alive():
+        logger.warning("%s has not ended within %g s, and is left behind.", name, _ABORT_SECONDS)
+
+
+@contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    """Sets variables for a moment, since they are not meant for the user's own groups."""
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)

@@ -105,12 +105,12 @@ class Rank:
         runs its checks alone.
         """
         if self.backend.level != Level.PLAIN:
-            self._build(program_spec, self.communicator.muted())
+            self._build(program_spec, self.communicator.muted(), rehearsed=False)
         return self.backend.level
 
     def compile(self, key: int, program_spec: ProgramSpec, level: Level) -> Level:
         self.backend.fall_back_to(level)
-        program = self._build(program_spec, self.communicator)
+        program = self._build(program_spec, self.communicator, rehearsed=True)
         self.held[key] = _Program(program, program_spec.input_widths, program_spec.vocabulary)
         return self.backend.level
 
@@ -153,8 +153,12 @@ class Rank:
         left = iter(tokens)
         return [span._replace(tokens=list(islice(left, len(span.tokens)))) for span in spans]
 
-    def _build(self, program_spec: ProgramSpec, communicator: Communicator) -> Program:
+    def _build(
+        self, program_spec: ProgramSpec, communicator: Communicator, rehearsed: bool
+    ) -> Program:
         graph, _, weights, cache, input_widths = program_spec
         own_cache = self.held[cache] if cache else None
         function = partial(graph.run, communicator)
-        return self.backend.compile(function, self.held[weights], own_cache, input_widths)
+        return self.backend.compile(
+            function, self.held[weights], own_cache, input_widths, rehearsed
+        )

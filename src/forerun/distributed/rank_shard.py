@@ -17,6 +17,8 @@ from forerun.errors import OptionError
 
 # Kernels like their rows in multiples of this.
 _TILE = 16
+# Operations that may follow an LM head. They keep nothing, and send nothing.
+_FINISHING = ("scale", "activate", "select", "split", "concatenate", "add")
 
 
 class _Cut(NamedTuple):
@@ -68,6 +70,12 @@ class RankShard:
     def rewrite(self, graph: Graph) -> Graph:
         fused: dict[Value, tuple[int, ...]] = {}
         steps = [new for step in graph.steps for new in self._rewrite(step, fused)]
+        # A program's results are read on rank 0 alone, so its logits need go nowhere else.
+        for at, step in reversed(list(enumerate(steps))):
+            if step.operation == "join_parts":
+                steps[at] = step._replace(arguments=(*step.arguments, True))
+            elif step.operation not in _FINISHING:
+                break
         return Graph(steps, graph.outputs)
 
     def vocabulary(self, graph: Graph) -> Vocabulary | None:

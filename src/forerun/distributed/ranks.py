@@ -147,7 +147,9 @@ class Ranks:
         self._watchdog.at_end.callback(folder.cleanup)
         rendezvous, store = open_rendezvous(addresses, self._timeout, folder.name)
         self.ask("join", [(rendezvous, rank) for rank in range(self.count)], store=store)
-        self._watchdog.at_end.callback(self.first.communicator.abort)
+        self._watchdog.at_end.callback(
+            self.first.communicator.abort, self.first.backend.release_graphs
+        )
         for rank in range(self.count):
             logger.info("Rank %d has reached the other ranks.", rank)
 

@@ -53,13 +53,13 @@ class Watchdog:
             if self.fault:
                 return
             self.fault = reason
+            if is_fault:  # first, since what follows may take long
+                logger.error("%s All ranks are stopped.", reason)
             for peer in self.peers:
                 peer.channel.hang_up()
                 peer.answers.put(None)
             self._launcher.stop()
-            self.at_end.close()
-        if is_fault:
-            logger.error("%s All ranks are stopped.", reason)
+        self.at_end.close()  # it may wait for a GPU, and so for a thread that needs the lock
 
     def _run(self) -> None:
         channels: list[Any] = [peer.channel for peer in self.peers]

@@ -112,7 +112,7 @@ def _k_header(d: Tensor, dmin: Tensor, packed: Tensor) -> Items:
 
 def _with_parity(sevens: Tensor) -> Tensor:
     """A sign for each weight, from seven for each eight. The last makes their number even."""
-    bits = split_bytes((sevens & 127).byte(), 1).unflatten(1, (-1, 8))
+    bits: Tensor = split_bytes((sevens & 127).byte(), 1).unflatten(1, (-1, 8))
     bits[..., 7] = bits.sum(-1) & 1
     return bits.flatten(1)
 

@@ -177,10 +177,11 @@ def _bytes_of(items: Tensor, field: Field) -> Tensor:
         in_a_half = 16 // field.bits
         items = items.view(len(items), -1, field.unit // 16 // in_a_half, in_a_half, 2, 4, 2)
         items = items.permute(0, 1, 5, 4, 2, 6, 3)
-    first, *others = items.reshape(len(items), -1, 8 // field.bits).unbind(2)
-    for place, other in enumerate(others, 1):
-        first = first | other << place * field.bits
-    return first
+    items = items.reshape(len(items), -1, 8 // field.bits)
+    data = items[..., 0]
+    for place in range(1, 8 // field.bits):
+        data = data | items[..., place] << place * field.bits
+    return data
 
 
 def _items_of(rows: Tensor, field: Field, count: int) -> Tensor:

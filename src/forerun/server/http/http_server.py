@@ -42,6 +42,8 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         # uvicorn raises the signal again after draining, which would make the exit a failure.
         signal.signal(signal.SIGTERM, lambda *_: None)
         HttpServer(served, config, listener).run()
+        if error := served.fatal_error():
+            raise error
 
 
 class ServedApp(NamedTuple):
@@ -49,6 +51,7 @@ class ServedApp(NamedTuple):
 
     app: ASGIApp
     fail_open_requests: Callable[[], None]
+    fatal_error: Callable[[], Exception | None] = lambda: None  # one that ends the server
 
 
 @contextmanager
@@ -56,7 +59,7 @@ def _one_engine(engine_config: EngineConfig, config: ServerConfig) -> Iterator[S
     client = start_engine(engine_config)
     try:
         app = build_app(client, config)
-        yield ServedApp(app, app.state.service.fail_open_calls)
+        yield ServedApp(app, app.state.service.fail_open_calls, lambda: client.device_error)
     finally:
         client.stop()
 
@@ -114,6 +117,10 @@ class HttpServer(uvicorn.Server):
         )
         announce(self._listener, self._options)
         await super().startup([])
+
+    async def on_tick(self, counter: int) -> bool:
+        """Whether to exit. Only a new process can use a lost device, so its supervisor must see."""
+        return await super().on_tick(counter) or self._served.fatal_error() is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stops accepting, and drains the open requests.

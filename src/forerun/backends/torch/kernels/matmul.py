@@ -61,7 +61,9 @@ def tile_for(rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
         return Tile(16, 64, LONGEST_STEP, 4, stages + 1)
     if capability_of(weight.values.device) not in _WITH_WARP_GROUPS:
         # With more rows, several warps would expand each weight.
-        return Tile(32, 128, LONGEST_STEP if weight.format.sub_offsets else step, 4, stages)
+        if weight.format.values == "table":
+            return Tile(32, 64, step, 2, stages)
+        return Tile(32, 128, LONGEST_STEP if weight.format.sub_offsets else step, 4, 3)
     return Tile(64, 128, step, 8, 3) if rows <= 128 or step > 128 else Tile(128, 128, step, 8, 3)
 
 
