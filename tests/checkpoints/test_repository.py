@@ -18,6 +18,7 @@ import pytest
 from forerun import LLM
 from forerun.errors import ModelError
 from support.architectures import edit_json, write_model
+from support.families import GGUF_FOLDER
 from support.gguf_files import write_gguf
 from support.models import write_llama
 from support.quantizers import write_quantized
@@ -284,3 +285,14 @@ def test_a_missing_shard_is_named(tmp_path):
     shutil.move(shard, tmp_path / "elsewhere")
     with pytest.raises(ModelError, match=f"has no {shard.name}"):
         LLM(str(tmp_path))
+
+
+def test_a_separate_mtp_file_is_downloaded_only_if_asked_for(hub, tmp_path):
+    hub.folder = tmp_path / "files"
+    hub.folder.mkdir()
+    shutil.copy(GGUF_FOLDER / "qwen35-without-mtp.gguf", hub.folder / "model-F16.gguf")
+    shutil.copy(GGUF_FOLDER / "mtp-qwen35.gguf", hub.folder / "mtp-model-F16.gguf")
+    assert "mtp-model-F16.gguf, which is not downloaded" in hub.load("owner/model:F16").stderr
+    assert hub.sent == {"model-F16.gguf"}
+    for flags in (["--speculative-model=mtp"], []):
+        assert "mtp-model-F16.gguf (an MTP layer" in hub.load("owner/model:F16", *flags).stderr

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from forerun.checkpoints.mtp_names import mtp_names
 from forerun.checkpoints.quantized.scheme import Scheme
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.settings import Settings
 from forerun.checkpoints.stored import StoredTensor
-from forerun.checkpoints.tensors import MTP_PREFIX, open_file, weight_files
+from forerun.checkpoints.tensors import open_file, weight_files
 from forerun.errors import ModelError
 
 # The first of these that any name matches. Each method has several, so that a checkpoint which
@@ -22,15 +23,6 @@ _SIGNS = {
     "eagle": r"(model\.)?fc\.(weight|bias)|layers\.0\.post_attention_layernorm\.weight",
     "mlp_speculator": r"(speculator\.)?(emb|proj|head)\.\d+\.weight",
     "medusa": r"medusa_heads?\..*|\d+\.\d+\.linear\.weight|blocks\.\d+\.layers\.\d+\.weight",
-}
-# Only an MTP layer has these, where it is stored after the model's own layers.
-_APPENDED_MTP = re.compile(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj)\..*")
-# From the modules of speculators' MTP layer to those of Qwen's checkpoints.
-_SPECULATORS_MTP = {
-    "token_layernorm": "pre_fc_norm_embedding",
-    "hidden_layernorm": "pre_fc_norm_hidden",
-    "input_proj": "fc",
-    "final_layernorm": "norm",
 }
 _ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 _MEDUSA_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
@@ -126,18 +118,7 @@ def find_heads(repository: Repository) -> HeadsCheckpoint | None:
 
 def mtp_tensors(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Those of a checkpoint's tensors that belong to MTP layers, without their wrappers' names."""
-    appended = (match for match in map(_APPENDED_MTP.fullmatch, tensors) if match)
-    layers = tuple({f"model.layers.{match[1]}." for match in appended})
-    found = {}
-    for name, tensor in tensors.items():
-        if prefix := MTP_PREFIX.match(name):
-            found[f"mtp.{name[prefix.end() :]}"] = tensor
-        elif name.startswith(layers):
-            found[name] = tensor
-        elif name.startswith("mtp_layers.0."):
-            module, dot, rest = name.removeprefix("mtp_layers.0.").partition(".")
-            found[f"mtp.{_SPECULATORS_MTP.get(module, f'layers.0.{module}')}{dot}{rest}"] = tensor
-    return found
+    return {new: tensors[name] for name, new in mtp_names(tensors).items()}
 
 
 def gguf_heads(repository: Repository) -> HeadsCheckpoint | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
+from forerun.checkpoints.mtp_names import mtp_names
 from forerun.checkpoints.pickles import open_pickle
 from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.stored import StoredTensor, damaged, leading_bytes, numpy_type
@@ -32,8 +33,6 @@ _TYPES = {
     "U8": "uint8",
     "BOOL": "bool",
 }
-# Of the tensors of an MTP layer, in all checkpoints but DeepSeek's and GLM's.
-MTP_PREFIX = re.compile(r"(model\.)?(language_model\.)?mtp\.")
 
 
 def weight_files(repository: Repository, any_name: bool = False) -> list[Path]:
@@ -56,7 +55,7 @@ def _files_called(repository: Repository, name: str) -> list[Path]:
 
 
 def mtp_files(repository: Repository) -> list[Path]:
-    """The files that hold `mtp.` tensors. The model itself needs none that holds only those."""
+    """The files that hold an MTP layer's tensors. The model needs none that holds only those."""
     if shards := _shards(repository, "model.safetensors", of_mtp=True):
         return [repository.require(shard) for shard in shards]
     # Quantizers that skip the layer often add it back in a file that no index lists.
@@ -65,8 +64,9 @@ def mtp_files(repository: Repository) -> list[Path]:
 
 def _shards(repository: Repository, name: str, of_mtp: bool) -> list[str]:
     weight_map = repository.json(f"{name}.index.json").get("weight_map")
-    places = weight_map.items() if isinstance(weight_map, dict) else ()
-    return sorted({str(shard) for key, shard in places if bool(MTP_PREFIX.match(key)) == of_mtp})
+    places = weight_map if isinstance(weight_map, dict) else {}
+    in_mtp = mtp_names(places)
+    return sorted({str(shard) for key, shard in places.items() if (key in in_mtp) == of_mtp})
 
 
 def _without_suffix(name: str) -> str:

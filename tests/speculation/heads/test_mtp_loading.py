@@ -49,15 +49,15 @@ def check_logits(oracle, model, **options):
     assert_logits_agree(seen, oracle, most=1)
 
 
-def take_layer(folder):
+def take_layer(folder, prefix="mtp."):
     tensors = load_file(folder / "model.safetensors")
-    layer = {name: tensors.pop(name).clone() for name in list(tensors) if name.startswith("mtp.")}
+    layer = {name: tensors.pop(name).clone() for name in list(tensors) if name.startswith(prefix)}
     edit_tensors(folder, lambda _: {name: tensor.clone() for name, tensor in tensors.items()})
     return layer
 
 
-def shard_layer(folder):
-    save_file(layer := take_layer(folder), folder / "layer.safetensors")
+def shard_layer(folder, prefix="mtp."):
+    save_file(layer := take_layer(folder, prefix), folder / "layer.safetensors")
     body = (folder / "model.safetensors").rename(folder / "body.safetensors")
     places = dict.fromkeys(load_file(body), body.name) | dict.fromkeys(layer, "layer.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
@@ -190,6 +190,25 @@ def test_a_layer_in_a_file_of_its_own(oracle, folder):
     (folder / "body.safetensors").rename(folder / "model.safetensors")
     shard.rename(folder / "mtp.safetensors")
     check_logits(oracle, folder)
+
+
+def test_the_layer_of_a_multimodal_checkpoint(oracle, folder):
+    text = json.loads((folder / "config.json").read_text())
+    outer = {"model_type": "qwen3_5", "text_config": text, "tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(outer))
+    edit_tensors(
+        folder, lambda own: {k.replace("model.", "model.language_model."): own[k] for k in own}
+    )
+    check_logits(oracle, folder)
+
+
+def test_an_appended_layer_whose_shard_is_missing(tmp_path, caplog):
+    oracle = MtpOracle(tmp_path, "glm4_moe_lite")
+    shard = shard_layer(tmp_path, "model.layers.2.e")
+    check_logits(oracle, tmp_path)
+    shard.unlink()
+    assert drafters(tmp_path) == []
+    assert "left out" in caplog.text and "ignored" not in caplog.text
 
 
 def test_a_layer_as_speculators_saves_it(oracle, tmp_path):

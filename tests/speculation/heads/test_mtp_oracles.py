@@ -6,11 +6,13 @@ A wrong convention would leave the text right, so only such a comparison shows o
 import functools
 import shutil
 
+import gguf
 import pytest
 
 from forerun import LLM
 from support.drafts import drafter_of, engine_of, watch_logits
-from support.families import converted_gguf
+from support.families import GGUF_FOLDER, converted_gguf
+from support.gguf_files import finish
 from support.mtp import FAMILIES, AssistantOracle, MtpOracle, assert_logits_agree
 from support.runs import answer, greedy, random_prompt, use_free_rows
 
@@ -114,6 +116,23 @@ def test_an_assistant_in_a_gguf_file(oracles, tmp_path, caplog):
     shutil.copy(assistant, tmp_path / "mtp-gemma.gguf")
     check_drafts(LLM(str(tmp_path), **CHAINS), oracle)
     assert "ignored" not in caplog.text
+
+
+def test_ordered_embeddings_in_a_gguf_file(oracles, tmp_path):
+    oracle = oracles("ordered")
+    clusters = oracle.drafter.masked_embedding
+    reader = gguf.GGUFReader(GGUF_FOLDER / "gemma4-assistant.gguf")
+    writer = gguf.GGUFWriter(path := tmp_path / "ordered.gguf", "gemma4-assistant")
+    for key, field in reader.fields.items():
+        if key.startswith("gemma4-assistant."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    writer.add_uint32("gemma4-assistant.centroid_top_k", 3)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.add_tensor("masked_embd_centroids.weight", clusters.centroids.weight.detach().numpy())
+    writer.add_tensor("masked_embd_ordering", clusters.token_ordering.int().numpy())
+    finish(writer)
+    check_drafts(LLM(oracle.path, speculative_model=str(path), **CHAINS), oracle, tokens=6, most=2)
 
 
 def test_an_assistant_keeps_the_prefill_shortcut(oracles):

@@ -1,6 +1,5 @@
 """DeepSeek-V3 and GLM-4.7-Flash: latent attention, and routed experts beside shared ones."""
 
-from itertools import count, takewhile
 from typing import Any, ClassVar
 
 from forerun.backends.ops import Ops, Tensor
@@ -25,8 +24,10 @@ class DeepseekMoe(Llama):
         config.allow_only("moe_layer_freq", 1)
         super().__init__(config, weights)
         # MTP layers, which only a drafter runs, follow the model's own.
-        later = (f"model.layers.{layer}." for layer in count(len(self.layers)))
-        weights.ignore_under(*takewhile(lambda name: weights.has(f"{name}enorm.weight"), later))
+        end = len(self.layers) + bool(config.raw("num_nextn_predict_layers"))
+        while weights.has(f"model.layers.{end}.enorm.weight"):
+            end += 1
+        weights.ignore_under(*(f"model.layers.{at}." for at in range(len(self.layers), end)))
 
     def read_mlp(self, layer_name: str, layer: int) -> Block:
         if self.is_dense(layer):
