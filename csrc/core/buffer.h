@@ -1,9 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <cstring>
+#include <cstdlib>
 #include <memory>
-#include <new>
 
 #include "core/numbers.h"
 
@@ -15,14 +14,7 @@ class Buffer {
   // Room for `count` values. Growing forgets the contents and yields zeros.
   template <class T>
   T* reserve(size_t count) {
-    const size_t bytes = count * sizeof(T);
-    if (bytes > capacity_) {
-      memory_.reset();
-      capacity_ = 0;
-      memory_.reset(::operator new(bytes, kAlignment));
-      std::memset(memory_.get(), 0, bytes);
-      capacity_ = bytes;
-    }
+    if (count * sizeof(T) > capacity_) grow(count * sizeof(T));
     return data<T>();
   }
 
@@ -32,10 +24,11 @@ class Buffer {
   }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
   struct Release {
-    void operator()(void* memory) const { ::operator delete(memory, kAlignment); }
+    void operator()(void* memory) const { std::free(memory); }
   };
+
+  void grow(size_t bytes);
 
   std::unique_ptr<void, Release> memory_;
   size_t capacity_ = 0;

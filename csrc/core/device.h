@@ -15,6 +15,7 @@ namespace forerun {
 struct Scratch {
   Buffer values;                   // of the running program
   std::vector<Buffer> transients;  // of the running program, by thread
+  Buffer counters;                 // of the running epilogue, and all zero between operations
   Buffer shared;                   // of the running operation
   std::vector<Buffer> by_thread;   // of the running operation
 

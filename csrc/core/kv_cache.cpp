@@ -10,8 +10,6 @@
 namespace forerun {
 namespace {
 
-constexpr int kSlabBlocks = 16;
-
 // One lane of [dim][lanes] keys, which in int8 are followed by [lanes] scales.
 struct KeySource {
   const void* keys;
@@ -135,24 +133,12 @@ HeadPages::HeadPages(const KvLayout& layout, uint8_t* first_page, const int32_t*
     : layout_(layout), first_page_(first_page), block_table_(block_table) {}
 
 uint8_t* HeadPages::key_tile(int index) const {
-  const size_t block = block_table_[index / layout_.block_size];
-  const size_t in_slab = block % kSlabBlocks;
-  uint8_t* page =
-      first_page_ + (block - in_slab) * layout_.block_bytes + in_slab * layout_.page_bytes;
   const int tile_start = index % layout_.block_size / kKeyTile * kKeyTile;
-  return page + tile_start * layout_.slot_bytes;
+  return key_page(index / layout_.block_size) + tile_start * layout_.slot_bytes;
 }
 
 uint8_t* HeadPages::value(int index) const {
   return values_of(key_tile(index)) + key_lane(index) * layout_.slot_bytes;
-}
-
-uint8_t* HeadPages::values_of(uint8_t* key_tile) const {
-  return key_tile + kSlabBlocks * layout_.page_bytes;
-}
-
-int HeadPages::rest_of_tile(int index) const {
-  return std::min(kKeyTile - key_lane(index), layout_.block_size - index % layout_.block_size);
 }
 
 void HeadPages::write(int index, const void* new_key, const void* new_value) const {

@@ -12,9 +12,12 @@
 #include <memory>
 #include <span>
 
-#include "kernels/kernels.h"
+#include "core/numbers.h"
+#include "kernels/attention_kernel.h"
 
 namespace forerun {
+
+constexpr int kSlabBlocks = 16;
 
 struct KvLayout {
   KvLayout(KvType type, int layers, int heads, int head_dim, int block_size,
@@ -43,9 +46,25 @@ class HeadPages {
   uint8_t* key_tile(int index) const;
   int key_lane(int index) const { return index % layout_.block_size % kKeyTile; }
   uint8_t* value(int index) const;
-  uint8_t* values_of(uint8_t* key_tile) const;  // [16 slots][dim]
-  // How many indices from this one on lie in the same tile.
-  int rest_of_tile(int index) const;
+  // [16 slots][dim]
+  uint8_t* values_of(uint8_t* key_tile) const {
+    return key_tile + kSlabBlocks * layout_.page_bytes;
+  }
+  // Calls visit(key tile, index of its first lane, index after its last) for those of [first, end).
+  template <class Visit>
+  void each_tile(int first, int end, const Visit& visit) const {
+    int block = first / layout_.block_size;
+    int lane = first % layout_.block_size / kKeyTile * kKeyTile;  // within the block
+    for (int index = block * layout_.block_size + lane; index < end && first < end;) {
+      const int lanes = smaller(kKeyTile, layout_.block_size - lane);
+      visit(key_page(block) + lane * layout_.slot_bytes, index, index + lanes);
+      index += lanes;
+      if ((lane += lanes) == layout_.block_size) {
+        lane = 0;
+        ++block;
+      }
+    }
+  }
 
   // Each is of slot_bytes. Pages without values ignore the value.
   void write(int index, const void* key, const void* value) const;
@@ -55,6 +74,13 @@ class HeadPages {
   void copy(int from, int to) const;
 
  private:
+  // `block` counts in the sequence.
+  uint8_t* key_page(int block) const {
+    const size_t id = block_table_[block];
+    const size_t in_slab = id % kSlabBlocks;
+    return first_page_ + (id - in_slab) * layout_.block_bytes + in_slab * layout_.page_bytes;
+  }
+
   const KvLayout& layout_;
   uint8_t* first_page_;
   const int32_t* block_table_;

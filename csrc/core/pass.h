@@ -22,6 +22,13 @@ struct Value {
   int stride() const { return round_up(whole_width, kOutputUnit); }
 };
 
+struct Columns {
+  int first;
+  int end;
+
+  int count() const { return end - first; }
+};
+
 // Where a value's rows lie.
 struct Place {
   enum Kind : int32_t {
@@ -44,6 +51,8 @@ struct PassCounts {
 // calling thread, which needs no barrier, while the others fetch the next product's weights.
 constexpr int kShortPassRows = 8;
 
+class Epilogue;
+
 struct Pass {
   Device& device;
   const Batch& batch;
@@ -54,6 +63,7 @@ struct Pass {
   float* const* arrays;
   float* transients = nullptr;
   const ReadAhead* upcoming = nullptr;  // by thread, its first weights in the next product
+  const Epilogue* epilogue = nullptr;   // of the running operation
 
   float* row(Value value, int index) const {
     const Place place = places[value.id];
@@ -62,6 +72,17 @@ struct Pass {
         place.kind == Place::caller ? arrays[place.start] : workspace + int64_t{place.start} * rows;
     return first + static_cast<size_t>(index) * value.stride() + value.first_column;
   }
+
+  // The same pass, with this thread's memory for transient values.
+  Pass on_thread(int thread) const {
+    Pass own = *this;
+    own.transients = device.scratch().transients[thread].data<float>();
+    return own;
+  }
+
+  // Tells the epilogue that a task has written these columns in so many rows. An operation that
+  // `reports_columns` does so once for each float of its results.
+  void wrote(Value value, int row_count, Columns columns, int thread) const;
 
   bool is_short() const { return rows <= kShortPassRows; }
 

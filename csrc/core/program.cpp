@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <numeric>
 #include <utility>
 
 #include "core/check.h"
@@ -40,25 +41,40 @@ void Program::check_known(const std::vector<Value>& values) const {
 }
 
 void Program::append(const char* name, std::vector<Value> reads, std::vector<Value> writes,
-                     Action action, std::vector<ReadAhead> first_reads) {
+                     Action action, Fusion fusion) {
   check_recording();
   check_known(reads);
   stages_.push_back({.name = name,
                      .action = std::move(action),
                      .reads = std::move(reads),
                      .writes = std::move(writes),
-                     .first_reads = std::move(first_reads)});
+                     .fusion = std::move(fusion)});
 }
 
 void Program::append_rowwise(std::vector<Value> reads, Value result, RowAction action) {
+  auto whole = [action = std::move(action)](const Pass& pass, int row, Columns) {
+    action(pass, row);
+  };
+  append_step({std::move(whole), result.width, 0, {}, std::move(reads)}, result);
+}
+
+void Program::append_columnwise(std::vector<Value> reads, Value result, int unit,
+                                ColumnsAction action, std::vector<Value> whole_reads) {
+  const int width = reads[0].width;
+  append_step({std::move(action), width, unit, std::move(reads), std::move(whole_reads)}, result);
+}
+
+void Program::append_step(Step step, Value result) {
   check_recording();
-  check_known(reads);
+  check_known(step.reads);
+  check_known(step.whole_reads);
   if (stages_.empty() || stages_.back().action) stages_.push_back({"row-wise"});
   Stage& stage = stages_.back();
-  stage.row_actions.push_back(std::move(action));
-  stage.reads.insert(stage.reads.end(), reads.begin(), reads.end());
+  stage.reads.insert(stage.reads.end(), step.reads.begin(), step.reads.end());
+  stage.reads.insert(stage.reads.end(), step.whole_reads.begin(), step.whole_reads.end());
   stage.writes.push_back(result);
   stage.written_floats += result.width;
+  stage.steps.push_back(std::move(step));
 }
 
 void Program::require(Action condition) {
@@ -79,13 +95,63 @@ void Program::finish(std::vector<Value> results) {
   }
   places_ = std::move(places);
   outputs = std::move(results);
+  for (size_t at = 0; at + 1 < stages_.size(); ++at) {
+    Stage& job = stages_[at];
+    if (!job.fusion.reports_columns) continue;
+    job.epilogue = stages_[at + 1].as_epilogue_of(job);
+    counter_bytes_ = std::max(counter_bytes_, job.epilogue.counter_bytes());
+    if (!job.epilogue.empty()) ++at;
+  }
   assign_places();
   const ReadAhead* upcoming = nullptr;
   for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
     stage->upcoming = upcoming;
-    if (!stage->first_reads.empty()) upcoming = stage->first_reads.data();
+    if (!stage->fusion.first_reads.empty()) upcoming = stage->fusion.first_reads.data();
   }
   finished_ = true;
+}
+
+bool Program::Stage::makes(Value value) const {
+  return std::ranges::find(writes, value.id, &Value::id) != writes.end();
+}
+
+// The steps of one width form a branch. The result is empty unless every step has its place in one.
+Epilogue Program::Stage::as_epilogue_of(const Stage& job) const {
+  constexpr int kWidestGroup = 4096;
+  Epilogue epilogue;
+  if (fusion.by_columns && job.makes(reads[0]))
+    epilogue.add(reads, fusion.group, fusion.by_columns);
+
+  struct Branch {
+    std::vector<Value> sources;
+    std::vector<const ColumnsAction*> actions;
+    int group = kEpilogueColumns;
+  };
+  std::map<int, Branch> branches;
+  for (const Step& step : steps) {
+    if (step.unit == 0 || step.unit > 2 * kEpilogueColumns) return {};
+    for (Value value : step.whole_reads) {
+      if (makes(value) || job.makes(value)) return {};
+    }
+    Branch& branch = branches[step.width];
+    for (Value value : step.reads) {
+      if (makes(value) && value.is_view()) return {};
+      if (job.makes(value)) branch.sources.push_back(value);
+    }
+    branch.actions.push_back(&step.action);
+    branch.group = std::lcm(branch.group, step.unit);
+    if (branch.group > kWidestGroup) return {};
+  }
+  for (auto& [width, branch] : branches) {
+    if (branch.sources.empty()) return {};
+    auto work = [actions = std::move(branch.actions)](const Pass& pass, Columns columns) {
+      for (int row = 0; row < pass.rows; ++row) {
+        for (const ColumnsAction* action : actions) (*action)(pass, row, columns);
+      }
+    };
+    epilogue.add(std::move(branch.sources), branch.group, std::move(work));
+  }
+  return epilogue;
 }
 
 // A value's memory is reused after the stage that last reads it, so the workspace is a few layers'
@@ -93,8 +159,10 @@ void Program::finish(std::vector<Value> results) {
 void Program::assign_places() {
   std::vector<size_t> last_use(values_.size(), 0);
   for (size_t step = 0; step < stages_.size(); ++step) {
-    for (Value value : stages_[step].writes) last_use[value.id] = step;
-    for (Value value : stages_[step].reads) last_use[value.id] = step;
+    // An epilogue writes while its job is still at work.
+    const size_t end = step + !stages_[step].epilogue.empty();
+    for (Value value : stages_[step].writes) last_use[value.id] = end;
+    for (Value value : stages_[step].reads) last_use[value.id] = end;
   }
   std::vector<std::vector<Value>> dying(stages_.size());
   std::map<int, std::vector<int32_t>> free_by_stride;
@@ -126,12 +194,11 @@ void Program::assign_places() {
 
 void Program::Stage::run_rows(const Pass& pass) const {
   constexpr int64_t kFloatsPerTask = 8192;
-  const int step = static_cast<int>(std::max<int64_t>(1, kFloatsPerTask / written_floats));
-  pass.share_if_long(ceil_div(pass.rows, step), [&](int task, int thread) {
-    Pass own = pass;
-    own.transients = pass.device.scratch().transients[thread].data<float>();
-    for (int row = task * step; row < smaller(pass.rows, (task + 1) * step); ++row) {
-      for (const RowAction& step_of_row : row_actions) step_of_row(own, row);
+  const int task_rows = static_cast<int>(std::max<int64_t>(1, kFloatsPerTask / written_floats));
+  pass.share_if_long(ceil_div(pass.rows, task_rows), [&](int task, int thread) {
+    const Pass own = pass.on_thread(thread);
+    for (int row = task * task_rows; row < smaller(pass.rows, (task + 1) * task_rows); ++row) {
+      for (const Step& step : steps) step.action(own, row, {0, step.width});
     }
   });
 }
@@ -147,6 +214,7 @@ PassCounts Program::run(const Batch& batch, int rows, const std::vector<float*>&
   arrays.insert(arrays.end(), output_arrays.begin(), output_arrays.end());
   float* workspace = device.scratch().values.reserve<float>(floats_per_row_ * rows);
   for (Buffer& own : device.scratch().transients) own.reserve<float>(transient_floats_);
+  device.scratch().counters.reserve<uint8_t>(counter_bytes_);
   PassCounts counts;
   Pass pass{device, batch, rows, counts, places_.data(), workspace, arrays.data()};
   for (const Action& condition : conditions_) condition(pass);
@@ -154,6 +222,8 @@ PassCounts Program::run(const Batch& batch, int rows, const std::vector<float*>&
   const uint64_t barriers_before = device.pool().barriers();
   auto started = Clock::now();
   for (Stage& stage : stages_) {
+    if (std::exchange(pass.epilogue, nullptr)) continue;
+    if (rows <= kMostEpilogueRows && !stage.epilogue.empty()) pass.epilogue = &stage.epilogue;
     pass.upcoming = stage.upcoming;
     if (stage.action) {
       stage.action(pass);

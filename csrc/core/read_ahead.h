@@ -4,20 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/numbers.h"
+#include "core/prefetch.h"
 
 namespace forerun {
-
-inline void prefetch_bytes(const void* start, size_t bytes) {
-  for (size_t i = 0; i < bytes; i += kCacheLine) prefetch(static_cast<const char*>(start) + i);
-}
 
 // A few runs of bytes, which are prefetched side by side, as a kernel will read them. It is plain
 // data and a prefetch cannot fault, so a copy may outlive the memory that it names.
 class alignas(kCacheLine) ReadAhead {
  public:
-  // In all runs together. With what the thread last worked on, it fits a second-level cache.
-  static constexpr size_t kMostBytes = 320 << 10;
+  // In all runs together. It fits any second-level cache.
+  static constexpr size_t kMostBytes = 448 << 10;
 
   void add(const uint8_t* start, size_t bytes) {
     if (count_ == kMostRuns || bytes == 0) return;
@@ -31,7 +27,7 @@ class alignas(kCacheLine) ReadAhead {
     for (int line = 0; line < kLinesAtOnce && count_ > 0; ++line) {
       if (++turn_ >= count_) turn_ = 0;
       Run& run = runs_[turn_];
-      prefetch(reinterpret_cast<const void*>(run.next));
+      prefetch_stream(reinterpret_cast<const void*>(run.next), to_first_level_);
       run.next += kCacheLine;
       if (run.bytes <= kCacheLine) {
         run = runs_[--count_];
@@ -43,15 +39,16 @@ class alignas(kCacheLine) ReadAhead {
   }
 
  private:
-  static constexpr int kMostRuns = 15;
+  static constexpr int kMostRuns = 23;
   static constexpr int kLinesAtOnce = 12;
   struct Run {
     uintptr_t next;
     uint32_t bytes;
   };
 
-  int count_ = 0;
-  int turn_ = 0;
+  int16_t count_ = 0;
+  int16_t turn_ = 0;
+  bool to_first_level_ = prefers_one_stream();
   Run runs_[kMostRuns] = {};
 };
 

@@ -37,10 +37,19 @@ class ThreadPool {
   // done then fetches its own entry of `upcoming`, unless that is null, until the next job starts.
   template <class Task>
   void run(int count, const Task& task, const ReadAhead* upcoming = nullptr) {
-    auto call = [](const void* closure, int first, int end, int thread) {
-      for (; first < end; ++first) (*static_cast<const Task*>(closure))(first, thread);
+    auto each = [&](int first, int end, int thread) {
+      for (; first < end; ++first) task(first, thread);
     };
-    run_job({call, &task, upcoming}, count);
+    run_claims(count, each, upcoming);
+  }
+
+  // The same, with one call of tasks(first, end, thread) for all that a thread claims at once.
+  template <class Tasks>
+  void run_claims(int count, const Tasks& tasks, const ReadAhead* upcoming) {
+    auto call = [](const void* closure, int first, int end, int thread) {
+      (*static_cast<const Tasks*>(closure))(first, end, thread);
+    };
+    run_job({call, &tasks, upcoming}, count);
   }
 
  private:

@@ -7,33 +7,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/attention_kernel.h"
 #include "kernels/matmul_kernel.h"
 
 namespace forerun {
-
-// In int8, each key and each value is followed by its f32 scale.
-enum class KvType { f32, f16, int8 };
-
-constexpr int kKeyTile = 16;
-constexpr int kLargestHead = 1024;
-
-struct KeyTile {
-  const void* keys;      // [dim][16], and in int8 then 16 scales
-  int column;            // where its 16 scores go
-  const void* upcoming;  // as many bytes to prefetch meanwhile
-};
-
-struct AttentionKernel {
-  // Rounds [count] floats, a multiple of 16, to the cache's type.
-  void (*narrow)(const float* from, void* to, int count);
-  // scores[query * stride + column + lane] = queries[query] . key. Later tiles overwrite earlier.
-  void (*score)(const float* queries, int query_count, int dim, const KeyTile* tiles,
-                int tile_count, float* scores, int stride);
-  // sums[query] += weights[query * stride + key] * values[key], one key after another.
-  // A value's worth of bytes is prefetched from each of `upcoming`, unless that is null.
-  void (*mix)(const float* weights, int stride, int query_count, int dim, const void* const* values,
-              const void* const* upcoming, int key_count, float* sums);
-};
 
 enum class Activation { silu, relu, gelu, gelu_tanh, tanh, sigmoid, relu_squared, identity };
 

@@ -38,21 +38,26 @@ struct AttentionOp : AttentionLayer {
   void operator()(const Pass& pass) const;
   void store_rows(const Pass& pass, int head) const;
   std::vector<RowGroup> group_rows(const Pass& pass, const std::vector<Reach>& reaches) const;
-  void write_result(const Pass& pass, const RowGroup& group, int head, const Partial& all) const;
+  void write_result(const Pass& pass, const RowGroup& group, int head, const Partial& all,
+                    int thread) const;
 };
 
 void AttentionOp::store_rows(const Pass& pass, int head) const {
   const KvLayout& layout = cache.layout;
   const auto narrow = pass.device.kernels.attention[static_cast<int>(layout.type)].narrow;
-  constexpr int kRowsAhead = 4;
+  constexpr int kRowsAhead = 8;
   float padded[kLargestHead];
   float rounded[2][kLargestHead];
   std::fill_n(padded, layout.padded_dim, 0.f);
   for (const Span& span : pass.batch.spans) {
     const HeadPages pages = cache.pages(options.layer, head, table_of(span).data());
-    // A key's elements lie in every line of its tile.
-    prefetch_bytes(pages.key_tile(span.start), kKeyTile * layout.slot_bytes);
     for (int row = 0; row < span.rows; ++row) {
+      // A key's elements lie in every line of its tile, so the next tile is fetched whole.
+      if (row % kKeyTile == 0 && row + kKeyTile < span.rows) {
+        uint8_t* tile = pages.key_tile(span.start + row + kKeyTile);
+        prefetch_bytes(tile, kKeyTile * layout.slot_bytes);
+        if (layout.has_values) prefetch_bytes(pages.values_of(tile), kKeyTile * layout.slot_bytes);
+      }
       for (int part = 0; part < layout.parts(); ++part) {
         const Value source = part == 0 ? *keys : *values;
         const int later = std::min(span.first_row + row + kRowsAhead, pass.rows - 1);
@@ -86,17 +91,22 @@ std::vector<RowGroup> AttentionOp::group_rows(const Pass& pass,
 }
 
 void AttentionOp::write_result(const Pass& pass, const RowGroup& group, int head,
-                               const Partial& all) const {
+                               const Partial& all, int thread) const {
   const int head_dim = cache.layout.head_dim;
   for (int query = 0; query < all.queries; ++query) {
     float* row = pass.row(out, group.first_row + query / heads_per_key);
     const int query_head = head * heads_per_key + query % heads_per_key;
     float* to = row + query_head * head_dim;
     float total = all.totals[query];
-    if (!options.sinks.empty()) total += std::exp(options.sinks[query_head] - all.peaks[query]);
+    if (!options.sinks.empty()) {
+      total +=
+          std::exp2(options.sinks[query_head] * std::numbers::log2e_v<float> - all.peaks[query]);
+    }
     const float share = 1.f / total;
     for (int d = 0; d < head_dim; ++d) to[d] = all.sums[query * all.dim + d] * share;
   }
+  const int width = heads_per_key * head_dim;
+  pass.wrote(out, group.rows, {head * width, (head + 1) * width}, thread);
 }
 
 void AttentionOp::operator()(const Pass& pass) const {
@@ -124,39 +134,43 @@ void AttentionOp::operator()(const Pass& pass) const {
 
   const int dim = cache.layout.padded_dim;
   const int most_queries = std::max(kTaskQueries, heads_per_key);
-  const size_t partial_floats = Partial::floats(most_queries, dim);
+  const size_t part_floats = partial_floats(most_queries, dim);
   const size_t floats =
-      2 * partial_floats + HeadTask::scratch_floats(most_queries, cache.layout, branches);
+      2 * part_floats + HeadTask::scratch_floats(most_queries, cache.layout, branches);
   const std::vector<float*> scratch = pass.device.scratch().for_each_thread(floats);
   auto partial_at = [&](float* memory, const RowGroup& group) {
-    return Partial(memory, group.rows * heads_per_key, dim);
+    return partial_in(memory, group.rows * heads_per_key, dim);
   };
   std::vector<Once> stores(keys ? cache.layout.heads : 0);
+  const auto merge = pass.device.kernels.attention[static_cast<int>(cache.layout.type)].merge;
+  auto unit_at = [&](int unit) {
+    return AttentionUnit{groups[unit % group_count], unit / group_count};
+  };
   auto head_task = [&](int unit, int thread) {
-    const int head = unit / group_count;
-    if (keys) stores[head / shares]([&] { store_rows(pass, head / shares); });
-    return HeadTask(*this, pass, groups[unit % group_count], reaches.data(), head,
-                    scratch[thread] + 2 * partial_floats);
+    const int head = unit / group_count / shares;
+    if (keys) stores[head]([&] { store_rows(pass, head); });
+    return HeadTask(*this, pass, reaches.data(), unit_at(unit), unit_at((unit + 1) % units),
+                    scratch[thread] + 2 * part_floats);
   };
 
   if (segments == 1 || units >= 4 * pass.device.threads) {
     return pass.share(units, [&](int unit, int thread) {
       const RowGroup& group = groups[unit % group_count];
       const Partial all = partial_at(scratch[thread], group);
-      const Partial next = partial_at(scratch[thread] + partial_floats, group);
-      all.clear();
+      const Partial next = partial_at(scratch[thread] + part_floats, group);
+      clear(all);
       HeadTask task = head_task(unit, thread);
       for (int segment = group.first_segment; segment < group.end_segment; ++segment) {
         task.attend(segment, next);
-        all.merge(next);
+        merge(all, next);
       }
-      write_result(pass, group, unit / group_count, all);
+      write_result(pass, group, unit / group_count, all, thread);
     });
   }
 
   // With too few heads to keep the threads busy, they share out the segments. The one that ends a
   // unit's last segment merges them all.
-  float* stored = pass.device.scratch().shared.reserve<float>(partial_floats * units * segments);
+  float* stored = pass.device.scratch().shared.reserve<float>(part_floats * units * segments);
   std::vector<Arrivals> arrivals(units);
   pass.share(units * segments, [&](int task, int thread) {
     const int unit = task / segments;
@@ -165,14 +179,14 @@ void AttentionOp::operator()(const Pass& pass) const {
     if (task % segments >= count) return;
     head_task(unit, thread)
         .attend(group.first_segment + task % segments,
-                partial_at(stored + task * partial_floats, group));
+                partial_at(stored + task * part_floats, group));
     if (!arrivals[unit].is_last_of(count)) return;
     const Partial all = partial_at(scratch[thread], group);
-    all.clear();
+    clear(all);
     for (int i = 0; i < count; ++i) {
-      all.merge(partial_at(stored + (unit * segments + i) * partial_floats, group));
+      merge(all, partial_at(stored + (unit * segments + i) * part_floats, group));
     }
-    write_result(pass, group, unit / group_count, all);
+    write_result(pass, group, unit / group_count, all, thread);
   });
 }
 
@@ -203,7 +217,8 @@ Value attention(Program& program, Value queries, std::optional<Value> keys,
                                  chosen ? chosen->numbers : queries};
   program.append("attention", reads, {out},
                  AttentionOp{{queries, keys, values, chosen, out, cache, options, shares,
-                              heads_per_key / shares}});
+                              heads_per_key / shares}},
+                 {.reports_columns = true});
   return out;
 }
 

@@ -4,16 +4,12 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "ops/ops.h"
 
 namespace forerun {
 
-constexpr int kSegment = 256;
-// A tile's 16 scores may hang over either end of the range that is asked for.
-constexpr int kScoreStride = kSegment + 2 * kKeyTile;
-// Prefetches run this many tiles of 16 keys or values ahead of the reads.
-constexpr int kTilesAhead = 4;
 constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
 // What one row attends to: positions [first, end). Below `in_place`, position equals index.
@@ -43,42 +39,21 @@ struct RowGroup {
   int end_segment;
 };
 
-// An unnormalized softmax-weighted sum for each query of a task, over one or more segments.
-struct Partial {
-  static size_t floats(int queries, int dim) { return round_up(queries * (dim + 2), kKeyTile); }
-  Partial(float* memory, int queries, int dim)
-      : queries(queries),
-        dim(dim),
-        sums(memory),
-        peaks(sums + queries * dim),
-        totals(peaks + queries) {}
+constexpr size_t partial_floats(int queries, int dim) {
+  return queries * dim + 2 * round_up(queries, kKeyTile);
+}
 
-  void clear() const {
-    std::fill_n(sums, queries * dim, 0.f);
-    std::fill_n(peaks, queries, kNoScore);
-    std::fill_n(totals, queries, 0.f);
-  }
+inline Partial partial_in(float* memory, int queries, int dim) {
+  float* peaks = memory + queries * dim;
+  return {queries, dim, memory, peaks, peaks + round_up(queries, kKeyTile)};
+}
 
-  void merge(const Partial& next) const {
-    for (int query = 0; query < queries; ++query) {
-      if (next.peaks[query] == kNoScore) continue;
-      const float peak = std::max(peaks[query], next.peaks[query]);
-      const float own = peaks[query] == kNoScore ? 0.f : std::exp(peaks[query] - peak);
-      const float other = std::exp(next.peaks[query] - peak);
-      for (int i = query * dim; i < (query + 1) * dim; ++i) {
-        sums[i] = sums[i] * own + next.sums[i] * other;
-      }
-      totals[query] = totals[query] * own + next.totals[query] * other;
-      peaks[query] = peak;
-    }
-  }
-
-  int queries;
-  int dim;
-  float* sums;    // [queries][dim]
-  float* peaks;   // [queries], the largest score
-  float* totals;  // [queries], the sum of exp(score - peak)
-};
+// Makes it the partial of no positions.
+inline void clear(const Partial& partial) {
+  std::fill_n(partial.sums, partial.queries * partial.dim, 0.f);
+  std::fill(partial.peaks, partial.totals, kNoScore);
+  std::fill_n(partial.totals, partial.totals - partial.peaks, 0.f);
+}
 
 struct AttentionLayer {
   Value queries;
@@ -97,48 +72,58 @@ struct AttentionLayer {
   const std::vector<int32_t>& table_of(const Span& span) const {
     return span.block_tables[options.table];
   }
+  HeadPages pages_of(const Span& span, int head) const {
+    return cache.pages(options.layer, head / shares, table_of(span).data());
+  }
+};
+
+// The work that is merged into one result.
+struct AttentionUnit {
+  const RowGroup& group;
+  int head;
 };
 
 // One group of rows against one KV head. Queries are ordered [row][head of the group].
 class HeadTask {
  public:
   static size_t scratch_floats(int queries, const KvLayout& layout, int branches) {
-    const int width = layout.padded_dim + kScoreStride + branches + 2 * kKeyTile;
-    return copied_floats(layout) + size_t{1} * queries * width;
+    const int width = kQueryStride + kScoreStride + branches + 2 * kKeyTile;
+    return copied_floats(layout) + kKeyTile + size_t{1} * queries * width;
   }
 
-  HeadTask(const AttentionLayer& layer, const Pass& pass, const RowGroup& group,
-           const Reach* reaches, int head, float* scratch)
+  // `next` is the unit that this thread is likely to take after this one.
+  HeadTask(const AttentionLayer& layer, const Pass& pass, const Reach* reaches, AttentionUnit unit,
+           AttentionUnit next, float* scratch)
       : layer_(layer),
         pass_(pass),
-        kernels_(pass.device.kernels),
-        kernel_(kernels_.attention[static_cast<int>(layer.cache.layout.type)]),
-        span_(*group.span),
-        reaches_(reaches + group.first_row, group.rows),
-        pages_(pages_of(head)),
-        next_head_pages_(pages_of((head + 1) % layer.heads())),
-        group_(group),
+        kernel_(pass.device.kernels.attention[static_cast<int>(layer.cache.layout.type)]),
+        group_(unit.group),
+        span_(*group_.span),
+        reaches_(reaches + group_.first_row, group_.rows),
+        pages_(layer.pages_of(span_, unit.head)),
+        next_(next),
         dim_(layer.cache.layout.padded_dim),
-        query_count_(group.rows * layer.heads_per_key),
+        query_count_(group_.rows * layer.heads_per_key),
         copied_keys_(reinterpret_cast<uint8_t*>(scratch)),
         queries_(scratch + copied_floats(layer.cache.layout)),
-        scores_(queries_ + query_count_ * dim_ + kKeyTile),
+        scores_(queries_ + query_count_ * kQueryStride + kKeyTile),
         branch_scores_(scores_ + query_count_ * kScoreStride),
         branch_stride_(span_.end() - span_.trunk + 2 * kKeyTile) {
     const int head_dim = layer.cache.layout.head_dim;
     const int width = layer.heads_per_key * head_dim;
-    const float scale = layer.options.scale;
-    for (int row = group.first_row; row < group.first_row + group.rows; ++row) {
-      prefetch_floats(pass.row(layer.queries, row) + head * width, width);
-      prefetch_floats(pass.row(layer.out, row) + head * width, width);
-    }
+    const float scale = layer.options.scale * std::numbers::log2e_v<float>;
     float* to = queries_;
-    for (int row = group.first_row; row < group.first_row + group.rows; ++row) {
-      const float* from = pass.row(layer.queries, row) + head * width;
-      for (int i = 0; i < layer.heads_per_key; ++i, from += head_dim, to += dim_) {
+    for (int row = group_.first_row; row < group_.first_row + group_.rows; ++row) {
+      const float* from = pass.row(layer.queries, row) + unit.head * width;
+      for (int i = 0; i < layer.heads_per_key; ++i, from += head_dim, to += kQueryStride) {
         std::transform(from, from + head_dim, to, [=](float value) { return value * scale; });
         std::fill(to + head_dim, to + dim_, 0.f);
       }
+      prefetch_floats(pass.row(layer.out, row) + unit.head * width, width);
+    }
+    for (int row = 0; row < next.group.rows; ++row) {
+      prefetch_floats(pass.row(layer.queries, next.group.first_row + row) + next.head * width,
+                      width);
     }
   }
 
@@ -157,22 +142,23 @@ class HeadTask {
     }
     if (all_first >= all_end) all_first = all_end = start_;
 
-    partial.clear();
-    const int tile_count = list_tiles(any_first, any_end);
-    kernel_.score(queries_, query_count_, dim_, tiles_, tile_count, scores_, kScoreStride);
+    clear(partial);
+    list_tiles(any_first, any_end);
+    kernel_.score(queries_, query_count_, dim_, keys_, tile_count_, scores_, kScoreStride);
     if (!layer_.cache.layout.has_values) {
-      for (const KeyTile& tile : std::span(tiles_, tile_count)) {
-        pages_.tile_as_values(static_cast<const uint8_t*>(tile.keys), copied_key(tile.column));
+      for (const KvTile& tile : std::span(keys_, tile_count_)) {
+        pages_.tile_as_values(static_cast<const uint8_t*>(tile.data), copied_key(tile.column));
       }
     }
+    if (all_end - all_first == kSegment && !layer_.chosen && layer_.options.softcap == 0) {
+      kernel_.weigh(scores_, query_count_, kSegment, partial.peaks, partial.totals);
+      return mix_in_place(0, query_count_, all_first, all_end, partial);
+    }
+    for (int row = 0; row < std::ssize(reaches_); ++row) weigh(row, partial);
     for (int row = 0; row < std::ssize(reaches_); ++row) {
-      weigh(row, partial);
       mix_row(row, clip(reaches_[row].first), all_first, partial);
     }
-    kernel_.mix(scores_ + all_first - start_, kScoreStride, query_count_, dim_,
-                values_ + all_first - start_,
-                layer_.cache.layout.has_values ? upcoming_ + all_first - start_ : nullptr,
-                all_end - all_first, partial.sums);
+    mix_in_place(0, query_count_, all_first, all_end, partial);
     for (int row = 0; row < std::ssize(reaches_); ++row) {
       const Reach& reach = reaches_[row];
       mix_row(row, std::max(all_end, clip(reach.first)), clip(reach.end), partial);
@@ -192,56 +178,34 @@ class HeadTask {
 
   int clip(int position) const { return std::clamp(position, start_, start_ + kSegment); }
 
-  HeadPages pages_of(int head) const {
-    return layer_.cache.pages(layer_.options.layer, head / layer_.shares,
-                              layer_.table_of(span_).data());
-  }
-
-  // Fills tiles_, values_ and upcoming_ for indices [first, end), and returns the tile count.
-  // Memory is read in this order: their keys, their values, then the keys of the next segment or
-  // head. Prefetches follow that order, so that memory keeps busy from each part into the next.
-  int list_tiles(int first, int end) {
-    uint8_t* order[2 * kSegment + kTilesAhead];
+  // Lists the tiles of indices [first, end). Their values are prefetched while their keys are
+  // scored, and the keys of the next segment or unit while the values are mixed.
+  void list_tiles(int first, int end) {
+    const bool has_values = layer_.cache.layout.has_values;
     int count = 0;
-    for (int index = first; index < end; index += pages_.rest_of_tile(index), ++count) {
-      order[count] = pages_.key_tile(index);
-      tiles_[count].column = index - pages_.key_lane(index) - start_;
-    }
-    const KvLayout& layout = layer_.cache.layout;
-    for (int tile = 0; tile < count && layout.has_values; ++tile) {
-      order[count + tile] = pages_.values_of(order[tile]);
-    }
-    const bool is_last = start_ + kSegment >= group_.end_segment * kSegment;
-    const HeadPages& next = is_last ? next_head_pages_ : pages_;
-    int index = is_last ? group_.first_position : start_ + kSegment;
-    for (int tile = 0; tile < kTilesAhead; ++tile, index += kKeyTile) {
-      order[layout.parts() * count + tile] = next.key_tile(std::min(index, span_.end() - 1));
-    }
+    pages_.each_tile(first, end, [&](uint8_t* keys, int index, int end_index) {
+      const int column = index - start_;
+      const uint8_t* values = has_values ? pages_.values_of(keys) : copied_key(column);
+      keys_[count] = {keys, column, end_index - start_, values};
+      values_[count++] = {values, column, end_index - start_, values};
+    });
+    tile_count_ = count;
 
-    const size_t slot_bytes = layout.slot_bytes;
-    for (int tile = 0; tile < count; ++tile) {
-      tiles_[tile].keys = order[tile];
-      tiles_[tile].upcoming = order[tile + kTilesAhead];
-      const int column = tiles_[tile].column;
-      const int lanes = (tile + 1 < count ? tiles_[tile + 1].column : end - start_) - column;
-      for (int lane = std::max(0, -column); lane < lanes; ++lane) {
-        if (!layout.has_values) {
-          values_[column + lane] = copied_key(column + lane);
-          continue;
-        }
-        values_[column + lane] = order[count + tile] + lane * slot_bytes;
-        upcoming_[column + lane] = order[count + tile + kTilesAhead] + lane * slot_bytes;
-      }
-    }
-    return count;
+    const bool is_last = start_ + kSegment >= group_.end_segment * kSegment;
+    const Span& span = is_last ? *next_.group.span : span_;
+    const int next = is_last ? next_.group.first_position : start_ + kSegment;
+    int tile = 0;
+    (is_last ? layer_.pages_of(span, next_.head) : pages_)
+        .each_tile(next, std::min(next + kSegment, span.end()), [&](uint8_t* keys, int, int) {
+          if (tile < count) values_[tile++].upcoming = keys;
+        });
   }
 
   void score_branches() {
-    for (int index = span_.trunk; index < span_.end(); index += pages_.rest_of_tile(index)) {
-      const uint8_t* keys = pages_.key_tile(index);
-      const KeyTile tile{keys, index - pages_.key_lane(index) - span_.trunk, keys};
+    pages_.each_tile(span_.trunk, span_.end(), [&](const uint8_t* keys, int index, int end) {
+      const KvTile tile{keys, index - span_.trunk, end - span_.trunk, keys};
       kernel_.score(queries_, query_count_, dim_, &tile, 1, branch_scores_, branch_stride_);
-    }
+    });
     branches_scored_ = true;
   }
 
@@ -253,21 +217,18 @@ class HeadTask {
     if (first >= end) return;
     const int first_branch = std::max(first, reach.in_place);
     if (first_branch < end && !branches_scored_) score_branches();
-    for (int query = row * layer_.heads_per_key; query < (row + 1) * layer_.heads_per_key;
-         ++query) {
+    const int first_query = row * layer_.heads_per_key;
+    for (int query = first_query; query < first_query + layer_.heads_per_key; ++query) {
       float* scores = scores_ + query * kScoreStride + first - start_;
       for (int position = first_branch; position < end; ++position) {
         const int column = reach.branch[position - reach.in_place] - span_.trunk;
         scores[position - first] = branch_scores_[query * branch_stride_ + column];
       }
-      const int count = end - first;
-      if (layer_.options.softcap != 0) cap(scores, count);
+      if (layer_.options.softcap != 0) cap(scores, end - first);
       if (layer_.chosen) hide_unchosen(row, first, end, scores);
-      const float peak = kernels_.maximum(scores, count);
-      partial.peaks[query] = peak;
-      const float shift = peak == kNoScore ? 0.f : peak;  // a whole segment may be hidden
-      partial.totals[query] = kernels_.exponentiate(scores, count, shift, 1.f, scores);
     }
+    kernel_.weigh(scores_ + first_query * kScoreStride + first - start_, layer_.heads_per_key,
+                  end - first, partial.peaks + first_query, partial.totals + first_query);
   }
 
   // `scores` are those of positions [first, end).
@@ -290,9 +251,26 @@ class HeadTask {
   }
 
   void cap(float* scores, int count) const {
-    for (int i = 0; i < count; ++i) scores[i] /= layer_.options.softcap;
-    kernels_.activate(Activation::tanh, scores, nullptr, count, scores);
-    for (int i = 0; i < count; ++i) scores[i] *= layer_.options.softcap;
+    const float limit = layer_.options.softcap * std::numbers::log2e_v<float>;
+    for (int i = 0; i < count; ++i) scores[i] /= limit;
+    pass_.device.kernels.activate(Activation::tanh, scores, nullptr, count, scores);
+    for (int i = 0; i < count; ++i) scores[i] *= limit;
+  }
+
+  // Adds the values of these tiles at positions [first, end), for `count` queries.
+  void mix(int query, int count, std::span<const KvTile> tiles, int first, int end,
+           const Partial& partial) const {
+    kernel_.mix(scores_ + query * kScoreStride, count, dim_, tiles.data(),
+                static_cast<int>(tiles.size()), first - start_, end - start_,
+                partial.sums + query * dim_);
+  }
+
+  void mix_in_place(int query, int count, int first, int end, const Partial& partial) const {
+    if (first >= end) return;
+    const KvTile* last = values_ + tile_count_;
+    while (last[-1].column >= end - start_) --last;
+    const KvTile* from = std::ranges::upper_bound(values_, last, first - start_, {}, &KvTile::end);
+    mix(query, count, {from, last}, first, end, partial);
   }
 
   // Adds the values at positions [first, end) that this row reads without the others.
@@ -300,51 +278,39 @@ class HeadTask {
     const Reach& reach = reaches_[row];
     end = std::min(end, reach.end);
     if (first >= end) return;
-    const int query = row * layer_.heads_per_key;
-    auto mix = [&](int position, const void* const* values, int count) {
-      kernel_.mix(scores_ + query * kScoreStride + position - start_, kScoreStride,
-                  layer_.heads_per_key, dim_, values, nullptr, count, partial.sums + query * dim_);
-    };
-    if (!layer_.cache.layout.has_values) {
-      const int first_branch = std::clamp(reach.in_place, first, end);
-      mix(first, values_ + first - start_, first_branch - first);
-      const void* copied = copied_key(kBranchColumn);
-      for (int position = first_branch; position < end; ++position) {
-        pages_.key_as_value(reach.branch[position - reach.in_place], copied_key(kBranchColumn));
-        mix(position, &copied, 1);
-      }
-      return;
+    const int count = layer_.heads_per_key;
+    const int first_branch = std::clamp(reach.in_place, first, end);
+    mix_in_place(row * count, count, first, first_branch, partial);
+    for (int position = first_branch; position < end; ++position) {
+      const int index = reach.branch[position - reach.in_place];
+      const bool has_values = layer_.cache.layout.has_values;
+      uint8_t* value = has_values ? pages_.value(index) : copied_key(kBranchColumn);
+      if (!has_values) pages_.key_as_value(index, value);
+      const KvTile tile{value, position - start_, position - start_ + 1, value};
+      mix(row * count, count, {&tile, 1}, position, position + 1, partial);
     }
-    const void* values[kSegment];
-    for (int position = first; position < end; ++position) {
-      values[position - first] = position < reach.in_place
-                                     ? values_[position - start_]
-                                     : pages_.value(reach.branch[position - reach.in_place]);
-    }
-    mix(first, values, end - first);
   }
 
   const AttentionLayer& layer_;
   const Pass& pass_;
-  const Kernels& kernels_;
   const AttentionKernel& kernel_;
+  const RowGroup& group_;
   const Span& span_;
   std::span<const Reach> reaches_;
   HeadPages pages_;
-  HeadPages next_head_pages_;
-  const RowGroup& group_;
+  AttentionUnit next_;
   int dim_;
   int query_count_;
   uint8_t* copied_keys_;
-  float* queries_;        // [query][dim], scaled
+  float* queries_;        // [query][kQueryStride], scaled
   float* scores_;         // [query][position - start_], then the weights
   float* branch_scores_;  // [query][index - trunk]
   int branch_stride_;
   bool branches_scored_ = false;
   int start_ = 0;  // the segment's first position
-  KeyTile tiles_[kSegment];
-  const void* values_[kSegment];    // by position - start_
-  const void* upcoming_[kSegment];  // what to prefetch beside each value
+  int tile_count_ = 0;
+  KvTile keys_[kSegment];  // a block may be as short as one position
+  KvTile values_[kSegment];
 };
 
 }  // namespace forerun

@@ -1,5 +1,6 @@
 // A short causal convolution of each column, over a row and its last few ancestors.
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "core/check.h"
@@ -15,7 +16,7 @@ constexpr float kZeros[kTaskColumns] = {};
 
 struct ConvolutionOp {
   void operator()(const Pass& pass) const;
-  void run_rows(const Pass& pass, const Span& span, int first_row, int column) const;
+  void run_rows(const Pass& pass, const Span& span, int first_row, Columns columns) const;
 
   Value x;
   Value out;
@@ -26,10 +27,12 @@ struct ConvolutionOp {
   Activation activation;
 };
 
-void ConvolutionOp::run_rows(const Pass& pass, const Span& span, int first_row, int column) const {
+void ConvolutionOp::run_rows(const Pass& pass, const Span& span, int first_row,
+                             Columns columns) const {
   const Kernels& kernels = pass.device.kernels;
   const size_t stride = shape.stride();
-  const int count = std::min(kTaskColumns, shape.stride() - column);
+  const int column = columns.first;
+  const int count = round_up(columns.count(), kOutputUnit);
   const StateSlots& states = span.states;
   const float* source = cache.slot(states.source);
 
@@ -70,17 +73,18 @@ void ConvolutionOp::run_rows(const Pass& pass, const Span& span, int first_row, 
 }
 
 void ConvolutionOp::operator()(const Pass& pass) const {
-  check(pass.batch.rows() == pass.rows, "a convolution needs a span for every row");
-  cache.check_spans(pass.batch);
   std::vector<std::pair<const Span*, int>> runs;  // each with its first row
   for (const Span& span : pass.batch.spans) {
     for (int row = 0; row < span.rows; row += kTaskRows) runs.emplace_back(&span, row);
   }
   const int parts = ceil_div(shape.width, kTaskColumns);
   check(runs.size() * parts <= INT32_MAX, "a convolution's rows are too wide together");
-  pass.share(static_cast<int>(runs.size()) * parts, [&](int task, int) {
+  pass.share(static_cast<int>(runs.size()) * parts, [&](int task, int thread) {
     const auto [span, row] = runs[task / parts];
-    run_rows(pass, *span, row, task % parts * kTaskColumns);
+    const int first = task % parts * kTaskColumns;
+    const Columns columns{first, std::min(first + kTaskColumns, shape.width)};
+    run_rows(pass, *span, row, columns);
+    pass.wrote(out, std::min(kTaskRows, span->rows - row), columns, thread);
   });
 }
 
@@ -103,9 +107,22 @@ Value convolve(Program& program, Value x, StateCache cache, int state,
   }
   if (!bias.empty()) bias.resize(shape.stride());
   const Value out = program.new_value(x.width);
-  program.append("convolution", {x}, {out},
-                 ConvolutionOp{x, out, std::move(cache), shape, std::move(padded), std::move(bias),
-                               activation});
+  const auto op = std::make_shared<const ConvolutionOp>(ConvolutionOp{
+      x, out, std::move(cache), shape, std::move(padded), std::move(bias), activation});
+  Fusion fusion{.reports_columns = true, .group = kTaskColumns};
+  // The kernel reads a row's padding too, which no epilogue waits for.
+  if (shape.width == shape.stride()) {
+    fusion.by_columns = [op](const Pass& pass, Columns columns) {
+      for (const Span& span : pass.batch.spans) {
+        for (int row = 0; row < span.rows; row += kTaskRows) op->run_rows(pass, span, row, columns);
+      }
+    };
+  }
+  program.append("convolution", {x}, {out}, [op](const Pass& pass) { (*op)(pass); }, fusion);
+  program.require([op](const Pass& pass) {
+    check(pass.batch.rows() == pass.rows, "a convolution needs a span for every row");
+    op->cache.check_spans(pass.batch);
+  });
   return out;
 }
 

@@ -17,7 +17,7 @@ class GroupChooser {
       : kernel_(kernel),
         layout_(layout),
         heads_(heads),
-        queries_(heads * layout.padded_dim),
+        queries_(heads * kQueryStride),
         scores_(heads * kStride),
         totals_(most_groups),
         order_(most_groups) {}
@@ -25,7 +25,7 @@ class GroupChooser {
   void score(const float* queries, const HeadPages& pages, const Reach& reach,
              const ChosenGroups& groups) {
     for (int head = 0; head < heads_; ++head, queries += layout_.head_dim) {
-      std::copy_n(queries, layout_.head_dim, &queries_[head * layout_.padded_dim]);
+      std::copy_n(queries, layout_.head_dim, &queries_[head * kQueryStride]);
     }
     groups_ = 0;
     for (int position = groups.first_position + groups.size - 1; position < reach.end;
@@ -33,9 +33,9 @@ class GroupChooser {
       const int index =
           position < reach.in_place ? position : reach.branch[position - reach.in_place];
       const uint8_t* keys = pages.key_tile(index);
-      if (!tile_count_ || tiles_[tile_count_ - 1].keys != keys) {
+      if (!tile_count_ || tiles_[tile_count_ - 1].data != keys) {
         if (tile_count_ == kTiles) score_tiles();
-        tiles_[tile_count_] = {keys, tile_count_ * kKeyTile, keys};
+        tiles_[tile_count_] = {keys, tile_count_ * kKeyTile, (tile_count_ + 1) * kKeyTile, keys};
         ++tile_count_;
       }
       columns_[column_count_++] = tiles_[tile_count_ - 1].column + pages.key_lane(index);
@@ -74,13 +74,13 @@ class GroupChooser {
   const AttentionKernel& kernel_;
   const KvLayout& layout_;
   int heads_;
-  std::vector<float> queries_;  // [head][padded dim]
+  std::vector<float> queries_;  // [head][kQueryStride]
   std::vector<float> scores_;   // [head][column]
   std::vector<float> totals_;   // by group
   std::vector<int> order_;
   int groups_ = 0;  // scored so far
   // The tiles that wait to be scored, and the columns of the groups' keys in them.
-  KeyTile tiles_[kTiles] = {};
+  KvTile tiles_[kTiles] = {};
   int columns_[kStride] = {};
   int tile_count_ = 0;
   int column_count_ = 0;

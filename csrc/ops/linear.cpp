@@ -25,7 +25,7 @@ struct LinearOp {
   void operator()(const Pass& pass) const {
     Products products(parts.size());
     for (const auto& [layer, prepared, out] : parts) {
-      products.add(*layer, rows_of(pass, *layer, prepared), pass.row(out, 0), out.stride());
+      products.add(*layer, rows_of(pass, *layer, prepared), pass.row(out, 0), out.stride(), &out);
     }
     products.run(pass);
   }
@@ -35,9 +35,16 @@ struct LinearOp {
                        std::shared_ptr<const PlannedLinear> layer) {
     const size_t floats = (layer->row_bytes + sizeof(float) - 1) / sizeof(float);
     const Value prepared = program.new_value(static_cast<int>(floats));
-    program.append_rowwise({x}, prepared, [=](const Pass& pass, int row) {
-      rows_of(pass, *layer, prepared).fill(row, pass.row(x, row) + start);
-    });
+    if (layer->matrix.permutation || layer->matrix.layout.inputs < x.width) {
+      program.append_rowwise({x}, prepared, [=](const Pass& pass, int row) {
+        rows_of(pass, *layer, prepared).fill(row, pass.row(x, row) + start);
+      });
+    } else {
+      auto fill = [=](const Pass& pass, int row, Columns columns) {
+        rows_of(pass, *layer, prepared).fill(row, pass.row(x, row), columns);
+      };
+      program.append_columnwise({x}, prepared, kEpilogueColumns, fill);
+    }
     return prepared;
   }
 
@@ -48,9 +55,10 @@ struct LinearOp {
       reads.push_back(part.prepared);
       of_one_row.add(*part.layer, {*part.layer, 1, nullptr}, nullptr, 0);
     }
-    std::vector<ReadAhead> first_reads;
-    if (!of_one_row.are_narrow()) first_reads = of_one_row.first_reads(program.device.threads);
-    program.append("linear", std::move(reads), std::move(results), *this, std::move(first_reads));
+    Fusion fusion{.reports_columns = true};
+    if (!of_one_row.are_narrow())
+      fusion.first_reads = of_one_row.first_reads(program.device.threads);
+    program.append("linear", std::move(reads), std::move(results), *this, std::move(fusion));
   }
 
   std::vector<Part> parts;

@@ -45,63 +45,122 @@ bool PlannedLinear::shares_input_with(const PlannedLinear& other) const {
          same_permutation(matrix, other.matrix) && same_balance(matrix, other.matrix);
 }
 
-ReadAhead PlannedLinear::reads_from(int panel) const {
+void PlannedLinear::add_reads(int panel, size_t bytes, ReadAhead& reads) const {
   const Layout& layout = matrix.layout;
   const size_t tile_bytes = layout.bytes / tile_panels;
   const size_t left = tile_panels - panel;
   // Of panels that are too long, only the start.
   auto run_bytes = [&](size_t panel_bytes) {
-    return std::min(left * panel_bytes, panel_bytes * ReadAhead::kMostBytes / tile_bytes);
+    return std::min(left * panel_bytes, panel_bytes * bytes / tile_bytes);
   };
-  ReadAhead reads;
   for (int own = panel; own < layout.panels; own += tile_panels) {
     for (int stream = 0; stream < layout.streams; ++stream) {
       reads.add(matrix.line(own, stream), run_bytes(layout.panel_bytes));
     }
     reads.add(matrix.header(own, 0), run_bytes(layout.panel_header_bytes));
   }
-  return reads;
 }
 
-void Products::add(const PlannedLinear& layer, const PreparedRows& rows, float* out,
-                   size_t stride) {
+void PreparedRows::fill(int row, const float* from) const {
+  fill(row, from, {0, layer->matrix.layout.inputs});
+}
+
+void PreparedRows::fill(int row, const float* from, Columns columns) const {
+  static_assert(kEpilogueColumns % kSuperblock == 0);
+  const MatmulKernel& kernel = *layer->kernel;
+  const int tile = tiling.tile_of(row);
+  const int start = tiling.start(tile);
+  const int rows = tiling.size(tile);
+  const size_t record = size_t{1} * columns.first / kernel.step * rows + row - start;
+  // To the kernel, the columns are all the inputs of a narrower matrix.
+  Matrix part{layer->matrix.layout, layer->matrix.data, layer->matrix.permutation};
+  Layout& layout = part.layout;
+  layout.padded_inputs =
+      (columns.end == layout.inputs ? layout.padded_inputs : columns.end) - columns.first;
+  layout.inputs = columns.count();
+  layout.balance_start += columns.first * sizeof(float);
+  kernel.prepare(from + columns.first, part,
+                 memory + start * layer->row_bytes + record * kernel.record_bytes, rows);
+}
+
+void Products::add(const PlannedLinear& layer, const PreparedRows& rows, float* out, size_t stride,
+                   const Value* value) {
   const Tiling blocks(rows.tiling.tiles, layer.block_tiles);
   const int block_tasks = layer.block_tasks();
-  products_.push_back({&layer, rows, out, stride, blocks, block_tasks, tasks_});
+  products_.push_back({&layer, rows, out, stride, value, blocks, block_tasks, tasks_});
   tasks_ += blocks.tiles * block_tasks;
   outputs_ += layer.matrix.layout.outputs;
   bytes_ += layer.matrix.layout.bytes;
 }
 
+Products::Task Products::task_at(int index) const {
+  const Product& product =
+      take_turns() ? products_[index % 2]
+                   : std::ranges::upper_bound(products_, index, {}, &Product::first_task)[-1];
+  const PlannedLinear& layer = *product.layer;
+  const int task = take_turns() ? index / 2 : index - product.first_task;
+  const int first = task % product.block_tasks * layer.task_panels;
+  return {&product, task / product.block_tasks, first,
+          std::min(layer.tile_panels, first + layer.task_panels)};
+}
+
 std::vector<ReadAhead> Products::first_reads(int threads) const {
-  std::vector<ReadAhead> reads;
+  std::vector<ReadAhead> reads(threads);
+  const int turns = take_turns() ? 2 : 1;
   for (int thread = 0; thread < threads; ++thread) {
-    const int task = ThreadPool::first_task(tasks_, thread, threads);
-    const Product& product = product_of(task);
-    const int in_block = (task - product.first_task) % product.block_tasks;
-    reads.push_back(product.layer->reads_from(in_block * product.layer->task_panels));
+    const int first = ThreadPool::first_task(tasks_, thread, threads);
+    for (int index = first; index < std::min(first + turns, tasks_); ++index) {
+      const Task task = task_at(index);
+      task.product->layer->add_reads(task.first_panel, ReadAhead::kMostBytes / turns,
+                                     reads[thread]);
+    }
   }
   return reads;
 }
 
 void Products::run(const Pass& pass) const {
-  auto run_task = [&](int index, int) {
-    const Product& product = product_of(index);
-    const PlannedLinear& layer = *product.layer;
-    const int task = index - product.first_task;
-    const int block = task / product.block_tasks;
-    const int first = task % product.block_tasks * layer.task_panels;
-    const int end = std::min(layer.tile_panels, first + layer.task_panels);
-    for (int panel = first; panel < end; ++panel) {
-      product.multiply(panel, product.blocks.start(block), product.blocks.size(block));
-    }
-  };
-  if (are_narrow()) {
-    pass.share_if_long(tasks_, run_task);
+  auto tasks = [&](int first, int end, int thread) { run_tasks(pass, first, end, thread); };
+  if (are_narrow() && pass.is_short()) {
+    tasks(0, tasks_, 0);
   } else {
-    pass.share(tasks_, run_task);
+    pass.device.pool().run_claims(tasks_, tasks, pass.upcoming);
   }
   pass.counts.weight_bytes += bytes_;
+}
+
+// A report waits for the stores before it, so consecutive tasks are reported a group at a time.
+void Products::run_tasks(const Pass& pass, int first, int end, int thread) const {
+  constexpr int kGroupPanels = kEpilogueColumns / kPanel;
+  Task unreported[2] = {};
+  for (int index = first; index < end; ++index) {
+    const Task task = task_at(index);
+    const Product& product = *task.product;
+    for (int panel = task.first_panel; panel < task.end_panel; ++panel) {
+      product.multiply(panel, product.blocks.start(task.block), product.blocks.size(task.block));
+    }
+    if (!pass.epilogue || !product.value) continue;
+    Task& run = unreported[take_turns() ? index % 2 : 0];
+    if (!run.product) run = task;
+    run.end_panel = task.end_panel;
+    if (run.end_panel == product.layer->tile_panels ||
+        run.end_panel / kGroupPanels > run.first_panel / kGroupPanels) {
+      std::exchange(run, {}).report(pass, thread);
+    }
+  }
+  for (const Task& run : unreported) {
+    if (run.product) run.report(pass, thread);
+  }
+}
+
+void Products::Task::report(const Pass& pass, int thread) const {
+  const Tiling& tiling = product->rows.tiling;
+  const int rows =
+      tiling.start(product->blocks.start(block + 1)) - tiling.start(product->blocks.start(block));
+  const PlannedLinear& layer = *product->layer;
+  for (int start = 0; start < layer.matrix.layout.panels; start += layer.tile_panels) {
+    pass.wrote(*product->value, rows,
+               {(start + first_panel) * kPanel, (start + end_panel) * kPanel}, thread);
+  }
 }
 
 // With several tiles, each prefetches its part of the next panel, so memory is never idle.

@@ -25,8 +25,8 @@ struct PlannedLinear {
 
   // Whether rows that were prepared for one of the two serve the other.
   bool shares_input_with(const PlannedLinear& other) const;
-  // The weights that are read first from this panel on.
-  ReadAhead reads_from(int panel) const;
+  // Adds the weights that are read first from this panel on, up to so many bytes.
+  void add_reads(int panel, size_t bytes, ReadAhead& reads) const;
   int block_tasks() const { return ceil_div(tile_panels, task_panels); }
   int out_stride() const { return round_up(matrix.layout.outputs, kOutputUnit); }
 
@@ -44,13 +44,10 @@ struct PreparedRows {
   PreparedRows(const PlannedLinear& layer, int rows, uint8_t* memory)
       : layer(&layer), tiling(rows, layer.kernel->most_rows), memory(memory) {}
 
-  void fill(int row, const float* from) const {
-    const int tile = tiling.tile_of(row);
-    const int start = tiling.start(tile);
-    uint8_t* records =
-        memory + start * layer->row_bytes + (row - start) * layer->kernel->record_bytes;
-    layer->kernel->prepare(from, layer->matrix, records, tiling.size(tile));
-  }
+  void fill(int row, const float* from) const;
+  // Only these columns of the row at `from`, which start at a multiple of kEpilogueColumns. A
+  // matrix with a permutation needs them all.
+  void fill(int row, const float* from, Columns columns) const;
 
   const PlannedLinear* layer;
   Tiling tiling;
@@ -62,7 +59,9 @@ class Products {
   explicit Products(size_t expected) { products_.reserve(expected); }
 
   // Whole units of outputs are written, so each row of `out` needs the layer's `out_stride`.
-  void add(const PlannedLinear& layer, const PreparedRows& rows, float* out, size_t stride);
+  // If `out` is a value's memory, the pass is told of the columns as they are written.
+  void add(const PlannedLinear& layer, const PreparedRows& rows, float* out, size_t stride,
+           const Value* value = nullptr);
   // Whether they have so few outputs and weights that a short pass keeps them to one thread.
   bool are_narrow() const { return outputs_ <= 256 && bytes_ <= 1 << 20; }
   // By thread, what it will read first of those that were added.
@@ -75,6 +74,7 @@ class Products {
     PreparedRows rows;
     float* out;
     size_t stride;
+    const Value* value;
     Tiling blocks;  // of tiles
     int block_tasks;
     int first_task;
@@ -82,9 +82,21 @@ class Products {
     void multiply(int panel, int first_tile, int tiles) const;
   };
 
-  const Product& product_of(int task) const {
-    return std::ranges::upper_bound(products_, task, {}, &Product::first_task)[-1];
-  }
+  // Some panels of one product against one block of its rows.
+  struct Task {
+    const Product* product;
+    int block;
+    int first_panel;
+    int end_panel;
+
+    void report(const Pass& pass, int thread) const;
+  };
+
+  // Two alike, such as a gate and its values, take turns. One thread then has the same columns of
+  // both.
+  bool take_turns() const { return products_.size() == 2 && 2 * products_[1].first_task == tasks_; }
+  Task task_at(int index) const;
+  void run_tasks(const Pass& pass, int first, int end, int thread) const;
 
   std::vector<Product> products_;
   int tasks_ = 0;

@@ -111,13 +111,20 @@ void RecurrenceOp::operator()(const Pass& pass) const {
     const int index = task / parts / shape.heads;
     const Span& span = pass.batch.spans[index];
     float* const* own_records = &records[size_t{1} * thread * most_rows];
-    const WithoutDenormals without_denormals;
-    prepare(pass, span, head, *own_records);
-    if (part == 0) log(pass.device.kernels, span, head, *own_records);
-    const HeadRows rows{own_records, 0, pass.row(out, span.first_row) + head * shape.value_dim,
-                        static_cast<size_t>(out.stride()), options.skip[head]};
-    walk_head(pass.device.kernels, cache, shape, walks[index], rows, head,
-              shape.strips() * part / parts, shape.strips() * (part + 1) / parts, scratch[thread]);
+    const int first_strip = shape.strips() * part / parts;
+    const int end_strip = shape.strips() * (part + 1) / parts;
+    const int column = head * shape.value_dim;
+    {
+      const WithoutDenormals without_denormals;
+      prepare(pass, span, head, *own_records);
+      if (part == 0) log(pass.device.kernels, span, head, *own_records);
+      const HeadRows rows{own_records, 0, pass.row(out, span.first_row) + column,
+                          static_cast<size_t>(out.stride()), options.skip[head]};
+      walk_head(pass.device.kernels, cache, shape, walks[index], rows, head, first_strip, end_strip,
+                scratch[thread]);
+    }
+    const int end_column = column + std::min(end_strip * kStrip, shape.value_dim);
+    pass.wrote(out, span.rows, {column + first_strip * kStrip, end_column}, thread);
   });
 }
 
@@ -149,7 +156,8 @@ Value recur(Program& program, RecurrenceInputs in, StateCache cache, int state,
   program.append("recurrence", {in.queries, in.keys, in.values, in.steps, betas}, {out},
                  RecurrenceOp{in, out, std::move(cache), shape, std::move(options), key_heads,
                               std::vector(shape.key_dim, 1.f / std::sqrt(dim)),
-                              std::vector(shape.key_dim, 1.f / dim)});
+                              std::vector(shape.key_dim, 1.f / dim)},
+                 {.reports_columns = true});
   return out;
 }
 

@@ -20,6 +20,18 @@ Value record(Program& program, std::vector<Value> reads, int width, Fill fill) {
   return out;
 }
 
+// The same for one whose units of columns stand alone: fill(pass, row, columns, their destination).
+template <class Fill>
+Value record_columnwise(Program& program, std::vector<Value> reads, int unit, Fill fill,
+                        std::vector<Value> whole_reads = {}) {
+  const Value out = program.new_value(reads[0].width);
+  auto action = [=](const Pass& pass, int row, Columns columns) {
+    fill(pass, row, columns, pass.row(out, row) + columns.first);
+  };
+  program.append_columnwise(std::move(reads), out, unit, action, std::move(whole_reads));
+  return out;
+}
+
 void require_spans(Program& program, int vocabulary = INT32_MAX) {
   program.require([=](const Pass& pass) {
     check(pass.batch.rows() == pass.rows, "this program needs a span for every row");
@@ -78,18 +90,18 @@ Value rotary_angles(Program& program, std::vector<float> frequencies, float scal
 Value rotate(Program& program, Value x, Value angles, int head_dim) {
   check(head_dim >= angles.width && x.width % head_dim == 0, "the heads do not fit the angles");
   const int half = angles.width / 2;
-  return record(program, {x, angles}, x.width, [=](const Pass& pass, int row, float* out) {
+  auto fill = [=](const Pass& pass, int row, Columns columns, float* __restrict to) {
     const float* cosines = pass.row(angles, row);
     const float* sines = cosines + half;
-    for (int head = 0; head < x.width; head += head_dim) {
+    for (int head = columns.first; head < columns.end; head += head_dim, to += head_dim) {
       const float* from = pass.row(x, row) + head;
-      float* __restrict to = out + head;
       for (int i = 0; i < half; ++i) to[i] = from[i] * cosines[i] - from[half + i] * sines[i];
       for (int i = 0; i < half; ++i)
         to[half + i] = from[half + i] * cosines[i] + from[i] * sines[i];
       std::copy(from + 2 * half, from + head_dim, to + 2 * half);
     }
-  });
+  };
+  return record_columnwise(program, {x}, head_dim, fill, {angles});
 }
 
 Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<float> bias,
@@ -99,28 +111,32 @@ Value normalize(Program& program, Value x, std::vector<float> gain, std::vector<
   check(bias.empty() || bias.size() == gain.size(), "a norm's bias and gain differ in size");
   check(group >= 0 && (group == 0 || size % group == 0), "a norm's group must divide its size");
   const int run = group ? group : size;
-  return record(program, {x}, x.width, [=](const Pass& pass, int row, float* out) {
-    for (int start = 0; start < x.width; start += run) {
+  auto fill = [=](const Pass& pass, int row, Columns columns, float* out) {
+    for (int start = columns.first; start < columns.end; start += run, out += run) {
       const int part = group ? start % size : 0;
       pass.device.kernels.normalize(pass.row(x, row) + start, run, epsilon, centred, &gain[part],
-                                    bias.empty() ? nullptr : &bias[part], out + start);
+                                    bias.empty() ? nullptr : &bias[part], out);
     }
-  });
+  };
+  return record_columnwise(program, {x}, run, fill);
 }
 
 Value activate(Program& program, Value x, Activation activation) {
-  return record(program, {x}, x.width, [=](const Pass& pass, int row, float* out) {
-    pass.device.kernels.activate(activation, pass.row(x, row), nullptr, x.width, out);
-  });
+  auto fill = [=](const Pass& pass, int row, Columns columns, float* out) {
+    pass.device.kernels.activate(activation, pass.row(x, row) + columns.first, nullptr,
+                                 columns.count(), out);
+  };
+  return record_columnwise(program, {x}, 1, fill);
 }
 
 Value gate(Program& program, Value gates, Value x, Activation activation) {
   check(x.width % gates.width == 0, "the gates must divide their values");
   if (gates.width < x.width) return scale_runs(program, activate(program, gates, activation), x);
-  auto fill = [=](const Pass& pass, int row, float* out) {
-    pass.device.kernels.activate(activation, pass.row(gates, row), pass.row(x, row), x.width, out);
+  auto fill = [=](const Pass& pass, int row, Columns columns, float* out) {
+    pass.device.kernels.activate(activation, pass.row(gates, row) + columns.first,
+                                 pass.row(x, row) + columns.first, columns.count(), out);
   };
-  return record(program, {gates, x}, x.width, fill);
+  return record_columnwise(program, {gates, x}, 1, fill);
 }
 
 Value dots(Program& program, Value a, Value b, int runs) {
@@ -145,17 +161,20 @@ Value signed_sqrt(Program& program, Value x) {
 
 Value add(Program& program, Value a, Value b) {
   check(a.width == b.width, "the terms of a sum differ in width");
-  return record(program, {a, b}, a.width, [=](const Pass& pass, int row, float* out) {
-    const float* first = pass.row(a, row);
-    std::transform(first, first + a.width, pass.row(b, row), out, std::plus());
-  });
+  auto fill = [=](const Pass& pass, int row, Columns columns, float* out) {
+    const float* first = pass.row(a, row) + columns.first;
+    std::transform(first, first + columns.count(), pass.row(b, row) + columns.first, out,
+                   std::plus());
+  };
+  return record_columnwise(program, {a, b}, 1, fill);
 }
 
 Value scale(Program& program, Value x, float factor) {
-  return record(program, {x}, x.width, [=](const Pass& pass, int row, float* out) {
-    const float* from = pass.row(x, row);
-    std::transform(from, from + x.width, out, [=](float value) { return value * factor; });
-  });
+  auto fill = [=](const Pass& pass, int row, Columns columns, float* out) {
+    const float* from = pass.row(x, row) + columns.first;
+    std::transform(from, from + columns.count(), out, [=](float value) { return value * factor; });
+  };
+  return record_columnwise(program, {x}, 1, fill);
 }
 
 Value scale_by_position(Program& program, Value x, float strength, int period) {

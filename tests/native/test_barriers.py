@@ -31,17 +31,17 @@ MOST_BARRIERS = {
     "LFM2.5-1.2B-Thinking-finetune": 5,
     "LFM3-1.7B": 5,
     "gemma-4-E2B-it": 6,
-    "Qwen3.5-0.8B": 6,
+    "Qwen3.5-0.8B": 5,
     # With experts.
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 4,
     "Qwen3-Coder-30B-A3B-Instruct": 5,
     "gpt-oss-20b": 5,
     "LFM2-8B-A1B": 5,
     "gemma-4-26B-A4B": 7,
-    "Qwen3.5-35B-A3B": 8,
+    "Qwen3.5-35B-A3B": 7,
     # These have more products that each need the one before.
     "GLM-4.7-Flash": 10,
-    "Qwen3.8-Flash-Next": 14,  # in its one layer with n-grams, and else 12
+    "Qwen3.8-Flash-Next": 13,  # in its one layer with n-grams, and else 11
 }
 
 

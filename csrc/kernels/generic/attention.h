@@ -1,26 +1,115 @@
-// The two products of attention. Each key and value is read once for all the queries of a tile:
-// the heads of a group, and the rows of a draft.
+// The two products of attention, and the softmax between them. Each key and value is read once for
+// all the queries of a tile: the heads of a group, and the rows of a draft.
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
+#include "core/prefetch.h"
+#include "kernels/attention_kernel.h"
 #include "kernels/generic/vectors.h"
-#include "kernels/kernels.h"
 
 namespace forerun {
 namespace {
+
+// 2^x within 2 units in the last place, for x up to 0. Exactly 1 at 0, and 0 for -inf and NaN.
+FORERUN_INLINE Floats exp2_below_zero(Floats x) {
+  // A minimax fit of 2^x on [-0.5, 0.5], with a relative error of 9e-8.
+  constexpr float kSeries[] = {0.00967151305f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.f};
+  const Floats bounded = max(x, splat(-127.f));
+  const Floats shifted = bounded + (kRounder + 127);
+  const Floats rest = bounded - (shifted - (kRounder + 127));
+  Floats series = splat(0.00132647273f);
+  FORERUN_UNROLL
+  for (float coefficient : kSeries) series = multiply_add(series, rest, splat(coefficient));
+  return series * Floats(Words(shifted) << 23);
+}
+
+template <int... kLane>
+FORERUN_INLINE Floats lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Floats{kLane...};
+}
+
+// All the peaks are found first, so that no exponential waits for one.
+void weigh_scores(float* scores, int query_count, int count, float* peaks, float* totals) {
+  const int last = (count - 1) / kLanes * kLanes;
+  const Floats lanes = lane_numbers(std::make_integer_sequence<int, kLanes>());
+  const Floats least = splat(-kInfinity);
+  for (int query = 0; query < query_count; ++query) {
+    float* own = scores + query * kScoreStride;
+    const Floats tail = lanes < static_cast<float>(count - last) ? load<Floats>(own + last) : least;
+    store(own + last, tail);
+    Floats most[2] = {max(tail, least), least};
+    int i = 0;
+    for (; i + kLanes < last; i += 2 * kLanes) {
+      most[0] = max(load<Floats>(own + i), most[0]);
+      most[1] = max(load<Floats>(own + i + kLanes), most[1]);
+    }
+    peaks[query] = max_lanes(max(max(load<Floats>(own + i), most[0]), most[1]));
+  }
+  for (int query = 0; query < query_count; ++query) {
+    float* own = scores + query * kScoreStride;
+    const Floats peak = splat(peaks[query]);
+    Floats total{};
+    for (int i = 0; i <= last; i += kLanes) {
+      const Floats weights = exp2_below_zero(load<Floats>(own + i) - peak);
+      store(own + i, weights);
+      total += weights;
+    }
+    totals[query] = sum_lanes(total);
+  }
+}
+
+void merge_partials(const Partial& given, const Partial& given_next) {
+  const Partial all = given;  // copies, which the stores cannot be taken to change
+  const Partial next = given_next;
+  for (int first = 0; first < all.queries; first += kLanes) {
+    const Floats earlier_peaks = load<Floats>(all.peaks + first);
+    const Floats later_peaks = load<Floats>(next.peaks + first);
+    const Floats peaks = max(earlier_peaks, later_peaks);
+    float own[kLanes];
+    float other[kLanes];
+    store(own, exp2_below_zero(earlier_peaks - peaks));
+    store(other, exp2_below_zero(later_peaks - peaks));
+    store(all.peaks + first, peaks);
+    store(all.totals + first,
+          multiply_add(load<Floats>(all.totals + first), load<Floats>(own),
+                       load<Floats>(next.totals + first) * load<Floats>(other)));
+    for (int query = first; query < smaller(all.queries, first + kLanes); ++query) {
+      if (next.peaks[query] == -kInfinity) continue;
+      for (int i = query * all.dim; i < (query + 1) * all.dim; i += kLanes) {
+        store(all.sums + i, multiply_add(load<Floats>(all.sums + i), splat(own[query - first]),
+                                         load<Floats>(next.sums + i) * other[query - first]));
+      }
+    }
+  }
+}
 
 // Element is float, uint16_t (f16) or int8_t. kSums is how many accumulators fit the registers.
 template <class Element, int kSums>
 class Attention {
  public:
-  static constexpr AttentionKernel kernel() { return {narrow, score, mix}; }
+  static constexpr AttentionKernel kernel() {
+    return {narrow, score, weigh_scores, mix, merge_partials};
+  }
 
  private:
   static constexpr bool kScaled = std::is_same_v<Element, int8_t>;
   static constexpr int kTileVectors = kKeyTile / kLanes;
-  static constexpr int kLineRuns = kCacheLine / (kKeyTile * sizeof(Element));  // runs of 16
-  static constexpr int kMostQueries = smaller(6, kSums / kTileVectors);
+  // A draft of a dozen rows then passes over the keys once, at the pace of memory.
+  static constexpr int kMostQueries = kSums / (kTileVectors > 2 ? kTileVectors : 2);
+
+  // One of several tiles of queries. Each prefetches its part of the upcoming keys or values, so
+  // that memory is busy from the first to the last.
+  struct Turn {
+    int index;
+    int count;
+    bool to_first_level;
+  };
+
+  static constexpr int slot_bytes(int dim) {
+    return dim * static_cast<int>(sizeof(Element)) + (kScaled ? sizeof(float) : 0);
+  }
 
   // How many runs of 16 (keys, or dimensions) go beside this many queries: 4, 2 or 1.
   static constexpr int runs_beside(int queries) {
@@ -75,58 +164,76 @@ class Attention {
     }
   }
 
-  // Only the first queries to meet some keys find them cold, and so prefetch.
-  template <int kQueries, int kTiles, bool kCold>
-  static FORERUN_INLINE void score_tiles(const float* queries, int dim, const KeyTile* tiles,
-                                         float* scores, int stride) {
+  template <int kQueries, int kTiles>
+  static FORERUN_INLINE void score_tiles(const float* queries, int dim, const KvTile* tiles,
+                                         float* scores, int stride, ptrdiff_t ahead,
+                                         ptrdiff_t advance, bool to_first_level) {
     constexpr int kColumns = kTiles * kTileVectors;
     Floats sums[kQueries][kColumns] = {};
     FORERUN_NO_UNROLL
-    for (ptrdiff_t d = 0; d < dim; ++d) {
-      if (kCold && d % kLineRuns == 0) {
-        FORERUN_UNROLL
-        for (int tile = 0; tile < kTiles; ++tile) {
-          prefetch(static_cast<const Element*>(tiles[tile].upcoming) + d * kKeyTile);
-        }
+    for (ptrdiff_t d = 0; d < dim; ++d, ahead += advance) {
+      FORERUN_UNROLL
+      for (int tile = 0; tile < kTiles; ++tile) {
+        prefetch_stream(static_cast<const uint8_t*>(tiles[tile].upcoming) + ahead, to_first_level);
       }
       auto keys = [&](int column) {
-        const void* tile = tiles[column / kTileVectors].keys;
+        const void* tile = tiles[column / kTileVectors].data;
         return read(tile, d * kKeyTile + column % kTileVectors * kLanes);
       };
-      add_outer(sums, keys, [&](ptrdiff_t query) { return splat(queries[query * dim + d]); });
+      add_outer(sums, keys, [&](int query) { return splat(queries[query * kQueryStride + d]); });
     }
     FORERUN_UNROLL
     for (int column = 0; column < kColumns; ++column) {
-      const KeyTile& tile = tiles[column / kTileVectors];
+      const KvTile tile = tiles[column / kTileVectors];
       const int lane = column % kTileVectors * kLanes;
-      const auto* scales = static_cast<const Element*>(tile.keys) + dim * kKeyTile;
+      const auto* scales = static_cast<const Element*>(tile.data) + dim * kKeyTile;
+      float* to = scores + tile.column + lane;
       FORERUN_UNROLL
-      for (int query = 0; query < kQueries; ++query) {
+      for (int query = 0; query < kQueries; ++query, to += stride) {
         Floats sum = sums[query][column];
         if constexpr (kScaled) sum *= load<Floats>(scales + lane * sizeof(float));
-        store(scores + query * stride + tile.column + lane, sum);
+        store(to, sum);
       }
     }
   }
 
-  template <int kQueries, bool kCold>
-  static void score_queries(const float* queries, int dim, const KeyTile* tiles, int tile_count,
-                            float* scores, int stride) {
+  template <int kQueries>
+  [[gnu::noinline]] static void score_queries(const float* queries, int dim, const KvTile* tiles,
+                                              int tile_count, float* scores, int stride,
+                                              Turn turn) {
     constexpr int kTiles = runs_beside(kQueries);
+    const int advance = ceil_div(kKeyTile * slot_bytes(dim), dim * turn.count);
+    const int ahead = advance * dim * turn.index;
     int tile = 0;
     for (; tile + kTiles <= tile_count; tile += kTiles) {
-      score_tiles<kQueries, kTiles, kCold>(queries, dim, tiles + tile, scores, stride);
+      score_tiles<kQueries, kTiles>(queries, dim, tiles + tile, scores, stride, ahead, advance,
+                                    turn.to_first_level);
     }
-    for (; tile < tile_count; ++tile) {
-      score_tiles<kQueries, 1, kCold>(queries, dim, tiles + tile, scores, stride);
+    for (; kTiles > 1 && tile < tile_count; ++tile) {
+      score_tiles<kQueries, 1>(queries, dim, tiles + tile, scores, stride, ahead, advance,
+                               turn.to_first_level);
     }
   }
 
-  template <int kQueries, int kRuns, bool kCold>
-  static FORERUN_INLINE void mix_dims(const float* weights, int stride, int dim, int first_dim,
-                                      const void* const* values, const void* const* upcoming,
-                                      int key_count, float* out) {
+  struct Values {
+    const KvTile* tiles;
+    int tile_count;
+    int first;
+    int end;
+    int dim;
+  };
+
+  template <int kQueries, int kRuns>
+  static FORERUN_INLINE void mix_dims(const float* weights, const Values values, int first_dim,
+                                      float* out, Turn turn) {
     constexpr int kColumns = kRuns * kTileVectors;
+    constexpr int kBytes = kRuns * kKeyTile * sizeof(Element);
+    const int dim = values.dim;
+    const ptrdiff_t slot = slot_bytes(dim);
+    const int tile_bytes = kKeyTile * slot_bytes(dim);
+    const ptrdiff_t start =
+        int64_t{tile_bytes} * (turn.index * dim + first_dim) / (turn.count * dim);
+    const ptrdiff_t advance = ceil_div(tile_bytes * kRuns, turn.count * dim);
     Floats sums[kQueries][kColumns];
     FORERUN_UNROLL
     for (int query = 0; query < kQueries; ++query) {
@@ -135,18 +242,25 @@ class Attention {
         sums[query][column] = load<Floats>(out + query * dim + first_dim + column * kLanes);
       }
     }
-    FORERUN_NO_UNROLL
-    for (ptrdiff_t key = 0; key < key_count; ++key) {
-      FORERUN_UNROLL
-      for (int run = 0; run < kRuns && kCold; run += kLineRuns) {
-        prefetch(static_cast<const Element*>(upcoming[key]) + first_dim + run * kKeyTile);
+    for (const KvTile* tile = values.tiles; tile < values.tiles + values.tile_count; ++tile) {
+      const int first = tile->column > values.first ? tile->column : values.first;
+      const float* const end = weights + smaller(tile->end, values.end);
+      const uint8_t* ahead = static_cast<const uint8_t*>(tile->upcoming) + start;
+      const uint8_t* from = static_cast<const uint8_t*>(tile->data) +
+                            (first - tile->column) * slot + first_dim * sizeof(Element);
+      FORERUN_NO_UNROLL
+      for (const float* weight = weights + first; weight < end;
+           ++weight, from += slot, ahead += advance) {
+        FORERUN_UNROLL
+        for (int line = 0; line < kBytes; line += kCacheLine) {
+          prefetch_stream(ahead + line, turn.to_first_level);
+        }
+        auto value = [&](int column) {
+          const Floats codes = read(from, column * kLanes);
+          return kScaled ? codes * load<float>(from + dim - first_dim) : codes;
+        };
+        add_outer(sums, value, [&](int query) { return splat(weight[query * kScoreStride]); });
       }
-      auto value = [&](int column) { return read(values[key], first_dim + column * kLanes); };
-      add_outer(sums, value, [&](ptrdiff_t query) {
-        const Floats weight = splat(weights[query * stride + key]);
-        const Element* scale = static_cast<const Element*>(values[key]) + dim;
-        return kScaled ? weight * load<float>(scale) : weight;
-      });
     }
     FORERUN_UNROLL
     for (int query = 0; query < kQueries; ++query) {
@@ -157,53 +271,52 @@ class Attention {
     }
   }
 
-  // Keys go in stretches whose values stay in the nearest cache while each run of dimensions
-  // takes its turn.
-  template <int kQueries, bool kCold>
-  static void mix_queries(const float* weights, int stride, int dim, const void* const* values,
-                          const void* const* upcoming, int key_count, float* sums) {
+  template <int kQueries>
+  [[gnu::noinline]] static void mix_queries(const float* weights, const Values& values, float* sums,
+                                            Turn turn) {
     constexpr int kRuns = runs_beside(kQueries);
-    constexpr int kStretch = 64;
-    for (int first = 0; first < key_count; first += kStretch) {
-      const int count = smaller(kStretch, key_count - first);
-      const void* const* ahead = kCold ? upcoming + first : nullptr;
-      int d = 0;
-      for (; d + kRuns * kKeyTile <= dim; d += kRuns * kKeyTile) {
-        mix_dims<kQueries, kRuns, kCold>(weights + first, stride, dim, d, values + first, ahead,
-                                         count, sums);
-      }
-      for (; d < dim; d += kKeyTile) {
-        mix_dims<kQueries, 1, kCold>(weights + first, stride, dim, d, values + first, ahead, count,
-                                     sums);
-      }
+    int d = 0;
+    for (; d + kRuns * kKeyTile <= values.dim; d += kRuns * kKeyTile) {
+      mix_dims<kQueries, kRuns>(weights, values, d, sums, turn);
+    }
+    for (; kRuns > 1 && d < values.dim; d += kKeyTile) {
+      mix_dims<kQueries, 1>(weights, values, d, sums, turn);
     }
   }
 
-  // Calls work(first query, count as a compile-time constant) for tiles that cover the queries.
   template <int kQueries = kMostQueries, class Work>
-  static FORERUN_INLINE void each_query_tile(int first, int count, const Work& work) {
-    for (; count - first >= kQueries; first += kQueries) {
-      work(first, std::integral_constant<int, kQueries>());
-    }
-    if constexpr (kQueries > 1) each_query_tile<kQueries - 1>(first, count, work);
+  static FORERUN_INLINE void with_constant(int queries, const Work& work) {
+    if (queries == kQueries) return work(std::integral_constant<int, kQueries>());
+    if constexpr (kQueries > 1) with_constant<kQueries - 1>(queries, work);
   }
 
-  static void score(const float* queries, int query_count, int dim, const KeyTile* tiles,
+  // Calls work(first query, turn, count as a compile-time constant) for the fewest tiles that
+  // cover the queries, evenly filled.
+  template <class Work>
+  static FORERUN_INLINE void each_query_tile(int queries, const Work& work) {
+    const int tiles = ceil_div(queries, kMostQueries);
+    const bool to_first_level = prefers_one_stream();
+    for (int tile = 0, first = 0; tile < tiles; ++tile) {
+      const int count = ceil_div(queries - first, tiles - tile);
+      with_constant(count,
+                    [&](auto size) { work(first, Turn{tile, tiles, to_first_level}, size); });
+      first += count;
+    }
+  }
+
+  static void score(const float* queries, int query_count, int dim, const KvTile* tiles,
                     int tile_count, float* scores, int stride) {
-    each_query_tile(0, query_count, [&](int first, auto size) {
-      auto* kernel = first == 0 ? score_queries<size(), true> : score_queries<size(), false>;
-      kernel(queries + first * dim, dim, tiles, tile_count, scores + first * stride, stride);
+    each_query_tile(query_count, [&](int first, Turn turn, auto size) {
+      score_queries<size()>(queries + first * kQueryStride, dim, tiles, tile_count,
+                            scores + first * stride, stride, turn);
     });
   }
 
-  static void mix(const float* weights, int stride, int query_count, int dim,
-                  const void* const* values, const void* const* upcoming, int key_count,
-                  float* sums) {
-    each_query_tile(0, query_count, [&](int first, auto size) {
-      auto* kernel =
-          first == 0 && upcoming ? mix_queries<size(), true> : mix_queries<size(), false>;
-      kernel(weights + first * stride, stride, dim, values, upcoming, key_count,
-             sums + first * dim);
+  static void mix(const float* weights, int query_count, int dim, const KvTile* tiles,
+                  int tile_count, int first_column, int end_column, float* sums) {
+    const Values values{tiles, tile_count, first_column, end_column, dim};
+    each_query_tile(query_count, [&](int first, Turn turn, auto size) {
+      mix_queries<size()>(weights + first * kScoreStride, values, sums + first * dim, turn);
     });
   }
 };
