@@ -15,6 +15,7 @@ from forerun.config.engine import EngineConfig
 from forerun.distributed import backend
 from forerun.distributed.ranks import Ranks
 from forerun.errors import OptionError
+from support import blocks
 from support.architectures import SETTINGS, edit_json, write_model
 from support.drafts import watch_logits
 from support.gguf_files import write_gguf
@@ -161,6 +162,19 @@ def test_an_mtp_layer_drafts_from_the_first_rank(family, draft_ranks, spread, tm
     seen = watch_logits(llm)
     answer(llm, random_prompt(20), greedy(max_tokens=6))
     assert_logits_agree(seen, oracle, most=3)
+
+
+@pytest.mark.parametrize(("name", "draft_ranks"), [("dspark", 1), ("dflash2", 2)])
+def test_a_block_drafter(name, draft_ranks, spread, tmp_path):
+    blocks.write_toy(tmp_path / "toy")
+    options = {"speculative_model": str(blocks.RECORDED / name), "num_speculative_tokens": 5}
+    llm = spread(
+        str(tmp_path / "toy"), 2, speculative_draft_tensor_parallel_size=draft_ranks, **options
+    )
+    seen = watch_logits(llm)
+    answer(llm, blocks.PROMPTS[0], greedy(max_tokens=12))
+    assert len(seen) > 5
+    blocks.assert_recorded_logits(seen, name)
 
 
 def test_an_assistant_is_refused(spread, tmp_path, monkeypatch):

@@ -95,6 +95,16 @@ def depth_of(name):
     return np.load(RECORDED / name / "drafts.npz")["best0"].shape[1]
 
 
+def assert_recorded_logits(seen, name):
+    recorded = dict(np.load(RECORDED / name / "drafts.npz"))
+    for (known, path), row in seen.items():
+        at = int(list(known[:21]) != PROMPTS[0]["prompt_token_ids"])
+        place = len(known) - 1 - len(PROMPTS[at]["prompt_token_ids"]), len(path)
+        best = recorded[f"best{at}"][place]
+        assert row.argmax() == best[0]
+        np.testing.assert_allclose(row[best], recorded[f"logits{at}"][place], atol=2e-3)
+
+
 def exactly(model, drafter, length=None, **options):
     """An engine in which the drafter computes in float32, as its oracle does."""
     exact = {"speculative_model_quantization": "none", "dtype": "float32"}

@@ -98,23 +98,37 @@ def _flat_config(stored: Settings) -> dict[str, Any]:
             at - 1 for at in flat.items("aux_hidden_state_layer_ids", int)
         ]
     if decoder:
-        # speculators counts a window back from the block's first row, which it leaves out. It
-        # reads the embedding as it is stored, whatever the target multiplies that by.
-        config.setdefault("input_embedding_scale", 1.0)
-        config.setdefault("sample_from_anchor", config.get("speculators_model_type") == "dspark")
-        is_dflash2 = config.get("speculators_model_type") == "dflash2"
-        if flat.flag("sliding_window_non_causal", is_dflash2):
-            config.setdefault("is_causal", False)
-        config["window_from_start"] = True
-    elif config.get("model_type") == _MUSE:
+        return _with_window_widened(stored.name, _of_speculators(flat))
+    if config.get("model_type") == _MUSE:
         layers = flat.size("num_hidden_layers", high=4096)
         defaults = {"layer_types": ["sliding_attention"] * layers, "sliding_window": 2048}
-        config = defaults | config | {"is_causal": False}
-    else:
-        return config
-    if window := Settings(stored.name, config).size("sliding_window", 0, low=0):
-        config["sliding_window"] = window + 1  # both count the tokens before a row, and not itself
+        return _with_window_widened(stored.name, defaults | config | {"is_causal": False})
     return config
+
+
+def _of_speculators(flat: Settings) -> dict[str, Any]:
+    """The config with the conventions that speculators trains by."""
+    kind = flat.raw("speculators_model_type")
+    # It reads the embedding as it is stored, whatever the target multiplies that by.
+    defaults: dict[str, Any] = {
+        "input_embedding_scale": 1.0,
+        "sample_from_anchor": kind == "dspark",
+    }
+    if flat.flag("sliding_window_non_causal", kind == "dflash2"):
+        defaults["is_causal"] = False
+    # Of rotary settings copied from the target it takes one set, and always rotates whole heads.
+    ropes = flat.section("rope_parameters")
+    rope = {
+        **(ropes.section("sliding_attention").values or ropes.values),
+        "partial_rotary_factor": 1.0,
+    }
+    return defaults | dict(flat.values) | {"rope_parameters": rope, "window_from_start": True}
+
+
+def _with_window_widened(name: str, config: dict[str, Any]) -> dict[str, Any]:
+    """For layouts whose window counts the tokens before a row, and not the row itself."""
+    window = Settings(name, config).size("sliding_window", 0, low=0)
+    return config | {"sliding_window": window + 1} if window else config
 
 
 def _with_halves_apart(tensors: dict[str, StoredTensor], head_dim: int) -> dict[str, StoredTensor]:

@@ -32,6 +32,7 @@ def choose_candidates(
     own = _with_default_drafters(given[0], has_own_heads or has_mtp)
     baseline = Candidate("lookup and recycling" if has_mtp else "default drafters", own)
     unnamed = "the model's own heads" if has_own_heads else "the options as given"
+    given = [replace(c, num_speculative_tokens=c.num_speculative_tokens or None) for c in given]
     given = [resolve_auto(config, source) for config in given]
     if has_mtp and given[0].default_drafters:  # by name it is refused, and not just left out
         given = [replace(c, speculative_model=c.speculative_model or "[mtp]") for c in given]

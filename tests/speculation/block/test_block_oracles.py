@@ -1,6 +1,9 @@
 """Block drafters against speculators and transformers: their logits at every step, and the
 acceptance that follows. A wrong convention would leave the text right, and show only here."""
 
+import re
+
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -15,28 +18,25 @@ from support.blocks import (
     PROMPTS,
     RECORDED,
     WIDTH,
+    assert_recorded_logits,
     depth_of,
     exactly,
     rewritten,
 )
 from support.drafts import drafter_of, engine_of, watch_logits
-from support.families import GGUF_FOLDER, converted_gguf
-from support.gguf_files import requantized
+from support.families import GGUF_FOLDER, converted_gguf, write_random
+from support.gguf_files import finish, requantized
 from support.models import VOCAB_SIZE, oracle_logits, write_llama
+from support.mtp import GEMMA
+from support.quantizers import write_quantized
 from support.runs import answer, drafted, greedy, random_prompt
 
 KINDS = ["dflash", "dflash2", "dspark", "dspark-gated", "dspark-rnn"]
+LFM = {"model_type": "lfm2", "architectures": ["Lfm2ForCausalLM"], "vocab_size": VOCAB_SIZE}
+LFM |= {"hidden_size": WIDTH, "intermediate_size": 40, "block_auto_adjust_ff_dim": False}
+LFM |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+LFM |= {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2, "conv_L_cache": 3}
 PARAMS = greedy(max_tokens=ANSWER_TOKENS)
-
-
-def assert_recorded_logits(seen, name):
-    recorded = dict(np.load(RECORDED / name / "drafts.npz"))
-    for (known, path), row in seen.items():
-        at = int(list(known[:21]) != PROMPTS[0]["prompt_token_ids"])
-        place = len(known) - 1 - len(PROMPTS[at]["prompt_token_ids"]), len(path)
-        best = recorded[f"best{at}"][place]
-        assert row.argmax() == best[0]
-        np.testing.assert_allclose(row[best], recorded[f"logits{at}"][place], atol=2e-3)
 
 
 def assert_as_recorded(llm, name):
@@ -117,7 +117,16 @@ def with_taps_reversed(tensors):
     return tensors | {"fc.weight": tensors["fc.weight"].roll(WIDTH, 1)}
 
 
+def with_the_targets_rotation(config):
+    """speculators copies these settings, takes those of sliding layers, and rotates whole heads."""
+    decoder = config["transformer_layer_config"]
+    sliding = decoder["rope_parameters"] | {"partial_rotary_factor": 0.25, "mrope_section": [1, 0]}
+    decoder["rope_parameters"] = {"sliding_attention": sliding, "full_attention": {"rope_theta": 9}}
+    return config
+
+
 LAYOUTS = {
+    "the target's rotation": ("dflash", with_the_targets_rotation),
     "z-lab": ("dflash2", lambda own: blocks.authors_config(own, "DFlash2DraftModel")),
     "deepseek": ("dspark", deepseek_config, lambda own: {f"model.{k}": v for k, v in own.items()}),
     "specforge": ("dspark", specforge_config),
@@ -153,7 +162,7 @@ def test_a_quantized_gguf_file(toy, tmp_path):
 
 
 class Muse:
-    """transformers' DFlash, which learns the toy language."""
+    """transformers' DFlash, for a target of the toy's width."""
 
     def __init__(self, target):
         torch.manual_seed(0)
@@ -165,9 +174,11 @@ class Muse:
             initializer_range=0.15, **sizes, **heads, **ids, **own
         )
         self.target, self.model = target, transformers.MuseGlimmerAssistantModel(config)
+
+    def learn_the_toy(self):
         prompts = [blocks.toy_prompt(4, seed)["prompt_token_ids"] for seed in range(2, 66)]
-        texts = blocks.continued(target, prompts, 16)
-        states = blocks.layer_inputs(target, texts, [1, 3])
+        texts = blocks.continued(self.target, prompts, 16)
+        states = blocks.layer_inputs(self.target, texts, [1, 3])
         optimizer = torch.optim.Adam(self.model.parameters(), lr=0.02)
         for root in torch.randint(4, 16, (80,)).tolist():
             logits = self.logits(texts[:, root], states[:, :root])
@@ -192,6 +203,7 @@ def causal_window(root):
 
 def test_as_transformers_drafts(toy, tmp_path):
     muse = Muse(toy.model)
+    muse.learn_the_toy()
     muse.model.eval().save_pretrained(tmp_path)
     [tokens] = blocks.continued(toy.model, [PROMPTS[0]["prompt_token_ids"]], ANSWER_TOKENS)
     states = blocks.layer_inputs(toy.model, tokens[None], [1, 3])
@@ -228,3 +240,55 @@ def test_pard_reads_masks_and_forgets_them(tiny, tiny_oracle, tmp_path, backend,
             np.testing.assert_allclose(row, wanted, atol=1e-3)
     assert set(own.spec_decode_metrics.accepted_tokens_by_drafter) == {"pard"}
     assert "ignored" not in caplog.text
+
+
+def test_a_gguf_file_of_ik_llama_cpp(toy, tmp_path, caplog):
+    """It has other names, and counts the layers whose outputs are read."""
+    reader = gguf.GGUFReader(GGUF_FOLDER / "dspark.gguf")
+    writer = gguf.GGUFWriter(tmp_path / "ik.gguf", "dflash-draft")
+    for key, field in reader.fields.items():
+        if key.startswith("dflash.") and not key.endswith(("block_size", "target_layers")):
+            writer.add_key_value(f"dflash-draft.{key[7:]}", field.contents(), *field.types)
+    writer.add_uint32("dflash-draft.dflash.block_size", 6)
+    writer.add_uint32("dflash-draft.dflash.mask_token_id", MASK)
+    writer.add_uint32("dflash-draft.dflash.n_target_features", 2 * WIDTH)
+    writer.add_array("dflash-draft.dflash.target_layer_ids", [0, 2])
+    for tensor in reader.tensors:
+        name = re.sub("^fc", "dflash_fc", tensor.name).replace("ffn_norm", "post_attention_norm")
+        writer.add_tensor(name.replace("enc.output_norm", "dflash_hidden_norm"), tensor.data)
+    finish(writer)
+    assert_as_recorded(exactly(toy.path, tmp_path / "ik.gguf", 6), "dspark")
+    assert "ignored" not in caplog.text
+
+
+def test_a_quantized_checkpoint(toy, tmp_path):
+    def widened(tensors):
+        return {name: tensor.float() for name, tensor in tensors.items()}
+
+    source = rewritten("dflash2", tmp_path / "floats", tensors=widened)
+    pair = write_quantized(
+        source, tmp_path, "compressed-tensors", covers=lambda name: "mlp." in name
+    )
+    seen = []
+    for drafter in pair:
+        llm = exactly(toy.path, drafter, 5)
+        seen.append(watch_logits(llm))
+        assert answer(llm, PROMPTS[0], PARAMS).spec_decode_metrics.num_accepted_draft_tokens > 12
+    for key, row in seen[0].items():
+        np.testing.assert_allclose(row, seen[1][key], atol=2e-3)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "lfm2"])
+def test_other_targets_as_transformers_drafts_for_them(family, tmp_path):
+    """Gemma scales its embeddings, and shares KV between layers. LFM convolves."""
+    target = write_random(tmp_path / "target", GEMMA if family == "gemma4" else LFM)
+    muse = Muse(target)
+    muse.model.eval().save_pretrained(tmp_path / "drafter")
+    llm = exactly(str(tmp_path / "target"), tmp_path / "drafter", 4)
+    seen = watch_logits(llm)
+    answer(llm, random_prompt(20), greedy(max_tokens=6))
+    assert len(seen) >= 4
+    for (known, path), row in seen.items():
+        tokens = torch.tensor([known])
+        wanted = muse.logits(tokens[:, -1], blocks.layer_inputs(target, tokens[:, :-1], [1, 3]))
+        np.testing.assert_allclose(row, wanted[0, len(path)].detach(), atol=2e-3)

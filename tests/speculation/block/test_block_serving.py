@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams, StructuredOutputsParams
-from forerun.core.cost_model import BatchShape, CostModel
 from forerun.errors import ModelError, OptionError
 from forerun.speculation.planning.planner import RowPrices
 from support import blocks
@@ -64,15 +63,19 @@ def test_under_a_grammar(name, toy):
     assert accepted_by(own, name) > 8
 
 
+def test_rejection_sampling_draws_from_the_selectors_candidates(toy):
+    options = {"spec_decoding_acceptance_method": "rejection_sampler"}
+    llm = drafted(toy.path, str(RECORDED / "dflash2"), 5, **options)
+    assert accepted_by(answer(llm, PROMPTS[0], greedy(temperature=0.5, seed=1)), "dflash2") > 8
+
+
 def with_prices(llm, row_price, pass_price):
     """Fixes what a draft row and a block's pass cost, in tokens."""
     prices = RowPrices(1.0, [row_price * rows for rows in range(33)])
     engine_of(llm).speculator.planner.prices = lambda *_: prices
-    costs = CostModel(1e12)
-    costs.record(BatchShape(6), pass_price)
-    costs.record = lambda *_: None
-    costs.seconds = lambda shape: pass_price
-    drafter_of(llm)._block_pacer._block_costs = costs
+    pacer = drafter_of(llm)._block_pacer
+    pacer._block_costs.seconds = lambda shape: pass_price
+    pacer._prefill_costs.seconds = lambda shape: 0.0
     return llm
 
 

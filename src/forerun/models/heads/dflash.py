@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from forerun.backends.cache_spec import CacheSpec, ConvState, KvShape
-from forerun.backends.ops import Attention, Convolution, Linear, Norm, Ops, Rotary, Tensor
+from forerun.backends.ops import Attention, Convolution, Linear, Matrix, Norm, Ops, Rotary, Tensor
 from forerun.checkpoints.heads import HeadsCheckpoint
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ModelError
@@ -58,9 +58,10 @@ class DFlash(Heads):
         config.allow_only("projector_type", "dspark")
         config.allow_only("attention_mode", "gqa")
         config.allow_only("attention_value_scale", 1)
+        ignore_sections(config)
         self.method = method
         self.width = width = config.size("hidden_size")
-        self.max_length = context_length(config)
+        self.max_length = context_length(config.with_defaults(max_position_embeddings=32768))
         self.rows = config.size("block_size", 16, low=2, high=_LARGEST_BLOCK)
         # A row guesses its own token, which the first knows already, or else the one after it.
         self.first_guess = 0 if config.flag("sample_from_anchor", method == "dspark") else 1
@@ -83,6 +84,10 @@ class DFlash(Heads):
             self.markov = MarkovHead(config, weights, self.token_map)
         if weights.prefix("confidence_head."):
             self.confidence = ConfidenceHead(weights, width, self.markov)
+
+    @property
+    def lm_heads(self) -> set[Matrix]:
+        return {self.lm_head.matrix}
 
     def store_context(self, ops: Ops, *states: Tensor) -> Tensor:
         """Caches the keys and values of tokens, from the target's states at `aux_layers`."""
@@ -114,7 +119,6 @@ class DFlash(Heads):
 
     def _read_layers(self, config: ModelConfig, weights: HeadsReader) -> None:
         self.kv_shape = shape = kv_shape_from(config)
-        ignore_sections(config)
         rotary, norm = rotary_from(config, shape.head_dim), partial(_norm, config, weights)
         self.cache_spec = CacheSpec.uniform(shape)
         self._attentions = [

@@ -131,6 +131,8 @@ def resolve_auto(config: EngineConfig, source: ModelSource) -> EngineConfig:
     """The config with a known drafter in place of `auto`, or else with the default ones."""
     if config.speculative_model != "auto" or os.path.isdir("auto"):
         return config
+    if config.num_speculative_tokens == 0:
+        return config
     if known := known_drafter(source):
         logger.info("The best known drafter for %s is %s: %s.", source.name, *known)
         return replace(config, speculative_model=known.name)

@@ -16,10 +16,11 @@ from forerun.models.source import ModelSource
 from forerun.speculation.drafter_spec import DrafterResources, DrafterSpec
 from forerun.speculation.drafters.block.dflash import DFlashCache, DFlashDrafter
 from forerun.speculation.drafters.block.pard import PardDrafter
+from forerun.speculation.drafters.heads.own_spec import precision_like_targets
 from forerun.speculation.drafters.heads.spec import (
     check_length,
     describe,
-    heads_precision,
+    sketch_bytes,
     warn_of_other_base,
 )
 from forerun.speculation.drafters.model.draft_model import draft_model
@@ -33,9 +34,10 @@ def dflash_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec
     base = target.source.outline
     outline, weights = read_dflash(checkpoint, base, target.tokenizer, check_keys=True)
     check_length(target, name, outline)
-    precision = heads_precision(target, checkpoint, backend.drafter_quantization)
+    precision = precision_like_targets(target, checkpoint)
     kv_bytes = backend.block_bytes(outline.kv_shape, config.block_size, precision)
-    footprint = Footprint(backend.weight_bytes(weights.matrices, precision), kv_bytes)
+    weight_bytes = backend.weight_bytes(weights.matrices, precision) + sketch_bytes(outline)
+    footprint = Footprint(weight_bytes, kv_bytes)
     state_shape = len(outline.aux_layers), base.hidden_size
     state_bytes = HiddenStateStore.block_bytes(config.block_size, *state_shape)
 

@@ -42,7 +42,7 @@ def mtp_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
     backend, block_size = target.backend, target.config.block_size
     outline, weights = read_heads(checkpoint, target.source.outline, target.tokenizer)
     assert isinstance(outline, Mtp)
-    precision = _precision(target, checkpoint, "int4" if _has_few_bits(target) else "int8")
+    precision = precision_like_targets(target, checkpoint)
     spec = _cache_spec(outline, target)
     kv_bytes = sum(backend.block_bytes(page, block_size, precision) for page in spec.pages)
     weight_bytes = backend.weight_bytes(weights.matrices, precision) + sketch_bytes(outline)
@@ -104,6 +104,11 @@ def assistant_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterS
     return DrafterSpec(describe(name, outline, weights, precision), build, footprint)
 
 
+def precision_like_targets(target: TargetModel, checkpoint: HeadsCheckpoint) -> Precision:
+    """The format for whole decoder layers, which beside a small format would cost too much."""
+    return _precision(target, checkpoint, "int4" if _has_few_bits(target) else "int8")
+
+
 def _precision(target: TargetModel, checkpoint: HeadsCheckpoint, usual: str) -> Precision:
     """The format for float weights. A model that runs exactly has an exact drafter."""
     stays = target.precision.exact or target.backend.drafter_quantization == "none"
@@ -114,7 +119,8 @@ def _has_few_bits(target: TargetModel) -> bool:
     if not target.source.is_quantized:
         return target.precision.quantization == "int4"
     base = target.source.outline
-    assert isinstance(base, Llama)
+    if not isinstance(base, Llama):
+        return False
     layers = [matrix for matrix in base.weights.matrices if matrix not in base.weights.tables]
     sample = layers[len(layers) // 2 :][:_MATRICES_SAMPLED]
     weights = sum(matrix.outputs * matrix.inputs for matrix in sample)
