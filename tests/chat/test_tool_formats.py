@@ -270,3 +270,14 @@ def test_an_agents_history_is_shown_in_order(llm, name):
     later = [Message("system", ["Later."]), Message("user", ["One."]), Message("user", ["Two."])]
     text = model.prompt(after(reply, *later)).text
     assert re.search(r"(?s)Go\.(.*Done\.){3}.*Later\..*One\..*Two\.", text)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "gemma4"])
+def test_results_are_shown_in_the_order_of_their_calls(llm, name):
+    results = [Message("tool", [f"Of {c.name}."], extras={"tool_call_id": c.id}) for c in CALLS]
+    asked = [*ASK.messages, Message("assistant", calls=CALLS)]
+    ordered, as_finished = (
+        model_of(llm, name).prompt(replace(ASK, messages=[*asked, *results[::step]])).text
+        for step in (1, -1)
+    )
+    assert as_finished == ordered and ordered.index("Of edit.") < ordered.index("Of edit-all.")

@@ -52,6 +52,20 @@ def with_roles_in_turn(messages: list[Message], traits: TemplateTraits) -> list[
     return turns
 
 
+def with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Agents send results as they finish, but most templates show no id to pair them by."""
+    ordered: list[Message] = []
+    for is_results, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if is_results and ordered:
+            places = {call.id: at for at, call in enumerate(ordered[-1].calls)}
+            ids = [str(result.extras.get("tool_call_id")) for result in run]
+            if len(places) == len(ordered[-1].calls) and all(id in places for id in ids):
+                run.sort(key=lambda result: places[str(result.extras["tool_call_id"])])
+        ordered += run
+    return ordered
+
+
 def with_calls_fitted(messages: list[Message], format: ToolFormat) -> list[Message]:
     """The messages with ids and arguments that the format can hold, and a name on each result."""
     fitted, numbers, by_id = [], count(), dict[str | None, PastCall]()

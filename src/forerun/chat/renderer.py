@@ -104,7 +104,7 @@ class Renderer:
         """The messages, with whatever the template would drop or refuse put another way."""
         traits, format = self.traits, self.tool_format or HERMES
         messages = history.with_system_text_shown(list(request.messages), traits)
-        messages = history.with_calls_fitted(messages, format)
+        messages = history.with_calls_fitted(history.with_results_in_order(messages), format)
         messages = history.with_reasoning_shown(messages, traits, self.reasoning_format)
         if not traits.shows_calls:
             keeps_results = traits.shows_tools and traits.shows_results
