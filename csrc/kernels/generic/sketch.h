@@ -26,7 +26,9 @@ FORERUN_INLINE void count_agreements(const SketchTask& task, uint32_t (*planes)[
       FORERUN_UNROLL
       for (int i = 0; i < kSignGroup; ++i) {
         bits[i] = load<Words>(task.signs + group.inputs[i] * kSketchWords + word) ^ group.flips[i];
-        if (word % kLineFloats == 0) prefetch(task.signs + next.inputs[i] * kSketchWords + word);
+        // Into the first level: on an EPYC, scattered runs then take a third less time.
+        const uint32_t* later = task.signs + next.inputs[i] * kSketchWords + word;
+        if (word % kLineFloats == 0) __builtin_prefetch(later, 0, 3);
       }
       Words low[3];
       FORERUN_UNROLL
@@ -52,6 +54,10 @@ FORERUN_INLINE void count_agreements(const SketchTask& task, uint32_t (*planes)[
 
 void estimate(const SketchTask& task) {
   alignas(kCacheLine) uint32_t planes[kMostCountPlanes][kSketchWords] = {};
+  // They are read with a stride that the hardware does not follow.
+  for (int output = 0; output < kSketchBlock; output += kLineFloats) {
+    __builtin_prefetch(task.scales + output, 0, 3);
+  }
   count_agreements(task, planes);
   const int used_planes = task.groups[task.group_count - 1].planes;
   for (int word = 0; word < kSketchWords; word += kLanes) {
@@ -76,7 +82,10 @@ void estimate(const SketchTask& task) {
   const int8_t* coordinates = task.coordinates;
   for (int output = 0; output < kSketchBlock;
        output += kPanel, coordinates += kPanel * kSketchAxes) {
-    prefetch_floats(reinterpret_cast<const float*>(coordinates + kPrefetchBytes), 4 * kSketchAxes);
+    FORERUN_UNROLL
+    for (int line = 0; line < kPanel * kSketchAxes; line += kCacheLine) {
+      __builtin_prefetch(coordinates + kPrefetchBytes + line, 0, 3);
+    }
     FORERUN_UNROLL
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       Floats sum = load<Floats>(task.out + output + lane) + task.offset;

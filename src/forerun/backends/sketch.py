@@ -23,7 +23,7 @@ BLOCK, AXES, PANEL = 4096, 16, 16  # as in csrc/kernels/kernels.h
 LEAST_OUTPUTS, _LEAST_INPUTS = 16_384, 128
 # With these, SmolLM2's heads lose about 1% of their best tokens.
 EXACT_OUTPUTS = 96
-_READ_SHARE, _LEAST_READ, _MOST_READ = 0.36, 320, 2048
+_READ_SHARE, _LEAST_READ, _MOST_READ = 0.3, 320, 2048
 _SAMPLE_ROWS = 2048
 _POWER_STEPS = 4
 
