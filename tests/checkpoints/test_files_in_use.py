@@ -1,7 +1,9 @@
 """A model's files are deleted, replaced or written over while it loads or runs."""
 
 import os
+import pickle
 import shutil
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +82,16 @@ def test_a_file_replaced_during_the_load_is_not_cached_as_the_new_one(tmp_path):
     os.replace(new, old)
     source.load(NativeBackend(1), source.precision("auto", None))
     np.testing.assert_array_equal(our_logits(plain(old), TOKENS, 8), expected)
+
+
+def test_a_rank_on_another_machine_reads_its_own_copy(tmp_path, monkeypatch):
+    (tmp_path / "a").write_bytes(b"weights")
+    sent = pickle.dumps(PinnedFile(tmp_path / "a"))
+    os.utime(tmp_path / "a", (1, 1))
+    with pytest.raises(ModelError, match="written over"):
+        pickle.loads(sent).read(0, 7)
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    assert pickle.loads(sent).read(0, 7).tobytes() == b"weights"
 
 
 def test_pages_are_dropped_once_a_step_has_not_read_them(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.weight_reader import WeightReader
 from forerun.errors import ModelError, OptionError
 from support.architectures import eager_oracle, write_model
-from support.gguf_files import finish, write_gguf
+from support.gguf_files import finish, requantized, write_gguf
 from support.logits import our_logits
 from support.models import CYCLE, oracle_logits
 from support.runs import answer, drafted, essence, greedy, plain, random_prompt
@@ -180,6 +180,21 @@ def test_a_whole_model_has_the_values_of_its_file(backend, floats, tmp_path, nam
     np.testing.assert_allclose(
         our_logits(llm, TOKENS, 40), oracle_logits(oracle, TOKENS), atol=3e-4
     )
+
+
+def test_a_mixed_file_keeps_each_matrix_in_its_own_type(backend, tmp_path):
+    """Also where matrices share an input, or an expert."""
+    kinds = {"attn_q": "TQ2_0", "attn_k": "Q5_1", "attn_v": "F16", "ffn_gate_exps": "MXFP4"}
+    kinds |= {"ffn_up_exps": "TQ1_0", "ffn_down_exps": "Q4_1", "token_embd": "Q5_0"}
+    sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
+    original = write_model(tmp_path, "mixtral", tie_word_embeddings=True, **sizes)
+    path = write_gguf(original, tmp_path / "a", lambda name: kinds.get(name.split(".")[-2], "Q8_0"))
+    llm = plain(path, dtype="float32")
+    twin = plain(requantized(path, tmp_path / "b", "F32"), dtype="float32")
+    np.testing.assert_allclose(our_logits(llm, TOKENS, 40), our_logits(twin, TOKENS, 40), atol=3e-4)
+    formats = [Precision().format_of(matrix) for matrix in llm._engine.runner.weights.matrices]
+    assert set(formats) == {"tq2_0", "q5_1", "float16", "mxfp4", "tq1_0", "q4_1", "q5_0", "q8_0"}
+    assert formats.count("q5_0") == 1
 
 
 def test_the_file_brings_its_tokenizer_and_template(floats, q4):

@@ -17,7 +17,7 @@ from support.architectures import eager_oracle, edit_tensors, write_model
 from support.families import shrunk_config, write_random
 from support.logits import our_logits
 from support.models import oracle_logits
-from support.runs import answer, drafted, essence, greedy, plain, random_prompt, shared_path
+from support.runs import answer, drafted, greedy, plain, random_prompt, shared_path
 from support.scaled_formats import fp8, int8, is_projection, mxfp4, nvfp4, write_scaled
 
 TOKENS = random_prompt(24)["prompt_token_ids"]
@@ -137,8 +137,9 @@ def test_matrices_over_one_input_each_keep_their_own_format(floats, tmp_path, ca
     assert formats == {"nvfp4", "fp8", "mxfp4", "int8"}
 
     prompt, params = random_prompt(20), greedy(logprobs=2)
-    completion = answer(drafted(str(quantized), str(twin), 3), prompt, params)
-    assert essence(completion) == essence(answer(plain(str(quantized)), prompt, params))
+    completion = answer(drafted(str(quantized), str(twin), 3, **backend.steady), prompt, params)
+    expected = answer(plain(str(quantized), **backend.steady), prompt, params)
+    assert backend.essence(completion) == backend.essence(expected)
     assert completion.spec_decode_metrics.num_accepted_draft_tokens > 0
 
 

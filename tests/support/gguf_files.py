@@ -76,7 +76,8 @@ def finish(writer):
 
 
 def write_gguf(folder, path, kind="F32", amend=lambda writer: None, **options) -> str:
-    folder, kind = Path(folder), gguf.GGMLQuantizationType[kind]
+    """`kind` is the type of all matrices, or a function from a tensor's new name to its type."""
+    folder, kind_of = Path(folder), kind if callable(kind) else lambda name: kind
     config = transformers.AutoConfig.from_pretrained(folder)
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, architecture, **options)
@@ -98,7 +99,8 @@ def write_gguf(folder, path, kind="F32", amend=lambda writer: None, **options) -
         if tensor.ndim == 1:
             writer.add_tensor(new_name, tensor)
         else:
-            writer.add_tensor(new_name, gguf.quantize(tensor, kind), raw_dtype=kind)
+            own = gguf.GGMLQuantizationType[kind_of(new_name)]
+            writer.add_tensor(new_name, gguf.quantize(tensor, own), raw_dtype=own)
     amend(writer)
     finish(writer)
     return str(path)

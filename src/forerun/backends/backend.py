@@ -75,9 +75,7 @@ class Precision:
 
     def format_of(self, matrix: Matrix) -> str:
         if matrix.quant_spec:
-            if matrix.quant_spec.format == "fp8":
-                return "fp8"
-            return f"int{matrix.quant_spec.bits}"
+            return matrix.quant_spec.format
         if self.quantization:
             return "int8" if matrix.sensitive else self.quantization
         return self.float_type or matrix.stored_type

@@ -119,20 +119,6 @@ class BlockSpec:
 
         return replace(self, read_blocks=read)
 
-    # The same matrix as wider codes, for a backend that cannot multiply these blocks yet.
-
-    @property
-    def widened(self) -> CodeSpec:
-        from forerun.backends.widening import widened
-
-        return widened(self)
-
-    bits = property(lambda self: self.widened.bits)
-    group = property(lambda self: self.widened.group)
-    read = property(lambda self: self.widened.read)
-    wide_scales = property(lambda self: self.widened.wide_scales)
-    has_offsets = property(lambda self: self.widened.has_offsets)
-
 
 QuantSpec = CodeSpec | BlockSpec
 

@@ -73,13 +73,20 @@ class HubModel:
             return None
         with suppress(ModelError), self._explained(filename):
             url = hub.hf_hub_url(self._repo_id, filename, revision=self._commit)
-            return hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size
+            found = hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            # An earlier commit may have had the same file.
+            return None if (self._blobs / str(found.etag)).is_file() else found.size
         return None
+
+    @property
+    def _blobs(self) -> Path:
+        """The folder in which the hub's client keeps this model's files, named by their hashes."""
+        cache = Path(self._cache_dir or constants.HF_HUB_CACHE).absolute()
+        return cache / f"models--{self._repo_id.replace('/', '--')}" / "blobs"
 
     def check_room(self, files: "list[HubFile]") -> None:
         """Refuses files that the disk cannot take, counting what broken downloads have left."""
-        cache = Path(self._cache_dir or constants.HF_HUB_CACHE).absolute()
-        blobs = cache / f"models--{self._repo_id.replace('/', '--')}" / "blobs"
+        blobs, cache = self._blobs, self._blobs.parents[1]
         size = sum(file.size for file in files)
         with suppress(OSError):
             begun = sum(path.stat().st_size for path in blobs.glob("*.incomplete"))

@@ -1,6 +1,7 @@
 """Reads parts of a large file that its owner may delete, replace or write over at any time."""
 
 import os
+import socket
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ class PinnedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None
+        self._host = socket.gethostname()
         with self._explained():
             self._status = path.stat()
         self.size = self._status.st_size
@@ -58,6 +60,9 @@ class PinnedFile:
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
+            status = os.fstat(self._descriptor)
+            if socket.gethostname() != self._host and status.st_size == self.size:
+                self._status = status  # another machine's copy has its own times
         return self._descriptor
 
     def _fill(self, descriptor: int, target: NDArray[np.uint8], start: int) -> None:
