@@ -134,7 +134,16 @@ def main():
 
     stages.run("benchmark", "benchmarks/gpu.py", *["--rehearse"] * args.rehearse)
     workers = "-n", "logical", "--maxprocesses", "16", "--dist", "worksteal"
-    pytest = "-m", "pytest", "-v", "--tb=short", "-m", "gpu", *workers
+    pytest = (
+        "-m",
+        "pytest",
+        "-v",
+        "--tb=short",
+        "--continue-on-collection-errors",
+        "-m",
+        "gpu",
+        *workers,
+    )
     stages.run("tests", *pytest, *(args.pytest or TESTS), OMP_NUM_THREADS="1")
     for part in (stages.lines("device"), stages.lines("benchmark")[-12:]):
         print("", *part, sep="\n")

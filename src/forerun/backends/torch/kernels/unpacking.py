@@ -5,7 +5,8 @@ wants them. Each weight comes out as its exact value, rounded once to the type t
 
 Triton keeps all this in registers only while nothing but loads, constants, arithmetic and changes
 of shape lead to a weight. A range or a scalar among them sends each tile through shared memory,
-which `benchmarks/compile_kernels.py` would show.
+which `benchmarks/compile_kernels.py` would show. Older versions take a field as an argument only
+from a named constant.
 """
 
 import torch
@@ -64,21 +65,26 @@ def expand(
     `lines` points to the start of each row. Unless WHOLE, the step may reach past its end.
     """
     if FORMAT.values == "integer":
-        weights = _pairs(lines, step, FORMAT.codes, INPUTS, WHOLE)
+        CODES: tl.constexpr = FORMAT.codes
+        weights = _pairs(lines, step, CODES, INPUTS, WHOLE)
     else:
         weights = _values(lines, table, step, FORMAT, INPUTS, WHOLE)
     if FORMAT.scales is None:
         weights = _centred(weights, FORMAT)
     else:
-        scales = _header(lines, table, step, FORMAT.scales, INPUTS, WHOLE)
+        SCALES: tl.constexpr = FORMAT.scales
+        scales = _header(lines, table, step, SCALES, INPUTS, WHOLE)
         if FORMAT.sub_scales is not None:
-            subs = _items(lines, step, FORMAT.sub_scales, INPUTS, WHOLE)
+            SUB_SCALES: tl.constexpr = FORMAT.sub_scales
+            subs = _items(lines, step, SUB_SCALES, INPUTS, WHOLE)
             scales = scales.to(tl.float32) * _less(subs, FORMAT.sub_zero)
         offsets = None
         if FORMAT.offsets is not None:
-            offsets = _header(lines, table, step, FORMAT.offsets, INPUTS, WHOLE).to(tl.float32)
+            OFFSETS: tl.constexpr = FORMAT.offsets
+            offsets = _header(lines, table, step, OFFSETS, INPUTS, WHOLE).to(tl.float32)
             if FORMAT.sub_offsets is not None:
-                offsets = offsets * _less(_items(lines, step, FORMAT.sub_offsets, INPUTS, WHOLE), 0)
+                SUB_OFFSETS: tl.constexpr = FORMAT.sub_offsets
+                offsets = offsets * _less(_items(lines, step, SUB_OFFSETS, INPUTS, WHOLE), 0)
             offsets = _column(offsets)
         weights = weights.reshape(lines.shape[0], scales.shape[1], INPUTS // 2 // scales.shape[1])
         weights = _scaled(weights, _column(scales), offsets, FORMAT, TYPE)
@@ -146,17 +152,21 @@ def _values(lines, table, step, FORMAT: tl.constexpr, INPUTS: tl.constexpr, WHOL
     """[lines, INPUTS / 2] words that each hold two float16s, for codes that are not integers."""
     if FORMAT.values == "table":
         RUN: tl.constexpr = FORMAT.codes.per // 2
-        entries = _items(lines, step, FORMAT.codes, INPUTS, WHOLE)[:, :, None] * RUN
+        CODES: tl.constexpr = FORMAT.codes
+        entries = _items(lines, step, CODES, INPUTS, WHOLE)[:, :, None] * RUN
         entries = (entries + tl.arange(0, RUN)[None, None, :]).reshape(lines.shape[0], INPUTS // 2)
         pairs = _fetch(table, entries)
         if FORMAT.signs is not None:
-            pairs ^= _pairs(lines, step, FORMAT.signs, INPUTS, WHOLE) << 15
+            SIGNS: tl.constexpr = FORMAT.signs
+            pairs ^= _pairs(lines, step, SIGNS, INPUTS, WHOLE) << 15
     elif FORMAT.values == "sign":
-        pairs = (_pairs(lines, step, FORMAT.codes, INPUTS, WHOLE) ^ _BOTH) << 15 | 0x3C00 * _BOTH
+        CODES: tl.constexpr = FORMAT.codes
+        pairs = (_pairs(lines, step, CODES, INPUTS, WHOLE) ^ _BOTH) << 15 | 0x3C00 * _BOTH
     else:
         SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
         SHIFT: tl.constexpr = _E2M1_SHIFT if FORMAT.values == "e2m1" else _E4M3_SHIFT
-        pairs = _pairs(lines, step, FORMAT.codes, INPUTS, WHOLE)
+        CODES: tl.constexpr = FORMAT.codes
+        pairs = _pairs(lines, step, CODES, INPUTS, WHOLE)
         pairs = (pairs & (SIGN - 1) * _BOTH) << SHIFT | (pairs & SIGN * _BOTH) << (16 - FORMAT.bits)
     return pairs
 
@@ -184,7 +194,8 @@ def _pairs(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.con
     pairs = pairs.reshape(lines.shape[0], UNITS, 4, 2, FIELD.unit // 16).permute(0, 1, 4, 3, 2)
     pairs = pairs.reshape(lines.shape[0], INPUTS // 2)
     if FIELD.high is not None:
-        pairs |= _pairs(lines, step, FIELD.high, INPUTS, WHOLE) << FIELD.bits
+        HIGH: tl.constexpr = FIELD.high
+        pairs |= _pairs(lines, step, HIGH, INPUTS, WHOLE) << FIELD.bits
     return pairs
 
 
@@ -206,7 +217,8 @@ def _items(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.con
     if FIELD.bits < 16:
         items &= (1 << FIELD.bits) - 1
     if FIELD.high is not None:
-        items |= _items(lines, step, FIELD.high, INPUTS, WHOLE) << FIELD.bits
+        HIGH: tl.constexpr = FIELD.high
+        items |= _items(lines, step, HIGH, INPUTS, WHOLE) << FIELD.bits
     return items
 
 
