@@ -125,7 +125,7 @@ def test_each_expert_gets_its_own_nvfp4_scale(tmp_path):
         read_back(tmp_path / "b.gguf", given | {"a.scale": (scales[:2], None)})
 
 
-def test_a_scale_that_is_not_finite_names_the_file(q4):
+def test_a_scale_that_is_not_finite_names_the_file(q4, backend):
     start = open_gguf("a", [q4]).tensors["blk.1.ffn_up.weight"].start
     data = q4.read_bytes()
     q4.write_bytes(data[:start] + np.float16("nan").tobytes() + data[start + 2 :])

@@ -44,6 +44,12 @@ def items_of(blocks: Tensor, block_type: str) -> Items:
     return {name: own.reshape(len(blocks), -1) for name, own in items.items()}
 
 
+def is_finite(items: Items, block_type: str) -> bool:
+    if block_type == "MXFP4":  # the last exponent stands for NaN
+        return bool((items["scales"] < 255).all())
+    return all(own.isfinite().all() for own in items.values() if own.is_floating_point())
+
+
 @cache
 def table_on(device: torch.device, name: str) -> Tensor | None:
     """A format's table: float16 [codes, values of each], or float32 [bytes] of scales."""

@@ -273,7 +273,7 @@ def _read(
     order = balance = None
     if isinstance(spec, BlockSpec):
         blocks, factors, order = spec.read_blocks()
-        items_of = partial(_block_items, spec.block_type, blocks, factors, device)
+        items_of = partial(_block_items, matrix.name, spec, blocks, factors, device)
     elif spec:
         stored = spec.read()
         order, items_of = stored.permutation, partial(_code_items, spec, form, stored, device)
@@ -293,13 +293,16 @@ def _read(
 
 
 def _block_items(
-    block_type: str,
+    name: str,
+    spec: BlockSpec,
     blocks: NDArray[np.uint8],
     factors: NDArray[np.float32] | None,
     device: torch.device,
     rows: slice,
 ) -> dict[str, Tensor]:
-    items = ggml_formats.items_of(to_tensor(blocks[rows], device), block_type)
+    items = ggml_formats.items_of(to_tensor(blocks[rows], device), spec.block_type)
+    if not ggml_formats.is_finite(items, spec.block_type):
+        raise spec.damaged(f"in {name}, a scale is not finite")
     return items if factors is None else items | {"factors": to_tensor(factors[rows, None], device)}
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -52,10 +51,16 @@ def await_previous(EARLY: tl.constexpr):
     Before this a kernel may write nothing, and read only weights.
     """
     if EARLY:
-        cuda.gdc_wait()
+        _grid_control("griddepcontrol.wait; // $0")
 
 
 @triton.jit
 def release_next(EARLY: tl.constexpr):
     if EARLY:
-        cuda.gdc_launch_dependents()
+        _grid_control("griddepcontrol.launch_dependents; // $0")
+
+
+@triton.jit
+def _grid_control(INSTRUCTION: tl.constexpr):
+    """Triton's own wrappers for these do not compile in its version 3.4."""
+    tl.inline_asm_elementwise(INSTRUCTION, "=r", [], tl.int32, False, 1)

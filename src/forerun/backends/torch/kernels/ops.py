@@ -88,7 +88,10 @@ class KernelOps(PlainOps):
         return super().embed_ngrams(table)
 
     def multiply(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        x = self._input_for(weight.prepare(x), weight)
+        if weight.balance is not None:  # one kernel, where PyTorch would take two
+            x = rowwise.combine(weight.balance.expand(len(x), -1), x, "identity", self._narrow)
+        else:
+            x = self._input_for(weight.prepare(x), weight)
         return matmul.multiply(x, weight, bias, self._tile_rows)
 
     def head_linears(self, x: Tensor, layers: Sequence[Linear]) -> Tensor:

@@ -66,7 +66,7 @@ def expand(
     """
     if FORMAT.values == "integer":
         CODES: tl.constexpr = FORMAT.codes
-        weights = _pairs(lines, step, CODES, INPUTS, WHOLE)
+        weights = _items(lines, step, CODES, INPUTS, WHOLE)
     else:
         weights = _values(lines, table, step, FORMAT, INPUTS, WHOLE)
     if FORMAT.scales is None:
@@ -134,7 +134,7 @@ def _scaled(pairs, scales, offsets, FORMAT: tl.constexpr, TYPE: tl.constexpr):
 
 @triton.jit
 def _centred(pairs, FORMAT: tl.constexpr):
-    """The exact values in float16, of what `_pairs` or `_values` gave."""
+    """The exact values in float16, of pairs of integer codes or of what `_values` gave."""
     if FORMAT.values == "integer":  # by way of the low bits of 1024
         values = _halves(pairs | 0x6400 * _BOTH, tl.float16)
         values -= _constant(1024 + FORMAT.zero)
@@ -158,15 +158,15 @@ def _values(lines, table, step, FORMAT: tl.constexpr, INPUTS: tl.constexpr, WHOL
         pairs = _fetch(table, entries)
         if FORMAT.signs is not None:
             SIGNS: tl.constexpr = FORMAT.signs
-            pairs ^= _pairs(lines, step, SIGNS, INPUTS, WHOLE) << 15
+            pairs ^= _items(lines, step, SIGNS, INPUTS, WHOLE) << 15
     elif FORMAT.values == "sign":
         CODES: tl.constexpr = FORMAT.codes
-        pairs = (_pairs(lines, step, CODES, INPUTS, WHOLE) ^ _BOTH) << 15 | 0x3C00 * _BOTH
+        pairs = (_items(lines, step, CODES, INPUTS, WHOLE) ^ _BOTH) << 15 | 0x3C00 * _BOTH
     else:
         SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
         SHIFT: tl.constexpr = _E2M1_SHIFT if FORMAT.values == "e2m1" else _E4M3_SHIFT
         CODES: tl.constexpr = FORMAT.codes
-        pairs = _pairs(lines, step, CODES, INPUTS, WHOLE)
+        pairs = _items(lines, step, CODES, INPUTS, WHOLE)
         pairs = (pairs & (SIGN - 1) * _BOTH) << SHIFT | (pairs & SIGN * _BOTH) << (16 - FORMAT.bits)
     return pairs
 
@@ -185,22 +185,40 @@ def _header(lines, table, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE
 
 
 @triton.jit
-def _pairs(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr):
+def _items(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr):
+    """A step of a field, whose bits lie in up to three parts. Older versions have no recursion."""
+    items = _bits(lines, step, FIELD, INPUTS, WHOLE)
+    SECOND: tl.constexpr = FIELD.high
+    if SECOND is not None:
+        items |= _bits(lines, step, SECOND, INPUTS, WHOLE) << FIELD.bits
+        THIRD: tl.constexpr = SECOND.high
+        if THIRD is not None:
+            items |= _bits(lines, step, THIRD, INPUTS, WHOLE) << (FIELD.bits + SECOND.bits)
+    return items
+
+
+@triton.jit
+def _bits(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr):
+    if FIELD.per == 1:
+        bits = _paired_bits(lines, step, FIELD, INPUTS, WHOLE)
+    else:
+        bits = _ordered_bits(lines, step, FIELD, INPUTS, WHOLE)
+    return bits
+
+
+@triton.jit
+def _paired_bits(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr):
     """[lines, INPUTS / 2]: a step of a paired field, with an item in each half of a word."""
     UNITS: tl.constexpr = INPUTS // FIELD.unit
     COUNT: tl.constexpr = INPUTS * FIELD.bits // 32
     words = _load(lines + FIELD.start, step * COUNT, COUNT, FIELD.words, WHOLE)
     pairs = _spread(words, 16, FIELD.bits) & ((1 << FIELD.bits) - 1) * _BOTH
     pairs = pairs.reshape(lines.shape[0], UNITS, 4, 2, FIELD.unit // 16).permute(0, 1, 4, 3, 2)
-    pairs = pairs.reshape(lines.shape[0], INPUTS // 2)
-    if FIELD.high is not None:
-        HIGH: tl.constexpr = FIELD.high
-        pairs |= _pairs(lines, step, HIGH, INPUTS, WHOLE) << FIELD.bits
-    return pairs
+    return pairs.reshape(lines.shape[0], INPUTS // 2)
 
 
 @triton.jit
-def _items(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr):
+def _ordered_bits(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr):
     """[lines, items]: a step of any other field. One item may serve several steps."""
     BITS: tl.constexpr = (INPUTS + FIELD.per - 1) // FIELD.per * FIELD.bits
     first, start = step * INPUTS // FIELD.per if FIELD.per > INPUTS else step, lines + FIELD.start
@@ -216,9 +234,6 @@ def _items(lines, step, FIELD: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.con
         items = _spread(words, 32, FIELD.bits)
     if FIELD.bits < 16:
         items &= (1 << FIELD.bits) - 1
-    if FIELD.high is not None:
-        HIGH: tl.constexpr = FIELD.high
-        items |= _items(lines, step, HIGH, INPUTS, WHOLE) << FIELD.bits
     return items
 
 
