@@ -13,6 +13,7 @@ import logging
 import math
 import multiprocessing
 import random
+import signal
 import sys
 import tempfile
 import traceback
@@ -365,4 +366,5 @@ def main():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     main()

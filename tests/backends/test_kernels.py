@@ -312,8 +312,9 @@ def test_without_graphs_the_answer_is_the_same(tiny, monkeypatch, caplog, fault)
 def test_the_kv_budget_follows_the_share_of_memory(tmp_path):
     model = write_model(tmp_path, "llama", head_dim=256, num_hidden_layers=2)
     total = torch.cuda.get_device_properties().total_memory
-    for share in (0.02, 0.04):
-        gigabytes = share * total / 1e9
+    least = max(1.0, 0.011 * total / 1e9)  # a share below 0.01 is refused
+    for gigabytes in (least, least + 1):
+        share = gigabytes * 1e9 / total
         llm = drafted(
             model, model, 2, backend="torch", block_size=1024, gpu_memory_utilization=share
         )

@@ -9,6 +9,10 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
+
+# Triton's own wrappers for these instructions do not compile in its early versions.
+_HAS_WRAPPERS = tl.constexpr(not triton.__version__.startswith(("3.4.", "3.5.")))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -50,17 +54,16 @@ def await_previous(EARLY: tl.constexpr):
 
     Before this a kernel may write nothing, and read only weights.
     """
-    if EARLY:
-        _grid_control("griddepcontrol.wait; // $0")
+    if EARLY and _HAS_WRAPPERS:
+        cuda.gdc_wait()
+    elif EARLY:
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def release_next(EARLY: tl.constexpr):
-    if EARLY:
-        _grid_control("griddepcontrol.launch_dependents; // $0")
-
-
-@triton.jit
-def _grid_control(INSTRUCTION: tl.constexpr):
-    """Triton's own wrappers for these do not compile in its version 3.4."""
-    tl.inline_asm_elementwise(INSTRUCTION, "=r", [], tl.int32, False, 1)
+    if EARLY and _HAS_WRAPPERS:
+        cuda.gdc_launch_dependents()
+    elif EARLY:
+        ASM: tl.constexpr = "griddepcontrol.launch_dependents; // $0"
+        tl.inline_asm_elementwise(ASM, "=r", [], tl.int32, False, 1)
