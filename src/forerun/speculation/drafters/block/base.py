@@ -13,9 +13,9 @@ from forerun.speculation.expansion import Expansion
 from forerun.speculation.planning.pacing import Frontier
 from forerun.speculation.tree import Node
 
-# The LM head scores this many depths together. On a CPU more rows would cost time, and a tree
-# often ends before them.
-_DEPTHS_AT_ONCE = 4
+# The LM head scores this many depths together. On a CPU each row of a sketched head costs
+# about as much as the first, and a tree often ends before the block does.
+_DEPTHS_AT_ONCE = 2
 
 
 @dataclass(eq=False)
