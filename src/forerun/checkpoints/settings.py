@@ -41,6 +41,10 @@ class Settings:
         return str(self.get(key, default, Option("", str, choices=choices)))
 
     def items(self, key: str, item: type) -> list[Any]:
+        value = self.raw(key)
+        is_uniform = type(value) is list and set(map(type, value)) == {item}
+        if is_uniform and (item is str or (item is int and max(map(abs, value)) < 2**63)):
+            return list(value)  # checking a vocabulary's items one by one would slow every start
         return list(self.get(key, [], Option("", list, item=item)))
 
     def raw(self, key: str) -> Any:
