@@ -178,7 +178,7 @@ def _bytes_of(items: Tensor, field: Field) -> Tensor:
         items = items.view(len(items), -1, field.unit // 16 // in_a_half, in_a_half, 2, 4, 2)
         items = items.permute(0, 1, 5, 4, 2, 6, 3)
     items = items.reshape(len(items), -1, 8 // field.bits)
-    data = items[..., 0]
+    data: Tensor = items[..., 0]
     for place in range(1, 8 // field.bits):
         data = data | items[..., place] << place * field.bits
     return data

@@ -150,9 +150,9 @@ def _centred(pairs, FORMAT: tl.constexpr):
 @triton.jit
 def _values(lines, table, step, FORMAT: tl.constexpr, INPUTS: tl.constexpr, WHOLE: tl.constexpr):
     """[lines, INPUTS / 2] words that each hold two float16s, for codes that are not integers."""
+    CODES: tl.constexpr = FORMAT.codes
     if FORMAT.values == "table":
         RUN: tl.constexpr = FORMAT.codes.per // 2
-        CODES: tl.constexpr = FORMAT.codes
         entries = _items(lines, step, CODES, INPUTS, WHOLE)[:, :, None] * RUN
         entries = (entries + tl.arange(0, RUN)[None, None, :]).reshape(lines.shape[0], INPUTS // 2)
         pairs = _fetch(table, entries)
@@ -160,12 +160,10 @@ def _values(lines, table, step, FORMAT: tl.constexpr, INPUTS: tl.constexpr, WHOL
             SIGNS: tl.constexpr = FORMAT.signs
             pairs ^= _items(lines, step, SIGNS, INPUTS, WHOLE) << 15
     elif FORMAT.values == "sign":
-        CODES: tl.constexpr = FORMAT.codes
         pairs = (_items(lines, step, CODES, INPUTS, WHOLE) ^ _BOTH) << 15 | 0x3C00 * _BOTH
     else:
         SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
         SHIFT: tl.constexpr = _E2M1_SHIFT if FORMAT.values == "e2m1" else _E4M3_SHIFT
-        CODES: tl.constexpr = FORMAT.codes
         pairs = _items(lines, step, CODES, INPUTS, WHOLE)
         pairs = (pairs & (SIGN - 1) * _BOTH) << SHIFT | (pairs & SIGN * _BOTH) << (16 - FORMAT.bits)
     return pairs
