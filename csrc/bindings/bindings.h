@@ -17,6 +17,7 @@
 namespace forerun {
 
 void bind_storage(nb::module_& module);
+void bind_adapter(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_sampling(nb::module_& module);
 

@@ -31,6 +31,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def("stream", stream);
   bind_storage(module);
+  bind_adapter(module);
   bind_program(module);
   bind_sampling(module);
 }

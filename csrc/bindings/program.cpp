@@ -1,5 +1,6 @@
 // Recording and running programs.
 #include "bindings/bindings.h"
+#include "ops/adapter.h"
 #include "ops/ops.h"
 #include "ops/sketch.h"
 
@@ -43,10 +44,29 @@ std::vector<float*> memory_of(const std::vector<Rows>& arrays, const std::vector
   return memory;
 }
 
+// From an adapter or None for each span. The caller holds the objects during the pass.
+std::vector<const Adapter*> adapters_of_rows(const Program& program, const Batch& batch, int rows,
+                                             const std::vector<nb::object>& adapters) {
+  std::vector<const Adapter*> of_rows;
+  if (adapters.empty()) return of_rows;
+  check(program.takes_adapters, "this program takes no adapters");
+  check(adapters.size() == batch.spans.size() && batch.rows() == rows,
+        "adapters need a span for every row");
+  for (size_t at = 0; at < adapters.size(); ++at) {
+    const Adapter* adapter = nullptr;
+    check(adapters[at].is_none() ||
+              (nb::try_cast(adapters[at], adapter) && &adapter->kernels == &program.device.kernels),
+          "a span's adapter must be None, or packed for this device");
+    of_rows.insert(of_rows.end(), batch.spans[at].rows, adapter);
+  }
+  return of_rows;
+}
+
 // Returns the fields of PassCounts.
 std::tuple<int64_t, int64_t, int64_t> run(Program& program, int rows, std::vector<SpanFields> spans,
                                           const std::vector<Rows>& inputs,
-                                          const std::vector<Rows>& outputs) {
+                                          const std::vector<Rows>& outputs,
+                                          const std::vector<nb::object>& adapters) {
   program.check_finished();
   check(rows >= 1 && rows <= kMostRows, "a pass needs 1 to 2^20 rows");
   Batch batch;
@@ -55,6 +75,7 @@ std::tuple<int64_t, int64_t, int64_t> run(Program& program, int rows, std::vecto
     batch.add(tokens, start, std::move(parents), std::move(block_tables), skipped,
               {source, each_from_fields<StateSave>(saves), log});
   }
+  batch.adapters = adapters_of_rows(program, batch, rows, adapters);
   const std::vector<float*> input_memory = memory_of(inputs, program.inputs, rows);
   const std::vector<float*> output_memory = memory_of(outputs, program.outputs, rows);
   const WithoutGil without_gil;
@@ -146,7 +167,8 @@ void bind_program(nb::module_& module) {
       .def_prop_ro("stride", &Value::stride);
   nb::class_<ChosenGroups>(module, "ChosenGroups");
   nb::class_<Program>(module, "Program")
-      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
+      .def(nb::init<Device&, bool>(), "device"_a, "takes_adapters"_a = false,
+           nb::keep_alive<1, 2>())
       .def("input", &Program::input)
       .def("linears", record_linears)
       .def("head_linears", record_head_linears)
@@ -175,7 +197,7 @@ void bind_program(nb::module_& module) {
       .def("slice", slice)
       .def("select", select_columns)
       .def("finish", &Program::finish)
-      .def("run", run, "rows"_a, "spans"_a, "inputs"_a, "outputs"_a)
+      .def("run", run, "rows"_a, "spans"_a, "inputs"_a, "outputs"_a, "adapters"_a = nb::tuple())
       .def("take_profile", take_profile);
 }
 

@@ -50,6 +50,8 @@ struct Span {
   }
 };
 
+class Adapter;
+
 struct Batch {
   // `parents` belong to the span's last indices, those of earlier passes included.
   // `skipped` is added to the positions that embeddings and rotations see.
@@ -58,8 +60,9 @@ struct Batch {
   int rows() const { return static_cast<int>(tokens.size()); }
 
   std::vector<Span> spans;
-  std::vector<int32_t> tokens;     // [rows]
-  std::vector<int32_t> positions;  // [rows]
+  std::vector<int32_t> tokens;           // [rows]
+  std::vector<int32_t> positions;        // [rows]
+  std::vector<const Adapter*> adapters;  // [rows], null for the base model; or empty
 };
 
 }  // namespace forerun

@@ -15,7 +15,8 @@ std::atomic<uint64_t> programs_made = 0;
 
 }  // namespace
 
-Program::Program(Device& device) : device(device), serial_(++programs_made) {}
+Program::Program(Device& device, bool takes_adapters)
+    : device(device), takes_adapters(takes_adapters), serial_(++programs_made) {}
 
 void Program::check_recording() const { check(!finished_, "the program is already finished"); }
 

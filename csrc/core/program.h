@@ -30,7 +30,7 @@ class Program {
   using RowAction = std::function<void(const Pass&, int row)>;
   using ColumnsAction = std::function<void(const Pass&, int row, Columns)>;
 
-  explicit Program(Device& device);
+  explicit Program(Device& device, bool takes_adapters = false);
 
   Value input(int width);
   Value new_value(int width);
@@ -58,6 +58,7 @@ class Program {
   std::map<std::string, double> take_profile();
 
   Device& device;
+  const bool takes_adapters;  // its products keep their inputs as floats too, which has a cost
   std::vector<Value> inputs;
   std::vector<Value> outputs;
 

@@ -76,6 +76,8 @@ struct Workload {
 struct ExpertsOp {
   void operator()(const Pass& pass) const;
   void run_wave(const Pass& pass, std::span<const Visit> visits, size_t bytes) const;
+  void add_adapters(const Pass& pass, const Workload& work, LowRankProducts& ups,
+                    LowRankProducts& downs) const;
   void activate_row(const Kernels& kernels, const Workload& work, size_t row) const;
   void add_answers(const Pass& pass, const std::vector<Workload>& wave) const;
 
@@ -86,6 +88,20 @@ struct ExpertsOp {
   Routing routing;
   ExpertActivation activation;
 };
+
+void ExpertsOp::add_adapters(const Pass& pass, const Workload& work, LowRankProducts& ups,
+                             LowRankProducts& downs) const {
+  using Input = LowRankProducts::Input;
+  const int rows = static_cast<int>(work.visits.size());
+  auto outer = [&](int row) {
+    return Input{work.visits[row].row, pass.row(x, work.visits[row].row)};
+  };
+  if (work.gates) ups.add(work.expert.gate->matrix, rows, outer);
+  ups.add(work.expert.up.matrix, rows, outer);
+  downs.add(work.expert.down.matrix, rows, [&](int row) {
+    return Input{work.visits[row].row, work.ups + size_t{1} * row * work.expert.up.out_stride()};
+  });
+}
 
 void ExpertsOp::activate_row(const Kernels& kernels, const Workload& work, size_t row) const {
   const int width = work.expert.up.matrix.layout.outputs;
@@ -149,20 +165,23 @@ void ExpertsOp::run_wave(const Pass& pass, std::span<const Visit> visits, size_t
   });
   Products ups(2 * wave.size());
   Products downs(wave.size());
+  LowRankProducts adapted_ups(pass);
+  LowRankProducts adapted_downs(pass);
   for (const Workload& work : wave) {
     const int stride = work.expert.up.out_stride();
     if (work.gates) ups.add(*work.expert.gate, work.gate_input, work.gates, stride);
     ups.add(work.expert.up, work.up_input, work.ups, stride);
     downs.add(work.expert.down, work.down_input, work.answers, out.stride());
+    if (!pass.batch.adapters.empty()) add_adapters(pass, work, adapted_ups, adapted_downs);
   }
   const std::vector<ReadAhead> first_reads = downs.first_reads(pass.device.threads);
   Pass before_downs = pass;
   before_downs.upcoming = first_reads.data();
-  ups.run(before_downs);
+  ups.run(before_downs, adapted_ups.start());
   before_downs.share_if_long(static_cast<int>(rows.size()), [&](int visit, int) {
     activate_row(pass.device.kernels, wave[rows[visit].first], rows[visit].second);
   });
-  downs.run(pass);
+  downs.run(pass, adapted_downs.start());
   add_answers(pass, wave);
   pass.counts.experts += std::ssize(wave);
 }

@@ -16,6 +16,7 @@ struct LinearOp {
     std::shared_ptr<const PlannedLinear> layer;
     Value prepared;  // not by row, but as `PreparedRows` lays them out
     Value out;
+    int first_input = 0;  // among x's columns
   };
 
   static PreparedRows rows_of(const Pass& pass, const PlannedLinear& layer, Value prepared) {
@@ -24,10 +25,17 @@ struct LinearOp {
 
   void operator()(const Pass& pass) const {
     Products products(parts.size());
-    for (const auto& [layer, prepared, out] : parts) {
+    for (const auto& [layer, prepared, out, first_input] : parts) {
       products.add(*layer, rows_of(pass, *layer, prepared), pass.row(out, 0), out.stride(), &out);
     }
-    products.run(pass);
+    if (pass.batch.adapters.empty()) return products.run(pass);
+    LowRankProducts adapted(pass);
+    for (const Part& part : parts) {
+      adapted.add(part.layer->matrix, pass.rows, [&](int row) {
+        return LowRankProducts::Input{row, pass.row(x, row) + part.first_input};
+      });
+    }
+    products.run(pass, adapted.start());
   }
 
   // Records the preparation of x's columns from `start` on.
@@ -50,6 +58,7 @@ struct LinearOp {
 
   void record(Program& program, std::vector<Value> results) const {
     std::vector<Value> reads;
+    if (program.takes_adapters) reads.push_back(x);
     Products of_one_row(parts.size());
     for (const Part& part : parts) {
       reads.push_back(part.prepared);
@@ -61,7 +70,8 @@ struct LinearOp {
     program.append("linear", std::move(reads), std::move(results), *this, std::move(fusion));
   }
 
-  std::vector<Part> parts;
+  Value x;
+  std::vector<Part> parts = {};
 };
 
 std::vector<std::shared_ptr<const PlannedLinear>> plan_all(const Program& program,
@@ -78,7 +88,7 @@ std::vector<std::shared_ptr<const PlannedLinear>> plan_all(const Program& progra
 }  // namespace
 
 std::vector<Value> linears(Program& program, Value x, std::vector<Linear> layers, bool exact) {
-  LinearOp op;
+  LinearOp op{x};
   std::vector<Value> results;
   for (const auto& layer : plan_all(program, layers, x.width, exact)) {
     const auto alike = std::ranges::find_if(op.parts, [&](const LinearOp::Part& part) {
@@ -106,12 +116,12 @@ Value head_linears(Program& program, Value x, std::vector<Linear> layers, bool e
     check(width <= 1 << 24, "the layers have too many outputs together");
   }
   const Value out = program.new_value(width);
-  LinearOp op;
+  LinearOp op{x};
   int input = 0;
   int output = 0;
   for (const auto& layer : planned) {
     op.parts.push_back({layer, LinearOp::prepare(program, x, input, layer),
-                        program.view(out, output, layer->out_stride())});
+                        program.view(out, output, layer->out_stride()), input});
     input += inputs;
     output += layer->out_stride();
   }

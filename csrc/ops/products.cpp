@@ -118,8 +118,10 @@ std::vector<ReadAhead> Products::first_reads(int threads) const {
   return reads;
 }
 
-void Products::run(const Pass& pass) const {
-  auto tasks = [&](int first, int end, int thread) { run_tasks(pass, first, end, thread); };
+void Products::run(const Pass& pass, LowRankProducts* adapted) const {
+  auto tasks = [&](int first, int end, int thread) {
+    run_tasks(pass, adapted, first, end, thread);
+  };
   if (are_narrow() && pass.is_short()) {
     tasks(0, tasks_, 0);
   } else {
@@ -129,37 +131,47 @@ void Products::run(const Pass& pass) const {
 }
 
 // A report waits for the stores before it, so consecutive tasks are reported a group at a time.
-void Products::run_tasks(const Pass& pass, int first, int end, int thread) const {
+void Products::run_tasks(const Pass& pass, LowRankProducts* adapted, int first, int end,
+                         int thread) const {
   constexpr int kGroupPanels = kEpilogueColumns / kPanel;
   Task unreported[2] = {};
+  if (adapted) adapted->multiply_by_a();
   for (int index = first; index < end; ++index) {
     const Task task = task_at(index);
     const Product& product = *task.product;
     for (int panel = task.first_panel; panel < task.end_panel; ++panel) {
       product.multiply(panel, product.blocks.start(task.block), product.blocks.size(task.block));
     }
-    if (!pass.epilogue || !product.value) continue;
+    if (!pass.epilogue && !adapted) continue;
     Task& run = unreported[take_turns() ? index % 2 : 0];
     if (!run.product) run = task;
     run.end_panel = task.end_panel;
     if (run.end_panel == product.layer->tile_panels ||
         run.end_panel / kGroupPanels > run.first_panel / kGroupPanels) {
-      std::exchange(run, {}).report(pass, thread);
+      finish(pass, adapted, std::exchange(run, {}), thread);
     }
   }
   for (const Task& run : unreported) {
-    if (run.product) run.report(pass, thread);
+    if (run.product) finish(pass, adapted, run, thread);
   }
 }
 
-void Products::Task::report(const Pass& pass, int thread) const {
-  const Tiling& tiling = product->rows.tiling;
-  const int rows =
-      tiling.start(product->blocks.start(block + 1)) - tiling.start(product->blocks.start(block));
-  const PlannedLinear& layer = *product->layer;
+void Products::finish(const Pass& pass, LowRankProducts* adapted, const Task& task,
+                      int thread) const {
+  const Product& product = *task.product;
+  const int first_row = product.rows.tiling.start(product.blocks.start(task.block));
+  const int end_row = product.rows.tiling.start(product.blocks.start(task.block + 1));
+  const PlannedLinear& layer = *product.layer;
   for (int start = 0; start < layer.matrix.layout.panels; start += layer.tile_panels) {
-    pass.wrote(*product->value, rows,
-               {(start + first_panel) * kPanel, (start + end_panel) * kPanel}, thread);
+    const int first = start + task.first_panel;
+    const int end = start + task.end_panel;
+    if (adapted) {
+      adapted->add_b(static_cast<int>(&product - products_.data()), first_row, end_row, first, end,
+                     product.out, product.stride);
+    }
+    if (product.value) {
+      pass.wrote(*product.value, end_row - first_row, {first * kPanel, end * kPanel}, thread);
+    }
   }
 }
 

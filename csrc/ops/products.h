@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "ops/low_rank_products.h"
 #include "ops/ops.h"
 
 namespace forerun {
@@ -66,7 +67,7 @@ class Products {
   bool are_narrow() const { return outputs_ <= 256 && bytes_ <= 1 << 20; }
   // By thread, what it will read first of those that were added.
   std::vector<ReadAhead> first_reads(int threads) const;
-  void run(const Pass& pass) const;
+  void run(const Pass& pass, LowRankProducts* adapted = nullptr) const;
 
  private:
   struct Product {
@@ -88,15 +89,14 @@ class Products {
     int block;
     int first_panel;
     int end_panel;
-
-    void report(const Pass& pass, int thread) const;
   };
 
   // Two alike, such as a gate and its values, take turns. One thread then has the same columns of
   // both.
   bool take_turns() const { return products_.size() == 2 && 2 * products_[1].first_task == tasks_; }
   Task task_at(int index) const;
-  void run_tasks(const Pass& pass, int first, int end, int thread) const;
+  void finish(const Pass& pass, LowRankProducts* adapted, const Task& task, int thread) const;
+  void run_tasks(const Pass& pass, LowRankProducts* adapted, int first, int end, int thread) const;
 
   std::vector<Product> products_;
   int tasks_ = 0;

@@ -10,6 +10,7 @@ from forerun.entrypoints import module_paths
 
 if TYPE_CHECKING:
     from forerun.async_llm import AsyncLLM
+    from forerun.config.lora import LoRARequest
     from forerun.entrypoints.engine_args import AsyncEngineArgs, EngineArgs
     from forerun.entrypoints.llm_engine import LLMEngine
     from forerun.entrypoints.prompt_types import PromptType, TextPrompt, TokensPrompt
@@ -43,6 +44,7 @@ __all__ = [
     "EngineError",
     "ForerunError",
     "LLMEngine",
+    "LoRARequest",
     "Logprob",
     "PoolingParams",
     "PromptType",
@@ -58,6 +60,7 @@ __all__ = [
 # Imported on first use, so that the command's --help does not wait for numpy.
 _NAMES_BY_HOME = {
     "async_llm": "AsyncLLM",
+    "config.lora": "LoRARequest",
     "entrypoints.engine_args": "AsyncEngineArgs EngineArgs",
     "entrypoints.llm_engine": "LLMEngine",
     "entrypoints.prompt_types": "PromptType TextPrompt TokensPrompt",

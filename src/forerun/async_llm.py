@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any
 
+from forerun.config.lora import LoRARequest
 from forerun.config.spellings import engine_config
 from forerun.engine.async_client import AsyncEngineClient
 from forerun.engine.input_processor import Prompt
@@ -50,7 +51,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as the answer grows; `output_kind` says what they hold. A slow reader
@@ -58,12 +59,12 @@ class AsyncLLM:
 
         Closing the generator, or cancelling the task that awaits it, aborts the request.
         """
-        for name, value in {"lora_request": lora_request, "priority": priority}.items():
-            if value:
-                raise RequestError(f"{name} is not supported by forerun; leave it out.")
+        if priority:
+            raise RequestError("priority is not supported by forerun; leave it out.")
         if sampling_params is None:
             sampling_params = SamplingParams(**self._input_processor.model_defaults())
         request = await asyncio.to_thread(self._input_processor.request, prompt, sampling_params)
+        await self._attach(request, lora_request)
         request.id = request_id or request.id
         if self._running.setdefault(request.id, request) is not request:
             raise RequestError(f"The request id {request.id!r} is in use; choose another.")
@@ -82,13 +83,20 @@ class AsyncLLM:
         finally:
             self._forget(request)
 
+    async def _attach(self, request: Request, wanted: LoRARequest | None) -> None:
+        if wanted is not None:
+            await asyncio.to_thread(self._engine.adapters.attach, [request], wanted)
+
     def _forget(self, request: Request) -> None:
         if self._running.get(request.id) is request:
             del self._running[request.id]
 
-    async def embed(self, prompt: Prompt) -> EmbeddingRequestOutput:
+    async def embed(
+        self, prompt: Prompt, *, lora_request: LoRARequest | None = None
+    ) -> EmbeddingRequestOutput:
         """Computes one prompt's embedding. Needs `task="embed"`."""
         (request,) = await asyncio.to_thread(self._input_processor.embedding_requests, [prompt])
+        await self._attach(request, lora_request)
         await self._client.complete([request])
         return request.embedding_output()
 

@@ -12,6 +12,7 @@ from forerun.checkpoints.chat_template import Message
 from forerun.config.chat import ChatConfig
 from forerun.config.fields import options_of, unknown_name
 from forerun.config.spellings import engine_config
+from forerun.engine.adapter_store import WantedAdapters
 from forerun.engine.input_processor import Prompt, is_token_list
 from forerun.engine.loader import load_engine
 from forerun.engine.metric_reader import Metric, read_metrics
@@ -55,11 +56,11 @@ class LLM:
         prompt_token_ids: Sequence[Any] | None = None,
         use_tqdm: bool = True,
         tokenization_kwargs: _Options = None,
-        lora_request: None = None,
+        lora_request: WantedAdapters = None,
         priority: None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt: text, token ids or a dict of either. Results keep their order."""
-        _refuse(lora_request=lora_request, priority=priority)
+        _refuse(priority=priority)
         tokenizing = _tokenizing(tokenization_kwargs)
         if (prompts is None) == (prompt_token_ids is None):
             raise RequestError("Give either prompts or prompt_token_ids.")
@@ -75,6 +76,7 @@ class LLM:
                 _listed(prompts), self._or_defaults(sampling_params), tokenizing
             )
         ]
+        self._engine.adapters.attach(requests, lora_request)
         return self._complete(requests, use_tqdm)
 
     def chat(
@@ -91,12 +93,12 @@ class LLM:
         chat_template_kwargs: _Options = None,
         chat_template_content_format: str | None = None,
         tokenization_kwargs: _Options = None,
-        lora_request: None = None,
+        lora_request: WantedAdapters = None,
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them. An answer's text is all that the
         model wrote, with any reasoning and tool calls."""
-        _refuse(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        _refuse(mm_processor_kwargs=mm_processor_kwargs)
         tokenizing = _tokenizing(tokenization_kwargs)
         own: dict[str, Any] = {
             "chat_template": chat_template,
@@ -123,6 +125,7 @@ class LLM:
                 conversations, self._or_defaults(sampling_params), tokenizing
             )
         ]
+        self._engine.adapters.attach(requests, lora_request)
         return self._complete(requests, use_tqdm)
 
     def embed(
@@ -133,10 +136,9 @@ class LLM:
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: _Options = None,
-        lora_request: None = None,
+        lora_request: WantedAdapters = None,
     ) -> list[EmbeddingRequestOutput]:
         """Computes an embedding of each prompt. Needs `task="embed"`."""
-        _refuse(lora_request=lora_request)
         keep, adds_special = _tokenizing(tokenization_kwargs)
         keep = keep if truncate_prompt_tokens is None else truncate_prompt_tokens
         tokenizing = _Tokenizing(keep)
@@ -145,6 +147,7 @@ class LLM:
             requests += self._engine.input_processor.embedding_requests(
                 [prompt], own.truncate_prompt_tokens, adds_special is not False, own.dimensions
             )
+        self._engine.adapters.attach(requests, lora_request)
         self._run(requests, "Embedding", use_tqdm)
         return [request.embedding_output() for request in requests]
 

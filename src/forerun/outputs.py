@@ -4,6 +4,7 @@ from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int
+    lora_request: Any = None  # the `LoRARequest` that it ran with
 
 
 def delta_since(earlier: RequestOutput | None, output: RequestOutput) -> RequestOutput:

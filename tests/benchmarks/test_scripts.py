@@ -127,6 +127,12 @@ def test_the_compiled_products_group_alike_and_expand_in_six_instructions(monkey
     assert len(costs) == 6 and 2 < min(costs) <= max(costs) <= 6
 
 
+def test_lora(run, model):
+    printed = run("lora", model, "int8", "--rounds", 1, PROMPT_TOKENS=8, MAX_TOKENS=4)
+    shares = figures(r"with rank 16: # of the base", printed)
+    assert len(shares) == 2 and min(shares) > 0
+
+
 def test_edit(run, model):
     printed = run("edit", model, "int8", MAX_TOKENS=8)
     assert min(figures("^8 tokens: # tokens/s plain, # predicted, #x; the same: True", printed)) > 0

@@ -115,7 +115,7 @@ def test_json_lines_in_and_out(run, tiny, tmp_path, saved):
         ("generate MODEL --prompt a --top-p 2", b"", 1, "top_p must be"),
         ("generate MODEL --prompt a --top-k many", b"", 2, "--top-k"),
         ("generate MODEL --prompt a --temprature 1", b"", 2, "did you mean '--temperature'"),
-        ("generate MODEL --prompt a --enable-lora", b"", 1, "enable_lora=True is not supported"),
+        ("generate MODEL --prompt a --enable-sleep-mode", b"", 1, "enable_sleep_mode=True is not"),
         ("generate MODEL --prompt a --output /nowhere/out", b"", 1, "Cannot write"),
         ("generate MODEL --input nowhere.jsonl", b"", 1, "Cannot read nowhere.jsonl"),
         ("generate MODEL --input -", b"\n\nplain\ntext", 1, "line 3, is not valid JSON"),

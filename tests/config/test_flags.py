@@ -94,7 +94,7 @@ def test_idle_flags_are_named_and_change_nothing(flags, names):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--enable-lora", "enable_lora=True is not supported"),
+        ("--enable-sleep-mode", "enable_sleep_mode=True is not supported"),
         ("--kv-transfer-config.kv_role kv_both", "kv_transfer_config=.* is not supported"),
         ("--nnodes 2", "nnodes=2 is not supported.*ray"),
         ("--hf-token hf_secret", "^hf_token is not supported.*HF_TOKEN"),

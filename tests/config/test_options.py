@@ -36,7 +36,7 @@ def test_other_spellings():
 
 
 def test_idle_options_change_nothing():
-    idle = {"swap_space": 4, "enable_lora": False, "trust_remote_code": True}
+    idle = {"swap_space": 4, "enable_sleep_mode": False, "trust_remote_code": True}
     assert config(**idle) == config()
     assert sorted(config(**idle).idle_options) == sorted(idle)
 
@@ -46,7 +46,7 @@ def test_idle_options_change_nothing():
     [
         ({"max_model_length": 5}, "no option 'max_model_length'; did you mean 'max_model_len'"),
         ({"speculative_config": {"num_spec_tokens": 1}}, "did you mean 'num_speculative_tokens'"),
-        ({"enable_lora": True}, "enable_lora=True is not supported"),
+        ({"enable_sleep_mode": True}, "enable_sleep_mode=True is not supported"),
         ({"speculative_config": {"subfolder": "eagle3"}}, "subfolder='eagle3' is not"),
         ({"speculative_config": {"method": "xpress"}}, "'xpress' is not supported"),
         ({"speculative_config": {"method": "draft_model"}}, "needs a drafter"),

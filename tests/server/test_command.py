@@ -161,7 +161,7 @@ def test_a_busy_port_is_reported_before_the_model_loads(capsys):
         (["--allowed-origins", "[*]"], "JSON list"),
         (["--tool-call-parser", "qwen_xml"], "qwen3_coder, qwen3_xml"),
         (["--reasoning-parser", "gpt_oss"], "openai_gptoss"),
-        (["--lora-modules", "a=b", "c=d"], "lora_modules"),
+        (["--prompt-adapters", "a=b", "c=d"], "prompt_adapters"),
         (["--middleware", "my.auth"], "middleware"),
         (["--headless"], "headless"),
         (["--trust-request-chat-template"], "--chat-template"),

@@ -114,6 +114,18 @@ class Fuzzer:
         return values if self.flip() else []
 
     def matrix(self, outputs, inputs):
+        self.shapes.append((self.new_matrix(outputs, inputs), outputs, inputs))
+        return self.shapes[-1][0]
+
+    def adapter(self):
+        kind, rank = self.random.choice(["float16", "float32"]), self.size(40)
+        updates = []
+        for matrix, outputs, inputs in self.random.sample(self.shapes, len(self.shapes) // 2):
+            factors = self.floats(rank, inputs), self.floats(outputs, rank)
+            updates.append((matrix, *(own.astype(kind).view(np.uint8) for own in factors), 0.5))
+        return self.make(_native.PackedAdapter, self.device, _native.Format[kind], updates)
+
+    def new_matrix(self, outputs, inputs):
         if self.random.random() < 0.3:
             return self.block_matrix(self.random.choice(ggml_blocks.TYPES), outputs, inputs)
         names = ["float32", "float16", "bfloat16", "int8", "int4", "int4_k", "fp8"]
@@ -268,14 +280,16 @@ class Fuzzer:
         other = self.make(_native.Program, self.device)
         self.call("Program.finish", _finish_new_program, self.device, 3, [0])
         self.method(other, "input", self.size(50))
-        program = _native.Program(self.device)
+        program = _native.Program(self.device, True)
+        self.shapes = []
         given, result = self.record(program)
         program.finish([result])
         spans = [self.span(number) for number in range(self.size(3))]
+        adapters = self.random.choices([self.adapter(), self.adapter(), None], k=len(spans))
         rows = sum(len(span[0]) for span in spans)
         arrays = [self.floats(rows, given.stride)], [self.floats(rows, result.stride)]
         try:
-            self.method(program, "run", rows, spans, *arrays)
+            self.method(program, "run", rows, spans, *arrays, self.maybe(adapters))
         except ValueError:  # an operation that a hostile call recorded suits no such pass
             self.outcomes["Program.run"]["refused"] += 1
         self.method(program, "take_profile")

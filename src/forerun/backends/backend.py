@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.adapter import Adapter
 from forerun.backends.cache_spec import NO_BLOCK, CacheSize, CacheSpec, KvShape
 from forerun.backends.ops import Matrix, Tensor
 from forerun.backends.readout import DeviceQueue
@@ -62,6 +63,7 @@ class Span(NamedTuple):
     parents: Sequence[int] = ()
     skipped: int = 0
     states: StateSlots = StateSlots()  # only a model with `CacheSpec.states` reads it
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ _FREE_OPTIONS = {
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"),
     *("block_size", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
     *("num_speculative_tokens", "default_drafters", "share_drafts", "datastore"),
+    *("enable_lora", "max_cpu_loras", "lora_target_modules"),
 }
 _FREE_PREFIXES = ("speculative_", "ngram_", "distributed_")
 

@@ -61,7 +61,7 @@ class RowWindow:
             return self._failed(index, record, record.fault)
         try:
             call = self._form.decode(self._model, record.value)
-            requests = call.prepare()
+            requests = call.requests()
         except Exception as error:
             return self._failed(index, record, error)
         row = _RunningRow(index, record, call, requests, set(requests))

@@ -36,6 +36,8 @@ class WeightReader:
     ) -> None:
         self.matrices: list[Matrix] = []
         self.tables: set[Matrix] = set()  # those of them that `table` gave
+        # For those that `split` gave: the whole matrix's name, and their rows in it.
+        self.parts: dict[Matrix, tuple[str, NDArray[np.intp]]] = {}
         self.is_bare = False  # it was saved from the model's body, without the causal LM around it
         self.has_lm_head = True
         self._name = name
@@ -232,6 +234,7 @@ class WeightReader:
             own = replace(whole, name=f"{whole.name}.{name}", outputs=len(rows), read=part.read)
             is_sensitive = whole.sensitive or name in sensitive
             own = replace(own, quant_spec=part.quant_spec, sensitive=is_sensitive)
+            self.parts[own] = whole.name, rows
             layers.append(Linear(own, None if layer.bias is None else layer.bias[rows]))
         at = self.matrices.index(whole)
         self.matrices[at : at + 1] = [part.matrix for part in layers]

@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     if not writes_json:
         prompt = _prompt(args.prompt)
         engine = load_engine(config)
-        [request] = form.decode(served_model(engine), prompt).prepare()
+        [request] = form.decode(served_model(engine), prompt).requests()
         print_summary(engine, [AnswerPrinter(engine, args.show_drafts).stream(request)])
         return
     settings = options | sampling | {"raw": args.raw or None}

@@ -44,7 +44,7 @@ def add_batch_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output-file", metavar="FILE", required=True, help="- is standard output"
     )
-    add_job_flags(parser, "served_model_name", "response_role")
+    add_job_flags(parser, "served_model_name", "lora_modules", "response_role")
     add_flags(parser.add_argument_group(), VLLM_OPTIONS.options())
     add_engine_flags(parser)
 
@@ -52,7 +52,7 @@ def add_batch_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from forerun.batch.job import BatchJob
     from forerun.batch.openai_rows import OpenAIRows
-    from forerun.server.protocols.served_model import ServedModel
+    from forerun.server.protocols.served_model import ServedModel, check_adapters
     from forerun.utils.records import open_records
 
     config = config_from(args, VLLM_OPTIONS.take_from(given_options(args, VLLM_OPTIONS.options())))
@@ -60,7 +60,10 @@ def run(args: argparse.Namespace) -> None:
         raise ForerunError("An output URL is not supported; write a file, and upload that.")
     output, options = Path(args.output_file), server_options_from(args)
     check_output(output, args.input_file)
-    served_model = partial(ServedModel, config=server_config(options))
+    served = server_config(options)
+    served_model = partial(ServedModel, config=served)
+    # The adapters' contents decide the answers, wherever they lie.
+    options["lora_modules"] = check_adapters(config, served) or None
     with _local_copy(args.input_file) as (path, name), open_records(path, name=name) as records:
         form = OpenAIRows(config.seed)
         run_job(

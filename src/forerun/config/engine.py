@@ -87,6 +87,14 @@ class EngineConfig:
         "last", str, "embed the last token's state, or the mean of all", choices=("last", "mean")
     )
 
+    enable_lora: bool = option(False, bool, "let requests run with LoRA adapters")
+    max_cpu_loras: int = option(
+        8, int, "how many adapters of past `LoRARequest`s stay in memory", low=1
+    )
+    lora_target_modules: list[str] | None = option(
+        None, list, "refuse adapters that change other modules than these, such as o_proj"
+    )
+
     tensor_parallel_size: int = option(
         1, int, "split the model over so many devices or processes", low=1, high=256
     )
@@ -229,6 +237,11 @@ class EngineConfig:
             raise OptionError(
                 "tensor_parallel_size needs the torch backend; the native one already uses every "
                 "core, so leave out one or the other."
+            )
+        if self.enable_lora and self.tensor_parallel_size > 1:
+            raise OptionError(
+                "enable_lora is not supported with tensor_parallel_size; use data_parallel_size, "
+                "or merge the adapter into the model."
             )
         if self.speculative_draft_tensor_parallel_size not in (1, self.tensor_parallel_size):
             raise OptionError(

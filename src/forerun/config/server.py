@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from forerun.config.chat import ChatConfig
 from forerun.config.fields import Option, option
 from forerun.config.foreign import ForeignOptions
+from forerun.config.lora import named_adapters
 from forerun.errors import OptionError
 
 # vLLM's is read too: a server that was closed under vLLM must not come up open.
@@ -37,7 +38,6 @@ VLLM_OPTIONS = ForeignOptions(
         "grpc": (False,),
         "grpc_port": (),
         "headless": (False,),
-        "lora_modules": ([],),
         "middleware": (),
         "prompt_adapters": ([],),
         "tokens_only": (False,),
@@ -50,7 +50,6 @@ VLLM_OPTIONS = ForeignOptions(
         "enable_per_request_metrics": "/metrics has the timings of all requests",
         "enable_server_load_tracking": "/metrics has the load",
         "enable_ssl_refresh": "restart the server when its certificate changes",
-        "lora_modules": "merge the adapter into the model",
         "middleware": "put a proxy in front",
         "tool_parser_plugin": "see --tool-call-parser for the formats that are built in",
         "tool_strict_level": "set strict on each tool, or use tool_choice",
@@ -73,6 +72,9 @@ class ServerConfig(ChatConfig):
         None, list, "names that clients may use besides localhost; * matches any text"
     )
     served_model_name: list[str] | None = option(None, list, "the model's names in the API")
+    lora_modules: list[str] | None = option(
+        None, list, "adapters that requests may name as their model: NAME=PATH, or JSON"
+    )
     api_key: list[str] | None = option(
         None, list, "clients must send one of these (default: $FORERUN_API_KEY)"
     )
@@ -153,6 +155,7 @@ class ServerConfig(ChatConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        named_adapters(self.lora_modules)
         for name in _JSON_LISTS:
             setattr(self, name, _without_json(name, getattr(self, name)))
         self.api_key = _checked_keys(self.api_key)

@@ -141,15 +141,15 @@ _MULTIMODAL = ForeignOptions(
 )
 
 # The switch of each feature is refused. Without it, the feature's other options do nothing.
+# Those of LoRA size the slots that vLLM sets aside, and here each adapter takes what it needs.
 _FEATURES = ForeignOptions(
     switches="""enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras
         enable_nccl_comm_suspend enable_tower_connector_lora fully_sharded_loras
         sleep_mode_offload_cudagraph specialize_active_lora""",
-    values="""lora_dtype lora_split_k_reduction max_cpu_loras max_expert_lora_rank
+    values="""lora_dtype lora_extra_vocab_size lora_split_k_reduction max_expert_lora_rank
         max_lora_cls_labels max_lora_rank max_loras sleep_mode_backend""",
-    lists="lora_target_modules sleep_preserve_parameter_names",
+    lists="sleep_preserve_parameter_names",
     only_at={
-        "enable_lora": _OFF,
         "default_mm_loras": _NO_KEYS,
         "enable_prompt_adapter": _OFF,
         "enable_prompt_embeds": _OFF,

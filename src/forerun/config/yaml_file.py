@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from forerun.config.fields import Option, unknown_name
+from forerun.config.lora import as_word
 from forerun.errors import OptionError, first_line
 from forerun.utils.textfiles import read_text
 
@@ -74,6 +75,8 @@ def _entry(
         if not isinstance(node, yaml.ScalarNode):
             raise OptionError(f"{name} holds a value that cannot be read; check it.") from None
         value = node.value  # the check then says what was expected
+    if name == "lora_modules" and isinstance(value, list):
+        value = list(map(as_word, value))
     value = known[name].checked(name, value)
     return name, not value if negated else value
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from forerun.backends.adapter import Adapter
 from forerun.outputs import SpecDecodeMetrics
 from forerun.sampling.sampler import Sampler
 
@@ -30,6 +31,7 @@ class Sequence:
     reads_cache: bool = True
     # Sequences share cached prefixes and learnt drafts only within one namespace.
     namespace: bytes = b""
+    adapter: Adapter | None = None
 
     caller: Hashable = None  # callers take turns, and one caller's sequences run in order
     # Another choice of the same request, whose prompt this one waits to reuse.

@@ -15,6 +15,7 @@ from forerun.cache.states import Advance
 from forerun.core.cost_model import BatchShape
 from forerun.core.sequence import Sequence
 from forerun.core.target import TargetModel
+from forerun.engine.adapter_store import AdapterStore
 from forerun.engine.budget import token_budget
 from forerun.engine.input_processor import InputProcessor
 from forerun.engine.observers import StepObserver
@@ -48,7 +49,7 @@ class _Result(NamedTuple):
 
 class Engine:
     """A loaded model with its requests. One thread at a time may step or change it, while any
-    thread may use `config`, `target`, `tokenizer`, `input_processor` and `stats`."""
+    thread may use `config`, `target`, `tokenizer`, `input_processor`, `adapters` and `stats`."""
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class Engine:
         self.config = target.config
         self.runner = runner
         self.input_processor = input_processor
+        self.adapters = AdapterStore(target)
         self.cache = cache
         self.scheduler = Scheduler(cache, self.config.max_num_seqs)
         self.speculator = speculator
@@ -243,7 +245,10 @@ class Engine:
             spans.append(tree.span(tables) if tree else _span_of(chunk, tables))
             advances.append(Advance(*chunk, draft_rows=len(tree.rows) - 1 if tree else 0))
         lent = self.cache.lend_states(advances)
-        return [span._replace(states=own) for span, own in zip(spans, lent, strict=True)]
+        return [
+            span._replace(states=own, adapter=chunk.sequence.adapter)
+            for span, own, chunk in zip(spans, lent, chunks, strict=True)
+        ]
 
     def _run_or_isolate(
         self, chunks: list[Chunk], spans: list[Span], drafts: dict[Sequence, DraftTree]
@@ -293,8 +298,11 @@ class Engine:
             states = self.runner.forward(spans)
         logits, samples = states.hidden[:0], None
         if scored:
-            logits = self.runner.logits(take_rows(self.runner.backend, states.hidden, scored))
             sampled = [tree for tree in trees if tree]
+            hidden = take_rows(self.runner.backend, states.hidden, scored)
+            logits = self.runner.logits(
+                hidden, [t.sequence.adapter for t in sampled for _ in t.rows]
+            )
             samples = self.speculator.rule.sample(sampled, logits, self._wanted(sampled))
         self.runner.backend.wait()
         seconds = self.speculator.clock() - started
@@ -414,7 +422,8 @@ class Engine:
             last = min(end, first + _SCORED_ROWS_AT_ONCE)
             hidden = result.states.hidden[first - chunk.start : last - chunk.start]
             tokens = prompt[first + 1 : last + 1]
-            found = logprobs_of(self.runner.backend, self.runner.logits(hidden), tokens, top)
+            logits = self.runner.logits(hidden, [chunk.sequence.adapter] * len(tokens))
+            found = logprobs_of(self.runner.backend, logits, tokens, top)
             scores += map(self._named, tokens, found)
         chunk.sequence.reads_cache = len(scores) == len(prompt)
 

@@ -5,6 +5,8 @@ import hashlib
 import time
 from dataclasses import dataclass, field
 
+from forerun.backends.adapter import Adapter
+from forerun.config.lora import LoRARequest
 from forerun.engine.output_processor import CompletionState
 from forerun.engine.pooling import Pooler
 from forerun.outputs import (
@@ -31,6 +33,7 @@ class Request:
     metrics: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.time()))
     error: Exception | None = None  # ends this request alone
     pooler: Pooler | None = None  # if it asks for an embedding
+    lora_request: LoRARequest | None = None
 
     @property
     def finished(self) -> bool:
@@ -48,6 +51,13 @@ class Request:
         own = hashlib.sha256(label.encode(errors="surrogatepass")).digest()
         for choice in self.choices:
             choice.sequence.namespace = hashlib.sha256(choice.sequence.namespace + own).digest()
+
+    def use_adapter(self, wanted: LoRARequest, adapter: Adapter) -> None:
+        """Runs with this adapter, and so with prefixes of its own. See `isolate`."""
+        self.lora_request = wanted
+        self.isolate(f"adapter {adapter.digest}")
+        for choice in self.choices:
+            choice.sequence.adapter = adapter
 
     def embedding_output(self) -> EmbeddingRequestOutput:
         assert self.pooler and self.finished
@@ -73,4 +83,5 @@ class Request:
             finished=self.finished,
             metrics=copy.copy(self.metrics),
             num_cached_tokens=self.choices[0].sequence.cached_tokens or 0,
+            lora_request=self.lora_request,
         )

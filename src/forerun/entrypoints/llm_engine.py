@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from forerun.config.lora import LoRARequest
 from forerun.config.spellings import engine_config
 from forerun.engine.input_processor import Prompt
 from forerun.engine.loader import load_engine
@@ -27,13 +28,16 @@ class LLMEngine:
         return cls(**vars(engine_args))
 
     def add_request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, lora_request: None = None
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        lora_request: LoRARequest | None = None,
     ) -> None:
-        if lora_request is not None:
-            raise RequestError("lora_request is not supported by forerun; leave it out.")
         if request_id in self._running:
             raise RequestError(f"The request id {request_id!r} is in use; choose another.")
         request = self._engine.input_processor.request(prompt, params)
+        self._engine.adapters.attach([request], lora_request)
         request.id = request_id
         self._engine.add(request)
         self._running[request_id] = request

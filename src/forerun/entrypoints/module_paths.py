@@ -19,6 +19,7 @@ MODULES = {
     "inputs": "PromptType TextPrompt TokensPrompt",
     "inputs.data": "PromptType TextPrompt TokensPrompt",
     "logprobs": "Logprob",
+    "lora.request": "LoRARequest",
     "pooling_params": "PoolingParams",
     "sampling_params": "GuidedDecodingParams RequestOutputKind SamplingParams "
     "StructuredOutputsParams",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from forerun.checkpoints.weight_reader import WeightReader
 from forerun.models.model import Model, ModelConfig
 
-_TOWERS = (
+TOWERS = (
     *("visual", "vision_tower", "vision_embedder", "multi_modal_projector", "embed_vision"),
     *("audio_tower", "embed_audio"),
 )
@@ -19,7 +19,7 @@ def text_config_of(config: ModelConfig, weights: WeightReader, tied: bool) -> Mo
     are left unread. `tied` is the outer config's default for tie_word_embeddings."""
     weights.rename("model.language_model.", "model.")
     weights.rename("language_model.", "")
-    weights.ignore_under(*(f"{wrapper}{tower}." for tower in _TOWERS for wrapper in ("", "model.")))
+    weights.ignore_under(*(f"{wrapper}{tower}." for tower in TOWERS for wrapper in ("", "model.")))
     config.ignore("vision_config", "audio_config", "language_model_only")
     config.ignore(*filter(_IMAGE_KEY.search, config.values))
     text = config.section("text_config")

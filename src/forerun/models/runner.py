@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from forerun.backends.adapter import Adapter
 from forerun.backends.backend import Backend, KvCache, Rows, Span, Weights
 from forerun.backends.ops import Ops, Tensor
 from forerun.backends.pass_counts import PassCounts, last_pass_of
@@ -68,9 +69,11 @@ class Runner:
         hidden, *aux_hidden_states = self._body(spans)
         return HiddenStates(hidden, aux_hidden_states)
 
-    def logits(self, hidden: Rows) -> Rows:
-        """Runs the LM head, which gives [rows, vocabulary]."""
-        return self._head((), hidden)[0]
+    def logits(self, hidden: Rows, adapters: Sequence[Adapter | None] = ()) -> Rows:
+        """Runs the LM head, which gives [rows, vocabulary]. `adapters` are those of the rows."""
+        is_adapted = any(own and self.model.head.matrix in own.products for own in adapters)
+        spans = [Span([0], 0, (), adapter=own) for own in adapters] if is_adapted else ()
+        return self._head(spans, hidden)[0]
 
     def embedder(self) -> Callable[[Sequence[int]], Rows]:
         """Makes a function that gives tokens' rows of the model's embedding, unscaled. A drafter

@@ -106,6 +106,11 @@ class ModelSource:
         """Whether it can generate, as many embedding models cannot. This opens the weights."""
         return self._opened[1].has_lm_head
 
+    @property
+    def reader(self) -> WeightReader:
+        """What gave the opened model its matrices."""
+        return self._opened[1]
+
     def open(self) -> Model:
         """Downloads the weights if need be, and checks every tensor's name and shape."""
         return self._opened[0]

@@ -81,7 +81,7 @@ class CallRunner:
                 await writer.send_json(await self._whole(call, ticket))
 
     def _prepare(self, call: Call) -> list[Request]:
-        requests, config = call.prepare(), self.service.config
+        requests, config = call.requests(), self.service.config
         for place, request in enumerate(requests):
             request.isolate(self.key_label)
             request.id = f"{call.id}-{place}"

@@ -44,6 +44,7 @@ def capabilities(service: Service) -> Json:
         "version": __version__,
         "model": {
             "names": model.names,
+            "adapters": list(model.adapters),
             "weights": engine.target.weight_format,
             "vocab_size": model.input_processor.vocab_size,
             "chat": model.chat.has_template,

@@ -169,8 +169,9 @@ async def detokenize(body: DetokenizeBody, service: Served, runner: Runs) -> Res
 
 @guarded.get("/v1/models")
 async def list_models(service: Served) -> Json:
-    """One entry for each of the model's names."""
-    cards = [_model_card(service, name) for name in service.model.names]
+    """One entry for each of the model's names, and for each adapter."""
+    model = service.model
+    cards = [_model_card(service, name) for name in (*model.names, *model.adapters)]
     return {"object": "list", "data": cards, "has_more": False}
 
 
@@ -205,13 +206,17 @@ async def version() -> Json:
 
 
 def _model_card(service: Service, name: str) -> Json:
+    root, parent = service.engine.config.model, None
+    if served := service.model.adapters.get(name):
+        root = served.wanted.lora_path
+        parent = served.wanted.base_model_name or service.model.names[0]
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "forerun",
-        "root": service.engine.config.model,
-        "parent": None,
+        "root": root,
+        "parent": parent,
         "max_model_len": service.model.input_processor.max_model_len,
         # What Anthropic's clients read.
         "type": "model",

@@ -1,6 +1,8 @@
 """Records `Ops` calls as a native program, and runs that program on numpy arrays."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.backend import Span
+from forerun.backends.native.adapter import embedding_updates, packed_adapter
 from forerun.backends.native.cache import NativeKvCache
 from forerun.backends.native.weights import PackedWeights
 from forerun.backends.ops import (
@@ -245,8 +248,19 @@ class Recorder:
         return self._weights.matrices[matrix], _floats(bias)
 
 
+class _AdaptedRecorder(Recorder):
+    """Records for spans with adapters. The products find their own updates during a pass."""
+
+    def embed(self, table: Matrix) -> Symbol:
+        updates = self._look_up(partial(embedding_updates, table), table.inputs)
+        return self.add(super().embed(table), updates)
+
+
 class NativeProgram:
-    """A `Program` that is recorded once, and replayed in C++ without the GIL."""
+    """A `Program` that is recorded once, and replayed in C++ without the GIL.
+
+    Passes with adapters get a recording of their own, so that the others pay nothing for them.
+    """
 
     def __init__(
         self,
@@ -255,11 +269,16 @@ class NativeProgram:
         weights: PackedWeights,
         cache: NativeKvCache | None,
         input_widths: Sequence[int],
+        takes_adapters: bool = False,
     ) -> None:
         self._weights = weights
-        self._program = _native.Program(device)
+        self._record = partial(NativeProgram, device, function, weights, cache, input_widths)
+        self._pack = partial(packed_adapter, device, weights)
+        self._adapted: NativeProgram | None = None
+        self._program = _native.Program(device, takes_adapters)
         self._inputs = [self._program.input(width) for width in input_widths]
-        recorder = Recorder(device, self._program, weights, cache)
+        kind = _AdaptedRecorder if takes_adapters else Recorder
+        recorder = kind(device, self._program, weights, cache)
         ops: Ops = recorder
         results = [result.value for result in function(ops, *map(Symbol, self._inputs))]
         self._outputs = [self._program.concatenate([x]) if x.is_view else x for x in results]
@@ -269,6 +288,25 @@ class NativeProgram:
         self.last_pass = PassCounts()
 
     def __call__(self, spans: Sequence[Span], *inputs: NDArray[np.float32]) -> list[Any]:
+        program, adapters = self, []
+        if any(span.adapter for span in spans):
+            program = self._adapted = self._adapted or self._record(takes_adapters=True)
+            adapters = [self._pack(span.adapter) if span.adapter else None for span in spans]
+        outputs, self.last_pass = program._run(spans, inputs, adapters)
+        return outputs
+
+    def take_profile(self) -> dict[str, float]:
+        seconds = Counter[str]()
+        for program in filter(None, (self, self._adapted)):
+            seconds.update(program._program.take_profile())
+        return dict(seconds)
+
+    def _run(
+        self,
+        spans: Sequence[Span],
+        inputs: tuple[NDArray[np.float32], ...],
+        adapters: Sequence[_native.PackedAdapter | None],
+    ) -> tuple[list[Any], PassCounts]:
         rows = len(inputs[0]) if inputs else sum(len(span.tokens) for span in spans)
         inputs += tuple(read(spans) for read in self._lookups)
         padded_inputs = [np.zeros((rows, value.stride), np.float32) for value in self._inputs]
@@ -276,9 +314,8 @@ class NativeProgram:
             padded[:, : value.width] = given
         outputs = [np.empty((rows, value.stride), np.float32) for value in self._outputs]
         self._weights.check_unchanged()  # reading a file that was cut short kills the process
-        self.last_pass = PassCounts(*self._program.run(rows, spans, padded_inputs, outputs))
+        fields = [span[:-1] for span in spans]  # all but the adapter
+        counts = PassCounts(*self._program.run(rows, fields, padded_inputs, outputs, adapters))
         self._weights.check_unchanged()
-        return [out[:, : value.width] for out, value in zip(outputs, self._outputs, strict=True)]
-
-    def take_profile(self) -> dict[str, float]:
-        return self._program.take_profile()
+        results = [out[:, : value.width] for out, value in zip(outputs, self._outputs, strict=True)]
+        return results, counts

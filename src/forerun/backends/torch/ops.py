@@ -1,6 +1,6 @@
 """Implements `Ops` in plain PyTorch, on any device. Tensors are float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -85,6 +85,16 @@ class PlainOps:
         return result if bias is None else result + bias
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        return self.each_expert(x, scores, experts, lambda inputs, matrix, product: product)
+
+    def each_expert(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        experts: Experts,
+        adapted: Callable[[Tensor, Matrix, Tensor], Tensor],
+    ) -> Tensor:
+        """`experts`, one at a time. Each product becomes adapted(inputs, matrix, product)."""
         vectors = map(self.weights.optional, (experts.selection_bias, experts.scales))
         chosen, shares = functional.route(scores, experts, *vectors)
 
@@ -92,7 +102,8 @@ class PlainOps:
             matrix = experts.members[index][part]
             assert matrix
             bias = self.weights.vector(experts.biases[part])[index] if experts.biases else None
-            return self.multiply(inputs, self.weights.matrices[matrix], bias)
+            product = self.multiply(inputs, self.weights.matrices[matrix], bias)
+            return adapted(inputs, matrix, product)
 
         total = x.new_zeros(len(x), experts.members[0].down.outputs, dtype=torch.float32)
         for index in chosen.unique().tolist():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from forerun.backends.backend import Span
+from forerun.backends.torch.adapter import with_adapters
 from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.ops import PlainOps
@@ -30,7 +31,7 @@ class PlainProgram:
     @torch.inference_mode()
     def __call__(self, spans: Sequence[Span], *inputs: Tensor) -> list[Tensor]:
         device, cache = self._weights.device, self._cache
-        ops = PlainOps(self._weights, Batch(spans, cache, device), cache)
+        ops = with_adapters(PlainOps(self._weights, Batch(spans, cache, device), cache), spans)
         return list(self._function(ops, *(torch.as_tensor(x, device=device) for x in inputs)))
 
     def take_profile(self) -> dict[str, float]:

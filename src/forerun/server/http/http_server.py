@@ -21,6 +21,7 @@ from forerun.server.app import build_app, start_engine
 from forerun.server.http.connections import Connections, affordable_connections
 from forerun.server.http.listener import announce, is_loopback, reserve
 from forerun.server.http.request_guard import RequestGuard
+from forerun.server.protocols.served_model import check_adapters
 from forerun.server.workers import shorten_pauses
 from forerun.utils.log import logger
 
@@ -32,6 +33,7 @@ _BACKLOG = 4096
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     if config.chat_template:
         read_template(config.chat_template)
+    check_adapters(engine_config, config)
     start = _one_engine if engine_config.data_parallel_size == 1 else _replicas
     with reserve(config) as listener, start(engine_config, config) as served:
         shorten_pauses()

@@ -7,6 +7,7 @@ from forerun.chat.chat_request import Json
 from forerun.engine.request import Request
 from forerun.outputs import RequestOutput
 from forerun.server.http.api_error import ApiError
+from forerun.server.protocols.served_model import ServedAdapter
 
 
 class Call(ABC):
@@ -14,15 +15,24 @@ class Call(ABC):
 
     id: str
     sequences: int  # that the engine will run
+    adapter: ServedAdapter | None  # that the body names as its model
     is_stream = False
     has_grammar = False  # `prepare` may have to compile one
     repeats_prompt = False  # each choice holds the prompt's text, ids or logprobs
     ends_slowly = False  # its last chunks take long to make, however little is new in them
     may_end_early = False  # `cut` must see its outputs as they grow
 
+    def requests(self) -> list[Request]:
+        """What the engine is to run. It may be slow, and may run on any thread."""
+        requests = self.prepare()
+        if self.adapter:
+            for request in requests:
+                request.use_adapter(*self.adapter)
+        return requests
+
     @abstractmethod
     def prepare(self) -> list[Request]:
-        """Renders, tokenizes and compiles. It may be slow, and may run on any thread."""
+        """Renders, tokenizes and compiles, for `requests`."""
 
     @abstractmethod
     def reply(self, outputs: list[RequestOutput]) -> Json:

@@ -16,6 +16,7 @@ from ray import serve
 from forerun.backends.native.machine import usable_cores
 from forerun.checkpoints.chat_template import read_template
 from forerun.config.engine import EngineConfig
+from forerun.config.lora import as_word, named_adapters
 from forerun.config.server import ServerConfig
 from forerun.distributed import cluster
 from forerun.errors import ModelError, OptionError
@@ -42,7 +43,9 @@ def deploy(engine_config: EngineConfig, config: ServerConfig) -> Iterator[Front]
         names = config.served_model_name or [engine_config.model]
         # Other machines may not have the file.
         template = config.chat_template and read_template(config.chat_template)
-        config = dataclasses.replace(config, served_model_name=names, chat_template=template)
+        config = dataclasses.replace(
+            config, served_model_name=names, chat_template=template, lora_modules=_adapters(config)
+        )
         engine_config = dataclasses.replace(engine_config, threads=threads, **_paths(engine_config))
 
         logbook = ray.remote(num_cpus=0)(Logbook).remote()
@@ -103,6 +106,15 @@ def _paths(config: EngineConfig) -> dict[str, Any]:
     """The options that are local paths, made absolute for processes in another directory."""
     given = {name: Path(value) for name in _PATH_OPTIONS if (value := getattr(config, name))}
     return {name: str(path.absolute()) for name, path in given.items() if path.exists()}
+
+
+def _adapters(config: ServerConfig) -> list[str]:
+    """The words of lora_modules, likewise with absolute paths."""
+    words = []
+    for name, own in named_adapters(config.lora_modules).items():
+        path = str(Path(own.path).absolute()) if Path(own.path).exists() else own.path
+        words.append(as_word({"name": name, "path": path, "base_model_name": own.base_model_name}))
+    return words
 
 
 def _await_replicas(name: str, logbook: Any, config: EngineConfig) -> None:

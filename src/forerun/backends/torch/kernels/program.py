@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forerun.backends.backend import Span
+from forerun.backends.torch.adapter import with_adapters
 from forerun.backends.torch.batch import Batch, Tree
 from forerun.backends.torch.cache import TorchKvCache
 from forerun.backends.torch.kernels import layout, recurrence
@@ -96,11 +97,12 @@ class KernelProgram:
         rows = len(inputs[0]) if inputs else len(batch.token_ids)
         inputs = tuple(torch.as_tensor(x, device=device) for x in inputs)
         bucket = self._buckets[min(bisect_left(self._buckets, rows), len(self._buckets) - 1)]
-        if rows <= bucket and (outputs := self._replay(batch, bucket, inputs)):
+        has_graph = rows <= bucket and not any(span.adapter for span in spans)
+        if has_graph and (outputs := self._replay(batch, bucket, inputs)):
             return [output[:rows].to(torch.float32, copy=True) for output in outputs]
         array = upload(layout.pack(batch, rows), device)
         self._fill_in(array, batch)
-        return [output.float() for output in self._run(array, rows, inputs)]
+        return [output.float() for output in self._run(array, rows, inputs, spans)]
 
     def take_profile(self) -> dict[str, float]:
         return {}
@@ -128,8 +130,11 @@ class KernelProgram:
         if batch.pending:
             fill_in(array[layout.COUNTS :], batch.pending, self.facts.tokens)
 
-    def _run(self, array: Tensor, rows: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return list(self.function(self.ops(array, rows), *(x.contiguous() for x in inputs)))
+    def _run(
+        self, array: Tensor, rows: int, inputs: Sequence[Tensor], spans: Sequence[Span] = ()
+    ) -> list[Tensor]:
+        ops = with_adapters(self.ops(array, rows), spans)
+        return list(self.function(ops, *(x.contiguous() for x in inputs)))
 
     def _batch(self, spans: Sequence[Span]) -> Batch:
         return Batch(spans, self.cache, self.weights.device)

@@ -18,9 +18,10 @@ _KINDS = {"ssm_in": "mamba", "attn_output": "attention", "ffn_gate_inp": "moe"}
 
 
 class NemotronHTranslation(Translation):
-    """The converter reorders each query and key head alike. Nothing rotates, so they stay so."""
+    """Nemotron-H's GGUF files. Nothing rotates, but the converter reorders queries and keys."""
 
     model_type = "nemotron_h"
+    pairs_rotary_rows = True
     keys: ClassVar[dict[str, str]] = (
         Translation.keys
         | SIGMOID_ROUTING_KEYS

@@ -40,7 +40,7 @@ def count_message_tokens(model: ServedModel, body: CountTokensBody) -> Json:
 
 def _decoded(model: ServedModel, body: CountTokensBody) -> ChatRequest:
     # Claude Code asks for Anthropic's models by name for side tasks, whatever its main model is.
-    if body.model and body.model.startswith("claude-") and body.model not in model.names:
+    if body.model and body.model.startswith("claude-") and not model.serves(body.model):
         log_once(f"Requests for {body.model!r:.80} are answered by {model.names[0]!r}.")
         body.model = None
     check_body(model, body)
@@ -53,6 +53,7 @@ class MessagesCall(AnswerCall):
     def __init__(self, model: ServedModel, body: MessagesBody) -> None:
         self._name = body.model or model.names[0]
         self._request = _decoded(model, body)
+        self.adapter = model.adapters.get(body.model or "")
         form = (body.output_config and body.output_config.format) or body.output_format
         params = answer_params(
             model,

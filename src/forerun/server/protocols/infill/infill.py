@@ -59,7 +59,7 @@ class InfillCall(Call):
     sequences = 1
 
     def __init__(self, model: ServedModel, body: InfillBody) -> None:
-        check_body(model, body)
+        self.adapter = check_body(model, body)
         self._model = model
         self._body = body
         self._template = require_infill(model.infill, "input_suffix")

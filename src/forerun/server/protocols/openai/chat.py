@@ -55,7 +55,7 @@ class ChatCall(GenerationCall):
     _prepared: PreparedChat
 
     def __init__(self, model: ServedModel, body: ChatBody) -> None:
-        check_body(model, body)
+        self.adapter = check_body(model, body)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs set to true.", "top_logprobs")
         logprobs = (body.top_logprobs or 0) if body.logprobs else None

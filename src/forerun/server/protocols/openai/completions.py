@@ -36,7 +36,7 @@ class CompletionCall(GenerationCall):
     reply_object = chunk_object = "text_completion"
 
     def __init__(self, model: ServedModel, body: CompletionBody) -> None:
-        check_body(model, body)
+        self.adapter = check_body(model, body)
         prompts = prompts_of(body.prompt, "prompt", model.config.max_prompts, cache_salt_of(body))
         defaults = dict(model.defaults)
         if body.model_fields_set & {"max_tokens", "max_completion_tokens"}:

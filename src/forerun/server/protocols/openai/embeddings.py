@@ -19,7 +19,7 @@ class EmbeddingCall(Call):
     """One call of /v1/embeddings, with one or more inputs."""
 
     def __init__(self, model: ServedModel, body: EmbeddingBody) -> None:
-        check_body(model, body)
+        self.adapter = check_body(model, body)
         self._model = model
         self._body = body
         self._prompts = prompts_of(

@@ -21,15 +21,17 @@ from forerun.server.protocols.openai.schemas import (
     ResponseFormat,
 )
 from forerun.server.protocols.openai.unknown_fields import check_undeclared
-from forerun.server.protocols.served_model import ServedModel
+from forerun.server.protocols.served_model import ServedAdapter, ServedModel
 
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 
 
-def check_body(model: ServedModel, body: Body) -> None:
+def check_body(model: ServedModel, body: Body) -> ServedAdapter | None:
+    """Checks the model's name and the undeclared fields. Returns the adapter that is named."""
     if body.model:
         model.check_name(body.model)
     check_undeclared(body)
+    return model.adapters.get(body.model or "")
 
 
 def cache_salt_of(body: PromptBody) -> str | None:

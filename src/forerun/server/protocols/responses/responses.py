@@ -45,7 +45,7 @@ class ResponsesCall(AnswerCall):
     def __init__(
         self, model: ServedModel, body: ResponsesBody, stored: StoredResponses | None = None
     ) -> None:
-        check_body(model, body)
+        self.adapter = check_body(model, body)
         self._included = body.include or []
         has_logprobs = body.top_logprobs or "message.output_text.logprobs" in self._included
         params = answer_params(

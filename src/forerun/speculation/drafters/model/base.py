@@ -77,5 +77,7 @@ class SelfDrafter(ModelDrafter[Expansion]):
         tables = self._cache.target_tables(tree.sequence)
         if states := self._cache.target_states(tree.sequence):
             # No state is kept for a draft, so each pass starts again from the root.
-            return span_of(tree, tables, stored, stored)._replace(states=states)
-        return span_of(tree, tables, stored, nodes)
+            span = span_of(tree, tables, stored, stored)._replace(states=states)
+        else:
+            span = span_of(tree, tables, stored, nodes)
+        return span._replace(adapter=tree.sequence.adapter)

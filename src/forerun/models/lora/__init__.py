@@ -1,0 +1,1 @@
+"""Fits LoRA adapters to a model from outside, by the names of its matrices."""
