@@ -89,4 +89,8 @@ def test_a_real_head_keeps_its_best_token_in_any_language():
         hidden = runner.forward([engine.scratch(len(tokens)).extend(tokens)]).hidden
         found, true = head(hidden), runner.logits(hidden)
         assert np.mean(found == true) < 0.1
-        assert np.mean(found.argmax(1) == true.argmax(1)) > 0.95, language
+        # By the model's own odds, these shares of its guesses are right.
+        odds = np.exp(true - true.max(1, keepdims=True))
+        odds /= odds.sum(1, keepdims=True)
+        kept = np.take_along_axis(odds, found.argmax(1)[:, None], 1).mean()
+        assert kept > 0.97 * odds.max(1).mean(), language

@@ -72,7 +72,6 @@ def test_a_file_is_drafted_as_well_in_another_spelling(tokenizer, copy):
     shown, written = COPIES[copy]
     plain_steps, plain_tokens = steps_to_write(tokenizer, FILE, FILE)
     steps, tokens = steps_to_write(tokenizer, shown(FILE), written(FILE))
-    print(copy, plain_steps, plain_tokens, steps, tokens)
     assert plain_tokens / plain_steps > 12
     # The call's own frame, and the first escape of each kind, cannot be looked up.
     assert steps <= plain_steps * tokens / plain_tokens + 16

@@ -17,13 +17,15 @@ from forerun.backends.graph import Function, Graph, trace
 from forerun.backends.ops import Linear, Matrix
 
 # Raise this when the same head would give other bytes.
-SKETCH_VERSION = 1
+SKETCH_VERSION = 2
 BLOCK, AXES, PANEL = 4096, 16, 16  # as in csrc/kernels/kernels.h
 # A smaller head is cheaper to multiply than to estimate.
 LEAST_OUTPUTS, _LEAST_INPUTS = 16_384, 128
 # With these, SmolLM2's heads lose about 1% of their best tokens.
-EXACT_OUTPUTS = 96
 _READ_SHARE, _LEAST_READ, _MOST_READ = 0.3, 320, 2048
+_LEAST_EXACT_OUTPUTS, _EXACT_WEIGHTS = 96, 72 << 10
+# The kernel weighs its inputs by few powers of two, which the smallest would fall far below.
+_MOST_READ_SHARE = 0.6
 _SAMPLE_ROWS = 2048
 _POWER_STEPS = 4
 
@@ -88,13 +90,20 @@ class Sketch(NamedTuple):
 
 
 def sample_of(head: Matrix, read_rows: ReadRows) -> Floats:
-    return np.array(read_rows(list(range(0, head.outputs, -(-head.outputs // _SAMPLE_ROWS)))))
+    """Rows from all over the vocabulary, and more of the first, which are the commonest tokens."""
+    places = np.linspace(0, 1, _SAMPLE_ROWS, endpoint=False) ** 2
+    return np.array(read_rows((places * head.outputs).astype(int).tolist()))
 
 
 def read_inputs(head: Matrix) -> int:
     """How many inputs' signs an estimate reads."""
-    wanted = min(max(int(_READ_SHARE * head.inputs), _LEAST_READ), _MOST_READ, head.inputs)
-    return wanted // 8 * 8
+    wanted = min(max(int(_READ_SHARE * head.inputs), _LEAST_READ), _MOST_READ)
+    return min(wanted, int(_MOST_READ_SHARE * head.inputs)) // 8 * 8
+
+
+def exact_outputs(head: Matrix) -> int:
+    """How many estimates are replaced. Short rows give rougher ones, and cost less."""
+    return max(_LEAST_EXACT_OUTPUTS, _EXACT_WEIGHTS // head.inputs)
 
 
 class HeadGraph(NamedTuple):

@@ -30,7 +30,7 @@ from forerun.backends.ops import (
     Rotary,
 )
 from forerun.backends.pass_counts import PassCounts
-from forerun.backends.sketch import EXACT_OUTPUTS, Sketch, read_inputs
+from forerun.backends.sketch import Sketch, exact_outputs, read_inputs
 
 
 class Symbol:
@@ -111,7 +111,7 @@ class Recorder:
     def sketched_linear(self, x: Symbol, layer: Linear, sketch: Sketch) -> Symbol:
         """`linear` for each row's largest outputs, with estimates of the others."""
         packed = self._packed(layer.matrix, layer.bias)
-        options = read_inputs(layer.matrix), EXACT_OUTPUTS, self._weights.exact
+        options = read_inputs(layer.matrix), exact_outputs(layer.matrix), self._weights.exact
         return Symbol(self._program.sketched_linear(x.value, packed, *sketch, *options))
 
     def experts(self, x: Symbol, scores: Symbol, experts: Experts) -> Symbol:

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from forerun.backends.native import machine
 from forerun.errors import OptionError, first_line
 from forerun.utils.atomic import atomic_write, locked, remove_abandoned
+from forerun.utils.cache_folder import cache_root
 from forerun.utils.log import logger
 from forerun.utils.pinned_file import changed, has_changed
 
@@ -72,9 +73,7 @@ class WeightCache:
     """A folder of packed weights, with a size limit and least-recently-used eviction."""
 
     def __init__(self) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        root = os.path.expanduser(os.environ.get("FORERUN_CACHE_DIR") or home / "forerun")
-        self._folder = Path(root) / "weights"
+        self._folder = cache_root() / "weights"
         self._given_limit = _given_limit()
         self._limit = _DEFAULT_LIMIT_GB * 10**9 if self._given_limit is None else self._given_limit
 

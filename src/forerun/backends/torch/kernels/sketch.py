@@ -13,10 +13,10 @@ from forerun.backends.ops import Linear
 from forerun.backends.sketch import (
     AXES,
     BLOCK,
-    EXACT_OUTPUTS,
     PANEL,
     HeadGraph,
     Sketch,
+    exact_outputs,
     read_inputs,
 )
 from forerun.backends.torch.batch import Batch
@@ -59,7 +59,7 @@ class SketchedHeadOps(PlainOps):
         launch(_add_signs, (out.shape[1] // 32 // _WORDS, len(x)), *arguments, **sizes)
 
         out, bias = out[:, : head.outputs], self.weights.optional(layer.bias)
-        best = (out if bias is None else out + bias).topk(EXACT_OUTPUTS, sorted=False).indices
+        best = (out if bias is None else out + bias).topk(exact_outputs(head), sorted=False).indices
         rows = self._weight.look_up(best.flatten()).view(*best.shape, -1)
         out = out.scatter(1, best, (rows * x[:, None]).sum(-1))
         return out if bias is None else out + bias
