@@ -31,7 +31,7 @@ def bench_rows(
 
     # Row counts and the bandwidth take turns, so that a drift of the machine hits them alike.
     seconds: dict[int, list[float]] = {count: [] for count in row_counts}
-    profiles = {}
+    profiles, counts = {}, {}
     bandwidths = []
     for _ in range(iterations):
         bandwidths.append(runner.backend.bandwidth())
@@ -43,16 +43,20 @@ def bench_rows(
             runner.backend.wait()
             seconds[count].append(time.perf_counter() - started)
             profiles[count] = runner.take_profile()
+            counts[count] = runner.last_pass()
 
-    bandwidth, weight_bytes = median(bandwidths), engine.target.weight_bytes
+    bandwidth = median(bandwidths)
+    # Of a mixture, only the experts that were chosen are read.
+    read = {count: own.weight_bytes or engine.target.weight_bytes for count, own in counts.items()}
     typical = {count: median(times) for count, times in seconds.items()}
     rows = [
         {
             "rows": count,
             "ms": 1000 * taken,
             "times_one_row": taken / typical[1],
-            "weights_GB_per_s": weight_bytes / taken / 1e9,
-            "share_of_bandwidth": weight_bytes / taken / bandwidth,
+            "weights_GB_per_s": read[count] / taken / 1e9,
+            "share_of_bandwidth": read[count] / taken / bandwidth,
+            "barriers": counts[count].barriers or None,
             **{f"{name}_ms": 1000 * part for name, part in profiles[count].items() if profile},
         }
         for count, taken in typical.items()

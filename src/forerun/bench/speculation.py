@@ -15,6 +15,8 @@ from forerun.prompt_files import PromptRecord
 from forerun.utils.progress import progress_bar
 
 _OFF = 0
+# The time of a shorter answer is mostly noise.
+_LEAST_TOKENS = 32
 
 
 @dataclass
@@ -29,12 +31,17 @@ class _RunTotals:
     seconds: float = 0.0
     drafted: int = 0
     accepted: int = 0
+    worst: float | None = None  # the least speed-up of a run whose answers are long enough
 
     def add(self, plain: Timing, drafted: Timing) -> None:
         self.plain_tokens += plain.decode_tokens
         self.plain_seconds += plain.decode_seconds
         self.tokens += drafted.decode_tokens
         self.seconds += drafted.decode_seconds
+        if plain.decode_tokens + len(plain.outputs) >= _LEAST_TOKENS * len(plain.outputs):
+            rate = drafted.decode_tokens / drafted.decode_seconds
+            speedup = rate * plain.decode_seconds / plain.decode_tokens
+            self.worst = min(speedup, self.worst or speedup)
         for off, on in zip(plain.outputs, drafted.outputs, strict=True):
             self.prompts += 1
             self.identical += [a.token_ids for a in off.outputs] == [
@@ -53,6 +60,7 @@ class _RunTotals:
             "plain_tokens_per_s": plain_rate,
             "tokens_per_s": rate,
             "speedup": _ratio(rate or 0, plain_rate or 0),
+            "worst_speedup": self.worst,
             "tokens_per_step": _ratio(self.tokens, self.tokens - self.accepted),
             "acceptance_rate": _ratio(self.accepted, self.drafted),
         }
