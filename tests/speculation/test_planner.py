@@ -9,7 +9,7 @@ import pytest
 
 from forerun import SamplingParams
 from forerun.config.engine import EngineConfig
-from forerun.core.cost_model import BatchShape, CostModel
+from forerun.core.cost_model import BatchShape, CostModel, Mixture
 from forerun.core.sequence import Sequence
 from forerun.sampling.sampler import Sampler, SamplingRules
 from forerun.speculation.acceptance import Exact
@@ -158,6 +158,39 @@ def test_a_few_early_misses_do_not_put_a_drafter_to_rest():
     simulation.speedup(9)
     simulation.accuracy = 0.9
     assert simulation.speedup(100) > 1.3
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.parametrize(("accuracy", "draft_cost"), [(0.0, 0.05), (0.0, 0.2), (0.3, 0.3)])
+@pytest.mark.parametrize("curve", ["knee at 3", "steps of 4", "no free rows"])
+def test_a_fresh_engines_first_short_answer_is_not_slower(curve, accuracy, draft_cost, batch):
+    simulation = Simulation(CURVES[curve], accuracy, draft_cost)
+    simulation.random.lognormvariate = lambda *_: 1.0
+    # What a prompt's pass has taught of the model, and the sizes of the files.
+    simulation.speculator.planner.costs = costs = CostModel(1e9, weight_bytes=1000)
+    costs.record(BatchShape(64), 0.1 * CURVES[curve](64))
+    simulation.costs.__init__(1e9, weight_bytes=int(1000 * draft_cost))
+    # Only a pass can show that a second row takes a whole step, and that step is lost.
+    lost = 1.3 if (curve, batch) == ("no free rows", 1) else 0.64
+    assert simulation.speedup(32, batch) >= 32 / (32 + lost)
+
+
+def test_drafts_rest_where_looking_for_them_costs_more_than_they_save():
+    simulation = Simulation(CURVES["flat"], 0.0, 0.0)
+    simulation.propose = lambda batch: simulation.spend(1, share=0.1) and {}
+    simulation.random.lognormvariate = lambda *_: 1.0
+    assert 0.99 <= simulation.speedup(200) < 1
+
+
+def test_a_mixtures_rows_are_priced_by_the_experts_that_they_add():
+    """Of 64 experts, each row reads 8, which are half of the bytes of a plain step."""
+    costs = CostModel(1e12, free_rows=1e3, mixture=Mixture(chosen=8 / 64, weight=8 / 9))
+    costs.record(BatchShape(1), 1.0)
+    numbers = random.Random(0)
+    for rows in (2, 4, 16):
+        picks = [{e for _ in range(rows) for e in numbers.sample(range(64), 8)} for _ in range(300)]
+        expected = 0.5 + 0.5 * sum(map(len, picks)) / 300 / 8
+        assert costs.seconds(BatchShape(rows)) == pytest.approx(expected, rel=0.02)
 
 
 def test_a_good_drafter_draws_no_warning(caplog):

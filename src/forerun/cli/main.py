@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from forerun import __version__
-from forerun.cli import bench, chat, doctor, generate, index, run_batch, serve, train
+from forerun.cli import bench, chat, doctor, generate, index, run_batch, serve, train, warm
 from forerun.cli.parser import Parser
 from forerun.errors import EngineError, ForerunError
 from forerun.utils.log import printable
 
-_COMMANDS = (generate, run_batch, chat, serve, index, bench, doctor, train)
+_COMMANDS = (generate, run_batch, chat, serve, index, bench, doctor, train, warm)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -187,6 +187,9 @@ class EngineConfig:
     default_drafters: bool = option(
         True, bool, "draft with prompt lookup, token recycling and the model's own MTP layer"
     )
+    warm_when_idle: bool = option(
+        True, bool, "let an idle server run `forerun warm`, once for a model that has no drafter"
+    )
     share_drafts: bool = option(
         False, bool, "let the default drafters learn across requests (timing can then leak text)"
     )

@@ -5,17 +5,19 @@
 A sequence's recurrent states count as the keys that take as many bytes, since they too are read
 once for all its rows.
 
-`stream` is a free curve over row counts, since real costs climb in steps. A Kalman filter holds
-the logarithms of all these terms. Its prior ties the row counts together, so one measurement
-says something about each of them. Its noise has one part that they share, for a machine that
-speeds up or slows down, and one that they do not, through which old measurements fade.
+`stream` is a free curve over row counts, since real costs climb in steps. In a mixture of experts
+it starts from the bytes that a pass reads: each row adds the experts that no other row has.
+
+A Kalman filter holds the logarithms of all these terms. Its prior ties the row counts together, so
+one measurement says something about each of them. Its noise has one part that they share, for a
+machine that speeds up or slows down, and one that they do not, through which old measurements fade.
 """
 
 import math
 from bisect import bisect
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +31,8 @@ _CURVE = len(_KNOTS)  # the state is the curve, then per_key and per_pair
 # The prior: this many rows hide under the weight stream. The rest are standard deviations.
 CPU_FREE_ROWS = 5.0
 GPU_FREE_ROWS = 64.0
+# As `keys_per_stream`: without attention, a pass costs the same after any number of tokens.
+NO_ATTENTION = 1e12
 _MEASUREMENT_NOISE = 0.06
 _SHARED_DRIFT = 0.02  # a measurement
 _BEND_DRIFT = 0.008  # arithmetic and memory slow down for different reasons
@@ -58,6 +62,20 @@ class BatchShape(NamedTuple):
         return cls(rows, keys, pairs, sequences)
 
 
+class Mixture(NamedTuple):
+    """How a model's experts add to the weights that a pass reads."""
+
+    chosen: float = 1.0  # the share of a layer's experts that one row goes to
+    weight: float = 0.0  # the share of all weights that lie in experts
+
+    def share_read(self, rows: Any) -> Any:
+        """The share of the weights that so many rows are expected to read, if they choose apart."""
+        return 1 - self.weight * (1 - self.chosen) ** rows
+
+
+DENSE = Mixture()
+
+
 @lru_cache(maxsize=1024)
 def _place_of(rows: int) -> tuple[int, float]:
     """The knot at or below this row count, and the share of the way from there to the next."""
@@ -69,7 +87,12 @@ class CostModel:
     """An online estimate of the seconds that a pass takes, by its `BatchShape`."""
 
     def __init__(
-        self, keys_per_stream: float, free_rows: float = CPU_FREE_ROWS, keys_per_state: float = 0.0
+        self,
+        keys_per_stream: float,
+        free_rows: float = CPU_FREE_ROWS,
+        keys_per_state: float = 0.0,
+        mixture: Mixture = DENSE,
+        weight_bytes: int = 0,
     ) -> None:
         """Sets the prior.
 
@@ -78,9 +101,14 @@ class CostModel:
         """
         self._keys_per_state = keys_per_state
         self.measured = False
-        excess = (_KNOTS / free_rows) ** 3
-        per_key = 1 / keys_per_stream
-        self._mean = np.append(np.log1p(excess) / 3, np.log([per_key, per_key / free_rows]))
+        self._is_assumed = False
+        own_share = mixture.share_read(1)
+        self._row_bytes = weight_bytes * own_share  # that a pass of one row reads; 0 if unknown
+        read = mixture.share_read(_KNOTS) / own_share
+        excess = (_KNOTS / free_rows / read) ** 3
+        per_key = 1 / (keys_per_stream * own_share)
+        curve = np.log(read) + np.log1p(excess) / 3
+        self._mean = np.append(curve, np.log([per_key, per_key / free_rows]))
 
         bend = np.append(excess / (1 + excess), [0, 0])  # how the curve moves with free_rows
         self._covariance = 0.6**2 * np.outer(bend, bend) + 0.1**2
@@ -91,10 +119,17 @@ class CostModel:
         self._drift += _BEND_DRIFT**2 * np.outer(bend, bend)
 
     def seconds(self, shape: BatchShape) -> float:
-        """The expected time of a pass, which is zero until something has been measured."""
-        if not self.measured:
+        """The expected time of a pass, or zero until something has been measured or assumed."""
+        if not (self.measured or self._is_assumed):
             return 0.0
         return sum(self._terms(shape))
+
+    def assume(self, other: "CostModel") -> None:
+        """Until it has been measured, takes a byte of weights to cost what the other's does."""
+        if other.measured and self._row_bytes and other._row_bytes:
+            self._is_assumed = True
+            level = other._mean[0] + math.log(self._row_bytes / other._row_bytes)
+            self._mean += level - self._mean[0]
 
     def hopeful_seconds(self, shape: BatchShape, most_extra_rows: int) -> NDArray[np.float64]:
         """The cost of the work with 0, 1, ... more rows, leaning low where little is known."""

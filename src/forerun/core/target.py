@@ -8,8 +8,8 @@ from forerun.backends.backend import Backend, Precision
 from forerun.backends.cache_spec import CacheSpec
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
-from forerun.core.cost_model import CPU_FREE_ROWS, GPU_FREE_ROWS, CostModel
-from forerun.models.cache_needs import cache_spec_of
+from forerun.core.cost_model import CPU_FREE_ROWS, DENSE, GPU_FREE_ROWS, CostModel, Mixture
+from forerun.models.cache_needs import cache_spec_of, mixtures_of
 from forerun.models.source import ModelSource
 
 if TYPE_CHECKING:  # it imports torch
@@ -54,15 +54,34 @@ class TargetModel:
         return Footprint(
             source.weight_bytes(self.backend, precision),
             sum(self.backend.block_bytes(page, block_size, precision) for page in spec.pages),
-            *(self.backend.state_bytes(spec) if spec.states else ()),
+            *(self.backend.state_bytes(spec) if spec.states else (0, 0)),
+            self._mixture(source, precision),
         )
+
+    def _mixture(self, source: ModelSource, precision: Precision) -> Mixture:
+        if not (layers := mixtures_of(source.outline)):
+            return DENSE
+        # A layer's experts are alike.
+        sizes = [
+            len(layer.members)
+            * self.backend.weight_bytes(list(filter(None, layer.members[0])), precision)
+            for layer in layers
+        ]
+        weight = min(1.0, sum(sizes) / source.weight_bytes(self.backend, precision))
+        return Mixture(layers[0].active / len(layers[0].members), weight)
 
     def cost_model(self, footprint: "Footprint") -> CostModel:
         key_bytes = footprint.block_bytes / self.config.block_size
         free_rows = GPU_FREE_ROWS if self.backend.has_own_memory else CPU_FREE_ROWS
         # A pass reads each sequence's states, and writes them.
         keys_per_state = 2 * footprint.slot_bytes / key_bytes
-        return CostModel(footprint.weight_bytes / key_bytes, free_rows, keys_per_state)
+        return CostModel(
+            footprint.weight_bytes / key_bytes,
+            free_rows,
+            keys_per_state,
+            footprint.mixture,
+            footprint.weight_bytes,
+        )
 
 
 @dataclass(frozen=True)
@@ -73,6 +92,7 @@ class Footprint:
     block_bytes: int = 0  # for each block of tokens, if every layer keeps them all
     slot_bytes: int = 0  # for the states of its convolutions and recurrences, after one token
     log_row_bytes: int = 0  # for replaying those over one draft row
+    mixture: Mixture = DENSE
 
     @property
     def snapshot_interval(self) -> int:

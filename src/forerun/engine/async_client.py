@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from forerun.engine.engine import Engine
+from forerun.engine.idle_warmer import IDLE_SECONDS, IdleWarmer
 from forerun.engine.request import Request
 from forerun.engine.sync_client import STOP_SECONDS
 from forerun.errors import DeviceError, EngineError, first_line
@@ -72,6 +73,7 @@ class AsyncEngineClient:
         self._ending_lock = threading.Lock()
         self.device_error: DeviceError | None = None  # once set, the process should exit
         self._process = os.getpid()
+        self._warmer = IdleWarmer(engine)
         self._thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
         self._thread.start()
 
@@ -148,6 +150,7 @@ class AsyncEngineClient:
         except BaseException as error:
             logger.exception("The engine's loop has died.")
             self._end(f"The engine's loop has died ({first_line(error)}); restart it.")
+        self._warmer.close()
         while not self._orders.empty():
             self._orders.get()()
         self._fail(list(self._readers), EngineError(self._ending))
@@ -157,7 +160,7 @@ class AsyncEngineClient:
     def _turn(self) -> None:
         if not self.engine.busy:
             self._busy_since = None
-            self._orders.get()()
+            self._await_order()()
         self._busy_since = time.monotonic()
         while not self._orders.empty():
             self._orders.get()()
@@ -186,6 +189,17 @@ class AsyncEngineClient:
         except Exception:
             self.engine.target.backend.wait()  # fails too if the device is lost
             raise
+
+    def _await_order(self) -> Callable[[], None]:
+        """The next order. A long wait for it goes to warming the model."""
+        while True:
+            try:
+                order = self._orders.get(timeout=IDLE_SECONDS if self._warmer.is_due else None)
+            except queue.Empty:
+                self._warmer.work()
+            else:
+                self._warmer.pause()
+                return order
 
     def _add(self, requests: list[Request], mailbox: _Mailbox, interval: float) -> None:
         caller = object()  # the scheduler has the calls of `stream` take turns

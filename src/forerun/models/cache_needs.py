@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from forerun.backends.cache_spec import CacheSpec, ConvState, KvShape, PagedKv, RecurrentState
 from forerun.backends.graph import Step, trace
-from forerun.backends.ops import Ops, Tensor
+from forerun.backends.ops import Experts, Ops, Tensor
 from forerun.models.model import Model
 
 
@@ -45,6 +45,10 @@ def shared_kv_layers(model: Model) -> set[int]:
     """The layers whose KV later layers read."""
     attends = (step.arguments for step in _steps_of(model) if step.operation == "attend")
     return {attention.layer for _, keys, _, attention in attends if keys is None}
+
+
+def mixtures_of(model: Model) -> list[Experts]:
+    return [step.arguments[2] for step in _steps_of(model) if step.operation == "experts"]
 
 
 def _steps_of(model: Model) -> list[Step]:

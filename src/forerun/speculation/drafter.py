@@ -1,10 +1,12 @@
 """The protocol that every drafter follows."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from forerun.backends.backend import Rows
+from forerun.core.cost_model import CostModel
 from forerun.core.sequence import DrafterState, Sequence
 from forerun.models.runner import HiddenStates
 from forerun.speculation.acceptance import AcceptedPath, Samples
@@ -37,6 +39,8 @@ class DraftBatch:
     clock: Callable[[], float]
     keeps_distributions: bool  # the acceptance rule needs `Node.drawn_from`
     seconds_decoded: float = 0.0  # by the engine so far, without its idle time
+    deadline: float = math.inf  # by the clock, for passes over planned trees
+    target_costs: CostModel | None = None
 
 
 class VerifiedDraft(NamedTuple):

@@ -67,7 +67,7 @@ class DrafterMonitor:
         if stats.steps < _TRIAL_STEPS or stats.net_seconds > 0.01 * self.stats.seconds:
             return
         agreement = stats.right_first_choices / max(1, stats.first_choices)
-        if agreement < _POOR_AGREEMENT:
+        if stats.first_choices and agreement < _POOR_AGREEMENT:
             cause = drafter.advice
         elif fixed:
             cause = "Its drafts cost more than they save; unset num_speculative_tokens"

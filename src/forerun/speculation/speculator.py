@@ -15,6 +15,7 @@ from forerun.models.runner import HiddenStates
 from forerun.speculation.acceptance import Exact
 from forerun.speculation.draft import DraftLimits, DraftTree
 from forerun.speculation.drafter import AnyDrafter, DraftBatch, VerifiedDraft
+from forerun.speculation.drafters.linear.drafter import LinearDrafter
 from forerun.speculation.monitor import DrafterMonitor
 from forerun.speculation.planning.calibration import Calibration
 from forerun.speculation.planning.planner import MOST_ROWS_A_TREE, Planner, RowPrices, StepLoad
@@ -23,6 +24,8 @@ from forerun.utils.log import logger
 
 # Asks for KV room for so many draft rows of a sequence, and says for how many there is.
 Reserve = Callable[[Sequence, int], int]
+# A step that takes up to so many times its expected time may have lost nothing.
+_NOISE = 1.15
 
 
 @dataclass
@@ -32,6 +35,7 @@ class DrafterSet:
     planned: list[AnyDrafter] = field(default_factory=list)  # when the size is automatic
     fixed: list[AnyDrafter] = field(default_factory=list)  # when it is fixed
     chosen: list[AnyDrafter] = field(default_factory=list)  # those that the user asked for
+    warmable: LinearDrafter | None = None  # the one of `planned` that `forerun warm` prepares
 
     def all(self) -> list[AnyDrafter]:
         return list(dict.fromkeys(self.planned + self.fixed))
@@ -72,6 +76,7 @@ class Speculator:
         self._config = config
         self._vocab_size = vocab_size
         self._drafter_seconds = 0.0  # since the step began
+        self._staked_seconds: float | None = None  # on this step's planned trees, if it has any
 
     def stats(self) -> SpeculationStats:
         """A snapshot, with an entry for every drafter that was loaded."""
@@ -88,6 +93,12 @@ class Speculator:
                 own.state = "suspended"
         return stats
 
+    def refresh(self) -> None:
+        """Takes up what warming has made since the start. Call it only between requests."""
+        if drafter := self.drafter_set.warmable:
+            with self._guard(drafter):
+                drafter.refresh()
+
     def empty_tree(self, sequence: Sequence) -> DraftTree:
         return self._tree(sequence, DraftLimits())
 
@@ -100,6 +111,7 @@ class Speculator:
     ) -> StepDrafts:
         """A tree for each decoding sequence, pruned to the rows that are worth verifying. All
         together have at most `most_rows` beside their roots."""
+        started = self.clock()
         depths = {sequence: self._depth(sequence, load) for sequence in sequences}
         drafting = [sequence for sequence in sequences if depths[sequence] > 0]
         trees: dict[Sequence, DraftTree] = {}
@@ -128,11 +140,16 @@ class Speculator:
                 trees[sequence] = self.empty_tree(sequence)
 
         drafts = StepDrafts(load, trees, {}, {})
-        self._run_drafters(drafts, fixed, planned, prices or RowPrices())
+        self._run_drafters(drafts, fixed, planned, prices or RowPrices(), started)
         for tree in fixed:
             tree.keep(tree.candidates)
         if prices:
             self.planner.prune(planned, prices)
+        elif automatic and self.planner.limit.rests:
+            for drafter in self.drafter_set.chosen:  # a long rest is reported like any other
+                self.monitor.stats.drafters[drafter.name].steps += 1
+                self.monitor.judge_worth(drafter, fixed=False)
+        self._staked_seconds = self.clock() - started if prices and not fixed else None
         return drafts
 
     def observe(
@@ -158,6 +175,7 @@ class Speculator:
         lengths = {self._fixed_length(verified.tree.sequence) for verified in verified_drafts}
         if lengths <= {0} or not self.drafter_set.all():
             return
+        started = self.clock()
         self.monitor.stats.seconds += step_seconds - self._drafter_seconds  # those count already
         for drafter, proposals in drafts.proposals.items():
             with self._guard(drafter):
@@ -172,13 +190,22 @@ class Speculator:
         row_seconds = extra_seconds / max(1, shape.rows - load.shape.rows)
         for verified in verified_drafts:
             self.monitor.credit(verified, token_seconds, row_seconds)
+        tokens = sum(len(verified.accepted_path.tokens) for verified in verified_drafts)
         if load.decoding == load.shape.rows:
-            tokens = sum(len(verified.accepted_path.tokens) for verified in verified_drafts)
             self.planner.record_step(load, tokens, step_seconds)
         self._judge(drafts, verified_drafts, step_seconds)
 
+        saved = 0.0
+        if self._staked_seconds is not None:
+            spent = self._staked_seconds + extra_seconds + self.clock() - started
+            if self.planner.is_new:  # its costs are still guesses, so the clock is believed
+                spent = max(spent, step_seconds - _NOISE * costs.seconds(load.shape))
+            saved = tokens - len(verified_drafts) - spent / token_seconds
+        self.planner.limit.record(saved / load.decoding, load.decoding)
+
     def finish(self, sequence: Sequence) -> None:
         self._calibration.learn_length(sequence)
+        self.planner.limit.renew(prefills=bool(self.drafter_set.chosen))
         for drafter in self.drafter_set.all():
             with self._guard(drafter):
                 drafter.finish(sequence)
@@ -222,6 +249,7 @@ class Speculator:
         fixed: list[DraftTree],
         planned: list[DraftTree],
         prices: RowPrices,
+        started: float,
     ) -> None:
         decoded, self._drafter_seconds = self.monitor.stats.seconds, 0.0
         for drafter in self.drafter_set.all():
@@ -237,7 +265,15 @@ class Speculator:
                 with self._guard(drafter):
                     drafts.proposals[drafter] = drafter.propose(
                         DraftBatch(
-                            trees, planned, prices, self._calibration, self.clock, keeps, decoded
+                            trees,
+                            planned,
+                            prices,
+                            self._calibration,
+                            self.clock,
+                            keeps,
+                            decoded,
+                            started + prices.spare_seconds,
+                            self.planner.costs,
                         )
                     )
 

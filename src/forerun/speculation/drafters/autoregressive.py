@@ -9,6 +9,7 @@ from forerun.core.cost_model import BatchShape, CostModel
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import BatchDrafter, DraftBatch
 from forerun.speculation.drafters.chains import ChainDrafting
+from forerun.speculation.planning.calibration import USUAL_FIRST_CHOICE_RATE
 from forerun.speculation.planning.pacing import Frontier, OwnExpansion, Pacer
 from forerun.speculation.tree import Node
 
@@ -32,12 +33,13 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
     """
 
     sees_its_drafts = True  # a pass reads the tokens of its nodes
+    usual_rate = USUAL_FIRST_CHOICE_RATE  # of right first choices, until it has been measured
 
     def __init__(self, name: str, backend: Backend, costs: CostModel) -> None:
         self.name = name
         self.backend = backend
         self.costs = costs
-        self._pacer = Pacer(name, costs)
+        self._pacer = Pacer(name, costs, self.usual_rate)
 
     def begin(self, batch: DraftBatch, tree: DraftTree) -> OwnExpansion:
         """Makes a tree's `Expansion`. It may yet be turned down, so this changes nothing."""
@@ -64,9 +66,18 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
         return ranking
 
     def propose(self, batch: DraftBatch) -> dict[DraftTree, OwnExpansion]:
+        if batch.target_costs and not self.costs.measured:
+            self.costs.assume(batch.target_costs)
         begun = [self.begin(batch, tree) for tree in batch.trees]
         fixed = [each for each in begun if each.tree.limits.fixed]
-        planned = self._pacer.admit(batch, [each for each in begun if not each.tree.limits.fixed])
+        offered = [each for each in begun if not each.tree.limits.fixed]
+        planned = self._pacer.admit(batch, offered)
+        if offered and not planned:
+            nearest = min(offered, key=lambda each: each.backlog)
+            if tokens := self._pacer.instalment(batch, nearest):
+                self._timed_prefill(
+                    batch, nearest, self.uncomputed(nearest)[: min(tokens, PREFILL_ROWS)]
+                )
         for expansion in fixed + planned:
             self._prefill_backlog(batch, expansion)
 
@@ -131,10 +142,13 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
         while indices := self.uncomputed(expansion)[:PREFILL_ROWS]:
             if indices.stop == expansion.tree.start and len(indices) <= SHORT_BACKLOG:
                 return
-            started = batch.clock()
-            shape = self.prefill(expansion, indices)
-            self.backend.wait()
-            self.costs.record(shape, batch.clock() - started)
+            self._timed_prefill(batch, expansion, indices)
+
+    def _timed_prefill(self, batch: DraftBatch, expansion: OwnExpansion, indices: range) -> None:
+        started = batch.clock()
+        shape = self.prefill(expansion, indices)
+        self.backend.wait()
+        self.costs.record(shape, batch.clock() - started)
 
 
 AnyAutoregressiveDrafter = AutoregressiveDrafter[Any]

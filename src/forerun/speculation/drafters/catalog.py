@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from forerun.backends.backend import Precision
 from forerun.checkpoints.block_drafters import BLOCK_METHODS, find_block_drafter
 from forerun.checkpoints.heads import HeadsCheckpoint, find_heads, is_full_medusa
 from forerun.checkpoints.mtp import find_mtp
@@ -21,6 +22,7 @@ from forerun.speculation.drafters.grammar import GrammarDrafter
 from forerun.speculation.drafters.heads.own_spec import assistant_spec, mtp_spec
 from forerun.speculation.drafters.heads.spec import heads_spec
 from forerun.speculation.drafters.known import resolve_auto, suggest_drafter
+from forerun.speculation.drafters.linear.drafter import LinearDrafter
 from forerun.speculation.drafters.model.draft_model import draft_model
 from forerun.speculation.drafters.model.layer_skip import layer_skip
 from forerun.speculation.drafters.model.quantized_self import quantized_self
@@ -34,10 +36,12 @@ from forerun.utils.log import logger
 
 _BUILT_IN_NAMES = {"lookup", "prediction", "recycling", "datastore", "model", "self", "layerskip"}
 _BUILT_IN_NAMES |= {"medusa", "eagle", "eagle3", "mlp_speculator", "grammar", "mtp", "assistant"}
-_BUILT_IN_NAMES |= {*BLOCK_METHODS, "pard"}
+_BUILT_IN_NAMES |= {*BLOCK_METHODS, "pard", "linear"}
 _NO_DRAFTER = "A drafter's options are set, but no speculative_model is."
 _SPECS = {"mtp": mtp_spec, "assistant": assistant_spec}
 _SPECS |= dict.fromkeys(BLOCK_METHODS, dflash_spec)
+# Weights. Beside a smaller model, the linear drafter's own pass takes most of what it saves.
+_WORTH_WARMING = 300_000_000
 
 _Plan = TypeVar("_Plan")
 
@@ -122,12 +126,28 @@ class DrafterSelection:
         prediction, grammar = PredictionDrafter(), GrammarDrafter()
         lookup: list[AnyDrafter] = [self._lookup] if config.default_drafters else []
         planned: list[AnyDrafter] = [prediction, *lookup, *self._extras, grammar, *named]
+        linear = None if named else self._linear(resources)
+        planned += [linear] if linear else []
         if config.default_drafters:
             planned.append(RecyclingDrafter(config.share_drafts))
         fixed: list[AnyDrafter] = named or [prediction, *(self._extras or lookup), grammar]
         if self._is_default and named:  # it takes the place of lookup, and of nothing else
             fixed = [prediction, *(self._extras or named), grammar]
-        return DrafterSet(list(dict.fromkeys(planned)), fixed, chosen=self._extras + named)
+        return DrafterSet(list(dict.fromkeys(planned)), fixed, self._extras + named, linear)
+
+    def _linear(self, resources: DrafterResources) -> LinearDrafter | None:
+        """The linear drafter, for a model that has been warmed or is worth warming."""
+        target, config = self._target, self._target.config
+        is_planned = config.default_drafters and config.num_speculative_tokens is None
+        if not is_planned or target.ranks or config.task == "embed":
+            return None
+        drafter = LinearDrafter(resources.runner, target.source)
+        if drafter.warmed_tokens:
+            return drafter
+        if target.source.weight_bytes(target.backend, Precision("float16")) < 2 * _WORTH_WARMING:
+            return None
+        logger.info("`forerun warm` makes this model faster, and is needed only once.")
+        return drafter
 
     def describe(self, drafter_set: DrafterSet) -> str:
         length = self._target.config.num_speculative_tokens

@@ -14,10 +14,12 @@ _BUCKET_EDGES = (0.04, 0.08, 0.15, 0.24, 0.35, 0.48, 0.6, 0.72, 0.82, 0.9, 0.96)
 _PRIOR_WEIGHT = 4.0
 # Under 1, so that a child is always less likely than its parent.
 _MAX_ACCEPT_PROB = 0.995
-# For its first outcomes a model drafter is taken to be at least this good. Neither doubt nor a
-# few early misses may put it to rest, where it would learn too slowly to return.
+# For its first outcomes a drafter is taken to be at least as good as its kind usually is. A few
+# early misses may not put it to rest, where it would learn too slowly to return.
 _TRIAL_OUTCOMES = 16
-_TRIAL_RATE = 0.8
+USUAL_FIRST_CHOICE_RATE = 0.8
+# The trial ends early after only misses, once a usual drafter would be so unlucky this seldom.
+_HOPELESS_CHANCE = 1e-3
 # With nothing to go by, an answer runs this much longer, or as long again if that is more.
 _USUAL_TOKENS_TO_COME = 128
 _ANSWERS_REMEMBERED = 32
@@ -75,11 +77,14 @@ class Calibration:
         rate = (bucket.hits + _PRIOR_WEIGHT * belief) / (bucket.trials + _PRIOR_WEIGHT)
         return min(rate, _MAX_ACCEPT_PROB)
 
-    def first_choice_rate(self, drafter: str, greedy: bool) -> float:
+    def first_choice_rate(
+        self, drafter: str, greedy: bool, usual: float = USUAL_FIRST_CHOICE_RATE
+    ) -> float:
         """How often the drafter's best guess is right: what one more of its passes can bring."""
         tally = self._first_choices[drafter, greedy]
-        rate = (tally.hits + _TRIAL_RATE) / (tally.trials + 1)
-        return rate if tally.trials >= _TRIAL_OUTCOMES else max(rate, _TRIAL_RATE)
+        rate = (tally.hits + usual) / (tally.trials + 1)
+        is_hopeless = not tally.hits and (1 - usual) ** tally.trials < _HOPELESS_CHANCE
+        return rate if is_hopeless or tally.trials >= _TRIAL_OUTCOMES else max(rate, usual)
 
     def tokens_to_come(self, sequence: Sequence) -> float:
         """The expected number of tokens that a sequence has yet to generate.

@@ -15,6 +15,9 @@ Frontier = dict[OwnExpansion, list[Node]]
 
 _PROBING_SHARE = 0.01
 _PASSES_AHEAD = 6
+_LEAST_INSTALMENT = 64  # tokens
+# Of the time to spare. The rest is for the first drafts, without which a prefill is wasted.
+PREFILL_SHARE = 0.7
 _WIDTHS = (1, 2, 4, 8)  # nodes a tree that one pass may expand
 
 
@@ -81,8 +84,9 @@ class CircuitBreaker:
 class Pacer:
     """Weighs what a drafter's next pass could add to the planned trees against its time."""
 
-    def __init__(self, drafter: str, costs: CostModel) -> None:
+    def __init__(self, drafter: str, costs: CostModel, usual_rate: float) -> None:
         self._drafter = drafter
+        self._usual_rate = usual_rate
         self._costs = costs
         self._allowance = ProbeAllowance()
 
@@ -96,13 +100,34 @@ class Pacer:
             for each, seconds in prefill.items()
         }
         ranked = sorted(offered, key=spread.__getitem__)
+        spare = batch.deadline - batch.clock()
         for count in dict.fromkeys((len(ranked), (len(ranked) + 1) // 2, 1)):
             roots = {each: [each.tree.root] for each in ranked[:count]}
-            if self._surplus(batch, roots, sum(spread[each] for each in roots)) > 0:
+            seconds = sum(prefill[each] for each in roots) / PREFILL_SHARE
+            seconds += self._costs.seconds(BatchShape(count))
+            if (
+                seconds <= spare
+                and self._surplus(batch, roots, sum(spread[each] for each in roots)) > 0
+            ):
                 self._allowance.reset()
                 return ranked[:count]
         probe_seconds = prefill[ranked[0]] + self._costs.seconds(BatchShape(1))
-        return ranked[:1] if self._allowance.allows(batch.seconds_decoded, probe_seconds) else []
+        is_due = probe_seconds <= PREFILL_SHARE * spare and self._allowance.allows(
+            batch.seconds_decoded, probe_seconds
+        )
+        return ranked[:1] if is_due else []
+
+    def instalment(self, batch: DraftBatch, expansion: Expansion) -> int:
+        """The tokens to prefill now of a backlog that would pay, but cannot be afforded at once."""
+        spare = PREFILL_SHARE * (batch.deadline - batch.clock())
+        seconds = self._prefill_seconds(expansion.backlog)
+        if expansion.backlog < 2 * _LEAST_INSTALMENT or seconds <= spare:
+            return 0
+        tokens = int(expansion.backlog * spare / seconds) if seconds else 0
+        if tokens < _LEAST_INSTALMENT:
+            return 0
+        spread = seconds / batch.calibration.tokens_to_come(expansion.tree.sequence)
+        return tokens if self._surplus(batch, {expansion: [expansion.tree.root]}, spread) > 0 else 0
 
     def next_frontier(
         self,
@@ -111,6 +136,8 @@ class Pacer:
         can_expand: Callable[[OwnExpansion, Node], bool],
     ) -> Frontier[OwnExpansion]:
         """The nodes that the next pass should expand; none if it would not pay."""
+        if not expansions or batch.clock() + self._costs.seconds(BatchShape(1)) > batch.deadline:
+            return {}
         waiting = {}
         for expansion in expansions:
             tree, done = expansion.tree, expansion.nodes
@@ -147,7 +174,7 @@ class Pacer:
         rows = keys = pairs = 0
         for expansion, nodes in frontier.items():
             greedy = expansion.tree.sequence.sampler.rules.greedy
-            rate = batch.calibration.first_choice_rate(self._drafter, greedy)
+            rate = batch.calibration.first_choice_rate(self._drafter, greedy, self._usual_rate)
             for node in nodes:
                 # A second choice is right in about half as large a share of what is left.
                 hoped += [node.unclaimed * rate, node.unclaimed * (1 - rate) * rate / 2]

@@ -4,8 +4,11 @@ Time is priced in tokens: a second costs what the engine has lately been making 
 is then worth its expected tokens less the price of its time, and taking the best such choice at
 every step gives the most tokens a second in the long run. The price never falls below the rate
 of plain decoding, so nothing is chosen that is expected to be slower than that.
+
+While the expectations are wrong, a `LossLimit` bounds the damage.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate, cycle
@@ -16,6 +19,7 @@ from numpy.typing import NDArray
 
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.speculation.draft import DraftTree
+from forerun.speculation.planning.loss_limit import LossLimit
 
 MOST_ROWS_A_TREE = 32
 _MOST_ROWS_A_STEP = 192
@@ -28,6 +32,10 @@ _STEPS_REMEMBERED = 32
 # share of the time goes to steps with so many more rows than usual; 0 stands for a plain step.
 _PROBING_SHARE = 0.005
 _PROBE_ROWS = (2, 1, 0, 4)
+# An engine's first steps are plain, since every price is a difference from their time.
+_FIRST_PLAIN_STEPS = 2
+# In plain steps: costly drafters leave this much of the loss limit to the cheap ones.
+_RESERVE = 0.1
 
 
 class StepLoad(NamedTuple):
@@ -44,6 +52,8 @@ class RowPrices:
 
     tokens_per_second: float = 0.0
     totals: list[float] = field(default_factory=lambda: [0.0])  # of 0, 1, ... rows, in tokens
+    spare_seconds: float = math.inf  # that drafters' passes may take
+    stake: float = math.inf  # the most that rows may cost, times the chance that all are rejected
 
     @property
     def least_row_price(self) -> float:
@@ -54,8 +64,13 @@ class RowPrices:
 
         Costs climb in steps, so every number is compared.
         """
-        gains = accumulate(sorted(path_probs, reverse=True), initial=0.0)
-        surpluses = [gain - price for gain, price in zip(gains, self.totals, strict=False)]
+        ranked = sorted(path_probs, reverse=True)
+        risk = 1 - ranked[0] if ranked else 1.0
+        surpluses = [
+            gain - price
+            for gain, price in zip(accumulate(ranked, initial=0.0), self.totals, strict=False)
+            if price * risk <= self.stake
+        ]
         surplus = max(surpluses)
         return surplus, surpluses.index(surplus)
 
@@ -68,15 +83,22 @@ class Planner:
 
     def __init__(self, costs: CostModel) -> None:
         self.costs = costs
+        self.limit = LossLimit()
+        self._steps = 0
         # Fading sums over recent steps, in units of a plain step.
         self._tokens = 1.0
         self._time = 1.0
         self._usual_rows = 0.0  # draft rows in recent steps
         self._chosen_rows = 0  # in this step
+        self._most_rows_tried = 0
         self._probes = cycle(_PROBE_ROWS)
         self._next_probe = next(self._probes)
         self._probe_savings = 0.0  # seconds
         self._probe_rate: float | None = None  # the price of time, while this step is a probe
+
+    @property
+    def is_new(self) -> bool:
+        return self._steps < _STEPS_REMEMBERED
 
     def prices(self, load: StepLoad, fixed_rows: int, most_rows: int) -> RowPrices | None:
         """The prices of up to so many rows.
@@ -84,19 +106,24 @@ class Planner:
         None when no candidate could pay, so that no drafter need run.
         """
         self._probe_rate = None
-        if not self.costs.measured:
+        if self._steps < _FIRST_PLAIN_STEPS or self.limit.rests:
             return None
         sequences = max(load.decoding, load.upcoming)
         keys = load.shape.keys if sequences == load.shape.rows else 0
-        plain_rate = sequences / self.costs.seconds(BatchShape(sequences, keys, keys, sequences))
-        rate = plain_rate * max(1.0, self._tokens / self._time)
+        plain_seconds = self.costs.seconds(BatchShape(sequences, keys, keys, sequences))
+        rate = sequences / plain_seconds * max(1.0, self._tokens / self._time)
 
-        most_rows = min(_MOST_ROWS_A_STEP, most_rows)
+        # Until a row count has been tried, its cost is a guess.
+        most_rows = min(_MOST_ROWS_A_STEP, most_rows, 2 * self._most_rows_tried + load.decoding)
         seconds = self.costs.hopeful_seconds(load.shape, fixed_rows + most_rows)[fixed_rows:]
+        affordable = seconds.searchsorted(seconds[0] + self.limit.room * plain_seconds, "right")
+        seconds = seconds[: max(2, affordable)]  # or dear rows could never earn their own room
         if load.decoding == load.shape.rows and not fixed_rows:
             seconds = self._probe(load, seconds, rate)
         extra = ((seconds - seconds[0]) * rate).tolist()
-        prices = RowPrices(rate, [cost + _LEAST_ROW_PRICE * n for n, cost in enumerate(extra)])
+        totals = [cost + _LEAST_ROW_PRICE * n for n, cost in enumerate(extra)]
+        spare_seconds = (self.limit.room - _RESERVE) * plain_seconds
+        prices = RowPrices(rate, totals, spare_seconds, self.limit.stake * plain_seconds * rate)
         return prices if prices.least_row_price < _HOPELESS_PRICE else None
 
     def prune(self, trees: list[DraftTree], prices: RowPrices) -> None:
@@ -107,12 +134,13 @@ class Planner:
         )
         _, count = prices.best(node.path_prob for node in ranked)
         chosen = set(ranked[:count])
-        self._chosen_rows = count
+        self._chosen_rows, self._most_rows_tried = count, max(count, self._most_rows_tried)
         for tree, nodes in offered.items():
             tree.keep(chosen.intersection(nodes))
 
     def record_step(self, load: StepLoad, tokens: int, seconds: float) -> None:
         """Updates the price of time from a step in which every sequence was decoding."""
+        self._steps += 1
         plain_seconds = self.costs.seconds(load.shape)
         tokens_each = tokens / load.decoding
         # A drafter's prefill is a one-off that says nothing about the steps to come.

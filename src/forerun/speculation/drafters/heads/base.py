@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from forerun.backends.backend import Backend, Rows, Weights
 from forerun.backends.ops import Linear
 from forerun.checkpoints.heads import HeadsCheckpoint
-from forerun.core.cost_model import CostModel
+from forerun.core.cost_model import NO_ATTENTION, CostModel
 from forerun.core.sequence import DrafterState, Sequence
 from forerun.models.heads.network import Heads
 from forerun.models.model import Model
@@ -15,9 +15,6 @@ from forerun.speculation.drafters.draft_head import DraftHead
 from forerun.speculation.expansion import Expansion
 from forerun.speculation.planning.pacing import OwnExpansion
 from forerun.speculation.tree import Node
-
-# For a cost model: without attention, a pass costs the same after any number of tokens.
-_NO_ATTENTION = 1e12
 
 
 @dataclass(eq=False)
@@ -75,7 +72,7 @@ class LastStateDrafter(HeadsDrafter[OwnExpansion]):
     def __init__(
         self, backend: Backend, network: Heads, base: Model, costs: CostModel | None = None
     ) -> None:
-        super().__init__(backend, network, base, costs or CostModel(_NO_ATTENTION))
+        super().__init__(backend, network, base, costs or CostModel(NO_ATTENTION))
         self._last_states = DrafterState(lambda _: _LastStates())
 
     def observe(self, sequence: Sequence, start: int, states: HiddenStates) -> None:

@@ -19,7 +19,9 @@ from forerun.speculation.tree import Node
 
 # Under the planner, prefill may take this share of the time that the answer is expected to.
 _PREFILL_SHARE = 0.08
-_MIN_PREFILL_TOKENS = 128
+_MIN_PREFILL_TOKENS = 64
+# And this share of the time that the loss limit has to spare.
+_SPARE_SHARE = 0.6
 
 
 @dataclass
@@ -105,6 +107,8 @@ class SmallModelDrafter(ModelDrafter[ContextExpansion]):
         if not chunk_price:  # nothing has been measured yet
             return PREFILL_ROWS
         allowance = _PREFILL_SHARE * batch.calibration.tokens_to_come(sequence)
+        spare = _SPARE_SHARE * batch.prices.spare_seconds * batch.prices.tokens_per_second
+        allowance = min(allowance, spare)
         return max(_MIN_PREFILL_TOKENS, int(allowance / chunk_price * PREFILL_ROWS))
 
     def _span_over(self, context: TruncatedContext, start: int, end: int) -> Span:

@@ -1,6 +1,7 @@
 """Token recycling: what the target ranked highest after a token, it often does again.
 
-Every verified row has logits, rejected ones too, so these candidates come at no extra pass.
+Every verified row has logits, rejected ones too, so these candidates come at no extra pass. So do
+the runners-up of the newest token, one of which often follows it.
 """
 
 import heapq
@@ -21,6 +22,7 @@ _MOST_EXPANSIONS = 8
 _MOST_ENTRIES = 100_000
 # How far a remembered probability carries over to a new place where one token matches, or two.
 _TRUST_IN_ONE, _TRUST_IN_TWO = 0.35, 0.65
+_TRUST_IN_RUNNERS_UP = (0.06, 0.045, 0.035)
 # Ranking a row's logits takes tens of microseconds, which a long draft would multiply.
 _MOST_ROWS_LEARNT = 12
 
@@ -34,8 +36,17 @@ class RecyclingDrafter(BatchDrafter[None]):
     def __init__(self, shares: bool) -> None:
         shared: _Table = {}
         self._table = DrafterState[_Table](lambda _: shared if shares else {})
+        self._runners_up = DrafterState[list[int]](lambda _: [])
 
     def propose_for(self, tree: DraftTree) -> None:
+        self._offer_remembered(tree)
+        runners_up = self._runners_up.of(tree.sequence)
+        for token, trust in zip(runners_up, _TRUST_IN_RUNNERS_UP, strict=False):
+            if trust * tree.root.unclaimed > tree.limits.min_path_prob:
+                tree.add(self.name, tree.root, token, trust)
+        runners_up.clear()
+
+    def _offer_remembered(self, tree: DraftTree) -> None:
         table = self._table.of(tree.sequence)
         order = count()
         nodes = [tree.root, *tree.candidates]
@@ -65,6 +76,8 @@ class RecyclingDrafter(BatchDrafter[None]):
             for key in _keys(tree, node):
                 table.pop(key, None)
                 table[key] = best
+        newest = accepted_path.tokens[-1]
+        self._runners_up.of(tree.sequence)[:] = [token for token, _ in best if token != newest]
         if len(table) > _MOST_ENTRIES:
             for key in list(table)[: _MOST_ENTRIES // 2]:  # those written longest ago
                 del table[key]

@@ -1,0 +1,47 @@
+"""A bound on what speculation can lose while its expectations are wrong."""
+
+# All are in plain steps. An answer of 32 tokens loses under 2% to the first two together.
+_OVERDRAFT = 0.45
+_ALLOWANCE = 0.005  # each step, so that a rest ends
+_MOST_ROOM = 6.0
+_MOST_SAVED = 32.0
+# With less room than the first, looking for drafts would eat the allowance and never afford one.
+_REST_BELOW, _REST_UNTIL = 0.05, 0.2
+# What a request may stake of earlier ones' savings, unless a drafter has to prefill first.
+_CREDIT = 1.0
+
+
+class LossLimit:
+    """An account of the time that speculation has saved, less all that it has cost.
+
+    The planner acts on expectations, which may be wrong: a fresh engine has yet to learn them, and
+    one text is unlike another. So a request may stake only what it has saved itself, and a little
+    more where earlier requests have saved much.
+    """
+
+    def __init__(self) -> None:
+        self.room = _OVERDRAFT  # the plain steps that may yet be lost
+        self.rests = False
+        self._saved = 0.0
+        self._sequences = 1
+
+    @property
+    def stake(self) -> float:
+        """The loss that one step's draft rows may risk. One miss must not empty a low account."""
+        return self.room * (0.25 + 0.1 * self.room)
+
+    def record(self, saved_steps: float, sequences: int) -> None:
+        """Records a step's saving over plain decoding, which is negative for a loss."""
+        self._sequences = sequences
+        self._saved = min(max(self._saved + saved_steps, 0.0), _MOST_SAVED)
+        # A stall of the machine is no reason for a long rest.
+        self._set_room(max(self.room + saved_steps, -_OVERDRAFT) + _ALLOWANCE)
+
+    def renew(self, prefills: bool) -> None:
+        """Gives the share of a sequence that has ended to the next."""
+        credit = min(max(self._saved, _OVERDRAFT), _MOST_ROOM if prefills else _CREDIT)
+        self._set_room(self.room + (credit - self.room) / self._sequences)
+
+    def _set_room(self, room: float) -> None:
+        self.room = min(room, _MOST_ROOM)
+        self.rests = room < (_REST_UNTIL if self.rests else _REST_BELOW)
