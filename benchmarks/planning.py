@@ -30,7 +30,9 @@ def main() -> None:
     params = SamplingParams(temperature=0, max_tokens=None)
     request = engine.input_processor.request({"prompt_token_ids": tokens[:CONTEXT]}, params)
     sequence, load = request.choices[0].sequence, StepLoad(BatchShape(1, CONTEXT, CONTEXT), 1, 1)
-    speculator.planner.costs.record(load.shape, 0.1)
+    for _ in range(2):  # the plain steps that an engine starts with
+        speculator.planner.costs.record(load.shape, 0.1)
+        speculator.planner.record_step(load, 1, 0.1)
 
     rows, started = 0, time.perf_counter()
     for token in tokens[CONTEXT:]:

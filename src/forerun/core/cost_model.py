@@ -124,9 +124,9 @@ class CostModel:
             return 0.0
         return sum(self._terms(shape))
 
-    def assume(self, other: "CostModel") -> None:
+    def assume(self, other: "CostModel | None") -> None:
         """Until it has been measured, takes a byte of weights to cost what the other's does."""
-        if other.measured and self._row_bytes and other._row_bytes:
+        if not self.measured and other and other.measured and self._row_bytes and other._row_bytes:
             self._is_assumed = True
             level = other._mean[0] + math.log(self._row_bytes / other._row_bytes)
             self._mean += level - self._mean[0]

@@ -25,8 +25,8 @@ from forerun.utils.log import logger
 IDLE_SECONDS = 2.0
 _SPARE_BYTES = 1 << 30
 # The options that decide what the model is, and how it runs.
-_KEPT_OPTIONS = ("model", "tokenizer", "revision", "tokenizer_revision", "download_dir", "dtype")
-_KEPT_OPTIONS += ("quantization", "rope_scaling", "hf_overrides", "threads")
+_KEPT_OPTIONS = ["model", "tokenizer", "revision", "tokenizer_revision", "download_dir", "dtype"]
+_KEPT_OPTIONS += ["quantization", "rope_scaling", "hf_overrides", "threads"]
 # It gives way before its slow imports. In a group of its own it gets no Ctrl-C, and the system
 # ends it if the server dies while it is stopped.
 _WARMER = """

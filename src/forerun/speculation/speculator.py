@@ -24,8 +24,6 @@ from forerun.utils.log import logger
 
 # Asks for KV room for so many draft rows of a sequence, and says for how many there is.
 Reserve = Callable[[Sequence, int], int]
-# A step that takes up to so many times its expected time may have lost nothing.
-_NOISE = 1.15
 
 
 @dataclass
@@ -198,9 +196,8 @@ class Speculator:
         saved = 0.0
         if self._staked_seconds is not None:
             spent = self._staked_seconds + extra_seconds + self.clock() - started
-            if self.planner.is_new:  # its costs are still guesses, so the clock is believed
-                spent = max(spent, step_seconds - _NOISE * costs.seconds(load.shape))
-            saved = tokens - len(verified_drafts) - spent / token_seconds
+            lost = max(spent / token_seconds, self.planner.seen_excess(load, step_seconds))
+            saved = tokens - len(verified_drafts) - lost
         self.planner.limit.record(saved / load.decoding, load.decoding)
 
     def finish(self, sequence: Sequence) -> None:
@@ -289,6 +286,8 @@ class Speculator:
             if drafter in drafts.shown:
                 fixed = any(tree.limits.fixed for tree in drafts.shown[drafter])
                 self.monitor.judge_worth(drafter, fixed)
+                stats = self.monitor.stats.drafters[drafter.name]
+                self.planner.limit.trust(stats.right_first_choices, stats.first_choices)
 
     @contextmanager
     def _guard(self, drafter: AnyDrafter) -> Iterator[None]:

@@ -66,18 +66,13 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
         return ranking
 
     def propose(self, batch: DraftBatch) -> dict[DraftTree, OwnExpansion]:
-        if batch.target_costs and not self.costs.measured:
-            self.costs.assume(batch.target_costs)
+        self.costs.assume(batch.target_costs)
         begun = [self.begin(batch, tree) for tree in batch.trees]
         fixed = [each for each in begun if each.tree.limits.fixed]
         offered = [each for each in begun if not each.tree.limits.fixed]
         planned = self._pacer.admit(batch, offered)
         if offered and not planned:
-            nearest = min(offered, key=lambda each: each.backlog)
-            if tokens := self._pacer.instalment(batch, nearest):
-                self._timed_prefill(
-                    batch, nearest, self.uncomputed(nearest)[: min(tokens, PREFILL_ROWS)]
-                )
+            self._prefill_instalment(batch, offered)
         for expansion in fixed + planned:
             self._prefill_backlog(batch, expansion)
 
@@ -143,6 +138,14 @@ class AutoregressiveDrafter(BatchDrafter[OwnExpansion]):
             if indices.stop == expansion.tree.start and len(indices) <= SHORT_BACKLOG:
                 return
             self._timed_prefill(batch, expansion, indices)
+
+    def _prefill_instalment(self, batch: DraftBatch, offered: list[OwnExpansion]) -> None:
+        """Prefills what can be afforded of the shortest backlog, so that drafts can start later."""
+        nearest = min(offered, key=lambda each: each.backlog)
+        if tokens := self._pacer.instalment(batch, nearest):
+            self._timed_prefill(
+                batch, nearest, self.uncomputed(nearest)[: min(tokens, PREFILL_ROWS)]
+            )
 
     def _timed_prefill(self, batch: DraftBatch, expansion: OwnExpansion, indices: range) -> None:
         started = batch.clock()

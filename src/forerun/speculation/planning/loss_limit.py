@@ -9,6 +9,7 @@ _MOST_SAVED = 32.0
 _REST_BELOW, _REST_UNTIL = 0.05, 0.2
 # What a request may stake of earlier ones' savings, unless a drafter has to prefill first.
 _CREDIT = 1.0
+_TRUSTED_HITS, _TRUSTED_RATE = 5, 0.7
 
 
 class LossLimit:
@@ -23,6 +24,7 @@ class LossLimit:
         self.room = _OVERDRAFT  # the plain steps that may yet be lost
         self.rests = False
         self._saved = 0.0
+        self._has_trusted = False
         self._sequences = 1
 
     @property
@@ -41,6 +43,13 @@ class LossLimit:
         """Gives the share of a sequence that has ended to the next."""
         credit = min(max(self._saved, _OVERDRAFT), _MOST_ROOM if prefills else _CREDIT)
         self._set_room(self.room + (credit - self.room) / self._sequences)
+
+    def trust(self, right: int, guesses: int) -> None:
+        """Fills the account, once, for a drafter whose first guesses are nearly all right. Where
+        rows are dear only its long drafts pay, and it could never earn the room for those."""
+        if not self._has_trusted and right >= max(_TRUSTED_HITS, _TRUSTED_RATE * guesses):
+            self._has_trusted, self._saved = True, max(self._saved, _MOST_ROOM)
+            self._set_room(_MOST_ROOM)
 
     def _set_room(self, room: float) -> None:
         self.room = min(room, _MOST_ROOM)

@@ -17,8 +17,13 @@ _PROBING_SHARE = 0.01
 _PASSES_AHEAD = 6
 _LEAST_INSTALMENT = 64  # tokens
 # Of the time to spare. The rest is for the first drafts, without which a prefill is wasted.
-PREFILL_SHARE = 0.7
+_PREFILL_SHARE = 0.7
 _WIDTHS = (1, 2, 4, 8)  # nodes a tree that one pass may expand
+
+
+def affords(batch: DraftBatch, pass_seconds: float, prefill_seconds: float = 0.0) -> bool:
+    """Whether the loss limit has room for a drafter's pass, and for the prefill before it."""
+    return batch.clock() + pass_seconds + prefill_seconds / _PREFILL_SHARE <= batch.deadline
 
 
 class ProbeAllowance:
@@ -100,26 +105,23 @@ class Pacer:
             for each, seconds in prefill.items()
         }
         ranked = sorted(offered, key=spread.__getitem__)
-        spare = batch.deadline - batch.clock()
         for count in dict.fromkeys((len(ranked), (len(ranked) + 1) // 2, 1)):
             roots = {each: [each.tree.root] for each in ranked[:count]}
-            seconds = sum(prefill[each] for each in roots) / PREFILL_SHARE
-            seconds += self._costs.seconds(BatchShape(count))
-            if (
-                seconds <= spare
-                and self._surplus(batch, roots, sum(spread[each] for each in roots)) > 0
-            ):
+            pass_seconds = self._costs.seconds(BatchShape(count))
+            if not affords(batch, pass_seconds, sum(prefill[each] for each in roots)):
+                continue
+            if self._surplus(batch, roots, sum(spread[each] for each in roots)) > 0:
                 self._allowance.reset()
                 return ranked[:count]
-        probe_seconds = prefill[ranked[0]] + self._costs.seconds(BatchShape(1))
-        is_due = probe_seconds <= PREFILL_SHARE * spare and self._allowance.allows(
-            batch.seconds_decoded, probe_seconds
+        probe = self._costs.seconds(BatchShape(1)), prefill[ranked[0]]
+        is_due = affords(batch, *probe) and self._allowance.allows(
+            batch.seconds_decoded, sum(probe)
         )
         return ranked[:1] if is_due else []
 
     def instalment(self, batch: DraftBatch, expansion: Expansion) -> int:
         """The tokens to prefill now of a backlog that would pay, but cannot be afforded at once."""
-        spare = PREFILL_SHARE * (batch.deadline - batch.clock())
+        spare = _PREFILL_SHARE * (batch.deadline - batch.clock())
         seconds = self._prefill_seconds(expansion.backlog)
         if expansion.backlog < 2 * _LEAST_INSTALMENT or seconds <= spare:
             return 0
@@ -136,7 +138,7 @@ class Pacer:
         can_expand: Callable[[OwnExpansion, Node], bool],
     ) -> Frontier[OwnExpansion]:
         """The nodes that the next pass should expand; none if it would not pay."""
-        if not expansions or batch.clock() + self._costs.seconds(BatchShape(1)) > batch.deadline:
+        if not expansions or not affords(batch, self._costs.seconds(BatchShape(1))):
             return {}
         waiting = {}
         for expansion in expansions:

@@ -34,6 +34,7 @@ _PROBING_SHARE = 0.005
 _PROBE_ROWS = (2, 1, 0, 4)
 # An engine's first steps are plain, since every price is a difference from their time.
 _FIRST_PLAIN_STEPS = 2
+_CLOCK_NOISE = 1.1  # a step that takes so many times as long may have lost nothing
 # In plain steps: costly drafters leave this much of the loss limit to the cheap ones.
 _RESERVE = 0.1
 
@@ -85,6 +86,7 @@ class Planner:
         self.costs = costs
         self.limit = LossLimit()
         self._steps = 0
+        self._first_seconds: dict[int, float] = {}  # of the first plain steps, by their rows
         # Fading sums over recent steps, in units of a plain step.
         self._tokens = 1.0
         self._time = 1.0
@@ -96,9 +98,15 @@ class Planner:
         self._probe_savings = 0.0  # seconds
         self._probe_rate: float | None = None  # the price of time, while this step is a probe
 
-    @property
-    def is_new(self) -> bool:
-        return self._steps < _STEPS_REMEMBERED
+    def seen_excess(self, load: StepLoad, seconds: float) -> float:
+        """In tokens, how much longer a step took by the clock than the first plain ones.
+
+        It serves while the costs are still guesses. After that it is 0, since the clock is noisy.
+        """
+        plain_seconds = self._first_seconds.get(load.shape.rows)
+        if self._steps > _STEPS_REMEMBERED or not plain_seconds or load.decoding < load.shape.rows:
+            return 0.0
+        return (seconds / plain_seconds - _CLOCK_NOISE) * load.decoding
 
     def prices(self, load: StepLoad, fixed_rows: int, most_rows: int) -> RowPrices | None:
         """The prices of up to so many rows.
@@ -141,6 +149,8 @@ class Planner:
     def record_step(self, load: StepLoad, tokens: int, seconds: float) -> None:
         """Updates the price of time from a step in which every sequence was decoding."""
         self._steps += 1
+        if self._steps <= _FIRST_PLAIN_STEPS:
+            self._first_seconds[load.shape.rows] = seconds
         plain_seconds = self.costs.seconds(load.shape)
         tokens_each = tokens / load.decoding
         # A drafter's prefill is a one-off that says nothing about the steps to come.

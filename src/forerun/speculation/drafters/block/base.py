@@ -63,11 +63,14 @@ class BlockDrafter(AutoregressiveDrafter[OwnBlock]):
         return node.depth < expansion.depth
 
     def propose(self, batch: DraftBatch) -> dict[DraftTree, OwnBlock]:
+        self._block_pacer.assume_costs(batch)
         begun = [self.begin(batch, tree) for tree in batch.trees]
         begun = [each for each in begun if each.depth > 0]
         fixed = [each for each in begun if each.tree.limits.fixed]
         offered = {each: each.depth for each in begun if not each.tree.limits.fixed}
         planned = self._block_pacer.admit(batch, offered)
+        if offered and not planned:
+            self._prefill_instalment(batch, list(offered))
         for expansion, depth in planned.items():
             self.shorten(expansion, depth)
         expansions = [*fixed, *planned]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import DraftBatch
-from forerun.speculation.planning.pacing import Frontier, OwnExpansion, ProbeAllowance
+from forerun.speculation.planning.pacing import Frontier, OwnExpansion, ProbeAllowance, affords
 
 # Nodes of one depth that get children. Each costs a ranking of the logits.
 _WIDEST_LEVEL = 4
@@ -22,6 +22,10 @@ class BlockPacer:
         self._block_costs = block_costs
         self._allowance = ProbeAllowance()
         self._rows_a_sequence = 1  # in the last pass
+
+    def assume_costs(self, batch: DraftBatch) -> None:
+        self._prefill_costs.assume(batch.target_costs)
+        self._block_costs.assume(batch.target_costs)
 
     def record(self, shape: BatchShape, seconds: float) -> None:
         self._block_costs.record(shape, seconds)
@@ -46,6 +50,8 @@ class BlockPacer:
         prices = batch.prices
         for count in dict.fromkeys((len(ranked), (len(ranked) + 1) // 2, 1)):
             chosen = ranked[:count]
+            if not affords(batch, self._seconds(chosen), sum(map(prefill.__getitem__, chosen))):
+                continue
             hoped = offered + [p for each in chosen for p in self._news(each.tree, chains[each])]
             seconds = self._seconds(chosen) + sum(map(spread.__getitem__, chosen))
             gain = prices.best(hoped)[0] - prices.best(offered)[0]
@@ -53,10 +59,11 @@ class BlockPacer:
                 self._allowance.reset()
                 least = _least_verified(batch, hoped)
                 return {each: sum(p >= least for p in chains[each]) for each in chosen}
-        probe_seconds = prefill[ranked[0]] + self._seconds(ranked[:1])
-        return (
-            {ranked[0]: 1} if self._allowance.allows(batch.seconds_decoded, probe_seconds) else {}
+        probe = self._seconds(ranked[:1]), prefill[ranked[0]]
+        is_due = affords(batch, *probe) and self._allowance.allows(
+            batch.seconds_decoded, sum(probe)
         )
+        return {ranked[0]: 1} if is_due else {}
 
     def frontier(
         self, batch: DraftBatch, expansions: list[OwnExpansion], depth: int

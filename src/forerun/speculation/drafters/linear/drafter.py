@@ -86,7 +86,8 @@ class LinearDrafter(AutoregressiveDrafter[Expansion]):
 
     def _load(self, state_map: StateMap) -> None:
         backend, model = self.backend, self._runner.model
-        matrix = Matrix("state map", *state_map.weights.shape, "float16", lambda: state_map.weights)
+        outputs, inputs = state_map.weights.shape
+        matrix = Matrix("state map", outputs, inputs, "float16", lambda: state_map.weights)
         quantization = None if backend.drafter_quantization == "none" else "int8"
         weights = backend.load([matrix], Precision(None, quantization), lambda _: None)
 

@@ -5,7 +5,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -33,7 +33,7 @@ class StateMap(NamedTuple):
     tokens: int  # that it was fitted to
 
     def write(self, path: Path) -> None:
-        arrays = {"weights": self.weights, "bias": self.bias}
+        arrays: dict[str, NDArray[Any]] = {"weights": self.weights, "bias": self.bias}
         with atomic_write(path, shared=True) as partial:
             partial.chmod(0o600)
             partial.write_bytes(safetensors.numpy.save(arrays, {"tokens": str(self.tokens)}))
