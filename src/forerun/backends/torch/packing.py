@@ -172,28 +172,38 @@ def _bytes_of(items: Tensor, field: Field) -> Tensor:
     items = functional.pad(items, (0, count - items.shape[1]))  # which may also cut
     if field.bits > 8:
         return items.contiguous().view(torch.uint8)
-    items = (items & (2**field.bits - 1)).byte()
-    if field.per == 1:
-        in_a_half = 16 // field.bits
-        items = items.view(len(items), -1, field.unit // 16 // in_a_half, in_a_half, 2, 4, 2)
-        items = items.permute(0, 1, 5, 4, 2, 6, 3)
-    items = items.reshape(len(items), -1, 8 // field.bits)
-    data: Tensor = items[..., 0]
-    for place in range(1, 8 // field.bits):
-        data = data | items[..., place] << place * field.bits
-    return data
+    items = items & (2**field.bits - 1)
+    if field.per > 1:
+        return _joined(items.byte().view(len(items), -1, 8 // field.bits), field.bits)
+    pairs = items.short().view(torch.int32).view(len(items), -1, 16 // field.bits, 8)
+    words = _joined(pairs, field.bits).view(len(items), -1, _words_side_by_side(field), 2, 4)
+    return words.transpose(2, 4).flatten(1).view(torch.uint8)
+
+
+def _joined(items: Tensor, bits: int) -> Tensor:
+    """Puts the items along the third dimension side by side, from the low bits up."""
+    joined: Tensor = items[:, :, 0]
+    for place in range(1, items.shape[2]):
+        joined = joined | items[:, :, place] << place * bits
+    return joined
 
 
 def _items_of(rows: Tensor, field: Field, count: int) -> Tensor:
     data = rows[:, 4 * field.start :][:, : 4 * field.words]
     if field.bits > 8:
         return data.view(torch.float16 if field.bits == 16 else torch.float32)[:, :count]
-    items = split_bytes(data, field.bits) if field.bits < 8 else data
     if field.per == 1:
-        in_a_half = 16 // field.bits
-        items = items.unflatten(1, (-1, 4, 2, field.unit // 16 // in_a_half, 2, in_a_half))
-        items = items.permute(0, 1, 4, 6, 3, 2, 5).flatten(1)
-    if not field.high:
-        return items[:, :count]
-    high = _items_of(rows, field.high, count)
-    return items[:, :count] | (high.short() if field.bits == 8 else high) << field.bits
+        words = data.view(torch.int32).unflatten(1, (-1, 4, 2, _words_side_by_side(field)))
+        words, mask = words.transpose(2, 4).flatten(1), (2**field.bits - 1) * 0x10001
+        shifts = range(0, 16, field.bits)
+        pairs = [((words >> shift) & mask).unflatten(1, (-1, 8)) for shift in shifts]
+        items = torch.stack(pairs, 2).flatten(1).view(torch.int16)
+    else:
+        items = (split_bytes(data, field.bits) if field.bits < 8 else data).short()
+    items = items[:, :count]
+    return items | _items_of(rows, field.high, count) << field.bits if field.high else items
+
+
+def _words_side_by_side(field: Field) -> int:
+    """The words of a paired field's unit that have the same t and b."""
+    return field.unit * field.bits // 256
