@@ -202,7 +202,8 @@ class Speculator:
 
     def finish(self, sequence: Sequence) -> None:
         self._calibration.learn_length(sequence)
-        self.planner.limit.renew(prefills=bool(self.drafter_set.chosen))
+        chosen = [self.monitor.stats.drafters[drafter.name] for drafter in self.drafter_set.chosen]
+        self.planner.limit.renew(prefills=any(stats.net_seconds >= 0 for stats in chosen))
         for drafter in self.drafter_set.all():
             with self._guard(drafter):
                 drafter.finish(sequence)

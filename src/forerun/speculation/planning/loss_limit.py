@@ -3,12 +3,12 @@
 # All are in plain steps. An answer of 32 tokens loses under 2% to the first two together.
 _OVERDRAFT = 0.45
 _ALLOWANCE = 0.005  # each step, so that a rest ends
-_MOST_ROOM = 6.0
 _MOST_SAVED = 32.0
+_MOST_DEBT = 0.15  # a stall of the machine is no reason for a long rest
 # With less room than the first, looking for drafts would eat the allowance and never afford one.
 _REST_BELOW, _REST_UNTIL = 0.05, 0.2
-# What a request may stake of earlier ones' savings, unless a drafter has to prefill first.
-_CREDIT = 1.0
+# What a request may stake of earlier ones' savings, and if a drafter that pays prefills first.
+_CREDIT, _PREFILL_CREDIT = 1.0, 6.0
 _TRUSTED_HITS, _TRUSTED_RATE = 5, 0.7
 
 
@@ -36,21 +36,20 @@ class LossLimit:
         """Records a step's saving over plain decoding, which is negative for a loss."""
         self._sequences = sequences
         self._saved = min(max(self._saved + saved_steps, 0.0), _MOST_SAVED)
-        # A stall of the machine is no reason for a long rest.
-        self._set_room(max(self.room + saved_steps, -_OVERDRAFT) + _ALLOWANCE)
+        self._set_room(max(self.room + saved_steps, -_MOST_DEBT) + _ALLOWANCE)
 
     def renew(self, prefills: bool) -> None:
         """Gives the share of a sequence that has ended to the next."""
-        credit = min(max(self._saved, _OVERDRAFT), _MOST_ROOM if prefills else _CREDIT)
+        credit = min(max(self._saved, _OVERDRAFT), _PREFILL_CREDIT if prefills else _CREDIT)
         self._set_room(self.room + (credit - self.room) / self._sequences)
 
     def trust(self, right: int, guesses: int) -> None:
-        """Fills the account, once, for a drafter whose first guesses are nearly all right. Where
+        """Adds to the account, once, for a drafter whose first guesses are nearly all right. Where
         rows are dear only its long drafts pay, and it could never earn the room for those."""
         if not self._has_trusted and right >= max(_TRUSTED_HITS, _TRUSTED_RATE * guesses):
-            self._has_trusted, self._saved = True, max(self._saved, _MOST_ROOM)
-            self._set_room(_MOST_ROOM)
+            self._has_trusted, self._saved = True, max(self._saved, _PREFILL_CREDIT)
+            self._set_room(self.room + _PREFILL_CREDIT)
 
     def _set_room(self, room: float) -> None:
-        self.room = min(room, _MOST_ROOM)
+        self.room = min(room, _MOST_SAVED)
         self.rests = room < (_REST_UNTIL if self.rests else _REST_BELOW)
