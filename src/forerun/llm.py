@@ -164,8 +164,8 @@ class LLM:
         return read_metrics(self._engine)
 
     def reset_prefix_cache(self) -> bool:
-        self._engine_client.reset()
-        return True
+        """Forgets all prefixes, with this model's in `prefix_cache_dir`. Says if that worked."""
+        return self._engine_client.reset()
 
     @cached_property
     def _chat(self) -> ChatModel:

@@ -231,6 +231,13 @@ def test_server_long_prompt(run, model, remote):
     assert "median 1.00 s, longest 3.00 s" in printed
 
 
+def test_prefix_restart(run, model, tmp_path, monkeypatch):
+    """The first process exits as soon as it has its token, with blocks still to be written."""
+    monkeypatch.chdir(tmp_path)
+    printed = run("prefix_restart", model, "none", 400, PAUSES=(0,))
+    assert "400 tokens cached" in printed and "as cold: True" in printed
+
+
 def test_start_up(run, model):
     printed = run("start_up", model, "int8")
     assert [line.split(":")[0] for line in printed.splitlines()] == ["First start", "Second start"]

@@ -13,6 +13,7 @@ _FREE_OPTIONS = {
     *("download_dir", "backend", "device", "threads", "enforce_eager", "gpu_memory_utilization"),
     *("tensor_parallel_size", "data_parallel_size", "disable_log_stats", "task", "max_logprobs"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"),
+    *("prefix_cache_dir", "prefix_cache_dir_bytes"),
     *("block_size", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
     *("num_speculative_tokens", "default_drafters", "share_drafts", "datastore"),
     *("enable_lora", "max_cpu_loras", "lora_target_modules"),

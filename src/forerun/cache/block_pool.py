@@ -12,16 +12,21 @@ class BlockPool:
         """Makes `count` empty blocks. `on_reuse` is told of each that `take` hands out."""
         self.count = count
         self._on_reuse = on_reuse
+        # Is told of each block that leaves the prefix cache, while it still has its contents.
+        self.on_eviction: Callable[[int], None] = lambda block: None
+        self._key_of: dict[int, Hashable] = {}
         self.reset()
 
     def reset(self) -> None:
         """Forgets all references and all contents."""
+        for block in self._key_of:
+            self.on_eviction(block)
         self.ref_counts = [0] * self.count
         # Used as a stack, so that memory which was touched before is used again first.
         self._empty = list(reversed(range(self.count)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
         self.cached: dict[Hashable, int] = {}  # blocks by the key of their contents
-        self._key_of: dict[int, Hashable] = {}
+        self._key_of = {}
 
     @property
     def available(self) -> int:
@@ -33,6 +38,7 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
+            self.on_eviction(block)
             del self.cached[self._key_of.pop(block)]
         self.ref_counts[block] = 1
         if self._on_reuse:
@@ -74,6 +80,7 @@ class BlockPool:
     def forget(self, key: Hashable) -> None:
         """Takes these contents out of the prefix cache, if they are still in it."""
         if (block := self.cached.pop(key, None)) is not None:
+            self.on_eviction(block)
             del self._key_of[block]
             if block in self._evictable:
                 del self._evictable[block]

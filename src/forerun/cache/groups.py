@@ -13,6 +13,9 @@ from forerun.core.sequence import Sequence
 # runs a CPU near its full rate. Longer chunks take blocks only if there are spare ones.
 LEAST_CHUNK = 64
 
+# Whether the block with this hash can be had.
+Presence = abc.Callable[[bytes], bool]
+
 
 def blocks_held(window: int, tokens: int, block_size: int) -> int:
     """The most blocks that one table must hold at once, for a sequence of so many tokens."""
@@ -68,13 +71,31 @@ class CacheGroup:
         """The running sequence's block tables, which are not to be changed or kept."""
         return self._allocations[sequence].tables
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def keys(self, block_hash: bytes) -> list[abc.Hashable]:
+        """What the pool caches a block's contents under, for each table."""
+        return [(block_hash, table_id) for table_id in self._table_ids]
+
+    def is_cached(self, block_hash: bytes) -> bool:
+        return all((block_hash, table_id) in self.pool.cached for table_id in self._table_ids)
+
+    def needed_for(self, hit: int) -> range:
+        """The indices of the blocks that a sequence needs, to go on after so many."""
+        return range(self._first_needed(hit * self.block_size), hit)
+
+    def blocks_to_start(self, sequence: Sequence, hit: int) -> int:
+        """The blocks that a sequence holds once it is admitted on this hit."""
+        computed = hit * self.block_size
+        end = -(-self._least_room(sequence, computed) // self.block_size)
+        return (end - self._first_needed(computed)) * len(self._table_ids)
+
+    def longest_hit(self, hashes: list[bytes], limit: int, has: Presence | None = None) -> int:
         """The most leading blocks, up to the limit, after which all that is needed is cached."""
+        has = has or self.is_cached
         if not self.window:
-            return next((at for at in range(limit) if not self._is_cached(hashes[at])), limit)
+            return next((at for at in range(limit) if not has(hashes[at])), limit)
         end = limit
         for at in reversed(range(limit)):
-            if not self._is_cached(hashes[at]):
+            if not has(hashes[at]):
                 end = at
             elif at <= self._first_needed(end * self.block_size):
                 return end
@@ -95,10 +116,7 @@ class CacheGroup:
     def least_room(self, sequence: Sequence) -> int:
         """The tokens that a running sequence's tables must reach. A window's blocks are taken
         chunk by chunk, and others all at once, so that no prefill runs out halfway."""
-        known = len(sequence.tokens)
-        if not self.window:
-            return known
-        return min(known, max(sequence.computed, self.window) + LEAST_CHUNK)
+        return self._least_room(sequence, sequence.computed)
 
     def shortfall(self, sequence: Sequence) -> int:
         """The blocks that the sequence lacks for `least_room`."""
@@ -160,5 +178,6 @@ class CacheGroup:
         """The first block that the token after so many attends to."""
         return max(0, computed - self.window + 1) // self.block_size if self.window else 0
 
-    def _is_cached(self, block_hash: bytes) -> bool:
-        return all((block_hash, table_id) in self.pool.cached for table_id in self._table_ids)
+    def _least_room(self, sequence: Sequence, computed: int) -> int:
+        known = len(sequence.tokens)
+        return min(known, max(computed, self.window) + LEAST_CHUNK) if self.window else known

@@ -3,8 +3,8 @@
 from collections import abc
 from dataclasses import dataclass, field
 
-from forerun.backends.backend import Backend, Index, Rows, index_of
-from forerun.cache.manager import CacheManager
+from forerun.backends.backend import Backend, Index, KvCache, Rows, index_of
+from forerun.cache.manager import CacheManager, pages_of
 from forerun.core.sequence import DrafterState, Sequence
 
 
@@ -14,8 +14,8 @@ class HiddenStateStore:
     def __init__(
         self, backend: Backend, cache: CacheManager, blocks: int, parts: int, width: int
     ) -> None:
-        self._group = cache.add_group(blocks)
         rows = backend.new_rows(blocks * cache.block_size, parts * width)
+        self._group = cache.add_group(blocks, lambda block: [rows.reshape(blocks, -1)[block]])
         self._slots = rows.reshape(-1, parts, width)
 
     @staticmethod
@@ -54,10 +54,18 @@ class UnreadStates:
     state, for a sequence that starts from the prefix cache. The drafter's KV has the same blocks.
     """
 
-    def __init__(self, backend: Backend, cache: CacheManager, blocks: int, width: int) -> None:
-        self.group = cache.add_group(blocks)
+    def __init__(
+        self,
+        backend: Backend,
+        cache: CacheManager,
+        blocks: int,
+        width: int,
+        kv: KvCache,
+        pools: int,
+    ) -> None:
         self._backend = backend
-        self._last_of_block = backend.new_rows(blocks, width)
+        self._last_of_block = last = backend.new_rows(blocks, width)
+        self.group = cache.add_group(blocks, lambda at: [last[at], *pages_of(kv, pools, at)])
         self._unread = DrafterState(lambda _: _Unread())
 
     @staticmethod

@@ -2,11 +2,22 @@
 
 import sys
 from collections import Counter, abc
+from functools import partial
 from itertools import groupby
+from typing import cast
 
 from forerun.backends.backend import BlockTables, KvCache, StateSlots
 from forerun.backends.cache_spec import CacheSize, CacheSpec
+from forerun.backends.cache_views import LocalKvCache, View
 from forerun.cache.block_pool import BlockPool
+from forerun.cache.disk.folder import PrefixFolder
+from forerun.cache.disk.stored_groups import (
+    AnyStoredGroup,
+    StoredGroup,
+    StoredLaggingGroup,
+    StoredSnapshots,
+)
+from forerun.cache.disk.tier import DiskIdentity, DiskTier
 from forerun.cache.groups import CacheGroup
 from forerun.cache.prefix import extend_hashes
 from forerun.cache.scratch import ScratchSequence
@@ -15,6 +26,8 @@ from forerun.cache.validity import LaggingGroup
 from forerun.core.sequence import Sequence
 
 _EVERY_BORDER = SnapshotRule(interval=1)
+# Requests that arrive during a load wait no longer than this to be seen.
+_IDLE_WAIT_SECONDS = 0.01
 
 
 class CacheManager:
@@ -42,6 +55,8 @@ class CacheManager:
         self._spec, self._storage, self._size = spec, storage, size
         self._snapshots = snapshots
         self._running: set[Sequence] = set()
+        self.disk: DiskTier | None = None
+        self._stored: list[AnyStoredGroup] = []
 
         self._target_groups: list[CacheGroup] = []
         pools, first = list(map(BlockPool, size.pages)), 0
@@ -49,27 +64,37 @@ class CacheManager:
             table_ids = range(first, first := first + len(list(alike)))
             group = CacheGroup(pools[pool], block_size, window, table_ids, storage, [pool])
             self._target_groups.append(group)
+            self._stored.append(StoredGroup(group, partial(_pages, storage, spec, table_ids)))
         self.groups = self._target_groups.copy()
 
         self.state_groups: list[StateGroup] = []
         self._target_states: StateGroup | None = None
         if spec.states:
-            self._target_states = self._add_states(size.state_slots, storage, snapshots.interval)
+            slots, interval = size.state_slots, snapshots.interval
+            self._target_states = self._add_states(slots, storage, interval, lags=False)
         self._lagging_states: dict[StateGroup, LaggingGroup] = {}  # with the same drafter's KV
 
-    def add_group(self, blocks: int) -> CacheGroup:
+    def add_group(
+        self, blocks: int, views: abc.Callable[[int], list[View]] | None = None
+    ) -> CacheGroup:
         """Adds a group that is written whenever the target computes a token, as hidden states are.
+        `views` gives all the memory that goes with a block id, without which no hit is on disk.
 
         Adding one empties the cache, whose prefixes lack it.
         """
         self.reset()
-        self.groups.append(CacheGroup(BlockPool(blocks), self.block_size))
-        return self.groups[-1]
+        self.groups.append(group := CacheGroup(BlockPool(blocks), self.block_size))
+        if views:
+            self._stored.append(StoredGroup(group, lambda ids: views(*ids), is_drafters=True))
+        return group
 
     def add_lagging_group(self, blocks: int, storage: KvCache, pools: int = 1) -> LaggingGroup:
         """Adds a group for a drafter's KV, and empties the cache."""
         self.reset()
         self.groups.append(group := LaggingGroup(blocks, self.block_size, storage, pools))
+        self._stored.append(
+            StoredLaggingGroup(group, lambda ids: pages_of(storage, pools, *ids), is_drafters=True)
+        )
         return group
 
     def add_lagging_states(
@@ -78,9 +103,13 @@ class CacheManager:
         """A group for the states that go with a drafter's KV. They advance when the drafter runs,
         so its passes call `lend` and `commit`."""
         self.reset()
-        group = self._add_states(slots, storage, snapshot_interval)
+        group = self._add_states(slots, storage, snapshot_interval, lags=True)
         self._lagging_states[group] = kv
         return group
+
+    def keep_on_disk(self, folder: PrefixFolder, identity: DiskIdentity) -> None:
+        """Puts a tier behind the prefix cache, for the groups that have been added so far."""
+        self.disk = DiskTier(folder, self._stored, identity)
 
     @property
     def seats(self) -> int:
@@ -102,16 +131,38 @@ class CacheManager:
         return self._target_states.committed(sequence) if self._target_states else None
 
     def match_prefix(self, sequence: Sequence) -> int:
-        """How many leading tokens are cached in every group that cannot lag. The last token never
-        counts, since a hit has no logits."""
-        return self._common_hit(sequence, self._target_states) * self.block_size
+        """How many leading tokens are cached, in memory or on disk, in every group that cannot
+        lag. The last token never counts, since a hit has no logits."""
+        return self._common_hit(sequence, self._target_states, self.disk) * self.block_size
+
+    def load_prefix(self, sequence: Sequence) -> bool:
+        """Starts to read what only the disk has of the prefix of a sequence that has a seat to go
+        to. Returns whether the sequence is ready for `allocate`, or else `awaits_disk`."""
+        disk, states = self.disk, self._target_states
+        while disk and not disk.holds_up(sequence):
+            in_memory = self._common_hit(sequence, states)
+            hit = self._common_hit(sequence, states, disk)
+            # A load holds a state slot, so the last seat is its own.
+            if disk.is_loading and (hit > in_memory or len(self._running) + 1 >= self.seats):
+                disk.hold_up(sequence)
+            elif hit == in_memory or not disk.load(sequence, in_memory, hit):
+                break
+        return not self.awaits_disk(sequence)
+
+    def awaits_disk(self, sequence: Sequence) -> bool:
+        return self.disk is not None and self.disk.holds_up(sequence)
+
+    def collect_loads(self, is_idle: bool) -> None:
+        """Takes in what has been read from disk. With nothing else to do, it waits a moment."""
+        if self.disk:
+            self.disk.collect(_IDLE_WAIT_SECONDS * is_idle)
 
     def allocate(self, sequence: Sequence) -> bool:
         """Gives a sequence the blocks that it needs to go on, or else nothing more than it has.
-        One that holds none yet starts from its cached prefix, which sets its `computed`."""
+        One that holds none yet starts from its prefix in memory, which sets its `computed`."""
         is_new = sequence not in self._running
         if is_new:
-            sequence.computed = self.match_prefix(sequence)
+            sequence.computed = self._common_hit(sequence, self._target_states) * self.block_size
             self._running.add(sequence)
             for group in self.groups:
                 group.start(sequence, sequence.computed // self.block_size)
@@ -121,10 +172,12 @@ class CacheManager:
                 lacking[group.pool] = lacking.get(group.pool, 0) + blocks
         if any(blocks > pool.available for pool, blocks in lacking.items()):
             if is_new:
-                self.release(sequence)
+                self._free(sequence)
             return False
         if is_new:
             self._start_states(sequence)
+            if self.disk:
+                self.disk.start(sequence, self.block_size)
         if lacking:
             for group in self.groups:
                 group.grow(sequence, group.least_room(sequence))
@@ -173,16 +226,20 @@ class CacheManager:
             if self.caches_prefixes:
                 group.cache_blocks(sequence)
             group.trim(sequence)
+        if self.disk:
+            self.disk.save(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Takes back a sequence's blocks, if it has any. Those that are cached stay so."""
+        if self.disk:
+            self.disk.release(sequence)
         if sequence in self._running:
-            self._running.remove(sequence)
-            for group in self._all_groups:
-                group.release(sequence)
+            self._free(sequence)
 
     def reset(self) -> None:
-        """Forgets every sequence and the prefix cache, whatever state they were in."""
+        """Forgets every sequence and the prefix cache in memory, whatever state they were in."""
+        if self.disk:
+            self.disk.reset()
         self._running.clear()
         for group in self._all_groups:
             group.reset()
@@ -202,12 +259,21 @@ class CacheManager:
     def _all_groups(self) -> list[CacheGroup | StateGroup]:
         return [*self.groups, *self.state_groups]
 
-    def _add_states(self, slots: int, storage: KvCache, interval: int) -> StateGroup:
-        rule = self._snapshots._replace(interval=interval) if self.caches_prefixes else None
-        self.state_groups.append(StateGroup(slots, self.block_size, storage, rule))
-        return self.state_groups[-1]
+    def _free(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        for group in self._all_groups:
+            group.release(sequence)
 
-    def _common_hit(self, sequence: Sequence, states: StateGroup | None) -> int:
+    def _add_states(self, slots: int, storage: KvCache, interval: int, lags: bool) -> StateGroup:
+        rule = self._snapshots._replace(interval=interval) if self.caches_prefixes else None
+        self.state_groups.append(group := StateGroup(slots, self.block_size, storage, rule, lags))
+        local = cast(LocalKvCache, storage)
+        self._stored.append(StoredSnapshots(group, lambda ids: local.slot(*ids), is_drafters=lags))
+        return group
+
+    def _common_hit(
+        self, sequence: Sequence, states: StateGroup | None, disk: DiskTier | None = None
+    ) -> int:
         """The most leading blocks for which these states and all KV that cannot lag are cached."""
         if not (self.caches_prefixes and sequence.reads_cache):
             return 0
@@ -219,14 +285,33 @@ class CacheManager:
         # What is cached at one length may not be at a shorter one, so this goes round.
         agreeing = turn = 0
         while agreeing < len(needed):
-            own = needed[turn % len(needed)].longest_hit(sequence.block_hashes, hit)
+            group = needed[turn % len(needed)]
+            has = partial(disk.has, sequence, group) if disk else None
+            own = group.longest_hit(sequence.block_hashes, hit, has)
             hit, agreeing, turn = own, agreeing + 1 if own == hit else 1, turn + 1
         return hit
 
     def _start_states(self, sequence: Sequence) -> None:
         hit = sequence.computed // self.block_size
         if self._target_states:
-            self._target_states.start(sequence, hit, junction=self._common_hit(sequence, None))
+            junction = self._common_hit(sequence, None, self.disk)
+            self._target_states.start(sequence, hit, junction)
         for states, kv in self._lagging_states.items():
             valid = kv.first_invalid(sequence) // self.block_size
             states.start(sequence, states.longest_hit(sequence.block_hashes, valid), junction=valid)
+
+
+def pages_of(storage: KvCache, pools: int, block: int) -> list[View]:
+    """The KV that one block id names in a drafter's storage."""
+    return [cast(LocalKvCache, storage).page(pool, block) for pool in range(pools)]
+
+
+def _pages(
+    storage: KvCache, spec: CacheSpec, table_ids: range, blocks: abc.Sequence[int]
+) -> list[View]:
+    """A block in each of these tables, less any padding, which holds whatever was there before."""
+    layers = Counter(place.table for place in spec.places.values())
+    return [
+        cast(LocalKvCache, storage).page(spec.tables[table].pool, block)[: layers[table]]
+        for table, block in zip(table_ids, blocks, strict=True)
+    ]

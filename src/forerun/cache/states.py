@@ -8,6 +8,7 @@ from typing import NamedTuple
 from forerun.backends.backend import KvCache, StateSlots
 from forerun.backends.cache_spec import NO_BLOCK
 from forerun.cache.block_pool import BlockPool
+from forerun.cache.groups import Presence
 from forerun.cache.prefix import extend_hashes
 from forerun.core.sequence import Sequence
 
@@ -66,9 +67,11 @@ class StateGroup:
     """
 
     def __init__(
-        self, slots: int, block_size: int, storage: KvCache, rule: SnapshotRule | None
+        self, slots: int, block_size: int, storage: KvCache, rule: SnapshotRule | None, lags: bool
     ) -> None:
-        """Makes a pool of so many slots. Without a rule there are no snapshots."""
+        """Makes a pool of so many slots. Without a rule there are no snapshots. If the states are a
+        drafter's they lag, and a prefix hit can do without them."""
+        self.lags = lags
         self.pool = BlockPool(slots)
         self.seats = slots // SLOTS_A_SEQUENCE
         self.block_size = block_size
@@ -84,9 +87,27 @@ class StateGroup:
         """The index of the token that follows the committed states."""
         return self._positions[sequence].length
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def rolling(self, sequence: Sequence) -> bytes | None:
+        """The hash of the snapshot that the sequence's next one will replace."""
+        return self._positions[sequence].rolling
+
+    def keys(self, block_hash: bytes) -> list[abc.Hashable]:
+        return [block_hash]
+
+    def is_cached(self, block_hash: bytes) -> bool:
+        return block_hash in self.pool.cached
+
+    def needed_for(self, hit: int) -> range:
+        """The index of the block whose snapshot a sequence needs, to go on after so many."""
+        return range(max(0, hit - 1), hit)
+
+    def blocks_to_start(self, sequence: Sequence, hit: int) -> int:
+        return min(hit, 1)
+
+    def longest_hit(self, hashes: list[bytes], limit: int, has: Presence | None = None) -> int:
         """The most leading blocks, up to the limit, after which there is a snapshot."""
-        return next((at for at in range(limit, 0, -1) if hashes[at - 1] in self.pool.cached), 0)
+        has = has or self.is_cached
+        return next((at for at in range(limit, 0, -1) if has(hashes[at - 1])), 0)
 
     def start(self, sequence: Sequence, hit: int, junction: int) -> None:
         """Starts from the snapshot after `hit` blocks. The KV matched for `junction` blocks: two

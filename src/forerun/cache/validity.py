@@ -53,6 +53,13 @@ class LaggingGroup(CacheGroup):
             else:  # a drafter whose states lag further than its KV writes over valid slots
                 self._exact[block] = min(self._exact[block], max(0, start - at * size))
 
+    def is_exact(self, block: int) -> bool:
+        """Whether all of a block's slots hold exact KV."""
+        return self._exact[block] == self.block_size
+
+    def mark_exact(self, block: int) -> None:
+        self._exact[block] = self._approximate[block] = self.block_size
+
     def keep_path(
         self, sequence: Sequence, start: int, rows: abc.Sequence[int], exact: bool = True
     ) -> None:

@@ -132,6 +132,8 @@ def _run(measure: Measure, args: argparse.Namespace) -> None:
 
 
 def _config(args: argparse.Namespace, also_idle: Any = (), **overrides: Any) -> EngineConfig:
+    if args.prefix_cache_dir:  # every measurement starts from an empty cache
+        also_idle, overrides["prefix_cache_dir"] = [*also_idle, "prefix_cache_dir"], None
     return config_from(args, also_idle, **{"disable_log_stats": True, **overrides})
 
 

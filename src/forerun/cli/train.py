@@ -23,7 +23,8 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     started = time.monotonic()
-    options, config = TrainingConfig(**given_options(args, _OPTIONS)), config_from(args)
+    options = TrainingConfig(**given_options(args, _OPTIONS))
+    config = config_from(args, prefix_cache_dir=None)
     require_extra("torch", "Training")
     from forerun.training.run import train
 

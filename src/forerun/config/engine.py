@@ -1,5 +1,6 @@
 """Every option of the engine. Each is a keyword of `LLM` and a flag of every command."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -156,6 +157,12 @@ class EngineConfig:
         None, int, "the KV budget in blocks", low=1, high=2**24
     )
     enable_prefix_caching: bool = option(True, bool, "reuse the KV of prompts that start alike")
+    prefix_cache_dir: str | None = option(
+        None, str, "also keep that KV in this folder, across restarts; it reveals users' text"
+    )
+    prefix_cache_dir_bytes: int = option(
+        20 * 10**9, int, "the size limit of that folder", low=1, is_size=True
+    )
     disable_log_stats: bool = option(False, bool, "leave out the periodic log of statistics")
 
     speculative_model: str | None = option(
@@ -259,6 +266,20 @@ class EngineConfig:
             raise OptionError("ngram_prompt_lookup_min exceeds ngram_prompt_lookup_max; lower it.")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise OptionError("Give kv_cache_memory_bytes or num_gpu_blocks_override, not both.")
+        if self.prefix_cache_dir:
+            # Replicas may run in other folders.
+            self.prefix_cache_dir = os.path.abspath(os.path.expanduser(self.prefix_cache_dir))
+            self._check_prefix_cache_dir(self.prefix_cache_dir)
+
+    def _check_prefix_cache_dir(self, folder: str) -> None:
+        if os.path.exists(folder) and not os.path.isdir(folder):
+            raise OptionError(f"prefix_cache_dir must be a folder, and {folder} is a file.")
+        if not self.enable_prefix_caching:
+            raise OptionError("prefix_cache_dir needs enable_prefix_caching; turn that on.")
+        if self.tensor_parallel_size > 1:
+            raise OptionError(
+                "prefix_cache_dir does not work with tensor_parallel_size; leave out one of them."
+            )
 
     @property
     def model_overrides(self) -> dict[str, Any]:

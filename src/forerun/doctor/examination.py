@@ -96,7 +96,7 @@ class Doctor:
         gc.collect()  # the last engine's weights must go before this one's are sized
         with captured_log(logging.WARNING) as report.warnings:
             try:
-                alone = dataclasses.replace(config, data_parallel_size=1)
+                alone = dataclasses.replace(config, data_parallel_size=1, prefix_cache_dir=None)
                 engine = load_engine(
                     dataclasses.replace(alone, disable_log_stats=True, enable_prefix_caching=True)
                 )

@@ -98,6 +98,7 @@ class Engine:
             kv_blocks=self.cache.blocks,
             block_size=self.cache.block_size,
             speculation=self.speculator.stats(),
+            disk=self.cache.disk.stats() if self.cache.disk else None,
         )
 
     def add_observer(self, observer: StepObserver) -> None:
@@ -138,7 +139,7 @@ class Engine:
                 choice.sequence.drafter_states.clear()
 
     def reset(self) -> None:
-        """Drops every request and the prefix cache. This mends any half-finished step."""
+        """Drops every request and the prefix cache in memory. This mends any half-finished step."""
         self._owners.clear()
         self.scheduler.clear()
 

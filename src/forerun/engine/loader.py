@@ -13,6 +13,7 @@ from forerun.checkpoints.repository import Repository
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.config.engine import EngineConfig
 from forerun.core.target import TargetModel
+from forerun.engine.disk_cache import open_disk_cache
 from forerun.engine.engine import Engine
 from forerun.engine.generation_defaults import chosen_generation_config
 from forerun.engine.input_processor import InputProcessor
@@ -116,6 +117,7 @@ def _load(target: TargetModel, started: float) -> Engine:
     )
     resources = DrafterResources(runner, cache, memory.drafter_blocks, memory.drafter_slots)
     drafter_set = selection.build(resources)
+    open_disk_cache(target, cache, selection, drafter_set)
     rule = acceptance_rule(config, backend)
 
     logger.info(

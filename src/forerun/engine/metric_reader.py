@@ -62,6 +62,10 @@ def read_metrics(engine: Engine) -> list[Metric]:
         "spec_decode_num_draft_tokens": drafts.num_draft_tokens,
         "spec_decode_num_accepted_tokens": drafts.num_accepted_draft_tokens,
     }
+    if disk := stats.disk:
+        gauges["external_prefix_cache_bytes"] = disk.used_bytes
+        counters["external_prefix_cache_queries"] = disk.queried_tokens
+        counters["external_prefix_cache_hits"] = disk.hit_tokens
     steps = drafts.acceptance_histogram  # by the number of tokens accepted
     by_position = [sum(steps[count:]) for count in range(1, len(steps))]
     buckets = {f"{count}.0": sum(steps[: count + 1]) for count in range(len(steps))}

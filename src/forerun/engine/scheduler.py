@@ -80,6 +80,7 @@ class Scheduler:
 
     def schedule(self, budget: int) -> list[Chunk]:
         """The next step's chunks: at most `budget` tokens, for which the cache has room."""
+        self._cache.collect_loads(is_idle=not self.running)
         may_admit = self._make_room() and bool(self.waiting)
         if may_admit:
             self._overtake(budget)
@@ -149,6 +150,8 @@ class Scheduler:
             if self._awaits_leader(sequence):
                 continue
             if not self._admit(sequence, self.max_sequences):
+                if self._cache.awaits_disk(sequence):
+                    continue
                 return
             yield sequence
             if following := self.waiting.head_of(sequence.caller):
@@ -157,7 +160,7 @@ class Scheduler:
     def _overtake(self, budget: int) -> None:
         """Admits the smallest sequence among the callers that hold no seat, if it is its due."""
         seats, heads = self._seats, self.waiting.heads()
-        newcomers = [head for head in heads if head.caller not in seats]
+        newcomers = [h for h in heads if h.caller not in seats and not self._cache.awaits_disk(h)]
         if not newcomers or any(each.runs_alone for each in (*self.running[:1], heads[0])):
             return
         sequence = min(newcomers, key=self._size)
@@ -173,7 +176,7 @@ class Scheduler:
         displaced: dict[Sequence, int] = {}  # with the tokens that each had computed
         while not (is_admitted := self._admit(sequence, most_seats)):
             yielding = [s for s in self.running if seats[s.caller] > 1 or self._size(s) >= 2 * size]
-            if not yielding:
+            if not yielding or self._cache.awaits_disk(sequence):
                 break
             victim = self._preempt(yielding)
             displaced[victim] = victim.computed
@@ -183,7 +186,9 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, most_seats: int) -> bool:
         is_barred = self.running and (sequence.runs_alone or self.running[0].runs_alone)
-        if is_barred or len(self.running) >= most_seats or not self._cache.allocate(sequence):
+        if is_barred or len(self.running) >= most_seats:
+            return False
+        if not (self._cache.load_prefix(sequence) and self._cache.allocate(sequence)):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 
+from forerun.cache.disk.tier import DiskStats
 from forerun.outputs import SpecDecodeMetrics
 from forerun.speculation.stats import SpeculationStats
 from forerun.utils.log import logger
@@ -38,6 +39,7 @@ class EngineStats:
     kv_blocks: int  # the budget, in blocks of a sequence that keeps all its KV
     block_size: int
     speculation: SpeculationStats
+    disk: DiskStats | None = None  # with `prefix_cache_dir`
 
     @property
     def kv_tokens(self) -> int:

@@ -38,9 +38,13 @@ class SyncEngineClient:
                 report(changed)
                 self._leave_if_exiting()
 
-    def reset(self) -> None:
+    def reset(self) -> bool:
+        """Empties the prefix cache. Returns False if files on disk could not be deleted."""
         with self._lock:
+            disk = self._engine.cache.disk
+            is_cleared = disk.clear() if disk else True
             self._engine.reset()
+            return is_cleared
 
     def _leave_if_exiting(self) -> None:
         if self._is_exiting and threading.current_thread().daemon:

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from forerun import _native
 from forerun.backends.backend import Precision
 from forerun.backends.cache_spec import CacheSize, CacheSpec, ConvState, KvShape, RecurrentState
+from forerun.backends.cache_views import View
 from forerun.backends.native.machine import allocate
 from forerun.errors import ModelError
 
+_SLAB_BLOCKS = 16  # kSlabBlocks
+
 
 class NativeKvCache:
-    """Implements `KvCache`."""
+    """Implements `KvCache` and `LocalKvCache`."""
 
     def __init__(
         self,
@@ -22,12 +25,25 @@ class NativeKvCache:
     ) -> None:
         self._device = device
         self.spec = spec
-        self.pools = []
+        self.pools, self._slabs = [], []
         for shape, blocks in zip(spec.pages, size.pages, strict=True):
             pages = kv_layout(shape, block_size, precision)
-            self.pools.append(_native.KvCache(pages, blocks, allocate(pages.bytes(blocks))))
+            memory = allocate(pages.bytes(blocks))
+            self.pools.append(_native.KvCache(pages, blocks, memory))
+            parts = shape.heads * (1 + shape.has_values)
+            page_bytes = pages.block_bytes // (shape.layers * parts)
+            self._slabs.append(memory.reshape(-1, shape.layers, parts, _SLAB_BLOCKS, page_bytes))
         layout, counts = state_layout(spec), (size.state_slots, size.log_rows)
-        self.states = _native.StateCache(layout, *counts, allocate(layout.bytes(*counts)))
+        memory = allocate(layout.bytes(*counts))
+        self.states = _native.StateCache(layout, *counts, memory)
+        slots, slot_bytes = size.state_slots, layout.bytes(1, 0)
+        self._slots = memory[: slots * slot_bytes].reshape(slots, slot_bytes)
+
+    def page(self, pool: int, block: int, /) -> View:
+        return self._slabs[pool][block // _SLAB_BLOCKS, :, :, block % _SLAB_BLOCKS]
+
+    def slot(self, slot: int, /) -> list[View]:
+        return [self._slots[slot]]
 
     def number_of(self, state: ConvState | RecurrentState) -> int:
         """A state's place among those of its kind."""

@@ -17,7 +17,7 @@ def kv_type(precision: Precision) -> torch.dtype:
 
 
 class TorchKvCache:
-    """Implements `KvCache`."""
+    """Implements `KvCache` and `LocalKvCache`."""
 
     def __init__(
         self,
@@ -58,6 +58,12 @@ class TorchKvCache:
 
     def replay(self, source: int, target: int, log_rows: Sequence[int], /) -> None:
         self.states.replay(source, target, log_rows)
+
+    def page(self, pool: int, block: int, /) -> torch.Tensor:
+        return self.pools[pool].narrow(2, block * self.block_size, self.block_size)
+
+    def slot(self, slot: int, /) -> list[torch.Tensor]:
+        return [group.slots[:, slot] for group in self.states.groups.values()]
 
     def _allocate(self, pages: Sequence[int]) -> None:
         self.pages = pages

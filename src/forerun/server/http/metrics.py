@@ -137,6 +137,11 @@ class Metrics(StepObserver):
         yield self._counter("prompt_tokens_cached", "Those found in the prefix cache", cached)
         yield self._counter("prefix_cache_queries", "Tokens looked up", prompt if caches else 0)
         yield self._counter("prefix_cache_hits", "Tokens found", cached)
+        if disk := stats.disk:
+            name = "external_prefix_cache"
+            yield self._counter(f"{name}_queries", "Tokens looked up on disk", disk.queried_tokens)
+            yield self._counter(f"{name}_hits", "Tokens read from disk", disk.hit_tokens)
+            yield self._gauge(f"{name}_bytes", "The size of the files on disk", disk.used_bytes)
         yield self._counter("generation_tokens", "Tokens generated", stats.tokens.generated)
         yield self._counter("num_preemptions", "Sequences preempted", stats.preemptions)
 

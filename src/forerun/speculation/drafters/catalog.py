@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from forerun.backends.backend import Precision
 from forerun.checkpoints.block_drafters import BLOCK_METHODS, find_block_drafter
+from forerun.checkpoints.checkpoint import identity_of
 from forerun.checkpoints.heads import HeadsCheckpoint, find_heads, is_full_medusa
 from forerun.checkpoints.mtp import find_mtp
 from forerun.checkpoints.repository import Repository
@@ -66,6 +67,7 @@ class DrafterSelection:
         self.named: DrafterSpec | None = None
         self._is_default = False  # nobody asked for `named`, so it may not stop the start
         self._extras: list[AnyDrafter] = []
+        self._files: HeadsCheckpoint | Repository | None = None  # of `named`
         if self._is_off:
             return
         self.named = self._named_spec()
@@ -87,6 +89,14 @@ class DrafterSelection:
     @property
     def aux_layers(self) -> tuple[int, ...]:
         return self.named.aux_layers if self.named else ()
+
+    @property
+    def identity(self) -> str:
+        """A text that changes whenever the KV that the drafter computes may."""
+        if not (self.named and (files := self._files)):
+            return ""
+        stored = ModelSource(files).checkpoint if isinstance(files, Repository) else files
+        return f"{self.named.description} {identity_of(stored)}"
 
     def prepare(self) -> None:
         """Downloads and checks the drafter's files, and the model's if it may lie among them."""
@@ -193,6 +203,7 @@ class DrafterSelection:
                 f"There is no drafter {name}; use [mtp], [ngram], [self] or [layerskip]."
             )
         repository = Repository(name, config.speculative_model_revision, config.download_dir)
+        self._files = repository
         heads = find_block_drafter(repository) or find_heads(repository)
         if not heads and config.speculative_method == "mtp":  # a whole model lends its layer
             heads = _mtp_of(ModelSource(repository))
@@ -203,6 +214,7 @@ class DrafterSelection:
         return self._spec_of(heads) if heads else draft_model(self._target, repository)
 
     def _spec_of(self, heads: HeadsCheckpoint) -> DrafterSpec:
+        self._files = heads
         return _SPECS.get(heads.method, heads_spec)(self._target, heads)
 
     def _wants_default(self) -> bool:

@@ -51,15 +51,15 @@ def mtp_spec(target: TargetModel, checkpoint: HeadsCheckpoint) -> DrafterSpec:
     def build(resources: DrafterResources) -> AnyDrafter:
         network, weights = read_heads(checkpoint, resources.runner.model, target.tokenizer)
         assert isinstance(network, Mtp)
+        kv = resources.new_storage(target, spec, precision), len(spec.pages)
         drafter = MtpDrafter(
             backend,
             network,
             _load(target, checkpoint, weights, precision),
             resources.runner,
             target.cost_model(footprint),
-            resources.new_storage(target, spec, precision),
-            len(spec.pages),
-            UnreadStates(backend, resources.cache, resources.blocks, network.width),
+            *kv,
+            UnreadStates(backend, resources.cache, resources.blocks, network.width, *kv),
         )
         drafter.checkpoint = checkpoint
         return drafter
