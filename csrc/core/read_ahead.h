@@ -12,8 +12,8 @@ namespace forerun {
 // data and a prefetch cannot fault, so a copy may outlive the memory that it names.
 class alignas(kCacheLine) ReadAhead {
  public:
-  // In all runs together. It fits any second-level cache.
-  static constexpr size_t kMostBytes = 448 << 10;
+  // In all runs together. More gains nothing, and slows the thread that is at work.
+  static constexpr size_t kMostBytes = 128 << 10;
 
   void add(const uint8_t* start, size_t bytes) {
     if (count_ == kMostRuns || bytes == 0) return;

@@ -36,6 +36,7 @@ struct StripStep {
   int columns;
   const char* upcoming;  // is prefetched, moving on by the stride with each of the key's values
   size_t upcoming_stride;
+  bool to_first_level;  // see `prefetch_stream`
 };
 
 constexpr int kSketchBlock = 4096;  // outputs

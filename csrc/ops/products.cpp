@@ -13,6 +13,9 @@ constexpr size_t kRowBlockBytes = 1 << 20;
 // Claiming a task costs about as much as streaming a few hundred bytes.
 constexpr size_t kLeastTaskBytes = 16 << 10;
 
+// How many tasks are claimed as one, where there are plenty. Each claim starts its streams cold.
+int bundle_of(int tasks, int threads) { return std::clamp(tasks / (16 * threads), 1, 4); }
+
 bool same_permutation(const Matrix& a, const Matrix& b) {
   if (!a.permutation || !b.permutation) return a.permutation == b.permutation;
   return std::equal(a.permutation, a.permutation + a.layout.inputs, b.permutation);
@@ -107,8 +110,9 @@ Products::Task Products::task_at(int index) const {
 std::vector<ReadAhead> Products::first_reads(int threads) const {
   std::vector<ReadAhead> reads(threads);
   const int turns = take_turns() ? 2 : 1;
+  const int bundle = bundle_of(tasks_, threads);
   for (int thread = 0; thread < threads; ++thread) {
-    const int first = ThreadPool::first_task(tasks_, thread, threads);
+    const int first = ThreadPool::first_task(ceil_div(tasks_, bundle), thread, threads) * bundle;
     for (int index = first; index < std::min(first + turns, tasks_); ++index) {
       const Task task = task_at(index);
       task.product->layer->add_reads(task.first_panel, ReadAhead::kMostBytes / turns,
@@ -119,13 +123,14 @@ std::vector<ReadAhead> Products::first_reads(int threads) const {
 }
 
 void Products::run(const Pass& pass, LowRankProducts* adapted) const {
+  const int bundle = pass.rows <= kMostEpilogueRows ? bundle_of(tasks_, pass.device.threads) : 1;
   auto tasks = [&](int first, int end, int thread) {
-    run_tasks(pass, adapted, first, end, thread);
+    run_tasks(pass, adapted, first * bundle, std::min(end * bundle, tasks_), thread);
   };
   if (are_narrow() && pass.is_short()) {
-    tasks(0, tasks_, 0);
+    tasks(0, ceil_div(tasks_, bundle), 0);
   } else {
-    pass.device.pool().run_claims(tasks_, tasks, pass.upcoming);
+    pass.device.pool().run_claims(ceil_div(tasks_, bundle), tasks, pass.upcoming);
   }
   pass.counts.weight_bytes += bytes_;
 }
@@ -136,7 +141,11 @@ void Products::run_tasks(const Pass& pass, LowRankProducts* adapted, int first, 
   constexpr int kGroupPanels = kEpilogueColumns / kPanel;
   Task unreported[2] = {};
   if (adapted) adapted->multiply_by_a();
-  for (int index = first; index < end; ++index) {
+  // Of two that take turns, all of one's tasks come first, so that its streams are long.
+  const int turns = take_turns() ? 2 : 1;
+  const int of_first = ceil_div(end - first, turns);
+  for (int done = 0; done < end - first; ++done) {
+    const int index = first + (done < of_first ? done * turns : (done - of_first) * turns + 1);
     const Task task = task_at(index);
     const Product& product = *task.product;
     for (int panel = task.first_panel; panel < task.end_panel; ++panel) {

@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "core/prefetch.h"
 #include "kernels/generic/rowwise.h"
 
 namespace forerun {
@@ -48,7 +49,7 @@ void recall(const StripStep& step) {
   const char* upcoming = step.upcoming;
   Floats sums[kStripVectors] = {};
   for (ptrdiff_t d = 0; d < step.key_dim; ++d, upcoming += step.upcoming_stride) {
-    prefetch(upcoming);
+    prefetch_stream(upcoming, step.to_first_level);
     FORERUN_UNROLL
     for (int part = 0; part < kStripVectors; ++part) {
       const Floats state = load<Floats>(step.from + d * kStrip + part * kLanes);
@@ -75,7 +76,7 @@ void sweep(const StripStep& given) {
   Floats answers[kStripVectors] = {};
   Floats recalled[kStripVectors] = {};
   for (ptrdiff_t d = 0; d < step.key_dim; ++d, upcoming += step.upcoming_stride) {
-    prefetch(upcoming);
+    prefetch_stream(upcoming, step.to_first_level);
     const Floats key = splat(step.key[d]);
     const Floats query = kAnswers ? splat(step.query[d]) : Floats{};
     const Floats next_key = kRecalls ? splat(step.next_key[d]) : Floats{};
