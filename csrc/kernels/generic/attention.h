@@ -297,7 +297,10 @@ class Attention {
     const int tiles = ceil_div(queries, kMostQueries);
     const bool to_first_level = prefers_one_stream();
     for (int tile = 0, first = 0; tile < tiles; ++tile) {
-      const int count = ceil_div(queries - first, tiles - tile);
+      int count = ceil_div(queries - first, tiles - tile);
+      // Eight sums leave the multipliers waiting, so on AVX2 five and three beat four and four.
+      const bool is_thin = count * runs_beside(count) * kTileVectors <= 8;
+      if (is_thin && tile + 1 < tiles && count < kMostQueries) ++count;
       with_constant(count,
                     [&](auto size) { work(first, Turn{tile, tiles, to_first_level}, size); });
       first += count;
