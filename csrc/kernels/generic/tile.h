@@ -123,7 +123,8 @@ class Tile {
   template <int kPart>
   FORERUN_INLINE void unpack_part(Operands& weights) const {
     constexpr int kFirst = ceil_div(kPart * kStepLines, Dot::kParts);
-    FORERUN_EACH(line, ceil_div((kPart + 1) * kStepLines, Dot::kParts) - kFirst) {
+    constexpr int kLines = ceil_div((kPart + 1) * kStepLines, Dot::kParts) - kFirst;
+    FORERUN_EACH(line, kLines) {
       FORERUN_EACH(panel, kPanels)
       prefetch_weights(lines_at(ahead_, panel)[kFirst + line], is_soon_);
     }
