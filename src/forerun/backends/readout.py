@@ -33,6 +33,13 @@ class Readout:
         self._logits = logits
         self._metadata_of = metadata_of
 
+    def wait(self) -> None:
+        """Waits for the device to have sampled the rows, but not for what was queued later."""
+
+    def pending(self) -> list[int]:
+        """Each row's sample as a pending token. Only a `DeviceQueue`'s readout has them."""
+        raise NotImplementedError
+
     def sample(self, row: int) -> int | None:
         """The row's sample, or None if its edits leave no token."""
         ranking = self._backend.sample(self._logits[row], self._metadata_of(row))
@@ -48,6 +55,8 @@ class Readout:
 
 class DeviceQueue(Protocol):
     """The calls of a backend whose device runs behind the host. Each reads from it once at most."""
+
+    runs_behind: bool  # false where a call does its work before it returns, as on a CPU
 
     def read_out(self, logits: Any, metadata_of: MetadataOf, wanted: Wanted) -> Readout:
         """A readout for which all rows have been worked out together."""

@@ -44,7 +44,7 @@ class Detokenizer:
         added = self._tokenizer.added_ids
         if self._joins_special and len(self._window) > 1 and added.issuperset(self._window[-2:]):
             new = self._tokenizer.decode([token])
-        if whole == text:
+        if whole == text and len(self._window) >= 2 * _LEAD_TOKENS:
             self._restart(self._window[-2 * _LEAD_TOKENS :])
         return new
 

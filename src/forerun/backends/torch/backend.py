@@ -58,7 +58,7 @@ class TorchBackend:
         if threads:
             torch.set_num_threads(threads)
         self._compiler: Compiler | None = None
-        self.queue = TorchQueue(self)
+        self.queue = TorchQueue(self, self.device)
         self._float16_only = _capability(self.device) < (8, 0)
         if self._float16_only:
             logger.warning(

@@ -41,6 +41,8 @@ class Tree:
 
     def positions(self, start: int) -> list[int]:
         """The position of each index from `start` on."""
+        if not self.paths:
+            return list(range(start, self.end))
         branches = range(max(start, self.trunk), self.end)
         return [*range(start, self.trunk), *map(self._positions.__getitem__, branches)]
 
@@ -93,6 +95,8 @@ class Batch:
 
     @cached_property
     def position_ids(self) -> list[int]:
+        if not any(tree.span.skipped for tree in self.trees):
+            return self.depths
         return [
             position + tree.span.skipped
             for tree in self.trees

@@ -17,7 +17,8 @@ from forerun.backends.torch.pending import PendingToken
 class TorchQueue:
     """Sampling for whole batches. `gumbel_max` is plain PyTorch's, or a kernel."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, device: torch.device) -> None:
+        self.runs_behind = device.type == "cuda"
         self._backend = backend
         self.gumbel_max: sampling.GumbelMax = sampling.gumbel_max
 
@@ -32,8 +33,7 @@ class TorchQueue:
             parts = [leaders[:, :2], best]
             if wanted.logprobs:
                 parts.append(sampling.logits_and_ranks(logits, leaders[:, 0].long()))
-        table = transfer.download(torch.cat(parts, 1))
-        return _TableReadout(self._backend, logits, metadatas, wanted, table)
+        return _TableReadout(self._backend, logits, metadatas, wanted, torch.cat(parts, 1))
 
     def logprobs(self, logits: Tensor, tokens: Sequence[int], count: int) -> list[RowLogprobs]:
         if not 0 <= min(tokens) <= max(tokens) < logits.shape[1]:
@@ -75,7 +75,7 @@ class TorchQueue:
 
 
 class _TableReadout(Readout):
-    """A readout from a table on the host. Each row holds the sample and its score and then, if
+    """A readout from one table, which is read when first needed. Each row holds the sample and its score and then, if
     wanted, the leaders of the unedited logits, and the sample's logit and rank."""
 
     def __init__(
@@ -84,25 +84,36 @@ class _TableReadout(Readout):
         logits: Tensor,
         metadatas: list[SamplingMetadata],
         wanted: Wanted,
-        table: np.ndarray,
+        table: Tensor,
     ) -> None:
         super().__init__(backend, logits, metadatas.__getitem__)
         self._wanted = wanted
-        self._table = table
-        self._samples = table[:, :2].tolist()
+        self._on_device = table
+        self._download = transfer.download_later(table)
+        self._table: list[list[float]] = []
+
+    def pending(self) -> list[int]:
+        return [PendingToken.at(self._on_device, row) for row in range(len(self._on_device))]
+
+    def wait(self) -> None:
+        self._table = self._table or self._download().tolist()
+
+    def _row(self, row: int) -> list[float]:
+        self.wait()
+        return self._table[row]
 
     def sample(self, row: int) -> int | None:
-        token, score = self._samples[row]
+        token, score = self._row(row)[:2]
         is_valid = sampling.is_sample(score, self._metadata_of(row).filters.temperature)
         return int(token) if is_valid else None
 
     def best(self, row: int, count: int) -> Ranking:
         if count > self._wanted.top:
             return super().best(row, count)
-        leaders = self._table[row, 2 : -2 if self._wanted.logprobs else None]
-        return sampling.ranking(leaders.tolist(), 0.0)[:count]
+        leaders = self._row(row)[2 : -2 if self._wanted.logprobs else None]
+        return sampling.ranking(leaders, 0.0)[:count]
 
     def logprobs(self, row: int, token: int, count: int) -> RowLogprobs:
         if not self._wanted.logprobs or count > self._wanted.top or token != self.sample(row):
             return super().logprobs(row, token, count)
-        return sampling.logprobs(self._table[row, 2:].tolist(), count)
+        return sampling.logprobs(self._row(row)[2:], count)

@@ -1,5 +1,7 @@
 """Copies between the host and a device. Only a download waits for a GPU's queued work."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,21 @@ def staged(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
 
 def download(values: Tensor) -> NDArray[Any]:
     return values.cpu().numpy()
+
+
+def download_later(values: Tensor) -> Callable[[], NDArray[Any]]:
+    """Queues a download. The function waits for it, but not for work that was queued after it."""
+    if not values.is_cuda:
+        return partial(download, values)
+    host = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
+    host.copy_(values, non_blocking=True)
+    done = torch.cuda.current_stream(values.device).record_event()
+
+    def wait() -> NDArray[Any]:
+        done.synchronize()
+        return host.cpu().numpy()
+
+    return wait
 
 
 def device_index(rows: list[int], device: torch.device) -> slice | Tensor:

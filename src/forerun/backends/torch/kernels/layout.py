@@ -123,6 +123,9 @@ def _add_tiles(
     size, table = batch.block_size, len(tables)
     tables += blocks
     row = tiles[-1].first_row + tiles[-1].rows if tiles else 0
+    if not tree.paths and (count := len(tree.span.tokens)) <= TILE_ROWS:  # as in most of a batch
+        tiles.append(AttentionTile(row, count, table, tree.end - 1 - NEAR))
+        return
     paths = (tree.paths.get(index, ()) for index in range(tree.span.start, tree.end))
     for far_path, run in groupby(paths, lambda path: path[:-NEAR] or None):
         end = row + len(list(run))
