@@ -1,6 +1,6 @@
 """Times the host's part of a step on the torch backend, with the device's work left out.
 
-    host_time.py MODEL TEXT_FILE [--profile]
+    host_time.py MODEL TEXT_FILE [--profile CASE]
 
 The model gives only its tokenizer and sizes. A stand-in for the device packs each pass's metadata
 as the kernels need it, and answers with the text's next token. It tells the planner that a pass
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from forerun import SamplingParams
+from forerun.backends.torch import sampling
 from forerun.backends.torch.batch import Batch
 from forerun.backends.torch.kernels import layout
 from forerun.config.engine import EngineConfig
@@ -42,8 +43,9 @@ class StandIn:
     def __init__(self, engine, text):
         self.device_seconds = 0.0
         self._cache, self._text = engine.runner.cache, np.array(text, np.float32)
-        engine.runner.forward, engine.runner.logits = self.forward, lambda hidden: hidden
+        engine.runner.forward, engine.runner.logits = self.forward, lambda hidden, _: hidden
         engine.runner.backend.queue.gumbel_max = self.leaders
+        sampling.logits_and_ranks = lambda logits, tokens: torch.ones(len(logits), 2)
         engine.speculator.clock = lambda: time.thread_time() + self.device_seconds
 
     def forward(self, spans):
@@ -89,10 +91,6 @@ def main():
     )
     text = engine.tokenizer.encode(read_text(args.text))[: PROMPT + 2 * STEPS]
     StandIn(engine, text)
-    # The stand-in's logits have one column, and no token is scored by looking into them.
-    from forerun.backends.torch import sampling
-
-    sampling.logits_and_ranks = lambda logits, tokens: torch.ones(len(logits), 2)
     if args.profile is not None:
         scope = {"run": lambda: step_seconds(engine, text, *CASES[args.profile])}
         cProfile.runctx("run()", scope, {}, sort="tottime")

@@ -63,10 +63,10 @@ def test_lossless_rules_keep_the_distribution(tiny, bad, exact_distribution, met
 
 def test_the_same_test_catches_a_rule_that_forgets_the_drafters_odds(tiny, bad, exact_distribution):
     class Broken(Rejection):
-        def verify(self, tree, logits, samples):
+        def verify(self, tree, samples):
             for node in tree.rows[1:]:
                 node.drawn_from = np.full_like(node.drawn_from, 1 / len(ALLOWED))
-            return super().verify(tree, logits, samples)
+            return super().verify(tree, samples)
 
     llm = drafted(tiny, bad, 2, spec_decoding_acceptance_method="rejection_sampler")
     llm._engine.speculator.rule = Broken(llm._engine.runner.backend)

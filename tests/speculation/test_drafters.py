@@ -26,7 +26,7 @@ def proposals(llm, tokens):
         engine.input_processor.request({"prompt_token_ids": tokens}, greedy()).choices[0].sequence
     )
     engine.scheduler.add(sequence)
-    load = engine._draft(engine.scheduler.schedule(999)).load
+    load = engine._draft(engine.scheduler.schedule(999), has_room=True).load
     tree = engine.speculator.draft([sequence], load, lambda _, rows: rows).trees[sequence]
     engine.reset()
     return [node.token for node in tree.rows[1:]]

@@ -83,7 +83,10 @@ class Simulation(AutoregressiveDrafter):
             shape = BatchShape(sum(len(tree.rows) for tree in trees))
             speculator.planner.costs.record(shape, self.spend(shape.rows))
             verified_drafts = [
-                VerifiedDraft(t, speculator.rule.verify(t, [True] * 99), None, None) for t in trees
+                VerifiedDraft(
+                    t, speculator.rule.verify(t, speculator.rule.sample([t], [True] * 99)), None
+                )
+                for t in trees
             ]
             for tree, accepted_path, *_ in verified_drafts:
                 tree.sequence.tokens += accepted_path.tokens

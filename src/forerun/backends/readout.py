@@ -7,6 +7,9 @@ reads once, and a draft chain passes its tokens on without reading them.
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.backends.sampling import PLAIN_GREEDY, Ranking, SamplingMetadata
 
 if TYPE_CHECKING:
@@ -44,6 +47,9 @@ class Readout:
         """The row's sample, or None if its edits leave no token."""
         ranking = self._backend.sample(self._logits[row], self._metadata_of(row))
         return ranking[0][0] if ranking else None
+
+    def probabilities(self, row: int) -> NDArray[np.float32]:
+        return self._backend.probabilities(self._logits[row], self._metadata_of(row))
 
     def best(self, row: int, count: int) -> Ranking:
         """The model's own likeliest tokens, with their probabilities."""

@@ -173,10 +173,13 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The ids' text. Ids that only pad the model's vocabulary decode to nothing."""
-        with refusing(self._damaged):
+        try:
             if len(token_ids) <= _DECODED_AT_ONCE:
                 return str(self._core.decode(token_ids, skip_special_tokens=False))
             return "".join(self._decode_in_chunks(token_ids))
+        except BaseException:  # entering `refusing` costs more than decoding a step's token
+            with refusing(self._damaged):
+                raise
 
     def _decode_in_chunks(self, ids: Sequence[int]) -> Iterator[str]:
         """Decodes a long list of ids piece by piece.

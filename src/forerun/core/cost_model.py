@@ -53,11 +53,16 @@ class BatchShape(NamedTuple):
 
     @classmethod
     def of(cls, spans: Iterable[Span]) -> "BatchShape":
+        return cls.of_runs((span.start, len(span.tokens)) for span in spans)
+
+    @classmethod
+    def of_runs(cls, runs: Iterable[tuple[int, int]]) -> "BatchShape":
+        """The shape of spans that are given by their start and their number of rows."""
         rows = keys = pairs = sequences = 0
-        for span in spans:
-            rows += len(span.tokens)
-            keys += span.start + len(span.tokens)
-            pairs += len(span.tokens) * (span.start + len(span.tokens) // 2)
+        for start, count in runs:
+            rows += count
+            keys += start + count
+            pairs += count * (start + count // 2)
             sequences += 1
         return cls(rows, keys, pairs, sequences)
 

@@ -2,13 +2,12 @@
 
 import dataclasses
 import time
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from forerun.backends.backend import BlockTables, Rows, Span, take_rows
-from forerun.backends.readout import RowLogprobs, Wanted, logprobs_of
+from forerun.backends.backend import Rows, Span, take_rows
+from forerun.backends.readout import Wanted
 from forerun.cache.manager import CacheManager
 from forerun.cache.scratch import ScratchSequence
 from forerun.cache.states import Advance
@@ -18,14 +17,15 @@ from forerun.core.target import TargetModel
 from forerun.engine.adapter_store import AdapterStore
 from forerun.engine.budget import token_budget
 from forerun.engine.input_processor import InputProcessor
+from forerun.engine.logprobs import named_logprobs, score_prompt
 from forerun.engine.observers import StepObserver
 from forerun.engine.output_processor import CompletionState
 from forerun.engine.request import Request
+from forerun.engine.run_ahead import RunAhead, StartedPass
 from forerun.engine.scheduler import Chunk, Scheduler
 from forerun.engine.stats import EngineStats, StatsLog, TokenCounts
 from forerun.errors import EngineError, ForerunError, first_line
 from forerun.models.runner import HiddenStates, Runner
-from forerun.outputs import Logprob
 from forerun.speculation.acceptance import Samples
 from forerun.speculation.draft import DraftTree
 from forerun.speculation.drafter import AnyDrafter, VerifiedDraft
@@ -33,18 +33,20 @@ from forerun.speculation.planning.planner import StepLoad
 from forerun.speculation.speculator import Speculator, StepDrafts
 from forerun.utils.log import logger
 
-# Bounds the memory for a prompt's logits.
-_SCORED_ROWS_AT_ONCE = 64
-
 
 class _Result(NamedTuple):
-    """One chunk's part of a pass."""
+    """One chunk's part of a pass. Cutting its rows out takes time, so that waits for a reader."""
 
     chunk: Chunk
     tree: DraftTree | None  # None if the chunk stops short of the sequence's end
-    states: HiddenStates
-    logits: Rows  # of tree.rows
+    states: HiddenStates  # of the whole pass
+    first_row: int
     samples: Samples | None = None
+
+    @property
+    def hidden(self) -> Rows:
+        """The chunk's own states, without its draft's."""
+        return self.states.hidden[self.first_row :][: self.chunk.end - self.chunk.start]
 
 
 class Engine:
@@ -67,6 +69,7 @@ class Engine:
         self.cache = cache
         self.scheduler = Scheduler(cache, self.config.max_num_seqs)
         self.speculator = speculator
+        self._ahead = RunAhead(cache, self.scheduler, speculator)
         self.tokenizer = target.tokenizer
         self._tokens = TokenCounts()
         self._log = StatsLog(self.stats, self._tokens)
@@ -103,6 +106,7 @@ class Engine:
 
     def add_observer(self, observer: StepObserver) -> None:
         if observer.aux_layers is not None:
+            self._ahead.drop()
             old = self.runner
             self.runner = Runner(
                 old.backend, old.model, old.weights, old.cache, aux_layers=observer.aux_layers
@@ -141,6 +145,7 @@ class Engine:
     def reset(self) -> None:
         """Drops every request and the prefix cache in memory. This mends any half-finished step."""
         self._owners.clear()
+        self._ahead.drop()
         self.scheduler.clear()
 
     def recover(self, error: Exception) -> None:
@@ -159,6 +164,7 @@ class Engine:
             for sequence, (request, choice) in self._owners.items()
             if not (request.error or choice.finish_reason)
         }
+        self._ahead.drop()
         self.scheduler.restart([choice.sequence for _, choice in self._owners.values()])
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
@@ -194,27 +200,33 @@ class Engine:
                 request.metrics.first_scheduled_time or time.time()
             )
 
-        drafts = self._draft(chunks)
+        started_pass = self._ahead.take(self.runner, chunks)
+        drafts = self._draft(chunks, has_room=not started_pass)
         spans = self._spans(chunks, drafts.trees)
         shape = BatchShape.of(spans)
         shape_run = self._less_shortcut(shape, chunks)
-        pass_seconds, results = self._run_or_isolate(chunks, spans, drafts.trees)
+        pass_seconds, results = self._run_or_isolate(chunks, spans, drafts.trees, started_pass)
+        are_states_read = self._are_states_read()
 
         verified_drafts: dict[Sequence, VerifiedDraft] = {}
         for request, result in zip(requests, results, strict=True):
             if request.error:
                 continue
-            with self._failing_alone(request):
+            try:
                 verified = self._commit(result)
-                self._share_states(result, verified)
+                if are_states_read:
+                    self._share_states(result, verified)
                 if verified and result.chunk.sequence in drafts.trees:
                     verified_drafts[result.chunk.sequence] = verified
+            except Exception as error:
+                self._fail_alone(request, error)
         self.speculator.learn(drafts, list(verified_drafts.values()), shape, clock() - started)
         committing = clock()
         for request, chunk in zip(requests, chunks, strict=True):
             if not request.error:
                 self._commit_to_cache(chunk, verified_drafts.get(chunk.sequence))
-        if pass_seconds is not None:  # replaying recurrent states is part of what a draft costs
+        # Replaying recurrent states is part of what a draft costs.
+        if pass_seconds is not None and not started_pass:
             costs.record(shape_run, pass_seconds + clock() - committing)
         for request, chunk in zip(requests, chunks, strict=True):
             self._settle(request, chunk.sequence)
@@ -225,34 +237,43 @@ class Engine:
         self.notify(changed)
         return changed
 
-    def _draft(self, chunks: list[Chunk]) -> StepDrafts:
+    def _draft(self, chunks: list[Chunk], has_room: bool) -> StepDrafts:
         scheduler = self.scheduler
         decoding: list[Sequence] = [c.sequence for c in chunks if c.sequence.is_decoding]
         upcoming = min(len(scheduler.running) + len(scheduler.waiting), scheduler.max_sequences)
-        shape = BatchShape.of(map(_span_of, chunks))
+        shape = BatchShape.of_runs((start, end - start) for _, start, end in chunks)
         # Sequences that wait for a full batch to drain will not join it.
         load = StepLoad(
             shape, len(decoding), upcoming if shape.rows > len(decoding) else len(decoding)
         )
-        most_rows = self.cache.most_draft_rows(len(decoding))
+        most_rows = self.cache.most_draft_rows(len(decoding)) if has_room else 0
         return self.speculator.draft(decoding, load, self.cache.reserve_draft, most_rows)
 
     def _spans(self, chunks: list[Chunk], drafts: dict[Sequence, DraftTree]) -> list[Span]:
         """Each chunk with its draft, and with its place in the cache."""
-        spans, advances = [], []
-        for chunk in chunks:
-            tree = drafts.get(chunk.sequence)
-            tables = self.cache.target_tables(chunk.sequence)
-            spans.append(tree.span(tables) if tree else _span_of(chunk, tables))
-            advances.append(Advance(*chunk, draft_rows=len(tree.rows) - 1 if tree else 0))
-        lent = self.cache.lend_states(advances)
-        return [
-            span._replace(states=own, adapter=chunk.sequence.adapter)
-            for span, own, chunk in zip(spans, lent, chunks, strict=True)
+        spans = []
+        for sequence, start, end in chunks:
+            tree, tables = drafts.get(sequence), self.cache.target_tables(sequence)
+            if tree and len(tree.rows) > 1:
+                spans.append(tree.span(tables)._replace(adapter=sequence.adapter))
+            else:
+                tokens = sequence.tokens[start:end]
+                spans.append(Span(tokens, start, tables, adapter=sequence.adapter))
+        if not self.cache.state_groups:
+            return spans
+        advances = [
+            Advance(*chunk, draft_rows=span.start + len(span.tokens) - chunk.end)
+            for chunk, span in zip(chunks, spans, strict=True)
         ]
+        lent = self.cache.lend_states(advances)
+        return [span._replace(states=own) for span, own in zip(spans, lent, strict=True)]
 
     def _run_or_isolate(
-        self, chunks: list[Chunk], spans: list[Span], drafts: dict[Sequence, DraftTree]
+        self,
+        chunks: list[Chunk],
+        spans: list[Span],
+        drafts: dict[Sequence, DraftTree],
+        started: StartedPass | None,
     ) -> tuple[float | None, list[_Result]]:
         """Runs the target's pass.
 
@@ -262,58 +283,75 @@ class Engine:
         Returns its seconds, unless it failed, and its results.
         """
         try:
-            return self._run(chunks, spans, drafts)
+            return self._run(chunks, spans, drafts, started, may_run_ahead=True)
         except EngineError:
             raise
         except Exception as error:
+            self._ahead.drop()
             self.runner.backend.wait()  # fails too if the device is lost
             logger.warning("A pass failed (%s); its requests run one by one.", first_line(error))
-        results = [_Result(chunk, None, HiddenStates(None, []), None) for chunk in chunks]
+        results = [_Result(chunk, None, HiddenStates(None, []), 0) for chunk in chunks]
         for index, (chunk, span) in enumerate(zip(chunks, spans, strict=True)):
-            with self._failing_alone(self._owners[chunk.sequence][0]):
+            try:
                 shape = self._less_shortcut(BatchShape.of([span]), [chunk])
                 seconds, [results[index]] = self._run([chunk], [span], drafts)
                 self.speculator.planner.costs.record(shape, seconds)
+            except Exception as error:
+                self._fail_alone(self._owners[chunk.sequence][0], error)
         return None, results
 
     def _run(
-        self, chunks: list[Chunk], spans: list[Span], drafts: dict[Sequence, DraftTree]
+        self,
+        chunks: list[Chunk],
+        spans: list[Span],
+        drafts: dict[Sequence, DraftTree],
+        started: StartedPass | None = None,
+        may_run_ahead: bool = False,
     ) -> tuple[float, list[_Result]]:
-        """One timed pass over all chunks. Only rows that can give a next token get logits."""
-        trees = []
-        for chunk in chunks:
-            tree = drafts.get(chunk.sequence)
-            if chunk.reaches_end:
-                tree = tree or self.speculator.empty_tree(chunk.sequence)
-            trees.append(tree)
-        ends = list(accumulate(len(span.tokens) for span in spans))
-        counts = [len(tree.rows) if tree else 0 for tree in trees]
-        scored = [row for end, n in zip(ends, counts, strict=True) for row in range(end - n, end)]
+        """One timed pass over all chunks, unless the last step has `started` it."""
+        trees = [
+            drafts.get(chunk.sequence) or self.speculator.empty_tree(chunk.sequence)
+            if chunk.reaches_end
+            else None
+            for chunk in chunks
+        ]
+        sampled = [tree for tree in trees if tree]
+        borders = list(accumulate((len(span.tokens) for span in spans), initial=0))
 
-        started = self.speculator.clock()
-        shortcut, unread = self.runner.shortcut, self._unread_rows(chunks)
-        if shortcut and any(unread):
-            read = [len(span.tokens) - count for span, count in zip(spans, unread, strict=True)]
-            states = HiddenStates(shortcut.forward(spans, read), [])
-        else:
-            states = self.runner.forward(spans)
-        logits, samples = states.hidden[:0], None
-        if scored:
-            sampled = [tree for tree in trees if tree]
-            hidden = take_rows(self.runner.backend, states.hidden, scored)
-            logits = self.runner.logits(
-                hidden, [t.sequence.adapter for t in sampled for _ in t.rows]
-            )
+        began, samples = self.speculator.clock(), None
+        states, logits = started or self._start_pass(chunks, spans, trees, borders[1:])
+        if sampled:
             samples = self.speculator.rule.sample(sampled, logits, self._wanted(sampled))
-        self.runner.backend.wait()
-        seconds = self.speculator.clock() - started
+        if not (
+            samples and may_run_ahead and self._ahead.start(self.runner, chunks, spans, samples)
+        ):
+            self.runner.backend.wait()
+        if samples:
+            samples.wait()
+        parts = zip(chunks, trees, borders, strict=False)
+        results = [_Result(chunk, tree, states, first, samples) for chunk, tree, first in parts]
+        return self.speculator.clock() - began, results
 
-        results = []
-        for i, logits_end in enumerate(accumulate(counts)):
-            own_states = states.pick(slice(ends[i] - len(spans[i].tokens), ends[i]))
-            own_logits = logits[logits_end - counts[i] : logits_end]
-            results.append(_Result(chunks[i], trees[i], own_states, own_logits, samples))
-        return seconds, results
+    def _start_pass(
+        self, chunks: list[Chunk], spans: list[Span], trees: list[DraftTree | None], ends: list[int]
+    ) -> StartedPass:
+        """Runs the model. Only rows that can give a next token get logits."""
+        runner, unread = self.runner, self._unread_rows(chunks)
+        if runner.shortcut and any(unread):
+            read = [len(span.tokens) - count for span, count in zip(spans, unread, strict=True)]
+            states = HiddenStates(runner.shortcut.forward(spans, read), [])
+        else:
+            states = runner.forward(spans)
+        scored: list[int] = []
+        adapters = []
+        for tree, end in zip(trees, ends, strict=True):
+            if tree:
+                scored += range(end - len(tree.rows), end)
+                adapters += [tree.sequence.adapter] * len(tree.rows)
+        if not scored:
+            return StartedPass(states, None)
+        hidden = take_rows(runner.backend, states.hidden, scored)
+        return StartedPass(states, runner.logits(hidden, adapters))
 
     def _wanted(self, trees: list[DraftTree]) -> Wanted:
         """What the requests and the drafters will ask of these trees' logits."""
@@ -321,6 +359,11 @@ class Engine:
         tops = [r.params.logprobs or 0 for r in requests if _needs_logprobs(r)]
         drafters = self.speculator.drafter_set.all()
         return Wanted(max([0, *tops, *(drafter.reads_top for drafter in drafters)]), bool(tops))
+
+    def _are_states_read(self) -> bool:
+        return any(drafter.reads_states for drafter in self.speculator.drafter_set.all()) or any(
+            observer.aux_layers is not None for observer in self._observers
+        )
 
     def _unread_rows(self, chunks: list[Chunk]) -> list[int]:
         """How many leading rows of each chunk take the runner's shortcut, since nothing reads
@@ -348,13 +391,13 @@ class Engine:
         return shape._replace(rows=shape.rows - saved, pairs=int(shape.pairs * share))
 
     def _commit(self, result: _Result) -> VerifiedDraft | None:
-        chunk, tree, _, logits, samples = result
+        chunk, tree, _, _, samples = result
         sequence = chunk.sequence
         request, choice = self._owners[sequence]
         if request.pooler:
-            request.pooler.add(self.runner.backend.to_numpy(result.states.hidden), chunk.start)
+            request.pooler.add(self.runner.backend.to_numpy(result.hidden), chunk.start)
         elif not sequence.reads_cache:
-            self._score_prompt(request, result)
+            score_prompt(self.runner, self.tokenizer, request, chunk, result.hidden)
         if tree is None:
             return None
         if sequence.generated == 0 and sequence.leader is None:
@@ -365,12 +408,12 @@ class Engine:
             return None
 
         assert samples
-        accepted_path = self.speculator.rule.verify(tree, logits, samples)
-        top = request.params.logprobs or 0
+        accepted_path = self.speculator.rule.verify(tree, samples)
+        top, needs_logprobs = request.params.logprobs or 0, _needs_logprobs(request)
         for node, token in zip(accepted_path.path, accepted_path.tokens, strict=True):
             logprobs = None
-            if _needs_logprobs(request):
-                logprobs = self._named(token, samples.logprobs(node, token, top))
+            if needs_logprobs:
+                logprobs = named_logprobs(self.tokenizer, token, samples.logprobs(node, token, top))
             child = node.children.get(token)
             choice.append(
                 token, child.drafter if child in accepted_path.path and child else None, logprobs
@@ -381,17 +424,17 @@ class Engine:
 
         request.metrics.last_token_time = time.time()
         request.metrics.first_token_time = request.metrics.first_token_time or time.time()
-        return VerifiedDraft(tree, accepted_path, logits, samples)
+        return VerifiedDraft(tree, accepted_path, samples)
 
     def _share_states(self, result: _Result, verified: VerifiedDraft | None) -> None:
         """Shows drafters and observers the hidden states of the chunk and the accepted drafts."""
-        chunk = result.chunk
+        (sequence, start, end), first = result.chunk, result.first_row
         accepted = verified.accepted_path.path[1:] if verified else []
-        rows = [*range(chunk.end - chunk.start), *(node.row or 0 for node in accepted)]
-        self.speculator.observe(chunk.sequence, chunk.start, result.states, rows)
+        rows = [*range(first, first + end - start), *(first + (node.row or 0) for node in accepted)]
+        self.speculator.observe(sequence, start, result.states, rows)
         for observer in self._observers:
             if observer.aux_layers is not None:
-                observer.on_hidden_states(chunk.sequence, chunk.start, result.states.pick(rows))
+                observer.on_hidden_states(sequence, start, result.states.pick(rows))
 
     def _commit_to_cache(self, chunk: Chunk, verified: VerifiedDraft | None) -> None:
         sequence = chunk.sequence
@@ -411,49 +454,15 @@ class Engine:
             if request.finished:
                 request.metrics.finished_time = time.time()
 
-    def _score_prompt(self, request: Request, result: _Result) -> None:
-        """Computes a chunk's prompt logprobs.
-
-        Row i gives the logprobs of prompt token i + 1. A preempted prompt skips those it has.
-        """
-        prompt, scores, chunk = request.prompt_token_ids, request.prompt_logprobs, result.chunk
-        end = min(chunk.end, len(prompt) - 1)
-        top = request.params.prompt_logprobs or 0
-        for first in range(len(scores) - 1, end, _SCORED_ROWS_AT_ONCE):
-            last = min(end, first + _SCORED_ROWS_AT_ONCE)
-            hidden = result.states.hidden[first - chunk.start : last - chunk.start]
-            tokens = prompt[first + 1 : last + 1]
-            logits = self.runner.logits(hidden, [chunk.sequence.adapter] * len(tokens))
-            found = logprobs_of(self.runner.backend, logits, tokens, top)
-            scores += map(self._named, tokens, found)
-        chunk.sequence.reads_cache = len(scores) == len(prompt)
-
-    def _named(self, token: int, logprobs: RowLogprobs) -> dict[int, Logprob]:
-        """One row's logprobs: the token's own first, then the top ones, each with its text."""
-        logprob, rank, top = logprobs
-        text_of = self.input_processor.tokenizer.token_text
-        found = {token: Logprob(logprob, rank, text_of(token))}
-        for place, (other, other_logprob) in enumerate(top, 1):
-            found.setdefault(other, Logprob(other_logprob, place, text_of(other)))
-        return found
-
-    @contextmanager
-    def _failing_alone(self, request: Request) -> Iterator[None]:
-        try:
-            yield
-        except EngineError:  # no request is at fault, and none can go on
-            raise
-        except Exception as error:
-            self.runner.backend.wait()
-            request.error = error
-            if not isinstance(error, ForerunError):
-                logger.exception("Request %r failed.", request.id)
+    def _fail_alone(self, request: Request, error: Exception) -> None:
+        """Fails one request with the error that is being handled."""
+        if isinstance(error, EngineError):  # no request is at fault, and none can go on
+            raise error
+        self.runner.backend.wait()
+        request.error = error
+        if not isinstance(error, ForerunError):
+            logger.exception("Request %r failed.", request.id)
 
 
 def _needs_logprobs(request: Request) -> bool:
     return request.params.logprobs is not None or request.picks_best
-
-
-def _span_of(chunk: Chunk, tables: BlockTables = ()) -> Span:
-    """The chunk without drafts. Sizing a pass needs no tables."""
-    return Span(chunk.sequence.tokens[chunk.start : chunk.end], chunk.start, tables)

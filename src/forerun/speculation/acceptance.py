@@ -31,6 +31,20 @@ class Samples:
 
         self._readout = read_out(backend, logits, metadata_of, wanted)
 
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def wait(self) -> None:
+        self._readout.wait()
+
+    def pending(self) -> list[int]:
+        """Each row's sample, as a token that a device can take before the host has read it."""
+        return self._readout.pending()
+
+    def probabilities(self, node: Node) -> NDArray[np.float32]:
+        """The distribution from which the token after the node is sampled."""
+        return self._readout.probabilities(self._rows[node])
+
     def __call__(self, node: Node) -> int:
         """The target's own choice after the node."""
         row = self._rows[node]
@@ -82,14 +96,8 @@ class Exact:
         """Samples the trees' rows, which `logits` holds one after another."""
         return Samples(self._backend, trees, logits, wanted or Wanted())
 
-    def verify(self, tree: DraftTree, logits: Rows, samples: Samples | None = None) -> AcceptedPath:
-        """Finds one tree's accepted path.
-
-        `samples` may come from a call of `sample` for the whole batch.
-        """
-        return self._verify(tree, logits, samples or self.sample([tree], logits))
-
-    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> AcceptedPath:
+    def verify(self, tree: DraftTree, samples: Samples) -> AcceptedPath:
+        """Finds the accepted path of one of the trees that were sampled."""
         node = tree.root
         while True:
             token = samples(node)
@@ -97,11 +105,6 @@ class Exact:
             if child is None or child.row is None:
                 return _accepted_path(node, token)
             node = child
-
-    def _probabilities(self, tree: DraftTree, node: Node, logits: Rows) -> NDArray[np.float32]:
-        return self._backend.probabilities(
-            logits[node.row], tree.sequence.sampler.metadata(node.path)
-        )
 
 
 class Rejection(Exact):
@@ -113,14 +116,14 @@ class Rejection(Exact):
     description = "rejection sampling on fixed chains, exact elsewhere"
     needs_distributions = True
 
-    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> AcceptedPath:
+    def verify(self, tree: DraftTree, samples: Samples) -> AcceptedPath:
         sampler = tree.sequence.sampler
         if sampler.rules.greedy or not tree.limits.fixed:
-            return super()._verify(tree, logits, samples)
+            return super().verify(tree, samples)
         random = np.random.default_rng([sampler.seed, tree.start])
         node = tree.root
         for child in tree.rows[1:]:
-            target = self._probabilities(tree, node, logits).astype(np.float64)
+            target = samples.probabilities(node).astype(np.float64)
             drafted = np.zeros_like(target)
             if child.drawn_from is None:
                 drafted[child.token] = 1
@@ -150,20 +153,20 @@ class Typical(Exact):
         self._threshold = threshold
         self._alpha = alpha
 
-    def _verify(self, tree: DraftTree, logits: Rows, samples: Samples) -> AcceptedPath:
+    def verify(self, tree: DraftTree, samples: Samples) -> AcceptedPath:
         if tree.sequence.sampler.rules.greedy:
-            return super()._verify(tree, logits, samples)
-        return self._longest(tree, tree.root, logits, samples)
+            return super().verify(tree, samples)
+        return self._longest(tree, tree.root, samples)
 
-    def _longest(self, tree: DraftTree, node: Node, logits: Rows, samples: Samples) -> AcceptedPath:
+    def _longest(self, tree: DraftTree, node: Node, samples: Samples) -> AcceptedPath:
         sampled = samples(node)
         accepted_paths = [_accepted_path(node, sampled)]
         if children := _verified_children(node):
-            target = self._probabilities(tree, node, logits)
+            target = samples.probabilities(node)
             bar = typical_bar(target, self._threshold, self._alpha)
             for child in sorted(children, key=lambda child: -target[child.token]):
                 if child.token == sampled or target[child.token] > bar:
-                    accepted_paths.append(self._longest(tree, child, logits, samples))
+                    accepted_paths.append(self._longest(tree, child, samples))
         return max(accepted_paths, key=lambda accepted_path: len(accepted_path.path))
 
 

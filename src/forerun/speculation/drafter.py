@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from forerun.backends.backend import Rows
 from forerun.core.cost_model import CostModel
 from forerun.core.sequence import DrafterState, Sequence
 from forerun.models.runner import HiddenStates
@@ -48,8 +47,7 @@ class VerifiedDraft(NamedTuple):
 
     tree: DraftTree
     accepted_path: AcceptedPath
-    logits: Rows  # the target's, for each of tree.rows
-    samples: Samples  # what has been read of them
+    samples: Samples  # what the target's logits gave at each of tree.rows
 
 
 class BatchDrafter(Generic[Proposal]):

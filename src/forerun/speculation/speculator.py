@@ -24,6 +24,7 @@ from forerun.utils.log import logger
 
 # Asks for KV room for so many draft rows of a sequence, and says for how many there is.
 Reserve = Callable[[Sequence, int], int]
+_NO_DRAFT = DraftLimits()
 
 
 @dataclass
@@ -98,7 +99,7 @@ class Speculator:
                 drafter.refresh()
 
     def empty_tree(self, sequence: Sequence) -> DraftTree:
-        return self._tree(sequence, DraftLimits())
+        return DraftTree(sequence, _NO_DRAFT, self._calibration, self._vocab_size)
 
     def draft(
         self,
@@ -110,11 +111,11 @@ class Speculator:
         """A tree for each decoding sequence, pruned to the rows that are worth verifying. All
         together have at most `most_rows` beside their roots."""
         started = self.clock()
-        depths = {sequence: self._depth(sequence, load) for sequence in sequences}
-        drafting = [sequence for sequence in sequences if depths[sequence] > 0]
+        depths = {sequence: self._depth(sequence, load) for sequence in sequences if most_rows}
+        drafting = [sequence for sequence, depth in depths.items() if depth > 0]
         trees: dict[Sequence, DraftTree] = {}
         for sequence in drafting:
-            if self._fixed_length(sequence) is not None:
+            if self.fixed_length(sequence) is not None:
                 rows = reserve(sequence, min(depths[sequence], most_rows))
                 most_rows -= rows
                 trees[sequence] = self._tree(sequence, DraftLimits(rows, rows, fixed=True))
@@ -170,7 +171,7 @@ class Speculator:
 
         `shape` is the pass as it ran, drafts included.
         """
-        lengths = {self._fixed_length(verified.tree.sequence) for verified in verified_drafts}
+        lengths = {self.fixed_length(verified.tree.sequence) for verified in verified_drafts}
         if lengths <= {0} or not self.drafter_set.all():
             return
         started = self.clock()
@@ -209,7 +210,7 @@ class Speculator:
                 drafter.finish(sequence)
 
     def warn_of_idle_options(self, sequence: Sequence) -> None:
-        length = self._fixed_length(sequence)
+        length = self.fixed_length(sequence)
         drafters = self.drafter_set.planned if length is None else self.drafter_set.fixed
         if length and not drafters:
             self.monitor.warn_once(
@@ -226,7 +227,7 @@ class Speculator:
     def _tree(self, sequence: Sequence, limits: DraftLimits) -> DraftTree:
         return DraftTree(sequence, limits, self._calibration, self._vocab_size)
 
-    def _fixed_length(self, sequence: Sequence) -> int | None:
+    def fixed_length(self, sequence: Sequence) -> int | None:
         own = sequence.sampler.rules.params.num_speculative_tokens
         return self._config.num_speculative_tokens if own is None else own
 
@@ -238,7 +239,7 @@ class Speculator:
         depth = sequence.max_length - len(sequence.tokens) - 1
         if self._config.speculative_max_model_len:
             depth = min(depth, self._config.speculative_max_model_len - len(sequence.tokens))
-        length = self._fixed_length(sequence)
+        length = self.fixed_length(sequence)
         return min(depth, MOST_ROWS_A_TREE if length is None else length)
 
     def _run_drafters(

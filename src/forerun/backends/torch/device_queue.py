@@ -75,8 +75,11 @@ class TorchQueue:
 
 
 class _TableReadout(Readout):
-    """A readout from one table, which is read when first needed. Each row holds the sample and its score and then, if
-    wanted, the leaders of the unedited logits, and the sample's logit and rank."""
+    """A readout from one table, which is read when first needed.
+
+    Each row holds the sample and its score and then, if wanted, the leaders of the unedited logits,
+    and the sample's logit and rank.
+    """
 
     def __init__(
         self,
