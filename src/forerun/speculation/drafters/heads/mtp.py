@@ -55,6 +55,10 @@ class MtpDrafter(AttendingDrafter):
         self._head = DraftHead(runner.backend, runner.weights, base.logits, base.hidden_size)
         self._embeddings = runner.embedder()
         self._pools, self._unread = pools, unread
+        # A first pass touches fresh memory, and the planner would take its time for the usual.
+        span, before = Span([0], 1, [[0, 0]] * pools), backend.new_rows(1, network.width)
+        self._fill([span], self._embeddings(span.tokens), before)
+        self._head(self.compute_drafts([span], before)[-1])
 
     def observe(self, sequence: Sequence, start: int, states: HiddenStates) -> None:
         """Fills a block's KV before the prefix cache is offered it."""
