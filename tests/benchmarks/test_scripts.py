@@ -127,6 +127,15 @@ def test_the_compiled_products_group_alike_and_expand_in_six_instructions(monkey
     assert len(costs) == 6 and 2 < min(costs) <= max(costs) <= 6
 
 
+def test_host_time(run, model, text, monkeypatch):
+    from forerun.backends.torch import sampling
+
+    monkeypatch.setattr(sampling, "logits_and_ranks", sampling.logits_and_ranks)  # it is replaced
+    cases = [(1, {}, True), (3, {"logprobs": 2}, False)]
+    printed = run("host_time", model, text, PROMPT=20, STEPS=6, CASES=cases)
+    assert len(times := figures(r": # ms a step", printed)) == 2 and min(times) > 0
+
+
 def test_lora(run, model):
     printed = run("lora", model, "int8", "--rounds", 1, PROMPT_TOKENS=8, MAX_TOKENS=4)
     shares = figures(r"with rank 16: # of the base", printed)
