@@ -4,16 +4,12 @@
 #include <cstring>
 
 #include "core/check.h"
+#include "core/prefetch.h"
 
 namespace forerun {
 namespace {
 
 size_t weight_size(Format format) { return coding_of(format).bits / 8; }
-
-const MatmulKernel& kernel_for(const Kernels& kernels, Format format) {
-  check(format == Format::f16 || format == Format::f32, "an adapter is f16 or f32");
-  return kernels.matmul(Layout(format, 1, 1), true);
-}
 
 template <size_t kSize>
 void interleave(const uint8_t* row, int inputs, uint8_t* lane) {
@@ -22,57 +18,49 @@ void interleave(const uint8_t* row, int inputs, uint8_t* lane) {
 
 }  // namespace
 
-Factor::Factor(const MatmulKernel& kernel, Format format, int outputs, int inputs)
-    : kernel_(&kernel), layout_(format, outputs, inputs, kStep, false, false, false, false, true) {
-  layout_.padded_inputs = round_up(inputs, kernel.step);
-  layout_.panel_bytes = kPanel * layout_.padded_inputs * weight_size(format);
-  layout_.panels = kernel.panels;
-  layout_.headers_start = layout_.factors_start = 0;
+Factor::Factor(const Kernels& kernels, Format format, int outputs, int inputs)
+    : kernel_(
+          &kernels.attention[static_cast<int>(format == Format::f16 ? KvType::f16 : KvType::f32)]),
+      panel_bytes_(kPanel * inputs * weight_size(format)),
+      outputs_(outputs),
+      inputs_(inputs) {
+  static_assert(kPanel == kKeyTile);
 }
 
 void Factor::pack(const uint8_t* weights, size_t stride, uint8_t* memory) {
-  const size_t size = weight_size(layout_.format);
-  for (int output = 0; output < layout_.outputs; ++output) {
-    uint8_t* lane = memory + output / kPanel * layout_.panel_bytes + output % kPanel * size;
-    (size == 2 ? interleave<2> : interleave<4>)(weights + output * stride, layout_.inputs, lane);
+  const size_t size = panel_bytes_ / kPanel / inputs_;
+  for (int output = 0; output < outputs_; ++output) {
+    uint8_t* lane = memory + output / kPanel * panel_bytes_ + output % kPanel * size;
+    (size == 2 ? interleave<2> : interleave<4>)(weights + output * stride, inputs_, lane);
   }
   data_ = memory;
 }
 
-void Factor::prepare(const float* x, int row, int rows, float* tile) const {
-  kernel_->prepare(x, {layout_, data_, nullptr}, tile + row * kernel_->step, rows);
+void Factor::fetch(int first, int end, size_t most_bytes) const {
+  const size_t start = first * panel_bytes_;
+  const size_t stop = std::min(std::min(end, panels()) * panel_bytes_, start + most_bytes);
+  for (size_t at = start; at < stop; at += kCacheLine) prefetch_stream(data_ + at, to_first_level_);
 }
 
-void Factor::multiply(const float* tile, int rows, int first, int end, float* out,
-                      size_t stride) const {
-  Matrix part{layout_, nullptr, nullptr};
-  for (int panel = first; panel < end; panel += kernel_->panels) {
-    part.data = data_ + panel * layout_.panel_bytes;
-    // A kernel that takes two panels is given a lone one twice, which reads no more memory.
-    if (panel + kernel_->panels > end) part.layout.panel_bytes = 0;
-    kernel_->tile[rows - 1]({
-        .matrix = &part,
-        .panel = 0,
-        .rows = rows,
-        .prepared = tile,
-        .bias = nullptr,
-        .out = out + (panel - first) * kPanel,
-        .out_stride = stride,
-        .prefetch_start = layout_.prefetch_bytes,
-        .prefetch_divisor = 1,
-    });
+void Factor::multiply(const float* x, int rows, int first, int end, float* out, int stride,
+                      const uint8_t* upcoming) const {
+  KvTile tiles[kMostPanels];
+  for (int at = 0; at < end - first; ++at) {
+    tiles[at] = {panel(first + at), at * kPanel, (at + 1) * kPanel, upcoming + at * panel_bytes_};
   }
+  kernel_->score(x, rows, inputs_, tiles, end - first, out, stride);
 }
 
 Adapter::Adapter(const Kernels& kernels, Format format, std::span<const Source> sources)
-    : kernels(kernels), kernel(kernel_for(kernels, format)) {
+    : kernels(kernels) {
+  check(format == Format::f16 || format == Format::f32, "an adapter is f16 or f32");
   size_t bytes = 0;
   for (const auto& [base, a, b, rank, scale] : sources) {
     check(rank >= 1 && rank <= kLargestRank, "an adapter's rank must be 1 to 1024");
-    LowRank update{rank, scale, {}, Factor(kernel, format, base.layout.outputs, rank), 0};
+    LowRank update{rank, scale, {}, Factor(kernels, format, base.layout.outputs, rank), 0};
     update.bytes = update.b.bytes();
     for (int left = base.layout.inputs; left > 0; left -= kRankSegment) {
-      update.a.emplace_back(kernel, format, rank, std::min(left, kRankSegment));
+      update.a.emplace_back(kernels, format, rank, std::min(left, kRankSegment));
       update.bytes += update.a.back().bytes();
     }
     bytes += update.bytes;

@@ -1,8 +1,8 @@
 // A LoRA adapter's weights: for some of a model's matrices, two thin factors.
 //
-// A factor is panels of [inputs][16 outputs], one after another. The matrix kernel reads that as
-// f16 or f32 in one stream. Inputs are padded only to the kernel's own step, since the usual 32
-// would double the bytes of rank 16.
+// A factor is panels of [inputs][16 outputs] in f16 or f32, one after another. That is how keys lie
+// in the KV cache, so attention's kernel for scores multiplies them. The matrix kernel would pad
+// rank 16 to 32, and costs more for each call than a panel of B does.
 #pragma once
 
 #include <span>
@@ -14,28 +14,37 @@
 
 namespace forerun {
 
-constexpr int kLargestRank = 1024;
+constexpr int kLargestRank = kLargestHead;
 // A's inputs are summed in segments of this many, so that several threads can share one product.
-constexpr int kRankSegment = 1024;
+constexpr int kRankSegment = kLargestHead;
 
 class Factor {
  public:
-  Factor(const MatmulKernel& kernel, Format format, int outputs, int inputs);
+  static constexpr int kMostPanels = 16;  // of one call of `multiply`
 
-  int panels() const { return ceil_div(layout_.outputs, kPanel); }
-  size_t bytes() const { return panels() * layout_.panel_bytes; }
+  Factor(const Kernels& kernels, Format format, int outputs, int inputs);
+
+  int inputs() const { return inputs_; }
+  int panels() const { return ceil_div(outputs_, kPanel); }
+  size_t bytes() const { return panels() * panel_bytes_; }
+  const uint8_t* panel(int index) const { return data_ + index * panel_bytes_; }
   // Copies rows of weights that lie `stride` bytes apart into `memory`, which must hold zeros.
   void pack(const uint8_t* weights, size_t stride, uint8_t* memory);
 
-  // Writes row number `row` of a tile of so many.
-  void prepare(const float* x, int row, int rows, float* tile) const;
-  // Fills whole units of outputs of each row of `out`, from the factor's panel `first` on.
-  void multiply(const float* tile, int rows, int first, int end, float* out, size_t stride) const;
+  // Starts to fetch these panels, up to so many bytes.
+  void fetch(int first, int end, size_t most_bytes) const;
+  // Gives each row of `out` the outputs of these panels. The rows of x lie kQueryStride apart.
+  // Meanwhile, as many bytes as are read are prefetched from `upcoming`.
+  void multiply(const float* x, int rows, int first, int end, float* out, int stride,
+                const uint8_t* upcoming) const;
 
  private:
-  const MatmulKernel* kernel_;
-  Layout layout_;  // of one tile's panels
+  const AttentionKernel* kernel_;
   uint8_t* data_ = nullptr;
+  size_t panel_bytes_;
+  int outputs_;
+  int inputs_;
+  bool to_first_level_ = prefers_one_stream();
 };
 
 // Adds scale * B(A(x)) to a matrix's product.
@@ -63,7 +72,6 @@ class Adapter {
   const LowRank* find(const Matrix& base) const;
 
   const Kernels& kernels;
-  const MatmulKernel& kernel;
 
  private:
   struct Entry {

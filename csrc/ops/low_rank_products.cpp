@@ -1,11 +1,41 @@
 #include "ops/low_rank_products.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "core/prefetch.h"
 
 namespace forerun {
+namespace {
+
+constexpr size_t kAheadBytes = 4096;
+constexpr int kTileRows = 12;
+
+// Rows as `Factor::multiply` takes them. A lone one stays where it is.
+class GatheredRows {
+ public:
+  template <class RowAt>
+  const float* gather(int rows, int width, const RowAt& row_at) {
+    if (rows == 1) return row_at(0);
+    for (int row = 0; row < rows; ++row) std::copy_n(row_at(row), width, memory_[row]);
+    return memory_[0];
+  }
+
+ private:
+  alignas(kCacheLine) float memory_[kTileRows][kQueryStride];
+};
+
+}  // namespace
 
 void LowRankProducts::add(const Matrix& base, int rows,
                           const std::function<Input(int row)>& input_of) {
+  if (first_tiles_.empty()) {  // enough for most short passes, which then never reallocate
+    constexpr int kUsual = 16;
+    first_tiles_.reserve(kUsual);
+    rows_.reserve(kUsual);
+    tiles_.reserve(kUsual);
+    pieces_.reserve(kUsual);
+  }
   first_tiles_.push_back(static_cast<int>(tiles_.size()));
   int first = static_cast<int>(rows_.size());
   for (int row = 0; row < rows; ++row) {
@@ -21,8 +51,8 @@ void LowRankProducts::add(const Matrix& base, int rows,
     const LowRank* update = adapter->find(base);
     if (!update) continue;
     pass_.counts.weight_bytes += update->bytes;
-    for (int at = first; at < end; at += adapter->kernel.most_rows) {
-      const Tile tile{update, at, std::min(adapter->kernel.most_rows, end - at), sum_count_};
+    for (int at = first; at < end; at += kTileRows) {
+      const Tile tile{update, at, std::min(kTileRows, end - at), sum_count_};
       for (int segment = 0; segment < std::ssize(update->a); ++segment) {
         pieces_.push_back({static_cast<int>(tiles_.size()), segment});
       }
@@ -40,55 +70,65 @@ LowRankProducts* LowRankProducts::start() {
 }
 
 void LowRankProducts::multiply_by_a() {
-  alignas(kCacheLine) float prepared[kMostTileRows * kRankSegment];
+  GatheredRows gathered;
   while (claimed_.load(std::memory_order_relaxed) < pieces_.size()) {
     const size_t index = claimed_.fetch_add(1, std::memory_order_relaxed);
     if (index >= pieces_.size()) break;
-    const auto [number, segment] = pieces_[index];
-    const Tile& tile = tiles_[number];
+    const Tile& tile = tiles_[pieces_[index].tile];
+    const int segment = pieces_[index].segment;
     const Factor& a = tile.update->a[segment];
-    for (int row = 0; row < tile.rows; ++row) {
-      a.prepare(rows_[tile.first + row].x + segment * kRankSegment, row, tile.rows, prepared);
+    a.fetch(0, 1, kAheadBytes);
+    const float* x = gathered.gather(tile.rows, a.inputs(), [&](int row) {
+      return rows_[tile.first + row].x + segment * kRankSegment;
+    });
+    prefetch_bytes(x, a.inputs() * sizeof(float));  // another core may have written it
+    for (int panel = 0; panel < a.panels(); panel += Factor::kMostPanels) {
+      a.multiply(x, tile.rows, panel, std::min(panel + Factor::kMostPanels, a.panels()),
+                 sums_of(tile, segment) + panel * kPanel, tile.stride(),
+                 a.panel(panel) + kAheadBytes);
     }
-    float* sums = &sums_[tile.sums + segment * tile.rows * tile.stride()];
-    a.multiply(prepared, tile.rows, 0, a.panels(), sums, tile.stride());
-    finished_.fetch_add(1, std::memory_order_release);
+    if (finished_.fetch_add(1, std::memory_order_acq_rel) + 1 < pieces_.size()) continue;
+    for (const Tile& each : tiles_) add_segments(each);
+    is_ready_.store(true, std::memory_order_release);
   }
 }
 
-// The segments are added in their order.
-void LowRankProducts::prepare_sums(const Tile& tile, float* prepared) const {
-  const LowRank& update = *tile.update;
-  for (int row = 0; row < tile.rows; ++row) {
-    float total[kLargestRank];
-    const float* sums = &sums_[tile.sums + row * tile.stride()];
-    std::copy_n(sums, update.rank, total);
-    for (size_t segment = 1; segment < update.a.size(); ++segment) {
-      sums += tile.rows * tile.stride();
-      for (int i = 0; i < update.rank; ++i) total[i] += sums[i];
-    }
-    update.b.prepare(total, row, tile.rows, prepared);
+float* LowRankProducts::sums_of(const Tile& tile, size_t segment) {
+  return &sums_[tile.sums + segment * tile.rows * tile.stride()];
+}
+
+void LowRankProducts::add_segments(const Tile& tile) {
+  for (size_t segment = 1; segment < tile.update->a.size(); ++segment) {
+    pass_.device.kernels.add_scaled(sums_of(tile, segment), 1, tile.rows * tile.stride(),
+                                    sums_of(tile, 0));
+  }
+}
+
+void LowRankProducts::fetch_b(int product, int first_panel, int end_panel) const {
+  const LowRank* last = nullptr;
+  for (int number = first_tiles_[product]; number < first_tiles_[product + 1]; ++number) {
+    const LowRank* update = tiles_[number].update;
+    if (std::exchange(last, update) != update) update->b.fetch(first_panel, end_panel, kAheadBytes);
   }
 }
 
 void LowRankProducts::add_b(int product, int first_row, int end_row, int first_panel, int end_panel,
-                            float* out, size_t stride) {
-  constexpr int kPanelsAtOnce = 16;
-  constexpr int kColumns = kPanelsAtOnce * kPanel;
-  alignas(kCacheLine) float prepared[kMostTileRows * kLargestRank];
-  alignas(kCacheLine) float results[kMostTileRows * kColumns];
+                            float* out, size_t stride, const uint8_t* upcoming) {
+  constexpr int kColumns = Factor::kMostPanels * kPanel;
+  GatheredRows gathered;
+  alignas(kCacheLine) float results[kTileRows * kColumns];
   for (int number = first_tiles_[product]; number < first_tiles_[product + 1]; ++number) {
     const Tile& tile = tiles_[number];
     const Row* rows = &rows_[tile.first];
     if (rows[0].index >= end_row || rows[tile.rows - 1].index < first_row) continue;
-    for (int spins = 1; finished_.load(std::memory_order_acquire) < pieces_.size(); ++spins) {
-      relax(spins);
-    }
-    prepare_sums(tile, prepared);
+    for (int spins = 1; !is_ready_.load(std::memory_order_acquire); ++spins) relax(spins);
     const Factor& b = tile.update->b;
-    for (int panel = first_panel; panel < std::min(end_panel, b.panels()); panel += kPanelsAtOnce) {
-      const int end = std::min({panel + kPanelsAtOnce, end_panel, b.panels()});
-      b.multiply(prepared, tile.rows, panel, end, results, kColumns);
+    const float* x = gathered.gather(
+        tile.rows, b.inputs(), [&](int row) { return sums_of(tile, 0) + row * tile.stride(); });
+    const int last = std::min(end_panel, b.panels());
+    for (int panel = first_panel; panel < last; panel += Factor::kMostPanels) {
+      const int end = std::min(panel + Factor::kMostPanels, last);
+      b.multiply(x, tile.rows, panel, end, results, kColumns, upcoming);
       for (int row = 0; row < tile.rows; ++row) {
         if (rows[row].index < first_row || rows[row].index >= end_row) continue;
         pass_.device.kernels.add_scaled(results + row * kColumns, tile.update->scale,

@@ -31,12 +31,15 @@ class LowRankProducts {
   // Ends the adding. Returns null if no row has anything to add.
   LowRankProducts* start();
 
-  // Any thread of the job may call these two. Each calls the first before the second.
+  // Any thread of the job may call these three. Each calls the first before the last.
   void multiply_by_a();
+  // B's panels are too few at a time to make a stream, so they are fetched beside the base's.
+  void fetch_b(int product, int first_panel, int end_panel) const;
   // `out` is the product's first row, and the base has been written to these of its rows and
   // panels.
+  // The weights from `upcoming` on are prefetched, so that memory is not idle meanwhile.
   void add_b(int product, int first_row, int end_row, int first_panel, int end_panel, float* out,
-             size_t stride);
+             size_t stride, const uint8_t* upcoming);
 
  private:
   struct Row {
@@ -51,14 +54,15 @@ class LowRankProducts {
     int rows;
     size_t sums;  // where its [segments][rows][stride] start in `sums_`
 
-    size_t stride() const { return round_up(update->rank, kOutputUnit); }
+    int stride() const { return round_up(update->rank, kPanel); }
   };
   struct Piece {
     int tile;
     int segment;
   };
 
-  void prepare_sums(const Tile& tile, float* prepared) const;
+  float* sums_of(const Tile& tile, size_t segment);
+  void add_segments(const Tile& tile);
 
   const Pass& pass_;
   std::vector<Row> rows_;
@@ -69,6 +73,8 @@ class LowRankProducts {
   std::vector<float> sums_;
   alignas(kCacheLine) std::atomic<size_t> claimed_ = 0;  // pieces
   std::atomic<size_t> finished_ = 0;
+  alignas(kCacheLine) std::atomic<bool> is_ready_ =
+      false;  // each tile's first segment holds the sum of all
 };
 
 }  // namespace forerun

@@ -148,6 +148,11 @@ void Products::run_tasks(const Pass& pass, LowRankProducts* adapted, int first, 
     const int index = first + (done < of_first ? done * turns : (done - of_first) * turns + 1);
     const Task task = task_at(index);
     const Product& product = *task.product;
+    for (int start = 0; adapted && start < product.layer->matrix.layout.panels;
+         start += product.layer->tile_panels) {
+      adapted->fetch_b(static_cast<int>(&product - products_.data()), start + task.first_panel,
+                       start + task.end_panel);
+    }
     for (int panel = task.first_panel; panel < task.end_panel; ++panel) {
       product.multiply(panel, product.blocks.start(task.block), product.blocks.size(task.block));
     }
@@ -175,8 +180,9 @@ void Products::finish(const Pass& pass, LowRankProducts* adapted, const Task& ta
     const int first = start + task.first_panel;
     const int end = start + task.end_panel;
     if (adapted) {
+      const uint8_t* upcoming = layer.matrix.line(end, 0) + layer.matrix.layout.prefetch_bytes;
       adapted->add_b(static_cast<int>(&product - products_.data()), first_row, end_row, first, end,
-                     product.out, product.stride);
+                     product.out, product.stride, upcoming);
     }
     if (product.value) {
       pass.wrote(*product.value, end_row - first_row, {first * kPanel, end * kPanel}, thread);
