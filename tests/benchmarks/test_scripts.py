@@ -142,9 +142,10 @@ def test_lora(run, model):
     assert len(shares) == 2 and min(shares) > 0
 
 
-def test_edit(run, model):
-    printed = run("edit", model, "int8", MAX_TOKENS=8)
-    assert min(figures("^8 tokens: # tokens/s plain, # predicted, #x; the same: True", printed)) > 0
+@pytest.mark.parametrize(("flags", "last"), [([], "predicted"), (["--tool-call"], "no flag")])
+def test_edit(run, model, flags, last):
+    printed = run("edit", model, "int8", *flags, MAX_TOKENS=8)
+    assert min(figures(f"{last}: 8 tokens at # tokens/s, #x; the same: True", printed)) > 0
 
 
 def test_gguf_perplexity(run, model, text, tmp_path):
