@@ -124,6 +124,15 @@ def test_a_drafter_becomes_int8_unless_told_otherwise(tiny, near, caplog):
     assert re.findall(r"Drafters: \S+ \((\w+)\)", caplog.text) == ["int8", "int4", "float32"]
 
 
+def test_a_drafter_that_is_large_beside_its_model_becomes_int4(tiny, bad, caplog, monkeypatch):
+    monkeypatch.setattr("forerun.speculation.drafters.model.draft_model._CACHED_BYTES", 0)
+    with caplog.at_level(logging.INFO):
+        drafted(tiny, bad, 1, quantization="int8")
+        monkeypatch.setattr("forerun.speculation.drafters.model.draft_model._LARGE_SHARE", 0.9)
+        drafted(tiny, bad, 1, quantization="int8")
+    assert re.findall(r"Drafters: \S+ \((\w+)\)", caplog.text) == ["int4", "int8"]
+
+
 def test_a_random_drafter_at_a_fixed_length_is_suspended_with_one_warning(tiny, bad, caplog):
     params = greedy(max_tokens=200)
     completion = answer(drafted(tiny, bad, 4), random_prompt(9), params)

@@ -178,7 +178,7 @@ class EngineConfig:
     speculative_model_quantization: str | None = option(
         None,
         str,
-        "the drafter's weights (default: int8, where that is faster)",
+        "the drafter's weights (default: int8 or int4, where that is faster)",
         choices=_QUANTIZATIONS,
     )
     speculative_model_revision: str | None = option(None, str, "the drafter's branch or commit")

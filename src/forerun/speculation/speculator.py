@@ -204,7 +204,7 @@ class Speculator:
     def finish(self, sequence: Sequence) -> None:
         self._calibration.learn_length(sequence)
         chosen = [self.monitor.stats.drafters[drafter.name] for drafter in self.drafter_set.chosen]
-        self.planner.limit.renew(prefills=any(stats.net_seconds >= 0 for stats in chosen))
+        self.planner.limit.renew(chosen)
         for drafter in self.drafter_set.all():
             with self._guard(drafter):
                 drafter.finish(sequence)
@@ -288,8 +288,7 @@ class Speculator:
             if drafter in drafts.shown:
                 fixed = any(tree.limits.fixed for tree in drafts.shown[drafter])
                 self.monitor.judge_worth(drafter, fixed)
-                stats = self.monitor.stats.drafters[drafter.name]
-                self.planner.limit.trust(stats.right_first_choices, stats.first_choices)
+                self.planner.limit.trust(self.monitor.stats.drafters[drafter.name])
 
     @contextmanager
     def _guard(self, drafter: AnyDrafter) -> Iterator[None]:

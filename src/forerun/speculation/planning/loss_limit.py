@@ -1,5 +1,9 @@
 """A bound on what speculation can lose while its expectations are wrong."""
 
+from collections.abc import Sequence
+
+from forerun.speculation.stats import DrafterStats
+
 # All are in plain steps. An answer of 32 tokens loses under 2% to the first two together.
 _OVERDRAFT = 0.45
 _ALLOWANCE = 0.005  # each step, so that a rest ends
@@ -9,7 +13,7 @@ _MOST_DEBT = 0.15  # a stall of the machine is no reason for a long rest
 _REST_BELOW, _REST_UNTIL = 0.05, 0.2
 # What a request may stake of earlier ones' savings, and if a drafter that pays prefills first.
 _CREDIT, _PREFILL_CREDIT = 1.0, 6.0
-_TRUSTED_HITS, _TRUSTED_RATE = 5, 0.7
+_ACCURATE_HITS, _ACCURATE_RATE = 4, 0.5  # of first guesses
 
 
 class LossLimit:
@@ -38,18 +42,27 @@ class LossLimit:
         self._saved = min(max(self._saved + saved_steps, 0.0), _MOST_SAVED)
         self._set_room(max(self.room + saved_steps, -_MOST_DEBT) + _ALLOWANCE)
 
-    def renew(self, prefills: bool) -> None:
-        """Gives the share of a sequence that has ended to the next."""
-        credit = min(max(self._saved, _OVERDRAFT), _PREFILL_CREDIT if prefills else _CREDIT)
+    def renew(self, chosen: Sequence[DrafterStats]) -> None:
+        """Gives the share of a sequence that has ended to the next. `chosen` are the figures of
+        the drafters that the user asked for, which may have to prefill."""
+        if any(map(_is_accurate, chosen)):
+            credit = _PREFILL_CREDIT
+        else:
+            may_pay = any(stats.net_seconds >= 0 for stats in chosen)
+            credit = min(max(self._saved, _OVERDRAFT), _PREFILL_CREDIT if may_pay else _CREDIT)
         self._set_room(self.room + (credit - self.room) / self._sequences)
 
-    def trust(self, right: int, guesses: int) -> None:
-        """Adds to the account, once, for a drafter whose first guesses are nearly all right. Where
-        rows are dear only its long drafts pay, and it could never earn the room for those."""
-        if not self._has_trusted and right >= max(_TRUSTED_HITS, _TRUSTED_RATE * guesses):
-            self._has_trusted, self._saved = True, max(self._saved, _PREFILL_CREDIT)
+    def trust(self, stats: DrafterStats) -> None:
+        """Adds to the account, once, when a drafter turns out to be accurate. Where rows are dear
+        only its long drafts pay, and it could never earn the room for those."""
+        if not self._has_trusted and _is_accurate(stats):
+            self._has_trusted = True
             self._set_room(self.room + _PREFILL_CREDIT)
 
     def _set_room(self, room: float) -> None:
         self.room = min(room, _MOST_SAVED)
         self.rests = room < (_REST_UNTIL if self.rests else _REST_BELOW)
+
+
+def _is_accurate(stats: DrafterStats) -> bool:
+    return stats.right_first_choices >= max(_ACCURATE_HITS, _ACCURATE_RATE * stats.first_choices)

@@ -18,6 +18,9 @@ from forerun.speculation.drafters.model.hybrid_model import HybridModelDrafter
 from forerun.speculation.drafters.model.small_model import SmallModelDrafter
 from forerun.utils.log import logger
 
+_CACHED_BYTES = 64 << 20
+_LARGE_SHARE = 0.1  # of the target's bytes
+
 
 def draft_model(target: TargetModel, repository: Repository) -> DrafterSpec:
     config = target.config
@@ -31,7 +34,9 @@ def draft_model(target: TargetModel, repository: Repository) -> DrafterSpec:
     backend = target.backend
     if not is_target:
         check_same_tokens(target, source)
-    quantization = quantization or ("none" if source.is_quantized else backend.drafter_quantization)
+    quantization = quantization or (
+        "none" if source.is_quantized else _usual_quantization(target, source)
+    )
     # The answer never depends on the drafter's precision, so a quantized one takes the fast path.
     dtype = config.dtype if quantization == "none" and not source.is_quantized else "auto"
     precision = source.precision(dtype, quantization)
@@ -45,6 +50,16 @@ def draft_model(target: TargetModel, repository: Repository) -> DrafterSpec:
 
     description = f"{source.name} ({source.format_name(precision)})"
     return DrafterSpec(description, build, footprint, prepare=source.open)
+
+
+def _usual_quantization(target: TargetModel, source: ModelSource) -> str:
+    """On a CPU, int4 loses 3 in 100 first guesses and a quarter of a pass's time. That pays where
+    the drafter is large beside the model, and too large for the processor's caches."""
+    backend = target.backend
+    if backend.drafter_quantization != "int8" or backend.has_own_memory:
+        return backend.drafter_quantization
+    size = source.weight_bytes(backend, source.precision("auto", "int8"))
+    return "int4" if size > max(_CACHED_BYTES, _LARGE_SHARE * target.weight_bytes) else "int8"
 
 
 def _target_itself(target: TargetModel) -> DrafterSpec:
