@@ -180,6 +180,7 @@ def test_a_fresh_engines_first_short_answer_is_not_slower(curve, accuracy, draft
 
 def test_drafts_rest_where_looking_for_them_costs_more_than_they_save():
     simulation = Simulation(CURVES["flat"], 0.0, 0.0)
+    simulation.speculator.drafter_set.chosen.clear()  # as the default drafters are not
     simulation.propose = lambda batch: simulation.spend(1, share=0.1) and {}
     simulation.random.lognormvariate = lambda *_: 1.0
     assert 0.99 <= simulation.speedup(200) < 1

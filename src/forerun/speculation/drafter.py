@@ -40,6 +40,7 @@ class DraftBatch:
     seconds_decoded: float = 0.0  # by the engine so far, without its idle time
     deadline: float = math.inf  # by the clock, for passes over planned trees
     target_costs: CostModel | None = None
+    is_trial: bool = False  # a pass is wanted even if it is not expected to pay
 
 
 class VerifiedDraft(NamedTuple):

@@ -10,6 +10,8 @@ from forerun.utils.log import logger
 
 # Steps that a drafter gets to show its worth before any warning.
 _TRIAL_STEPS = 128
+# If it has made so few guesses after so many of those steps, it is run whatever that costs.
+_LEAST_GUESSES, _LAST_CHANCE = 6, 100
 # Below this share of right first guesses the fault is in the guesses, above it in their cost.
 _POOR_AGREEMENT = 0.3
 
@@ -61,6 +63,11 @@ class DrafterMonitor:
             )
         elif was_engaged and not breaker.engaged:
             logger.info("The drafter %s is being accepted again, and has resumed.", drafter.name)
+
+    def is_untried(self, drafter: AnyDrafter) -> bool:
+        """Whether the drafter is about to be judged, and has hardly had the chance to guess."""
+        stats = self.stats.drafters[drafter.name]
+        return stats.first_choices < _LEAST_GUESSES and _LAST_CHANCE <= stats.steps < _TRIAL_STEPS
 
     def judge_worth(self, drafter: AnyDrafter, fixed: bool) -> None:
         stats = self.stats.drafters[drafter.name]

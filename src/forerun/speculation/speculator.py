@@ -124,6 +124,8 @@ class Speculator:
         automatic = [sequence for sequence in drafting if sequence not in trees]
         prices = None
         if automatic and self.drafter_set.planned:
+            is_untried = any(map(self.monitor.is_untried, self.drafter_set.chosen))
+            self.planner.limit.lend_for_trial(is_untried)
             fixed_rows = sum(tree.limits.rows for tree in fixed)
             most_rows = min(most_rows, MOST_ROWS_A_TREE * len(automatic))
             prices = self.planner.prices(load, fixed_rows, most_rows)
@@ -273,6 +275,7 @@ class Speculator:
                             decoded,
                             started + prices.spare_seconds,
                             self.planner.costs,
+                            drafter in self.drafter_set.chosen and self.monitor.is_untried(drafter),
                         )
                     )
 

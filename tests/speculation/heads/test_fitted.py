@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from forerun import LLM
+from forerun.core.cost_model import BatchShape
 from support.drafts import drafter_of, engine_of, first_rate, watch_logits
 from support.heads import HEADS, Eagle, Eagle3, Medusa, Mlp
 from support.hybrid import as_hybrid, register_hybrid
@@ -52,6 +53,8 @@ def make_drafts_look_cheap(llm):
         return now[0]
 
     engine.runner.forward, engine.speculator.clock = slow_forward, clock
+    # Or the first pass would be priced by its weights, which are as large as the model's.
+    engine.drafters[-1].costs.record(BatchShape(1), 1e-3)
 
 
 @each_kind

@@ -28,7 +28,7 @@ class LossLimit:
         self.room = _OVERDRAFT  # the plain steps that may yet be lost
         self.rests = False
         self._saved = 0.0
-        self._has_trusted = False
+        self._has_trusted = self._is_lent = False
         self._sequences = 1
 
     @property
@@ -58,6 +58,13 @@ class LossLimit:
         if not self._has_trusted and _is_accurate(stats):
             self._has_trusted = True
             self._set_room(self.room + _PREFILL_CREDIT)
+
+    def lend_for_trial(self, is_due: bool) -> None:
+        """Adds to the account while a drafter is due to be judged without having been tried."""
+        if is_due != self._is_lent:
+            self._is_lent = is_due
+            loan = _PREFILL_CREDIT if is_due else -min(_PREFILL_CREDIT, self.room)
+            self._set_room(self.room + loan)
 
     def _set_room(self, room: float) -> None:
         self.room = min(room, _MOST_SAVED)

@@ -49,6 +49,12 @@ class ProbeAllowance:
         self.reset()
         return True
 
+    def grants(self, batch: DraftBatch, pass_seconds: float, prefill_seconds: float) -> bool:
+        """`allows`, for a planned tree, whose probes must also keep within the loss limit."""
+        return affords(batch, pass_seconds, prefill_seconds) and (
+            batch.is_trial or self.allows(batch.seconds_decoded, pass_seconds + prefill_seconds)
+        )
+
     def reset(self) -> None:
         self._since = None
 
@@ -114,10 +120,7 @@ class Pacer:
                 self._allowance.reset()
                 return ranked[:count]
         probe = self._costs.seconds(BatchShape(1)), prefill[ranked[0]]
-        is_due = affords(batch, *probe) and self._allowance.allows(
-            batch.seconds_decoded, sum(probe)
-        )
-        return ranked[:1] if is_due else []
+        return ranked[:1] if self._allowance.grants(batch, *probe) else []
 
     def instalment(self, batch: DraftBatch, expansion: Expansion) -> int:
         """The tokens to prefill now of a backlog that would pay, but cannot be afforded at once."""

@@ -60,10 +60,7 @@ class BlockPacer:
                 least = _least_verified(batch, hoped)
                 return {each: sum(p >= least for p in chains[each]) for each in chosen}
         probe = self._seconds(ranked[:1]), prefill[ranked[0]]
-        is_due = affords(batch, *probe) and self._allowance.allows(
-            batch.seconds_decoded, sum(probe)
-        )
-        return {ranked[0]: 1} if is_due else {}
+        return {ranked[0]: 1} if self._allowance.grants(batch, *probe) else {}
 
     def frontier(
         self, batch: DraftBatch, expansions: list[OwnExpansion], depth: int
