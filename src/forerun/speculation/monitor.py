@@ -11,7 +11,7 @@ from forerun.utils.log import logger
 # Steps that a drafter gets to show its worth before any warning.
 _TRIAL_STEPS = 128
 # If it has made so few guesses after so many of those steps, it is run whatever that costs.
-_LEAST_GUESSES, _LAST_CHANCE = 6, 100
+_LEAST_GUESSES, _LAST_CHANCE = 6, 32
 # Below this share of right first guesses the fault is in the guesses, above it in their cost.
 _POOR_AGREEMENT = 0.3
 

@@ -129,6 +129,8 @@ class Speculator:
             fixed_rows = sum(tree.limits.rows for tree in fixed)
             most_rows = min(most_rows, MOST_ROWS_A_TREE * len(automatic))
             prices = self.planner.prices(load, fixed_rows, most_rows)
+            if is_untried and not prices:
+                prices = self.planner.trial_prices(load)
         if prices:
             min_path_prob = prices.least_row_price
             for sequence in automatic:
@@ -146,7 +148,7 @@ class Speculator:
             tree.keep(tree.candidates)
         if prices:
             self.planner.prune(planned, prices)
-        elif automatic and self.planner.limit.rests:
+        elif automatic and (self.planner.limit.rests or load.shape.rows == 1):
             for drafter in self.drafter_set.chosen:  # a long rest is reported like any other
                 self.monitor.stats.drafters[drafter.name].steps += 1
                 self.monitor.judge_worth(drafter, fixed=False)

@@ -63,8 +63,8 @@ class LossLimit:
         """Adds to the account while a drafter is due to be judged without having been tried."""
         if is_due != self._is_lent:
             self._is_lent = is_due
-            loan = _PREFILL_CREDIT if is_due else -min(_PREFILL_CREDIT, self.room)
-            self._set_room(self.room + loan)
+            repaid = max(self.room - _PREFILL_CREDIT, _OVERDRAFT)
+            self._set_room(self.room + _PREFILL_CREDIT if is_due else repaid)
 
     def _set_room(self, room: float) -> None:
         self.room = min(room, _MOST_SAVED)

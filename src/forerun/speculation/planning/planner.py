@@ -37,6 +37,7 @@ _FIRST_PLAIN_STEPS = 2
 _CLOCK_NOISE = 1.1  # a step that takes so many times as long may have lost nothing
 # In plain steps: costly drafters leave this much of the loss limit to the cheap ones.
 _RESERVE = 0.1
+_TRIAL_PASS_STEPS = 6.0  # the most that a trial pass may take with its prefill
 
 
 class StepLoad(NamedTuple):
@@ -133,6 +134,11 @@ class Planner:
         spare_seconds = (self.limit.room - _RESERVE) * plain_seconds
         prices = RowPrices(rate, totals, spare_seconds, self.limit.stake * plain_seconds * rate)
         return prices if prices.least_row_price < _HOPELESS_PRICE else None
+
+    def trial_prices(self, load: StepLoad) -> RowPrices:
+        """Prices with time for a drafter's pass and no row. Its guess is judged all the same."""
+        plain_seconds = self.costs.seconds(load.shape)
+        return RowPrices(load.decoding / plain_seconds, [0.0], _TRIAL_PASS_STEPS * plain_seconds)
 
     def prune(self, trees: list[DraftTree], prices: RowPrices) -> None:
         """Shares out the rows: the batch's likeliest candidates get them, in whichever tree."""
