@@ -49,7 +49,9 @@ def test_every_command_of_the_readme_is_run_here():
 
 
 def test_the_readmes_generate_command():
-    done = run_python("-m", "forerun", *readme_command("generate"), "--max-tokens", "48")
+    # The small model stands in for both here. It cannot pay as its own drafter, so a length is set.
+    options = "--max-tokens", "48", "--num-speculative-tokens", "3"
+    done = run_python("-m", "forerun", *readme_command("generate"), *options)
     assert "gear" in done.stdout
     assert re.search(r"model: [1-9]\d* of \d+ ", done.stderr), done.stderr
 
