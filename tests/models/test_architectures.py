@@ -195,7 +195,10 @@ def test_gpt2_with_distilgpt2_drafting_gives_the_greedy_text_of_transformers():
     ("changes", "complaint"),
     [
         ({"model_type": "mamba"}, "unsupported model type 'mamba'.*gemma2.*mixtral.*qwen3_moe"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8.*gptq, awq, compressed-tensors"),
+        (
+            {"quantization_config": {"quant_method": "hqq"}},
+            "hqq.*gptq, awq, compressed-tensors, fp8",
+        ),
         ({"intermediate_size": 64}, r"up_proj.weight as \[136, 96\].*\[64, 96\]"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
         ({"hidden_act": "xielu"}, "hidden_act must be one of"),

@@ -61,13 +61,14 @@ class TargetModel:
     def _mixture(self, source: ModelSource, precision: Precision) -> Mixture:
         if not (layers := mixtures_of(source.outline)):
             return DENSE
+        backend = self.ranks.first.backend if self.ranks else self.backend  # to size them whole
         # A layer's experts are alike.
         sizes = [
             len(layer.members)
-            * self.backend.weight_bytes(list(filter(None, layer.members[0])), precision)
+            * backend.weight_bytes(list(filter(None, layer.members[0])), precision)
             for layer in layers
         ]
-        weight = min(1.0, sum(sizes) / source.weight_bytes(self.backend, precision))
+        weight = min(1.0, sum(sizes) / source.weight_bytes(backend, precision))
         return Mixture(layers[0].active / len(layers[0].members), weight)
 
     def cost_model(self, footprint: "Footprint") -> CostModel:

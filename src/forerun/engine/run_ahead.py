@@ -75,7 +75,8 @@ class RunAhead:
         if lengths - {0, None} or (None in lengths and is_drafts_turn):
             return False
 
-        following, rows = [], {}
+        following: list[Span] = []
+        rows = {}
         for (sequence, _, end), span, token in zip(chunks, spans, samples.pending(), strict=True):
             if end + 1 < sequence.max_length:
                 if not self._cache.reserve_draft(sequence, 1):
