@@ -246,10 +246,10 @@ def test_a_row_that_breaks_every_step_fails_alone(job, monkeypatch):
     job.write([*ROWS, {"prompt_token_ids": [7, 7, 7]}])
     draft = Engine._draft
 
-    def breaking(engine, chunks):
+    def breaking(engine, chunks, has_room):
         if any(chunk.sequence.tokens[:3] == [7, 7, 7] for chunk in chunks):
             raise ZeroDivisionError("planted")
-        return draft(engine, chunks)
+        return draft(engine, chunks, has_room)
 
     monkeypatch.setattr(Engine, "_draft", breaking)
     *good, failed = job.run(status=1)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from forerun.backends.native.backend import NativeBackend
-from forerun.engine.engine import Engine
+from forerun.engine.logprobs import named_logprobs
 
 
 @functools.cache
@@ -51,18 +51,20 @@ def test_the_table_has_both_shapes(rehearse, capsys):
 
 
 def test_a_failed_start_up_check_and_a_changed_logprob_fail_it(rehearse, monkeypatch, capsys):
-    gpu, named = script("benchmarks/gpu.py"), Engine._named
+    gpu, engines = script("benchmarks/gpu.py"), []
     load = gpu.load_engine
 
     def load_with_a_warning(config):
         logging.getLogger("forerun").warning("The kernels failed their check of the row count.")
-        return load(config)
+        engines.append(load(config))
+        return engines[-1]
 
-    def off_in_a_batch(engine, token, found):
-        return named(engine, token, (found[0] + 1e-6 * engine.stats().running, *found[1:]))
+    def off_in_a_batch(tokenizer, token, found):
+        running = sum(engine.stats().running for engine in engines)
+        return named_logprobs(tokenizer, token, (found[0] + 1e-6 * running, *found[1:]))
 
     monkeypatch.setattr(gpu, "load_engine", load_with_a_warning)
-    monkeypatch.setattr(Engine, "_named", off_in_a_batch)
+    monkeypatch.setattr("forerun.engine.engine.named_logprobs", off_in_a_batch)
     with pytest.raises(SystemExit, match=r"(?s)failed their check.*Bits changed in a batch"):
         rehearse("--formats", "int8", "--shapes", "llama-8b")
     assert re.search("identical +DIFFERENT", capsys.readouterr().out)

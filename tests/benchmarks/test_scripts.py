@@ -19,6 +19,7 @@ from forerun.backends.native.backend import NativeBackend
 from forerun.bench.client import Remote
 from forerun.sampling.sampler import Sampler
 from support.models import CYCLE, VOCAB_SIZE, load_oracle, write_llama
+from support.mtp import MtpOracle
 from support.runs import answer, greedy, plain
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
@@ -99,8 +100,9 @@ def remote(model):
 
 
 def test_every_script_is_run_here():
+    """But for gpu.py, which test_gpu_check.py runs."""
     tested = set(re.findall(r'run(?:_apart)?\(\s*"(\w+)"', Path(__file__).read_text()))
-    assert tested == {path.stem for path in SCRIPTS.glob("*.py")}
+    assert tested | {"gpu"} == {path.stem for path in SCRIPTS.glob("*.py")}
 
 
 def test_against_transformers(run, model):
@@ -140,6 +142,14 @@ def test_lora(run, model):
     printed = run("lora", model, "int8", "--rounds", 1, PROMPT_TOKENS=8, MAX_TOKENS=4)
     shares = figures(r"with rank 16: # of the base", printed)
     assert len(shares) == 2 and min(shares) > 0
+
+
+def test_mtp(run, tmp_path):
+    model = MtpOracle(tmp_path, "qwen35").path
+    printed = run("mtp", model, "--prompt-tokens", 16, "--prompts", 1, "--max-tokens", 48)
+    assert figures("of # first guesses right", printed)[0] > 0
+    assert figures("First token: # times plain", printed)[0] > 0
+    assert figures("A draft token: # ms", printed)[0] > 0
 
 
 @pytest.mark.parametrize(("flags", "last"), [([], "predicted"), (["--tool-call"], "no flag")])

@@ -71,11 +71,11 @@ def test_too_few_gpus_on_the_cluster(local_ray):
 )
 def test_a_rank_that_does_not_start(tiny, monkeypatch, code, message):
     monkeypatch.setattr(launchers, "_WORKER", code)
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())  # of other tests; they may end meanwhile
     timeout = 2 if "sleep" in code else PATIENCE
     with pytest.raises(EngineError, match=f"Rank 1 has not started {message}"):
         LLM(tiny, **TWO, distributed_timeout_seconds=timeout)
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_rank_that_ends_before_it_is_invited(tiny, monkeypatch):
@@ -100,11 +100,11 @@ def test_a_rank_that_cannot_load(tiny, monkeypatch, capsys, log):
         return piece
 
     monkeypatch.setattr(matrix_shard, "by_inputs", unreadable_elsewhere)
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())  # of other tests; they may end meanwhile
     assert main(["generate", tiny, "-tp", "2", "--device", "cpu", "--prompt", "a"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("forerun: Rank 1 (process") and "No such file" in line
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= before
 
 
 @pytest.mark.parametrize("executor", ["mp", "ray"])
@@ -178,10 +178,10 @@ def test_ranks_use_the_kernels_or_fall_back_together(tmp_path, is_wrong, monkeyp
 def test_ranks_end_with_their_engine(tmp_path, tiny, log):
     """Also when it is refused after they have started."""
     drafter = write_model(tmp_path, "llama", num_attention_heads=3, num_key_value_heads=3)
-    before = psutil.Process().children()
+    before = set(psutil.Process().children())  # of other tests; they may end meanwhile
     with pytest.raises(ForerunError, match="3 attention heads") as refusal:
         LLM(tiny, **TWO, speculative_model=drafter, speculative_draft_tensor_parallel_size=2)
-    assert refusal.traceback and psutil.Process().children() == before
+    assert refusal.traceback and set(psutil.Process().children()) <= before
 
     llm = LLM(tiny, **TWO, speculative_model=drafter)
     with leaving_nothing([logged_process(log.text, "Rank 1")]):

@@ -95,6 +95,7 @@ def _embedding(rng):
 def _completion(rng):
     body = _generation(rng) | {"prompt": _prompts(rng)}
     body |= _some(rng, {"logprobs": rng.choice([0, 1, 5])}, 0.4)
+    body |= _some(rng, {"suffix": rng.choice(["", "green"])}, 0.03)
     if rng.random() < 0.03:
         body |= {"max_tokens": 0, "min_tokens": 0, "echo": True, "logprobs": 1}
     return body
@@ -159,6 +160,7 @@ def _generation(rng):
         "return_tokens_as_token_ids": True,
         "return_drafters": True,
         "request_id": "same for all",
+        "thinking_token_budget": rng.randint(0, 8),
     }
     body |= _some(rng, options, 0.1)
     body |= _some(rng, {"num_speculative_tokens": rng.choice([0, 1, 3, 3, 8])}, 0.45)

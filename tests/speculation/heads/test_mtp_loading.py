@@ -80,7 +80,7 @@ def shard_layer(folder, prefix="mtp."):
 )
 def test_options_that_use_the_layer(oracle, options):
     llm = LLM(oracle.path, **SMALL, **options)
-    answer(llm, PROMPT, greedy(max_tokens=6))
+    answer(llm, PROMPT, greedy(max_tokens=48, ignore_eos=True))  # its trial may wait 32 steps
     assert engine_of(llm).stats().speculation.drafters["mtp"].first_choices
 
 
