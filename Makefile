@@ -15,8 +15,11 @@ demo: install
 		--speculative-model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--prompt "Explain how a bicycle gear works."
 
+# Tests start hundreds of interpreters, which need cached bytecode. Files go in their own order,
+# since xdist's would leave those with a few long tests to one worker at the end.
 test: dev browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --maxprocesses 4 --dist loadfile --durations 15
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n logical --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder --durations 15
 
 .PHONY: soak
 soak: dev

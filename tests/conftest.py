@@ -9,11 +9,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from forerun import _native
 from forerun.backends import selection
 from forerun.backends.torch import backend as torch_backend
 from forerun.engine import memory
-from support.backends import BackendUnderTest
+from support.backends import ISAS, BackendUnderTest
 from support.heads import Language, fit
 from support.interpreter import add_bfloat16
 from support.models import load_oracle, write_llama
@@ -103,7 +102,7 @@ def backend(request, monkeypatch, no_falling_back):
 
 
 # AMX has only a matrix kernel of its own, whose tests choose their sets themselves.
-@pytest.fixture(params=[name for name in _native.supported_isas() if name != "emulated-amx"])
+@pytest.fixture(params=[name for name in ISAS if name != "emulated-amx"])
 def isa(request, monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", request.param)
     return request.param

@@ -12,6 +12,7 @@ from forerun.backends.backend import Span
 from forerun.backends.native.program import NativeProgram
 from forerun.backends.native.weights import PackedWeights
 from forerun.backends.ops import Linear, Matrix
+from support.backends import ISAS
 
 OUTPUTS, INPUTS, ROWS = 75, 200, 27
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int4", "int4_k"]
@@ -60,7 +61,7 @@ def rounding_bound(name, x, weights):
     return 2**-8 * np.abs(x) @ np.abs(weights).T if name == "bfloat16" else 1e-4
 
 
-@pytest.fixture(params=_native.supported_isas())
+@pytest.fixture(params=ISAS)
 def isa(request):
     return request.param
 

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from forerun import _native
 from support.runs import essence
 
+# Emulation is slow, and stands in only for the sets that this processor lacks.
+_SUPPORTED = _native.supported_isas()
+ISAS = [name for name in _SUPPORTED if name not in {f"emulated-{real}" for real in _SUPPORTED}]
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU; see `make gpu-check`")
 
