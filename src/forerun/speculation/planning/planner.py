@@ -11,6 +11,7 @@ While the expectations are wrong, a `LossLimit` bounds the damage.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, cycle
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ class RowPrices:
     spare_seconds: float = math.inf  # that drafters' passes may take
     stake: float = math.inf  # the most that rows may cost, times the chance that all are rejected
 
-    @property
+    @cached_property
     def least_row_price(self) -> float:
         return min((total / rows for rows, total in enumerate(self.totals) if rows), default=1.0)
 
