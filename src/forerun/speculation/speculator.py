@@ -75,6 +75,7 @@ class Speculator:
         self._config = config
         self._vocab_size = vocab_size
         self._drafter_seconds = 0.0  # since the step began
+        self._drafts_rest = False  # no planned tree could pay in this step
         self._staked_seconds: float | None = None  # on this step's planned trees, if it has any
 
     def stats(self) -> SpeculationStats:
@@ -131,6 +132,7 @@ class Speculator:
             prices = self.planner.prices(load, fixed_rows, most_rows)
             if is_untried and not prices:
                 prices = self.planner.trial_prices(load)
+        self._drafts_rest = bool(automatic) and not prices
         if prices:
             min_path_prob = prices.least_row_price
             for sequence in automatic:
@@ -159,8 +161,10 @@ class Speculator:
         self, sequence: Sequence, start: int, states: HiddenStates, rows: list[int]
     ) -> None:
         """Shows the drafters the states of `rows`, which are the tokens from `start` on."""
+        # It can miss a step, and in a crowd its copies of the states would cost 0.3% for nothing.
+        excused = self.drafter_set.warmable if self._drafts_rest else None
         for drafter in self.drafter_set.all():
-            if drafter.reads_states:
+            if drafter.reads_states and drafter is not excused:
                 with self._guard(drafter):
                     drafter.observe(sequence, start, states.pick(rows))
 
