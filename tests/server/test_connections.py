@@ -1,10 +1,12 @@
 """Clients that connect and say nothing, upload slowly, or do not read."""
 
+import asyncio
 import json
 import resource
 import signal
 import socket
 import ssl
+import threading
 import time
 from contextlib import ExitStack, suppress
 
@@ -12,7 +14,7 @@ import httpx
 import pytest
 import trustme
 
-from forerun.server.http import uploads
+from forerun.server.http import responses, uploads
 from forerun.server.http.deadlines import LEAST_BYTES_A_SECOND, TimeAllowance
 from support.servers import PATIENCE, read_reply, serve_process, serve_thread, wait_until
 
@@ -65,6 +67,23 @@ def test_requests_that_are_being_answered_keep_their_connections(tiny):
         server.turnstile.allow()
         assert [read_reply(connection)[0] for connection in held] == [200] * 3
         assert server.complete(prompt="a")["choices"]
+
+
+def test_a_request_frees_its_place_as_soon_as_its_reply_is_whole(tiny, monkeypatch):
+    until_disconnect, is_over = responses.until_disconnect, threading.Event()
+
+    async def linger(*arguments):
+        error = await until_disconnect(*arguments)
+        while not is_over.is_set():
+            await asyncio.sleep(0.01)
+        return error
+
+    monkeypatch.setattr(responses, "until_disconnect", linger)
+    with serve_thread(tiny, OFF, max_connections=4) as server, ExitStack() as stack:
+        stack.callback(is_over.set)
+        server.turnstile.allow()
+        for _ in range(5):
+            assert server.complete(prompt="a", max_tokens=1)["choices"]
 
 
 def test_heads_and_bodies_have_deadlines(tiny):

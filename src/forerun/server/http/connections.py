@@ -111,6 +111,15 @@ class Connections:
                 self._waiting.pop(connection, None)
             return message
 
+        def release() -> None:
+            nonlocal is_counted
+            self._answering, is_counted = self._answering - is_counted, False
+
+        async def send_reply(message: Message) -> None:
+            await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                release()  # the client's next request can arrive before the app has returned
+
         async def send_short_reply(message: Message) -> None:
             self.mark_waiting(connection)  # only the client can delay the rest
             await send(message)
@@ -118,12 +127,12 @@ class Connections:
         connection.begin_request()
         try:
             if scope["method"] == "POST":
-                await app(scope, receive_body, send)
+                await app(scope, receive_body, send_reply)
             else:
                 self._waiting.pop(connection, None)
                 await app(scope, receive, send_short_reply)
         finally:
-            self._answering -= is_counted
+            release()
             connection.end_request()
 
     def _check_room(self) -> None:
