@@ -39,7 +39,7 @@ class Schedule(Protocol):
     def goal(self, progress: TrainingState, next_index: int) -> float: ...
 
     def after_step(self, progress: TrainingState, seconds: float, steps_an_epoch: int) -> float:
-        """The new value of `done`, when a step has taken so long."""
+        """The new value of `done`, when a step has taken so long. It may lower the goal."""
 
 
 @dataclass(frozen=True)
@@ -80,18 +80,25 @@ class ByTime:
         return self._round_end(progress) >= self.end
 
     def goal(self, progress: TrainingState, next_index: int) -> float:
-        share = self._round_end(progress) / self.end
-        return 1.0 if share > 0.95 else share  # no time for a round after it
+        return self._share(self._round_end(progress))
 
     def after_step(self, progress: TrainingState, seconds: float, steps_an_epoch: int) -> float:
         assert progress.goal is not None
-        steps_left = min(
-            (progress.goal * self.end - self.clock()) / max(seconds, 1e-6),
-            progress.first_step + _MOST_EPOCHS * steps_an_epoch - progress.steps,
-        )
+        goal, now = progress.goal, self.clock()
+        steps_left = (goal * self.end - now) / max(seconds, 1e-6)
+        useful_steps = progress.first_step + _MOST_EPOCHS * steps_an_epoch - progress.steps
+        if useful_steps < steps_left:  # the time that is left over goes to a further round
+            steps_left = useful_steps
+            goal = max(progress.done, min(goal, self._share(now + useful_steps * seconds)))
         if steps_left < 1:
-            return progress.goal
-        return progress.done + (progress.goal - progress.done) / (1 + steps_left)
+            progress.goal = goal
+            return goal
+        return progress.done + (goal - progress.done) / (1 + steps_left)
+
+    def _share(self, second: float) -> float:
+        """The value of `done` for a round that ends at this time."""
+        share = second / self.end
+        return 1.0 if share > 0.95 else share  # no time for a round after it
 
     def _round_end(self, progress: TrainingState) -> float:
         """The time at which the round would end if its writing stopped now."""
