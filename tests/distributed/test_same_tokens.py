@@ -177,8 +177,8 @@ def test_a_block_drafter(name, draft_ranks, spread, tmp_path):
     blocks.assert_recorded_logits(seen, name)
 
 
-def test_an_assistant_is_refused(spread, tmp_path, monkeypatch):
-    monkeypatch.setattr(Ranks, "close", lambda self: None)  # later tests share them
+def test_an_assistant_is_refused(spread, groups, tmp_path, monkeypatch):
+    monkeypatch.setattr(groups("mp", 2), "close", lambda: None)  # later tests share them
     oracle = AssistantOracle(tmp_path)
     with pytest.raises(OptionError, match="reads the model's KV"):
         spread(oracle.path, 2, speculative_model=oracle.drafter_path)
