@@ -134,7 +134,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=64, help="of each answer")
     parser.add_argument("--pairs", type=int, default=12, help="for overhead")
     parser.add_argument("--words", type=int, default=1500, help="of the long prompt")
-    parser.add_argument("--delay", type=float, default=4, help="seconds before the long prompt")
+    parser.add_argument("--delay", type=float, default=1, help="seconds before the long prompt")
     args = parser.parse_args()
     options = {"speculative_model": args.speculative_model} if args.speculative_model else {}
     options |= {"num_speculative_tokens": 0} if args.plain else {}
