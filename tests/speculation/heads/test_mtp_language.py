@@ -108,7 +108,7 @@ def test_training_tunes_a_stale_layer(qwen, tmp_path):
     oracle = MtpOracle(tmp_path / "model", "qwen35")
     oracle.model.load_state_dict(qwen.model.state_dict())
     oracle.save()
-    tuned = train(oracle.path, tmp_path / "tuned", init="mtp", conversations=16, steps=40)
+    tuned = train(oracle.path, tmp_path / "tuned", init="mtp", conversations=16, steps=160)
 
     def rate(**options):
         llm = LLM(oracle.path, num_speculative_tokens=1, **SMALL, **options)
@@ -116,7 +116,7 @@ def test_training_tunes_a_stale_layer(qwen, tmp_path):
         stats = engine_of(llm).stats().speculation.drafters["mtp"]
         return stats.right_first_choices / stats.first_choices
 
-    assert rate() < 0.3 and rate(speculative_model=tuned) > 0.5
+    assert rate() < 0.3 and rate(speculative_model=tuned) > 0.6
     assert json.loads(Path(tuned, "config.json").read_text())["forerun"]["format_version"] == 1
     with safe_open(Path(tuned, "model.safetensors"), "pt") as file:
         assert set(file.keys()) == set(oracle.tensors())
