@@ -23,20 +23,32 @@ int header_size(const Layout& layout, const Coding& coding) {
   return layout.scale_bytes + kPanel * offset_size + lines * kCacheLine;
 }
 
-}  // namespace
-
-bool prefers_one_stream() {
+// 0 for another maker's processor. Zen 3 and 4 are 0x19, and Zen 5 is 0x1a.
+unsigned amd_family() {
 #if defined(__x86_64__)
-  static const bool is_zen5_or_later = [] {
+  static const unsigned family = [] {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     __get_cpuid(1, &eax, &ebx, &ecx, &edx);
-    return __builtin_cpu_is("amd") && (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= 0x1a;  // the family
+    return __builtin_cpu_is("amd") ? (eax >> 8 & 0xf) + (eax >> 20 & 0xff) : 0;
   }();
-  return is_zen5_or_later;
+  return family;
+#else
+  return 0;
+#endif
+}
+
+bool is_zen3() {
+#if defined(__x86_64__)
+  return amd_family() == 0x19 && !__builtin_cpu_supports("avx512f");
 #else
   return false;
 #endif
 }
+
+}  // namespace
+
+bool prefers_one_stream() { return amd_family() >= 0x1a; }
+bool prefers_first_level() { return prefers_one_stream() || is_zen3(); }
 
 Layout::Layout(Format format, int outputs, int inputs, int chosen_group, bool wide, bool offsets,
                bool balanced, bool has_factors, bool one_stream)
@@ -45,7 +57,7 @@ Layout::Layout(Format format, int outputs, int inputs, int chosen_group, bool wi
       inputs(inputs),
       balanced(balanced),
       has_factors(has_factors),
-      one_stream(one_stream) {
+      to_first_level(prefers_first_level()) {
   constexpr int kLargestSide = 1 << 24;
   const Coding& coding = coding_of(format);
   const bool chooses = coding.scaling == Scaling::chosen;
@@ -67,7 +79,7 @@ Layout::Layout(Format format, int outputs, int inputs, int chosen_group, bool wi
   stream_bytes = panel_bytes * panels + 5 * kCacheLine;
   line_stride = one_stream ? kCacheLine : stream_bytes;
   round_stride = kCacheLine * streams_of(coding.bits) / streams;
-  prefetch_bytes = one_stream ? 4096 : kPrefetchBytes;
+  prefetch_bytes = one_stream ? 4096 : to_first_level ? 2048 / streams : kPrefetchBytes;
   headers_start = stream_bytes * streams;
   scale_bytes = kPanel * scale_size(coding.scaling, wide_scales);
   header_bytes = header_size(*this, coding);

@@ -57,6 +57,10 @@ static constexpr int grid_shift(int value) {
 // prefetched 4 KB ahead into the first level is a fifth faster than four into the second.
 bool prefers_one_stream();
 
+// Whether streams are best prefetched into the first level, as on Zen 5. So they are on Zen 3, if
+// little more is asked for than its miss buffers hold: a short pass then takes 5 to 10% less time.
+bool prefers_first_level();
+
 struct Layout {
   // A format that fixes its groups and headers ignores `group`, `wide_scales` and `has_offsets`.
   Layout(Format format, int outputs, int inputs, int group = kStep, bool wide_scales = false,
@@ -80,7 +84,7 @@ struct Layout {
   // Kernels read in rounds of `streams_of(bits)` lines, however many streams there are.
   size_t line_stride;  // within a round
   size_t round_stride;
-  bool one_stream;
+  bool to_first_level;    // for a lone tile's prefetches
   size_t prefetch_bytes;  // how far a lone tile prefetches ahead of its reads in each stream
   size_t headers_start;
   int scale_bytes;  // a group's scales

@@ -48,7 +48,7 @@ class alignas(kCacheLine) ReadAhead {
 
   int16_t count_ = 0;
   int16_t turn_ = 0;
-  bool to_first_level_ = prefers_one_stream();
+  bool to_first_level_ = prefers_first_level();
   Run runs_[kMostRuns] = {};
 };
 

@@ -44,7 +44,7 @@ class Factor {
   size_t panel_bytes_;
   int outputs_;
   int inputs_;
-  bool to_first_level_ = prefers_one_stream();
+  bool to_first_level_ = prefers_first_level();
 };
 
 // Adds scale * B(A(x)) to a matrix's product.

@@ -79,7 +79,7 @@ void walk_head(const Kernels& kernels, const StateCache& cache, const RecurrentS
   task.key_dim = shape.key_dim;
   task.recalled = shape.delta_rule ? recalled : nullptr;
   task.skip = rows.skip;
-  task.to_first_level = prefers_one_stream();
+  task.to_first_level = prefers_first_level();
   task.upcoming_stride = walk.source == kNoSlot ? 0 : kStrip * sizeof(float) / std::max(sweeps, 1);
   auto sweep = [&](void (*kernel)(const StripStep&)) {
     kernel(task);

@@ -20,9 +20,13 @@ FORERUN_INLINE Ints multiply_shorts(Ints a, Ints b) {
 
 FORERUN_INLINE Ints add_halves(Ints x) { return multiply_shorts(x, Ints(_mm256_set1_epi16(1))); }
 
+// 12 sums, 2 weights and an activation in 16 registers. On Zen 3, six rows take 16% less time so
+// than in two tiles.
+constexpr int kTileRows = 6;
+
 // vpmaddubsw adds two products in 16 bits. Where a run's sums fit, they stay in 16 bits.
 template <Format kFormat, int kRun>
-struct BytePairs : IntegerDot<kFormat, 5, kRun, kRun / 2> {
+struct BytePairs : IntegerDot<kFormat, kTileRows, kRun, kRun / 2> {
   static constexpr bool kSplitsSums = BytePairs::kShort;
   // 255 * 2 * 127 would saturate. So activations are scaled until neighbours sum to at most 128,
   // which costs about a third of a bit.
@@ -52,7 +56,7 @@ struct BytePairs : IntegerDot<kFormat, 5, kRun, kRun / 2> {
 
 struct Avx2 {
   static constexpr int kPanelsAtOnce = 1;
-  static constexpr int kFloatRows = 6;  // 12 sums, 2 weights and an activation in 16 registers
+  static constexpr int kFloatRows = kTileRows;
   using Bf16Dot = FloatDot<Format::bf16, kFloatRows>;
   using Fp8Dot = FloatDot<Format::fp8, kFloatRows>;
   template <Format kFormat, int kRun>
@@ -60,7 +64,7 @@ struct Avx2 {
 };
 
 template <Format kFormat, int kRun>
-struct ByteQuads : VnniDot<kFormat, Avx2::kFloatRows, kRun> {
+struct ByteQuads : VnniDot<kFormat, kTileRows, kRun> {
   static FORERUN_INLINE Ints add(Ints sum, Ints weights, const int8_t* x) {
 #if defined(FORERUN_EMULATING)
     return emulate_byte_quads(sum, weights, splat_word(x));

@@ -295,7 +295,7 @@ class Attention {
   template <class Work>
   static FORERUN_INLINE void each_query_tile(int queries, const Work& work) {
     const int tiles = ceil_div(queries, kMostQueries);
-    const bool to_first_level = prefers_one_stream();
+    const bool to_first_level = prefers_first_level();
     for (int tile = 0, first = 0; tile < tiles; ++tile) {
       int count = ceil_div(queries - first, tiles - tile);
       // Eight sums leave the multipliers waiting, so on AVX2 five and three beat four and four.

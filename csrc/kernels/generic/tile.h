@@ -4,9 +4,10 @@
 
 #include "kernels/generic/records.h"
 
+// GCC ignores the pragma if the loop's condition has a call in it.
 #define FORERUN_EACH(index, count) \
   FORERUN_UNROLL                   \
-  for (int index = 0; index < (count); ++index)
+  for (int index = 0, index##_end = (count); index < index##_end; ++index)
 
 namespace forerun {
 namespace {
@@ -84,8 +85,8 @@ class Tile {
     lines_apart_ = layout.panels / kPanels * layout.panel_bytes;
     ahead_ = lines_ + task.prefetch_start;
     advance_ = ceil_div(kStepRounds * static_cast<int>(round_stride_), task.prefetch_divisor);
-    // Full tiles are bound by arithmetic, so they are spared the branches.
-    is_soon_ = kRows < Dot::kRows && layout.one_stream && task.prefetch_divisor == 1;
+    // The two largest tiles are bound by arithmetic, so they are spared the branches.
+    is_soon_ = kRows + 1 < Dot::kRows && layout.to_first_level && task.prefetch_divisor == 1;
     header_ = data + layout.headers_start + panel * layout.panel_header_bytes;
     headers_apart_ = layout.panels / kPanels * layout.panel_header_bytes;
     header_bytes_ = layout.header_bytes;

@@ -26,8 +26,9 @@ struct StepLines {
   size_t round_stride;
 };
 
-// `is_soon` suits a layout with one stream, for what the same tile will read. Such weights pass
-// the outer caches by, which then keep the KV and the interpreter: a step is 3 to 5% faster for it.
+// `is_soon` suits a layout with `to_first_level`, for what the same tile will read. Such weights
+// pass the outer caches by, which then keep the KV and the interpreter: a step is 3 to 5% faster
+// for it.
 FORERUN_INLINE void prefetch_weights(const uint8_t* address, bool is_soon) {
   if (is_soon) return __builtin_prefetch(address, 0, 0);
   prefetch(address);
