@@ -195,6 +195,15 @@ def test_peers(run, model, remote, text, tmp_path, monkeypatch):
     assert 0 < figures("KL from fp32 is #,", printed)[0] < 0.1
 
 
+def test_per_request(run, model, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text(2 * (json.dumps({"prompt": CYCLE}) + "\n"))
+    flags = ["--prompts", prompts, "--speculative-model", model, "--num-speculative-tokens", 2]
+    printed = run("per_request", model, *flags, "--tokens", 6, "--runs", 1, "--fresh")
+    each = figures("Each request: # #", printed)
+    assert figures("worst # times", printed) == [min(each)] and min(each) > 0
+
+
 def test_planning(run, model, text):
     printed = run("planning", model, text, CONTEXT=500, STEPS=20)
     assert figures("ms a step, for # draft rows", printed)[0] > 1

@@ -15,12 +15,12 @@ machine that speeds up or slows down, and one that they do not, through which ol
 
 import math
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun.backends.backend import Span
 
@@ -59,10 +59,10 @@ class BatchShape(NamedTuple):
     def of_runs(cls, runs: Iterable[tuple[int, int]]) -> "BatchShape":
         """The shape of spans that are given by their start and their number of rows."""
         rows = keys = pairs = sequences = 0
-        for start, count in runs:
-            rows += count
-            keys += start + count
-            pairs += count * (start + count // 2)
+        for start, length in runs:
+            rows += length
+            keys += start + length
+            pairs += length * (start + length // 2)
             sequences += 1
         return cls(rows, keys, pairs, sequences)
 
@@ -136,15 +136,28 @@ class CostModel:
             level = other._mean[0] + math.log(self._row_bytes / other._row_bytes)
             self._mean += level - self._mean[0]
 
-    def hopeful_seconds(self, shape: BatchShape, most_extra_rows: int) -> NDArray[np.float64]:
-        """The cost of the work with 0, 1, ... more rows, leaning low where little is known."""
-        variance = np.diag(self._covariance)[:_CURVE]
-        discount = np.minimum(_OPTIMISM * np.sqrt(variance - variance.min()), _MOST_DISCOUNT)
-        extra = np.arange(most_extra_rows + 1)
-        curve = np.interp(np.log(shape.rows + extra), _LOG_KNOTS, self._mean[:_CURVE] - discount)
-        per_key, per_pair = np.exp(self._mean[_CURVE:])
-        attention = per_key * self._keys(shape) + per_pair * shape.pairs * (1 + extra / shape.rows)
-        return np.maximum.accumulate(np.exp(curve) + attention)
+    def hopeful_seconds(self, shape: BatchShape) -> Iterator[float]:
+        """The cost of the work with 0, 1, ... more rows, leaning low where little is known.
+
+        It is lazy and avoids numpy, whose code a pass has pushed out of the caches.
+        """
+        logs, variances = self._mean.tolist(), self._covariance.diagonal().tolist()
+        least = min(variances[:_CURVE])
+
+        def hopeful(knot: int) -> float:
+            discount = min(_OPTIMISM * math.sqrt(variances[knot] - least), _MOST_DISCOUNT)
+            return float(logs[knot] - discount)
+
+        key_seconds = math.exp(logs[-2]) * self._keys(shape)
+        row_seconds = math.exp(logs[-1]) * shape.pairs / shape.rows
+        seconds, knot = 0.0, -1
+        for rows in count(shape.rows):
+            below, way = _place_of(rows)
+            if below != knot:
+                knot, low, high = below, hopeful(below), hopeful(below + 1)
+            stream = math.exp(low + (high - low) * way)
+            seconds = max(seconds, stream + key_seconds + row_seconds * rows)
+            yield seconds
 
     def doubt(self, beyond_rows: int) -> None:
         """Lets the next measurement of more rows than this outweigh the old ones."""

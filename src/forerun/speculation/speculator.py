@@ -145,7 +145,9 @@ class Speculator:
                 trees[sequence] = self.empty_tree(sequence)
 
         drafts = StepDrafts(load, trees, {}, {})
-        self._run_drafters(drafts, fixed, planned, prices or RowPrices(), started)
+        self._drafter_seconds = 0.0
+        if fixed or planned:
+            self._run_drafters(drafts, fixed, planned, prices or RowPrices(), started)
         for tree in fixed:
             tree.keep(tree.candidates)
         if prices:
@@ -182,24 +184,27 @@ class Speculator:
         lengths = {self.fixed_length(verified.tree.sequence) for verified in verified_drafts}
         if lengths <= {0} or not self.drafter_set.all():
             return
-        started = self.clock()
+        started, load = self.clock(), drafts.load
         self.monitor.stats.seconds += step_seconds - self._drafter_seconds  # those count already
+        tokens = sum(len(verified.accepted_path.tokens) for verified in verified_drafts)
+        if load.decoding == load.shape.rows:
+            self.planner.record_step(load, tokens, step_seconds)
+        if self._staked_seconds is None and not drafts.shown:  # a rest must cost next to nothing
+            self.planner.limit.record(0.0, load.decoding)
+            return
         for drafter, proposals in drafts.proposals.items():
             with self._guard(drafter):
                 for verified in verified_drafts:
                     if verified.tree in proposals:
                         drafter.learn(verified, proposals[verified.tree])
 
-        costs, load = self.planner.costs, drafts.load
+        costs = self.planner.costs
         plain = BatchShape(load.decoding, load.shape.keys, sequences=load.decoding)
         token_seconds = costs.seconds(plain) / load.decoding
         extra_seconds = max(0.0, costs.seconds(shape) - costs.seconds(load.shape))
         row_seconds = extra_seconds / max(1, shape.rows - load.shape.rows)
         for verified in verified_drafts:
             self.monitor.credit(verified, token_seconds, row_seconds)
-        tokens = sum(len(verified.accepted_path.tokens) for verified in verified_drafts)
-        if load.decoding == load.shape.rows:
-            self.planner.record_step(load, tokens, step_seconds)
         self._judge(drafts, verified_drafts, step_seconds)
 
         saved = 0.0
@@ -258,7 +263,7 @@ class Speculator:
         prices: RowPrices,
         started: float,
     ) -> None:
-        decoded, self._drafter_seconds = self.monitor.stats.seconds, 0.0
+        decoded = self.monitor.stats.seconds
         for drafter in self.drafter_set.all():
             trees = planned.copy() if drafter in self.drafter_set.planned else []
             if fixed and drafter in self.drafter_set.fixed:

@@ -12,11 +12,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, cycle
+from itertools import accumulate, cycle, islice, takewhile
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from forerun.core.cost_model import BatchShape, CostModel
 from forerun.speculation.draft import DraftTree
@@ -125,13 +122,14 @@ class Planner:
 
         # Until a row count has been tried, its cost is a guess.
         most_rows = min(_MOST_ROWS_A_STEP, most_rows, 2 * self._most_rows_tried + load.decoding)
-        seconds = self.costs.hopeful_seconds(load.shape, fixed_rows + most_rows)[fixed_rows:]
-        affordable = seconds.searchsorted(seconds[0] + self.limit.room * plain_seconds, "right")
-        seconds = seconds[: max(2, affordable)]  # or dear rows could never earn their own room
+        curve = islice(self.costs.hopeful_seconds(load.shape), fixed_rows, None)
+        # The first row is always on offer, or dear rows could never earn their own room.
+        seconds = list(islice(curve, min(2, most_rows + 1)))
+        affordable = seconds[0] + self.limit.room * plain_seconds
+        seconds += takewhile(affordable.__ge__, islice(curve, most_rows + 1 - len(seconds)))
         if load.decoding == load.shape.rows and not fixed_rows:
             seconds = self._probe(load, seconds, rate)
-        extra = ((seconds - seconds[0]) * rate).tolist()
-        totals = [cost + _LEAST_ROW_PRICE * n for n, cost in enumerate(extra)]
+        totals = [(own - seconds[0]) * rate + _LEAST_ROW_PRICE * n for n, own in enumerate(seconds)]
         spare_seconds = (self.limit.room - _RESERVE) * plain_seconds
         prices = RowPrices(rate, totals, spare_seconds, self.limit.stake * plain_seconds * rate)
         return prices if prices.least_row_price < _HOPELESS_PRICE else None
@@ -172,9 +170,7 @@ class Planner:
             self._probe_savings -= max(0.0, seconds - tokens / self._probe_rate)
         self._chosen_rows, self._probe_rate = 0, None
 
-    def _probe(
-        self, load: StepLoad, seconds: NDArray[np.float64], rate: float
-    ) -> NDArray[np.float64]:
+    def _probe(self, load: StepLoad, seconds: list[float], rate: float) -> list[float]:
         """The costs as they are or, when a probe can be afforded, as it pretends they are."""
         usual = min(round(self._usual_rows), len(seconds) - 1)
         wanted = min(usual + self._next_probe, len(seconds) - 1) if self._next_probe else 0
@@ -186,4 +182,4 @@ class Planner:
         if not wanted:
             return seconds[:1]
         self.costs.doubt(beyond_rows=load.shape.rows + usual)
-        return np.full(wanted + 1, seconds[0])
+        return seconds[:1] * (wanted + 1)
