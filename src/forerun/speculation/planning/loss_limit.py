@@ -12,6 +12,7 @@ _MOST_DEBT = 0.15  # a stall of the machine is no reason for a long rest
 # With less room than the first, looking for drafts would eat the allowance and never afford one.
 _REST_BELOW, _REST_UNTIL = 0.05, 0.2
 # What a request may stake of earlier ones' savings, and if a drafter that pays prefills first.
+# With half of the first, runs of misses put drafts to rest so often that 5% of the speed is lost.
 _CREDIT, _PREFILL_CREDIT = 1.0, 6.0
 _ACCURATE_HITS, _ACCURATE_RATE = 4, 0.5  # of first guesses
 
